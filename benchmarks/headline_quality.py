@@ -31,7 +31,7 @@ from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.inference.finders import model_finder
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.saved_model import read_model
-from kh_jax.keyphrases.choose import choose_different
+from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import best_of_k
 from kh_jax.metrics.significance import compare
@@ -94,7 +94,9 @@ def with_phrases(out: Path, name: str, records: list[Record], corpus: Corpus) ->
             ranked = [list(record.keyphrases) for record in records]
         else:
             train(load_config(["runs/keyphrases"]), out / "tagger", corpus.location)
-            ranked = model_finder(read_model(out / "tagger")).rank(records, 3)
+            ranked = [
+                list(standing_first(p)) for p in model_finder(read_model(out / "tagger")).rank(records, 3)
+            ]
         writable = [
             (p for p in phrases if tokenizer.unknown not in tokenizer.encode([p])[0]) for phrases in ranked
         ]

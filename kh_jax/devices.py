@@ -23,15 +23,17 @@ def use_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
+def is_launched() -> bool:
+    return bool(os.environ.get("KH_JAX_COORDINATOR") or os.environ.get("KH_JAX_CLUSTER"))
+
+
 def start() -> None:
     """Call before the first use of a device. The launchers set the variables that this reads."""
     keep_freed_memory()
     use_compile_cache()
-    if jax.distributed.is_initialized():
+    if jax.distributed.is_initialized() or not is_launched():
         return
     coordinator, cluster = os.environ.get("KH_JAX_COORDINATOR"), os.environ.get("KH_JAX_CLUSTER")
-    if not coordinator and not cluster:
-        return
     # The trainer handles SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)
     patience: dict[str, Any] = {"heartbeat_timeout_seconds": hosts.patience_seconds()}

@@ -19,6 +19,7 @@ from kh_jax.errors import UserError
 _LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000
 _SECONDS_TO_LEAVE = 5.0
 _MEETINGS = itertools.count()
+_LEAVING: list[threading.Timer] = []
 
 
 def patience_seconds() -> int:
@@ -85,7 +86,15 @@ def leaving_on_failure() -> Iterator[None]:
             timer = threading.Timer(_SECONDS_TO_LEAVE, _leave, (str(error) or repr(error), status))
             timer.daemon = True
             timer.start()
+            _LEAVING.append(timer)
         raise
+
+
+def recover() -> None:
+    """Call after catching such an error. If every host caught it too, they meet here in time and stay."""
+    gather(None)
+    while _LEAVING:
+        _LEAVING.pop().cancel()
 
 
 def _leave(reason: str, status: int) -> None:

@@ -8,6 +8,7 @@ from kh_jax.cli.configuring import add_config_arguments, read_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
+    parser.add_argument("--data", metavar="CORPUS", help="time its real batches (default: full, random ones)")
     parser.add_argument("--batch", type=int, metavar="N", help="examples in a step, over all devices")
     parser.add_argument("--source", type=int, metavar="N", help="source tokens")
     parser.add_argument("--target", type=int, metavar="N", help="target tokens")
@@ -23,18 +24,20 @@ def run(args: argparse.Namespace) -> None:
         "Features.source_length": args.source,
         "Features.target_length": args.target,
     }
+    if args.batch is not None:
+        args.gin.append("Training.batch_tokens = None")
     config = read_config(args, flags)
 
     from kh_jax import hosts
     from kh_jax.training.benchmark import benchmark
+    from kh_jax.training.throughput import describe
 
-    found = benchmark(config, args.seconds)
-    text = (
-        "{examples_per_second:,.1f} examples/s and {tokens_per_second:,.0f} tokens/s in {dtype} on "
-        "{devices} x {device}\n"
-        "A step of {batch} examples, {source} + {target} tokens each, takes {step_seconds:.3f} s. "
-        "Compiling took {compile_seconds:.1f} s.\n"
-        "The model's FLOPs come at {utilisation:.0%} of the rate of a large matrix product."
+    found = benchmark(config, args.seconds, args.data)
+    heading = (
+        "A step of {batch} examples, of up to {source} + {target} tokens, takes {step_seconds:.3f} s "
+        "in {dtype} on {devices} x {device}, with {attention} attention."
     )
+    pipeline = "{shapes} batch shapes. The input alone comes at {input_examples_per_second:,.0f} examples/s."
+    lines = [heading.format(**found), describe(found), *([pipeline.format(**found)] if args.data else [])]
     if hosts.is_first():
-        print(json.dumps(found) if args.json else text.format(**found))
+        print(json.dumps(found) if args.json else "\n".join(lines))

@@ -21,11 +21,16 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BINDING",
         help="one more binding, such as 'Training.batch_size=16'; may be repeated",
     )
+    parser.add_argument(
+        "--hparams", default="", metavar="NAME=VALUE,...", help="settings by Tensor2Tensor's names"
+    )
 
 
 def read_config(args: argparse.Namespace, flags: dict[str, Any] | None = None) -> "Config":
     """`flags` are bindings that the command's own flags give. Those that are None were not given."""
     from kh_jax.config.gin_files import load_config
+    from kh_jax.config.hparams import hparams_bindings
 
     given = [f"{name} = {value!r}" for name, value in (flags or {}).items() if value is not None]
-    return load_config(args.configs, [*args.gin, *given])
+    hparams = hparams_bindings(args.hparams, load_config(args.configs, args.gin)) if args.hparams else []
+    return load_config(args.configs, [*args.gin, *hparams, *given])

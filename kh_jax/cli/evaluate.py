@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--predictions", metavar="FILE", help="write the headlines there, as `generate --json` would"
     )
+    parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
     parser.add_argument("--json", action="store_true")
     add_decoding_arguments(parser)
 
@@ -66,11 +67,17 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.inference.saved_model import read_model
 
     devices.start()
-    saved = read_model(args.run)
+    saved = read_model(args.run, args.average)
     score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
     scores, table = score(args, saved, corpus, records)
     name = storage.path(corpus.location).name
-    scores = {"corpus": name, "split": split, "step": saved.history["step"], **scores}
+    scores = {
+        "corpus": name,
+        "split": split,
+        "step": saved.history["step"],
+        "averaged": args.average,
+        **scores,
+    }
     if not hosts.is_first():
         return
     title = "{articles} {split} articles of {corpus}; step {step}; keyphrases: {keyphrases}".format(**scores)
@@ -80,7 +87,8 @@ def run(args: argparse.Namespace) -> None:
         # For the model card. A run that cannot be written to is evaluated all the same.
         with contextlib.suppress(OSError):
             (folder / EVALUATIONS).mkdir(exist_ok=True)
-            file = f"{corpus.fingerprint[:12]}-{split}-{scores['keyphrases']}.json"
+            averaged = f"-mean-of-{args.average}" if args.average else ""
+            file = f"{corpus.fingerprint[:12]}-{split}-{scores['keyphrases']}{averaged}.json"
             storage.write_json(folder / EVALUATIONS / file, scores)
 
 

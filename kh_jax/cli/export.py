@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--keyphrases", metavar="tfidf|RUN", help="a keyphrase model for the export to carry")
+    parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
     add_decoding_arguments(parser)
 
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.inference.saved_model import read_model
     from kh_jax.inference.settings import changed_settings
 
-    saved = read_model(args.run)
+    saved = read_model(args.run, args.average)
     if args.keyphrases:
         carried = None if args.keyphrases == "tfidf" else read_model(args.keyphrases)
         if finds_keyphrases(saved) or (carried and not finds_keyphrases(carried)):

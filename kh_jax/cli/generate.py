@@ -45,14 +45,14 @@ def run(args: argparse.Namespace) -> None:
     if 0 < k < len(args.keyphrase):
         raise UserError(f"{len(args.keyphrase)} keyphrases need -k {len(args.keyphrase)} or more.")
 
-    from kh_jax import devices, hosts
+    from kh_jax import devices, hosts, pictures
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.headliner import Headliner, Outcome
-    from kh_jax.inference.heat_map import check_picture_path, draw_attention
+    from kh_jax.inference.heat_map import draw_attention
     from kh_jax.inference.saved_model import read_model
 
     if args.attention:
-        check_picture_path(args.attention)
+        pictures.check_path("--attention", args.attention)
     devices.start()
     saved = read_model(args.run)
     headliner = Headliner(saved, named_finder(args.keyphrases, saved))

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="save and stop after this long; the schedule stays as it is",
     )
     parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--profile", type=int, metavar="STEP", help="trace three steps from this one on")
     parser.add_argument("--task", metavar="NAME", help="a seqio Task or Mixture of your own")
     parser.add_argument("--task-module", metavar="MODULE", help="the module or .py file that registers it")
 
@@ -38,6 +39,6 @@ def run(args: argparse.Namespace) -> int:
     from kh_jax.training.train import train
 
     task = {"task": args.task, "task_module": args.task_module} if args.task else {}
-    ending = train(config, args.out, args.data, minutes=args.minutes, **task)
+    ending = train(config, args.out, args.data, minutes=args.minutes, profile=args.profile, **task)
     # The launchers take EX_TEMPFAIL to mean "start me again".
     return {Ending.TERMINATED: os.EX_TEMPFAIL, Ending.INTERRUPTED: 130}.get(ending, 0)

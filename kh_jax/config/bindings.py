@@ -67,12 +67,7 @@ def from_bindings(bindings: Bindings) -> Config:
             if dataclasses.is_dataclass(hint):
                 values[name] = build(hint)
             elif setting in bindings and section is not Config:
-                try:
-                    values[name] = _convert(bindings[setting], hint)
-                except TypeError:
-                    raise UserError(
-                        f"{setting} must be {_describe(hint)}, not {bindings[setting]!r}."
-                    ) from None
+                values[name] = checked(setting, bindings[setting], hint)
         if section is Config:
             values |= {"model": build(MODELS[model])}
             values |= {"words": build(WordVocabulary) if "WordVocabulary.size" in used else None}
@@ -101,15 +96,24 @@ def override(config: Config, bindings: Bindings) -> Config:
     return from_bindings({**to_bindings(config), **bindings})
 
 
+def checked(setting: str, value: Any, hint: Any) -> Any:
+    try:
+        return _convert(value, hint)
+    except TypeError:
+        raise UserError(f"{setting} must be {_describe(hint)}, not {value!r}.") from None
+
+
 def _convert(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return None if value is None and type(None) in arguments else _convert(value, arguments[0])
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(_convert(item, arguments[0]) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {_convert(key, arguments[0]): _convert(item, arguments[1]) for key, item in value.items()}
     if hint is float and type(value) is int:
         return float(value)
-    if type(value) is hint or (origin is Literal and value in arguments):
+    if hint is Any or type(value) is hint or (origin is Literal and value in arguments):
         return value
     raise TypeError
 
@@ -120,6 +124,10 @@ def _describe(hint: Any) -> str:
         return f"{_describe(arguments[0])} or None"
     if origin is tuple:
         return f"a list, each item {_describe(arguments[0])}"
+    if origin is dict:
+        return f"a dictionary that gives each name {_describe(arguments[1])}"
     if origin is Literal:
         return "one of " + ", ".join(map(repr, arguments))
-    return {int: "a whole number", float: "a number", bool: "True or False", str: "a quoted string"}[hint]
+    return {int: "a whole number", float: "a number", bool: "True or False", str: "a quoted string"}.get(
+        hint, "a value"
+    )

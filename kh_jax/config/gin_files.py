@@ -45,13 +45,19 @@ def shipped_configs() -> list[str]:
     return sorted(str(file.relative_to(SHIPPED).with_suffix("")) for file in SHIPPED.rglob("*.gin"))
 
 
+def read_statements(configs: Sequence[str], bindings: Sequence[str]) -> list[_Binding]:
+    statements = [binding for name in configs for binding in _read(name, ())]
+    return statements + [binding for text in bindings for binding in _parse(text, f"--gin {text!r}", ())]
+
+
 def load_config(configs: Sequence[str], bindings: Sequence[str] = ()) -> Config:
     """`configs` are names under gin_configs/, or files. Later ones override earlier, and `bindings` all."""
-    statements = [binding for name in configs for binding in _read(name, ())]
-    statements += [binding for text in bindings for binding in _parse(text, f"--gin {text!r}", ())]
+    statements = read_statements(configs, bindings)
     macros = {binding.name: binding.value for binding in statements if "." not in binding.name}
     statements = [binding for binding in statements if binding.name not in macros]
     for binding in statements:
+        if binding.name.startswith("Sweep."):
+            raise UserError(f"{binding.where}: this belongs to a sweep. Run it with `kh-jax sweep`.")
         check_name(binding.name, binding.where)
 
     used: set[str] = set()

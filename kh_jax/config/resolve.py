@@ -25,7 +25,7 @@ def resolve(config: Config) -> Config:
         )
     source = features.source_length + features.keyphrase_length * getattr(config.model, "prompt", False)
     longest = max(source, features.target_length, config.decoding.max_tokens)
-    if not backbone.is_t5 and longest > backbone.positions:
+    if backbone.family == "bert" and longest > backbone.positions:
         raise UserError(
             f"{backbone.name} has {backbone.positions} positions, and this config needs {longest}. "
             "Lower Features.source_length, Features.target_length or Decoding.max_tokens."

@@ -3,10 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kh_jax.errors import UserError
+from kh_jax.errors import UserError, suggestion
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.text.features import Features
+
+FACTORS = (
+    "constant",
+    "linear_warmup",
+    "linear_decay",
+    "rsqrt_decay",
+    "rsqrt_normalized_decay",
+    "rsqrt_hidden_size",
+    "cosdecay",
+    "single_cycle_cos_decay",
+    "multi_cycle_cos_decay",
+    "exp_decay",
+    "legacy",
+)
 
 
 def _require(section: Any, names: str, least: float, most: float = float("inf")) -> None:
@@ -54,28 +68,48 @@ class Optimizer:
 @dataclass(frozen=True)
 class Schedule:
     """A linear warm-up to `learning_rate`, over `warmup_steps` if given and else over `warmup_share` of the
-    run, then a decay. `halve_after` halves the rate after that many validations without a new best."""
+    run, then a decay. `halve_after` halves the rate after that many validations without a new best.
+
+    `factors` is a Tensor2Tensor schedule string, which takes the place of `decay`; `learning_rate` is
+    then its constant. Pretrained weights get `pretrained_scale` times the rate."""
 
     learning_rate: float = 3e-4
     warmup_steps: int | None = None
     warmup_share: float = 0.1
     decay: Literal["linear", "cosine", "rsqrt", "constant"] = "linear"
     halve_after: int | None = None
+    factors: str = ""
+    decay_steps: int = 5000
+    decay_rate: float = 1.0
+    staircase: bool = False
+    pretrained_scale: float = 1.0
+
+    @property
+    def factor_names(self) -> list[str]:
+        return [name.strip() for name in self.factors.split("*") if name.strip()]
 
     def __post_init__(self) -> None:
-        _require(self, "learning_rate warmup_steps", 0)
+        for name in self.factor_names:
+            if name not in FACTORS:
+                raise UserError(f"Schedule.factors: there is no factor {name!r}.{suggestion(name, FACTORS)}")
+        _require(self, "learning_rate warmup_steps decay_rate pretrained_scale", 0)
         _require(self, "warmup_share", 0, 1)
-        _require(self, "halve_after", 1)
+        _require(self, "halve_after decay_steps", 1)
 
 
 @dataclass(frozen=True)
 class Training:
-    """`batch_size` counts the examples of one update, over all devices and microbatches. `epochs` sets the
+    """`batch_size` counts the examples of one update, over all devices and microbatches. `batch_tokens`
+    takes its place, and gives short examples more rows, in multiples of `row_multiple`. Tensor2Tensor counts
+    tokens per device, so `--hparams` multiplies its batch size by `stands_for_devices`. `epochs` sets the
     run's length if `steps` is None. Batches take at most `shapes` shapes, each compiled once."""
 
     steps: int | None = None
     epochs: float = 3.0
     batch_size: int = 32
+    batch_tokens: int | None = None
+    row_multiple: int = 8
+    stands_for_devices: int = 1
     microbatches: int = 1
     shapes: int = 4
     seed: int = 0
@@ -84,6 +118,7 @@ class Training:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     log_every: int = 10
     save_every: int = 500
+    keep_checkpoints: int = 2
     validate_every: int = 500
     validation_examples: int | None = None
     patience: int | None = None
@@ -91,22 +126,32 @@ class Training:
 
     def __post_init__(self) -> None:
         _require(self, "batch_size microbatches shapes log_every save_every validate_every max_bad_steps", 1)
-        _require(self, "validation_examples patience", 1)
+        _require(self, "validation_examples patience batch_tokens row_multiple stands_for_devices", 1)
+        _require(self, "keep_checkpoints", 2)
         _require(self, "steps epochs seed", 0)
         _require(self, "label_smoothing", 0, 0.99)
-        if self.batch_size % self.microbatches:
-            raise UserError("Training.batch_size must be a multiple of Training.microbatches.")
+        setting = "row_multiple" if self.batch_tokens else "batch_size"
+        if getattr(self, setting) % self.microbatches:
+            raise UserError(f"Training.{setting} must be a multiple of Training.microbatches.")
+
+    def rows(self, length: int) -> int:
+        """The size of a batch whose longer side, source or target, is padded to `length`."""
+        if self.batch_tokens is None:
+            return self.batch_size
+        return self.row_multiple * max(1, self.batch_tokens // length // self.row_multiple)
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Devices along each axis. The data axis takes those that are left, and spans the slices."""
+    """Devices along each axis. The data axis takes those that are left, and spans the slices.
+    `fused_attention` allows cuDNN's or Pallas's kernel where the device has one."""
 
     fsdp: int = 1
     tensor: int = 1
     rematerialize: bool = False
     scan_layers: bool = False
     pmap: bool = False
+    fused_attention: bool = True
 
     def __post_init__(self) -> None:
         _require(self, "fsdp tensor", 1)
@@ -169,3 +214,8 @@ class Config:
     @property
     def backbone(self) -> Backbone | None:
         return getattr(self.model, "backbone", None)
+
+    @property
+    def width(self) -> int:
+        """The model's hidden size. It is 0 while a backbone is unresolved."""
+        return getattr(self.backbone or self.model, "width", 0)

@@ -15,12 +15,13 @@ from kh_jax.config.sections import Decoding
 from kh_jax.decoding import constraints
 from kh_jax.decoding.constraints import Phrases, Tally
 from kh_jax.decoding.token_table import TokenTable
-from kh_jax.models.interface import PAD, Step, Tree, Vocabulary
+from kh_jax.models.interface import PAD, Shared, Step, Tree, Vocabulary
 
 DEAD = -1e8
 # One beam each for the best that has its keyphrase, the one furthest into it, and the best of all.
 LEAST_CONSTRAINED_BEAMS = 3
 _LEAST_CANDIDATES = 16
+_BLOCK = 64
 
 
 class Request(NamedTuple):
@@ -112,7 +113,7 @@ def search(
             last,
             jnp.where(settled[..., None], 2 * DEAD, totals),
             jax.tree.map(lambda x: _pick(x, chosen), tally),
-            jax.tree.map(lambda x: _pick(x, parents), cache) if beams > 1 else cache,
+            reordered(cache, parents) if beams > 1 else cache,
             found,
         )
 
@@ -128,6 +129,27 @@ def search(
     return jax.lax.while_loop(
         lambda s: (s.position < length) & (s.log_probs > DEAD).any(), advance, first
     ).found
+
+
+def reordered(cache: Tree, parents: jax.Array) -> Tree:
+    def is_shared(part: Tree) -> bool:
+        return isinstance(part, Shared)
+
+    return jax.tree.map(lambda x: x if is_shared(x) else _pick(x, parents), cache, is_leaf=is_shared)
+
+
+def top_k(keys: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k` of [row, n]. The highest keys lie in the blocks with the highest maxima, so only those few
+    blocks are ranked."""
+    rows, size = keys.shape
+    if size < 2 * count * _BLOCK:
+        return jax.lax.top_k(keys, count)
+    blocks = jnp.pad(keys, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf).reshape(rows, -1, _BLOCK)
+    best = jnp.sort(jax.lax.top_k(blocks.max(-1), count)[1])
+    values, places = jax.lax.top_k(
+        jax.vmap(lambda own, which: own[which])(blocks, best).reshape(rows, -1), count
+    )
+    return values, _BLOCK * jnp.take_along_axis(best, places // _BLOCK, 1) + places % _BLOCK
 
 
 def _pick(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -148,7 +170,7 @@ def _propose(
     if decoding.top_p is not None:
         keys = _sampling_keys(keys, request.seeds, state.position, decoding.top_p)
     count = min(size, max(_LEAST_CANDIDATES, 2 * beams))
-    values, top = jax.lax.top_k(keys.reshape(-1, size), count)
+    values, top = top_k(keys.reshape(-1, size), count)
     top = jnp.where(values > DEAD, top, -1).reshape(*keys.shape[:-1], count)
 
     wanted = constraints.wanted_tokens(state.tally, request.phrases)

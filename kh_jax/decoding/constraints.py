@@ -124,9 +124,28 @@ def advance(
     fits = (used[..., None, :] + rest <= limits(decoding)).all(-1).any(-1)
     can_be_long_enough = new.least_words + decoding.max_tokens - 2 - position >= decoding.min_words
     repeats = _repeats(history, tokens, position, decoding.no_repeat_ngram) & ~continues.any(-1)
+    if decoding.polish:
+        repeats |= _says_twice(history, rows, new, phrases, table)
     goes_on = fits & can_be_long_enough & ~repeats & (table.closes[rows] | ~old.fresh)
     may_end = old.done & (old.least_words >= decoding.min_words)
     return new, (tokens >= 0) & jnp.where(tokens == end, may_end, goes_on)
+
+
+def _says_twice(
+    history: jax.Array, rows: jax.Array, new: Tally, phrases: Phrases, table: TokenTable
+) -> jax.Array:
+    """Whether each candidate repeats a content word, or leaves one of the keyphrase's standing outside it, so
+    that the keyphrase would repeat it later."""
+
+    def content(ids: jax.Array) -> jax.Array:
+        return jnp.where(ids >= 0, jnp.take(table.content, ids, mode="clip"), -1)
+
+    def among(words: jax.Array, others: jax.Array) -> jax.Array:
+        return (words >= 0) & (words[..., None] == others[..., None, :]).any(-1)
+
+    said, next_, phrase = content(history), content(rows), content(phrases.ids[:, :, :1])
+    spent = among(said, phrase).sum(-1, keepdims=True) + among(next_, phrase)
+    return among(next_, said) | (~new.done & (spent > new.matched.max(-1)))
 
 
 def _repeats(history: jax.Array, tokens: jax.Array, position: jax.Array, n: int) -> jax.Array:

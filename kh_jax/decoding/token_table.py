@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kh_jax.text.tokenizer import Tokenizer
+from kh_jax.text.words import is_stop_word
 
 # What the text so far ends in.
 SPACE, WORD, JOINER, MARK = range(4)
@@ -16,7 +17,8 @@ class TokenTable(NamedTuple):
     """Each array ends in a [token] axis. `most_words` and `least_words` are [ending, token]: bounds on the
     words that a token adds after each kind of ending. They differ where detokenising may join tokens, as in
     "u . s .". `characters` is a bound from above. `closes` says that a token leaves the word before it
-    whole, and `opens_word` that it begins a new one."""
+    whole, and `opens_word` that it begins a new one. `content` numbers the tokens that begin a content
+    word, alike whatever their capitals, and is -1 for the others."""
 
     banned: Any
     digits: Any
@@ -26,6 +28,7 @@ class TokenTable(NamedTuple):
     least_words: Any
     closes: Any
     opens_word: Any
+    content: Any
 
 
 def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
@@ -54,6 +57,8 @@ def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
 
     banned = np.array([not piece or piece.startswith((" [unused", " <extra_id")) for piece in pieces])
     banned[list(tokenizer.special - {tokenizer.end})] = True
+    # Shorter pieces begin too many different words.
+    telling = [len(body) >= 4 and body.isalpha() and not is_stop_word(body) for body in bodies[:-1]] + [False]
     table = TokenTable(
         banned=banned,
         digits=np.array([any(map(str.isdigit, body)) for body in bodies]),
@@ -63,6 +68,9 @@ def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
         least_words=np.array(least, np.int32),
         closes=spaced | ~starts_lettered,
         opens_word=spaced & starts_lettered,
+        content=np.where(
+            spaced & telling, np.unique([b.lower() for b in bodies], return_inverse=True)[1], -1
+        ).astype(np.int32),
     )
     for counts in (table.characters, table.most_words, table.least_words):
         counts[..., tokenizer.end] = 0

@@ -10,6 +10,7 @@ from kh_jax import devices, storage
 from kh_jax.config.gin_files import load_config
 from kh_jax.corpus.record import Record
 from kh_jax.corpus.store import Corpus
+from kh_jax.errors import UserError
 from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.experiments.evaluation import Evaluation, evaluate_headlines
 from kh_jax.inference.export import write_export
@@ -35,8 +36,10 @@ class Demo(NamedTuple):
 
 def run_demo(out: storage.PathLike) -> Demo:
     """Whatever an earlier call finished in `out` is used again."""
-    devices.start()
     folder = storage.path(out)
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Choose another --out.")
+    devices.start()
     run, tagger = folder / "run", folder / "tagger"
     log.info("1/4 Preparing the articles.")
     corpus = demo_corpus(folder / "corpus")

@@ -128,18 +128,20 @@ def score_headlines(
     return scores
 
 
+def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list[list[str]]:
+    """The finder's own ranking, near-copies included."""
+    chunks = (records[first : first + 256] for first in range(0, len(records), 256))
+    return [phrases[:k] for chunk in chunks for phrases in finder.rank(chunk, k)]
+
+
 def evaluate_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> dict[str, float]:
-    """The finder's own ranking, near-copies included, against each record's first keyphrase."""
+    """Against each record's first keyphrase."""
     if not any(record.keyphrases for record in records):
         raise UserError(
             "This corpus has no keyphrases to score against. Prepare it with --keyphrases headline."
         )
-    predicted: list[list[str]] = []
-    for first in range(0, len(records), 256):
-        predicted += [phrases[:k] for phrases in finder.rank(records[first : first + 256], k)]
-    return keyphrase_metrics(
-        predicted, [next(iter(record.keyphrases), "") for record in records], reported_ks(k)
-    )
+    gold = [next(iter(record.keyphrases), "") for record in records]
+    return keyphrase_metrics(ranked_keyphrases(finder, records, k), gold, reported_ks(k))
 
 
 def _masked(text: str) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
+from kh_jax.escaping import for_spreadsheet
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,9 @@ def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.Pat
         if len(article) > _LONGEST_CELL:
             log.warning("Cut article %s to the %d characters that fit a cell.", item.record.id, _LONGEST_CELL)
         story = stories.setdefault(item.record.id, len(stories) + 1)
-        writer.writerow([number, story, _as_text(article[:_LONGEST_CELL]), _as_text(item.headline), ""])
+        writer.writerow(
+            [number, story, for_spreadsheet(article[:_LONGEST_CELL]), for_spreadsheet(item.headline), ""]
+        )
     entries = {
         number: {"id": item.record.id, "headline": item.headline, "systems": item.systems}
         for number, item in enumerate(items, 1)
@@ -185,11 +188,6 @@ def _agreement(yes: np.ndarray, raters: int) -> dict[str, float | None]:
     by_chance = share**2 + (1 - share) ** 2
     kappa = (observed - by_chance) / (1 - by_chance) if by_chance < 1 else None
     return {"agreement": 100 * observed, "kappa": kappa}
-
-
-def _as_text(cell: str) -> str:
-    """Keeps a spreadsheet from taking the cell for a formula."""
-    return "'" + cell if cell.startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) else cell
 
 
 def _read_key(location: storage.PathLike) -> dict[str, dict[str, Any]]:

@@ -2,13 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from kh_jax import __version__, storage
 from kh_jax.config.bindings import to_bindings
+from kh_jax.escaping import for_markdown
 from kh_jax.inference.saved_model import EXPORT_FORMAT_VERSION, WEIGHTS, SavedModel
 from kh_jax.stored import EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, TOKENIZER
 
@@ -33,16 +33,13 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
         _write_files(saved.keyphrase_model, folder / KEYPHRASE_MODEL)
 
 
-def _text(value: Any) -> str:
-    """A user's name for something, kept from being read as Markdown or HTML."""
-    return re.sub(r"([\\`*_\[\]<>|&#])", r"\\\1", " ".join(str(value).split()))
-
-
 def model_card(saved: SavedModel) -> str:
     config, history = saved.config, saved.history
     data, backbone = history["data"], config.backbone
     headlines = config.features.target == "headline"
     loss = history["validation_loss"]
+    training = config.training
+    batch = f"{training.batch_tokens} tokens" if training.batch_tokens else f"{training.batch_size} examples"
     facts = {
         "Model": type(config.model).__name__,
         "Started from": backbone.name if backbone and backbone.pretrained else "random weights",
@@ -50,10 +47,12 @@ def model_card(saved: SavedModel) -> str:
         "Corpus": data["corpus"] or f"the Task {data['task']}",
         "Training examples": f"{data['examples']:,}",
         "Training keyphrases": data["keyphrase_source"] or "the Task's",
-        "Steps": f"{history['step']:,} of {config.training.batch_size} examples",
+        "Steps": f"{history['step']:,} of {batch}",
         "Validation loss": "not measured" if loss is None else f"{loss:.3f}",
         "Reads": f"up to {config.features.source_length} tokens",
     }
+    if history.get("averaged"):
+        facts["Averaged"] = f"the last {history['averaged']} checkpoints"
     if headlines:
         facts["Finds keyphrases with"] = (
             f"the model in {KEYPHRASE_MODEL}/" if saved.keyphrase_model else "TF-IDF"
@@ -69,12 +68,16 @@ def model_card(saved: SavedModel) -> str:
         f"    {usage}",
         "",
     ]
-    lines += ["| | |", "|---|---|", *(f"| {name} | {_text(value)} |" for name, value in facts.items())]
+    lines += [
+        "| | |",
+        "|---|---|",
+        *(f"| {name} | {for_markdown(str(value))} |" for name, value in facts.items()),
+    ]
     lines += ["", "## Scores", ""]
     for scores in history["evaluations"]:
         shown = [name for name in scores if re.fullmatch(r"(rouge.|em|recall)@\d+|unsupported", name)]
         lines += [
-            f"{scores['articles']} {scores['split']} articles of {_text(scores['corpus'])}; "
+            f"{scores['articles']} {scores['split']} articles of {for_markdown(scores['corpus'])}; "
             f"keyphrases: {scores['keyphrases']}."
         ]
         lines += [scores["warning"]] if "warning" in scores else []

@@ -17,7 +17,7 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.settings import changed_settings
 from kh_jax.inference.writer import Headline, write
-from kh_jax.keyphrases.choose import choose_different
+from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.text.features import Source
 from kh_jax.text.words import words
@@ -142,7 +142,7 @@ class Headliner:
             return phrases
 
         def usable(candidates: list[str]) -> Iterator[str]:
-            for phrase in candidates:
+            for phrase in standing_first(candidates) if decoding.polish else candidates:
                 try:
                     self.check_phrase(phrase, source, decoding)
                     yield phrase

@@ -1,31 +1,20 @@
 """Figure 3 of Tan et al. (2017): where a model looked as it wrote each word."""
 
-import io
-from pathlib import PurePath
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kh_jax import storage
+from kh_jax import pictures
 from kh_jax.corpus.record import Record
-from kh_jax.errors import UserError
 from kh_jax.extractive.methods import METHODS
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.searcher import Job
 from kh_jax.inference.writer import Headline
 from kh_jax.models.interface import Generator
 
-_FORMATS = (".png", ".svg", ".pdf")
 _MOST_ROWS = 40
-
-
-def check_picture_path(path: str) -> None:
-    if PurePath(path).suffix.lower() not in _FORMATS:
-        raise UserError(f"--attention {path}: the name must end in one of {', '.join(_FORMATS)}.")
-    if not storage.is_remote(path) and not storage.path(path).parent.is_dir():
-        raise UserError(f"--attention {path}: its folder does not exist.")
 
 
 def _replay(model: Generator, inputs: jax.Array, keyphrases: jax.Array, previous: jax.Array) -> jax.Array:
@@ -71,19 +60,4 @@ def attention(
 
 
 def draw_attention(headliner: Headliner, record: Record, headline: Headline, path: str) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    rows, columns, weights = attention(headliner, record, headline)
-    row_height = 0.5 if "\n" in rows[0] else 0.2
-    # Without this, text between two dollar signs would be read as a formula.
-    with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure((5 + 0.45 * len(columns), 2 + row_height * len(rows)), layout="constrained")
-        axes = figure.subplots()
-        figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, aspect="auto"), label="attention")
-        axes.set_xticks(range(len(columns)), columns, rotation=45, ha="right")
-        axes.set_yticks(range(len(rows)), rows, fontsize=8)
-        figure.suptitle(headline.text)
-        picture = io.BytesIO()
-        figure.savefig(picture, format=PurePath(path).suffix.lower()[1:], dpi=150)
-    storage.write_bytes(path, picture.getvalue())
+    pictures.save(pictures.heat_map(headline.text, *attention(headliner, record, headline)), path)

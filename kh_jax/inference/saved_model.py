@@ -34,8 +34,8 @@ class SavedModel:
     keyphrase_model: "SavedModel | None"
 
 
-def read_model(location: storage.PathLike) -> SavedModel:
-    """From a run, the checkpoint with the lowest validation loss."""
+def read_model(location: storage.PathLike, average: int | None = None) -> SavedModel:
+    """From a run, the checkpoint with the lowest validation loss, or the mean of the last `average`."""
     folder = storage.path(location)
     if not folder.exists():
         raise UserError(f"There is no run or export at {folder}.")
@@ -44,7 +44,9 @@ def read_model(location: storage.PathLike) -> SavedModel:
         raise UserError(
             f"{folder} is neither a run nor an export: it has no {RUN_MANIFEST} or {EXPORT_MANIFEST}."
         )
-    config, tokenizer, weights, history = _read_export(folder) if is_export else _read_run(folder)
+    if is_export and average is not None:
+        raise UserError(f"{folder} is an export, which holds one set of weights. --average needs a run.")
+    config, tokenizer, weights, history = _read_export(folder) if is_export else _read_run(folder, average)
     carried = folder / KEYPHRASE_MODEL
     idf = Idf.from_bytes((folder / IDF).read_bytes())
     return SavedModel(
@@ -77,19 +79,20 @@ def _read_export(folder: Any) -> tuple[Config, Tokenizer, Weights, dict[str, Any
     return config, tokenizer, weights, history
 
 
-def _read_run(folder: Any) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
+def _read_run(folder: Any, average: int | None) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     # Imported here, so that serving an export loads neither gin nor Orbax.
     from kh_jax.training.checkpoints import read_weights
     from kh_jax.training.run_folder import read_run
 
     run = read_run(folder)
-    weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer))
+    weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average)
     files = sorted((folder / EVALUATIONS).glob("*.json")) if (folder / EVALUATIONS).exists() else []
     evaluations = [json.loads(file.read_bytes()) for file in files]
     history = {
         "data": run.data,
         "step": progress.step,
         "validation_loss": progress.best_loss,
-        "evaluations": [evaluation for evaluation in evaluations if evaluation["step"] == progress.step],
+        "averaged": average,
+        "evaluations": [e for e in evaluations if (e["step"], e.get("averaged")) == (progress.step, average)],
     }
     return run.config, run.tokenizer, weights, history

@@ -99,8 +99,10 @@ class Searcher:
         self, jobs: Sequence[Job], decoding: Decoding, groups: int, beams: int, needed: int, attempt: int = 0
     ) -> list[list[list[Hypothesis]]]:
         """Hypotheses by job and group, best first. After the first `attempt`, a keyphrase must be followed by
-        a new word or the end, and sampling draws anew."""
+        a new word or the end, and sampling draws anew. After the second, `polish` lets a word come twice."""
         table = self.table._replace(closes=self.table.opens_word) if attempt else self.table
+        if attempt > 1:
+            table = table._replace(content=np.full_like(table.content, -1))
         # Settings that the compiled search does not read are cleared, so that they cause no new compilation.
         rules = replace(
             decoding, beam=1, seed=0, lead_bias=0.0, require_keyphrase=False, allow_new_numbers=False

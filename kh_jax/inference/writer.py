@@ -12,6 +12,7 @@ from kh_jax.text.words import STOP_WORDS, contains_phrase, fold, word_parts, wor
 
 _ATTEMPTS = 4
 _MOST_OVERLAP = 0.75
+_IN_MID_AIR = re.compile(r"(\w['’]s|[,:;–—-]|\b(a|an|the|and|or|but|of|to|for|with|from|as|at|by|that))$")
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ def _fill(
 
 
 def _blemishes(text: str, others: Sequence[str]) -> tuple[bool, ...]:
-    """What an editor would send back, worst first: a quotation or bracket left open, a word said twice, and
-    nearly the words of an earlier headline."""
+    """What an editor would send back, worst first: a quotation or bracket left open, an end in mid-air,
+    a word said twice, and nearly the words of an earlier headline."""
     opened, closed = len(re.findall(r"(?<!\S)['‘](?=\w)", text)), len(re.findall(r"(?<=\S)['’](?!\w)", text))
     unclosed = (
         opened > closed or text.count("(") != text.count(")") or len(re.findall('["“”]', text)) % 2 == 1
@@ -98,7 +99,7 @@ def _blemishes(text: str, others: Sequence[str]) -> tuple[bool, ...]:
         len(own & theirs) > _MOST_OVERLAP * len(own | theirs)
         for theirs in map(set, map(_content_words, others))
     )
-    return unclosed, len(own) < len(content), alike
+    return unclosed, bool(_IN_MID_AIR.search(text)), len(own) < len(content), alike
 
 
 def _content_words(text: str) -> list[str]:

@@ -1,8 +1,38 @@
 """Choosing keyphrases that will lead to different headlines."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
-from kh_jax.text.words import STOP_WORDS, word_parts
+from kh_jax.text.words import STOP_WORDS, is_stop_word, word_parts, words
+
+# Words that tie a phrase to its sentence: auxiliaries, reporting verbs, and the story's date.
+_OF_A_SENTENCE = frozenset(
+    """
+    is are was were be been has have had will would could should that which who said says told
+    yesterday today tomorrow monday tuesday wednesday thursday friday saturday sunday
+    """.split()  # noqa: SIM905
+)
+_PERIODS = frozenset({"night", "week", "weekend", "month", "year"})
+
+
+def stands_alone(phrase: str) -> bool:
+    """Whether a phrase can be moved into a headline, unlike "robots will go" or "Kenya's"."""
+    written = words(phrase)
+    parts = [part for part, _, _ in word_parts(phrase)]
+    dated = any(a in ("last", "this", "next") and b in _PERIODS for a, b in itertools.pairwise(parts))
+    loose_end = not written or is_stop_word(written[0]) or is_stop_word(written[-1]) or parts[-1] == "'s"
+    return not (loose_end or dated or _OF_A_SENTENCE.intersection(parts))
+
+
+def standing_first(ranked: Iterable[str]) -> Iterator[str]:
+    """The same phrases, with those that do not stand alone last."""
+    others = []
+    for phrase in ranked:
+        if stands_alone(phrase):
+            yield phrase
+        else:
+            others.append(phrase)
+    yield from others
 
 
 def choose_different(ranked: Iterable[str], k: int) -> list[str]:

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from kh_jax.layers import attention_kernels
+from kh_jax.layers.attention_kernels import Kernel, Visible
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear, contract
-
-MASKED = -1e9
+from kh_jax.layers.linear import Linear
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -39,16 +39,21 @@ class Style:
     attention_dropout: float
     activation_dropout: float
     dtype: str
+    norm_first: bool = True
+    attention_bias: bool = True
     output_scale: float = 1.0
+    kernel: Kernel = "plain"
 
-    def linear(self, inputs: int, outputs: int, rngs: nnx.Rngs, scale: float = 1.0) -> Linear:
+    def linear(
+        self, inputs: int, outputs: int, rngs: nnx.Rngs, scale: float = 1.0, bias: bool = True
+    ) -> Linear:
         init = nnx.initializers.variance_scaling(scale**2, "fan_avg", "uniform")
-        return Linear(inputs, outputs, init=init, dtype=self.dtype, rngs=rngs, bias=not self.t5)
+        return Linear(inputs, outputs, init=init, dtype=self.dtype, rngs=rngs, bias=bias and not self.t5)
 
 
 class Norm(nnx.Module):
     def __init__(self, style: Style) -> None:
-        self.epsilon = style.epsilon
+        self.epsilon, self.first = style.epsilon, style.norm_first
         self.scale = nnx.Param(jnp.ones(style.width))
         self.bias = None if style.t5 else nnx.Param(jnp.zeros(style.width))
 
@@ -58,6 +63,14 @@ class Norm(nnx.Module):
         x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
         return x if self.bias is None else x + self.bias[...]
 
+    def before(self, x: jax.Array) -> jax.Array:
+        """A sub-layer's input. The norm stands either here or in `after`."""
+        return self(x) if self.first else x
+
+    def after(self, x: jax.Array) -> jax.Array:
+        """The sum of a sub-layer's input and output."""
+        return x if self.first else self(x)
+
 
 class KeysValues(NamedTuple):
     """Each is [batch, head, position, head width]."""
@@ -66,22 +79,18 @@ class KeysValues(NamedTuple):
     values: jax.Array
 
 
-def padding_bias(ids: jax.Array) -> jax.Array:
-    """[batch, 1, 1, position], to add to attention scores."""
-    return jnp.where(ids >= 0, 0.0, MASKED)[:, None, None, :]
-
-
 class Attention(nnx.Module):
     """Multi-head attention. A `silent` one starts with a zero output."""
 
     def __init__(self, style: Style, rngs: nnx.Rngs, silent: bool = False) -> None:
         self.style = style
         inner = style.heads * style.head_width
+        linear = functools.partial(style.linear, bias=style.attention_bias)
         # T5 leaves the scores unscaled, and starts its queries small to make up for it.
-        self.query = style.linear(style.width, inner, rngs, style.head_width**-0.5 if style.t5 else 1)
-        self.key = style.linear(style.width, inner, rngs)
-        self.value = style.linear(style.width, inner, rngs)
-        self.output = style.linear(inner, style.width, rngs, 0 if silent else style.output_scale)
+        self.query = linear(style.width, inner, rngs, style.head_width**-0.5 if style.t5 else 1)
+        self.key = linear(style.width, inner, rngs)
+        self.value = linear(style.width, inner, rngs)
+        self.output = linear(inner, style.width, rngs, 0 if silent else style.output_scale)
 
     def start_as_lookup(self, scale: float) -> None:
         """Ties the first weights, so that a query finds the key that resembles it and passes that on in its
@@ -97,27 +106,20 @@ class Attention(nnx.Module):
         return KeysValues(self._heads(self.key(memory)), self._heads(self.value(memory)))
 
     def __call__(
-        self, x: jax.Array, memory: KeysValues, bias: jax.Array, noise: Noise
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns the output, shaped like x [..., width], and the heads' mean weights [..., position].
-
-        The rows of x are dealt evenly to the memory's batch, so that beams read one copy of it.
-        """
-        style = self.style
+        self, x: jax.Array, memory: KeysValues, visible: Visible, noise: Noise, explicit: bool = False
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns the output, shaped like x [..., width], and if `explicit` the heads' mean weights
+        [..., position]. The rows of x are dealt evenly to the memory's batch, so that beams read one copy."""
+        style, weights = self.style, None
         queries = self.query(x.reshape(len(memory.keys), -1, style.width))
         queries = self._heads(queries if style.t5 else queries * style.head_width**-0.5)
-        if queries.shape[2] == 1:  # A product with one row is faster as a fused multiply and sum.
-            scores = (queries * memory.keys).sum(-1)[:, :, None]
+        arguments = queries, *memory, visible, noise, style.attention_dropout, style.dtype
+        if not explicit and attention_kernels.suits(style.kernel, queries, memory.keys, visible):
+            mixed = attention_kernels.fused(style.kernel, *arguments)
         else:
-            scores = contract("bhqd,bhkd->bhqk", queries, memory.keys, style.dtype)
-        weights = jax.nn.softmax(scores + bias)
-        dropped = noise.dropout(weights, style.attention_dropout)
-        if queries.shape[2] == 1:
-            mixed = (dropped.swapaxes(2, 3) * memory.values).sum(2, keepdims=True)
-        else:
-            mixed = contract("bhqk,bhkd->bhqd", dropped, memory.values, style.dtype)
-        output = self.output(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1))
-        return output, weights.mean(1).reshape(*x.shape[:-1], -1)
+            mixed, each_head = attention_kernels.plain(*arguments)
+            weights = each_head.mean(1).reshape(*x.shape[:-1], -1) if explicit else None
+        return self.output(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)), weights
 
 
 class FeedForward(nnx.Module):

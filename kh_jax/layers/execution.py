@@ -1,4 +1,4 @@
-"""How layers are run: the compute dtype, rematerialisation and scanning."""
+"""How layers are run: the compute dtype, the attention kernel, rematerialisation and scanning."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+
+from kh_jax.layers.attention_kernels import Kernel
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Execution:
     rematerialize: bool = False
     scan_layers: bool = False
     single_device: bool = False
+    attention: Kernel = "plain"
 
 
 def run_layers(

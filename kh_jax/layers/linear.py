@@ -29,6 +29,10 @@ def tracing_for(platform: str) -> Iterator[None]:
         _PLATFORM.reset(token)
 
 
+def on_cpu() -> bool:
+    return (_PLATFORM.get() or jax.default_backend()) == "cpu"
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3))
 def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     """`einsum` of operands cast to `dtype`, with a float32 result. Each axis stands in two of the terms.
@@ -43,7 +47,7 @@ def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
 
 
 def _product(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
-    if dtype != "float32" and (_PLATFORM.get() or jax.default_backend()) == "cpu":
+    if dtype != "float32" and on_cpu():
         return _einsum_on_cpu(spec, dtype, a, b)
     return _einsum(spec, dtype, a, b)
 

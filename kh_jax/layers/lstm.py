@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.linear import Linear
-from kh_jax.layers.recurrence import Cell, State
+from kh_jax.layers.leading_rows import on_leading_rows
+from kh_jax.layers.linear import Linear, matmul
+from kh_jax.layers.recurrence import Cell, State, scan
 
 
 # Computing the gates again in the backward pass is quicker than storing them for every step.
@@ -49,5 +50,33 @@ class LSTM(Cell):
 
     def advance(self, projected: jax.Array, state: State) -> State:
         output, cell = state
-        peepholes = None if self.peepholes is None else self.peepholes[...]
-        return _gates(projected + self.recurrent(output), cell, peepholes)
+        return _gates(projected + self.recurrent(output), cell, self._peepholes())
+
+    def _peepholes(self) -> jax.Array | None:
+        return None if self.peepholes is None else self.peepholes[...]
+
+    def read_sorted(self, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, State]:
+        """`__call__` for x [time, row, inputs] whose longest rows come first. It skips ended rows."""
+        kernel = jnp.concatenate([self.input.kernel[...], self.recurrent.kernel[...]])
+        small = self.input.bias[...], self._peepholes()  # type: ignore[index]
+        product = functools.partial(_product, self.input.dtype)
+
+        def step(old: State, inputs: tuple) -> tuple[State, jax.Array]:
+            words, real = inputs
+            count = jnp.where(real, jnp.arange(1, len(real) + 1), 0).max()
+            summed = on_leading_rows(product, kernel, jnp.concatenate([words, old[0]], -1), count)
+            new = on_leading_rows(_biased_gates, small, (summed, old[1]), count)
+            new = jax.tree.map(lambda a, b: jnp.where(real[:, None], a, b), new, old)
+            return new, new[0]
+
+        last, outputs = scan(step, self.zeros(x.shape[1:2]), (x, mask), rematerialize=self.rematerialize)
+        return outputs, last
+
+
+def _product(dtype: str, kernel: jax.Array, x: jax.Array) -> jax.Array:
+    return matmul(x, kernel, dtype)
+
+
+def _biased_gates(weights: tuple, rows: tuple) -> State:
+    (bias, peepholes), (summed, cell) = weights, rows
+    return _gates(summed + bias, cell, peepholes)

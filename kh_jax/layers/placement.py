@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import jax
@@ -14,6 +14,9 @@ class Placement(Protocol):
 
     def weight(self, matrix: jax.Array) -> jax.Array:
         """Places a weight matrix that is about to be used, or its gradient."""
+
+    def by_example(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        """Has each device call `function` on its own rows, for a kernel that the compiler cannot divide."""
 
 
 _PLACEMENT: contextvars.ContextVar[Placement | None] = contextvars.ContextVar("placement", default=None)

@@ -1,9 +1,15 @@
-"""T5's relative position bias."""
+"""T5's relative position bias, and Tensor2Tensor's sinusoids."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+
+
+def sinusoids(positions: jax.Array, width: int) -> jax.Array:
+    """[position, width]: all the sines, then all the cosines, with timescales from 1 to 10,000."""
+    angles = positions[:, None] * np.geomspace(1, 1e-4, width // 2, dtype=np.float32)
+    return jnp.pad(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1), ((0, 0), (0, width % 2)))
 
 
 class RelativeBias(nnx.Module):

@@ -47,6 +47,12 @@ class Step(NamedTuple):
     cache: Tree
 
 
+class Shared(NamedTuple):
+    """A part of a decoding cache that belongs to no one beam, and so stays put when beams change places."""
+
+    tree: Tree
+
+
 class Trainable(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss: ...
@@ -69,7 +75,7 @@ class Generator(Trainable):
 
     @abc.abstractmethod
     def start(self, memory: Tree, groups: int, beams: int, length: int) -> Tree:
-        """The cache before the first of `length` steps. Every leaf is [batch, group, beam, ...]."""
+        """The cache before the first of `length` steps. Leaves not `Shared` are [batch, group, beam, ...]."""
 
     @abc.abstractmethod
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:

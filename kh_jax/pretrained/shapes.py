@@ -17,6 +17,8 @@ def resolve(backbone: Backbone) -> Backbone:
     config = hub.read_json(backbone.name, "config.json")
     if config is None:
         raise UserError(f"{backbone.name} has no config.json, so it is not a Hugging Face model.")
+    if backbone.family == "tensor2tensor":
+        return _tensor2tensor(backbone, config)
     family = config.get("model_type", "bert" if "intermediate_size" in config else None)
     if family not in ("bert", "t5"):
         raise UserError(f"{backbone.name} is a model of type {family!r}. A backbone must be a BERT or a T5.")
@@ -29,6 +31,31 @@ def resolve(backbone: Backbone) -> Backbone:
     if backbone.dropout is not None:
         found["attention_dropout"] = backbone.dropout
     return dataclasses.replace(backbone, **{"family": family, **found, **given})
+
+
+def _tensor2tensor(backbone: Backbone, config: dict[str, Any]) -> Backbone:
+    sizes = (
+        backbone.width,
+        backbone.heads,
+        backbone.hidden,
+        backbone.encoder_layers,
+        backbone.decoder_layers,
+    )
+    if backbone.pretrained or min(sizes) < 1 or "vocab_size" not in config:
+        raise UserError(
+            "A Tensor2Tensor model has no pretrained weights, and needs its sizes and a tokenizer's name. "
+            "Start from sizes/transformer_base."
+        )
+    if not backbone.head_width and backbone.width % backbone.heads:
+        raise UserError(f"{backbone.heads} heads do not divide a width of {backbone.width}.")
+    return dataclasses.replace(
+        backbone,
+        vocabulary_size=backbone.vocabulary_size or config["vocab_size"],
+        head_width=backbone.head_width or backbone.width // backbone.heads,
+        activation=backbone.activation or "relu",
+        norm_epsilon=backbone.norm_epsilon or 1e-6,
+        tied_output=backbone.tied_output is not False,
+    )
 
 
 def _bert(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """Length-bucketed batches. Batch n is a pure function of the seed and n, whatever the number of hosts."""
 
+import collections
+import concurrent.futures
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
+from kh_jax.models.interface import Shapes
 from kh_jax.text.features import pad_rows, split_segments
 from kh_jax.training.token_cache import Examples
 
@@ -20,6 +23,7 @@ _BLOCK = 1000
 _TARGET_COST = 2
 # Another shape has to save this share of the work to be worth compiling.
 _LEAST_SAVING = 0.03
+_PREFETCH = 3
 _EPOCH, _MIXTURE, _KEYPHRASE = range(3)
 
 
@@ -81,7 +85,7 @@ def collate(
 
 
 class Batches:
-    """An epoch shows each example of a Task once. Its last batch is filled with empty rows."""
+    """An epoch shows each example of a Task once. A batch that it cannot fill gets empty rows."""
 
     def __init__(self, tasks: Sequence[Examples], config: Config) -> None:
         self._tasks = [task for task in tasks if len(task) and task.rate > 0]
@@ -96,46 +100,92 @@ class Batches:
                 "This model reads a keyphrase, and the data has none. Prepare the corpus with "
                 "`--keyphrases headline`, or train models/base."
             )
-        self._config, self._seed, self._size = config, config.training.seed, config.training.batch_size
+        self._config, self._seed = config, config.training.seed
         self._shapes = choose_shapes(lengths, config.training.shapes, config)
         self._buckets = [_cheapest(task.lengths, self._shapes) for task in self._tasks]
         rates = np.array([task.rate for task in self._tasks])
         self._shares = np.maximum(1, np.round(_BLOCK * rates / rates.sum())).astype(int)
         self._epoch = functools.lru_cache(2 * len(self._tasks))(self._plan_epoch)
-        self.examples = len(lengths)
+        self._epoch_steps = [len(self._epoch(task, 0)) for task in range(len(self._tasks))]
+        self.examples, self.epoch_steps = len(lengths), sum(self._epoch_steps)
 
     @property
     def shapes(self) -> list[Shape]:
         return [Shape(*shape) for shape in self._shapes.tolist()]
 
-    def _plan_epoch(self, task: int, epoch: int) -> np.ndarray:
-        """[batch, row]: examples, shuffled within their buckets. A bucket's remainder joins the next."""
+    def _plan_epoch(self, task: int, epoch: int) -> list[tuple[np.ndarray, Shape]]:
+        """Each batch's examples and shape. Examples are shuffled within their buckets. Where all batches
+        have the same number of rows, a bucket's remainder joins the next."""
         random = np.random.default_rng([self._seed, _EPOCH, task, epoch])
-        order = random.permutation(len(self._tasks[task]))
-        order = order[np.argsort(self._buckets[task][order], kind="stable")]
-        order = np.pad(order, (0, -len(order) % self._size), constant_values=-1)
-        return random.permutation(order.reshape(-1, self._size))
+        buckets, lengths, shapes = self._buckets[task], self._tasks[task].lengths, self.shapes
+        order = random.permutation(len(buckets))
+        order = order[np.argsort(buckets[order], kind="stable")]
+        if self._config.training.batch_tokens:
+            planned = [
+                (rows, shape)
+                for bucket, shape in enumerate(shapes)
+                for rows in _in_batches(order[buckets[order] == bucket], self._rows(shape))
+            ]
+        else:
+            grid = _in_batches(order, self._config.training.batch_size)
+            longest = np.where(grid[..., None] >= 0, lengths[grid], 0).max(1)
+            planned = [
+                (rows, shapes[n]) for rows, n in zip(grid, _cheapest(longest, self._shapes), strict=True)
+            ]
+        return [planned[place] for place in random.permutation(len(planned))]
+
+    def _rows(self, shape: Shape) -> int:
+        return self._config.training.rows(max(shape.segments * shape.source, shape.target))
 
     def _turn(self, step: int) -> tuple[int, int]:
         """The Task that gives this step's batch, and how many batches it has given before."""
+        if len(self._tasks) == 1:
+            return 0, step
         block, place = divmod(step, self._shares.sum())
         turns = np.repeat(np.arange(len(self._tasks)), self._shares)
         np.random.default_rng([self._seed, _MIXTURE, block]).shuffle(turns)
         task = turns[place]
         return int(task), int(block * self._shares[task] + (turns[:place] == task).sum())
 
-    def batch(self, step: int, own_rows: np.ndarray | slice = slice(None)) -> HostBatch:
-        """The batch of the update that follows `step` earlier ones. Only `own_rows` of it are read."""
+    def _planned(self, step: int) -> tuple[Examples, np.ndarray, Shape]:
         task, turn = self._turn(step)
-        examples = self._tasks[task]
-        epoch, place = divmod(turn, -(-len(examples) // self._size))
-        rows = self._epoch(task, epoch)[place]
-        shape = Shape(
-            *self._shapes[_cheapest(examples.lengths[rows[rows >= 0]].max(0), self._shapes)].tolist()
-        )
-        draws = np.random.default_rng([self._seed, _KEYPHRASE, step]).random(self._size)
-        draws *= self._config.training.keyphrase_choice == "random"
-        return collate(examples, rows[own_rows], shape, draws[own_rows], self._config)
+        epoch, place = divmod(turn, self._epoch_steps[task])
+        return self._tasks[task], *self._epoch(task, epoch)[place]
+
+    def array_shapes(self, steps: range) -> list[Shapes]:
+        """The different shapes of these steps' whole batches."""
+        one_each = {self._planned(step)[2]: step for step in steps}
+        return [
+            {
+                name: (self._rows(shape), *ids.shape[1:])
+                for name, ids in self.batch(step, lambda _: slice(0)).items()
+            }
+            for shape, step in one_each.items()
+        ]
+
+    def batch(self, step: int, own_rows: Callable[[int], np.ndarray | slice] = np.arange) -> HostBatch:
+        """The batch of the update that follows `step` earlier ones. Only `own_rows(its size)` are read."""
+        examples, rows, shape = self._planned(step)
+        draws = np.zeros(len(rows))
+        if self._config.training.keyphrase_choice == "random":
+            draws = np.random.default_rng([self._seed, _KEYPHRASE, step]).random(len(rows))
+        own = own_rows(len(rows))
+        return collate(examples, rows[own], shape, draws[own], self._config)
+
+
+def _in_batches(examples: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(examples, (0, -len(examples) % size), constant_values=-1).reshape(-1, size)
+
+
+def full_rows(config: Config) -> int:
+    """The rows of a batch at `Features`' full lengths."""
+    features = config.features
+    source = features.source_length * (features.segments if features.hierarchical else 1)
+    return config.training.rows(max(source, features.target_length))
+
+
+def validation_rows(config: Config) -> int:
+    return full_rows(config) // config.training.microbatches
 
 
 class ValidationBatches:
@@ -143,7 +193,7 @@ class ValidationBatches:
 
     def __init__(self, tasks: Sequence[Examples], config: Config) -> None:
         training = config.training
-        self._config, self._size = config, training.batch_size // training.microbatches
+        self._config, self._size = config, validation_rows(config)
         self._counts = [(task, min(len(task), training.validation_examples or len(task))) for task in tasks]
         self.examples = sum(count for _, count in self._counts)
         if self.examples:
@@ -155,3 +205,13 @@ class ValidationBatches:
             for first in range(0, count, self._size):
                 rows = np.where(first + own_rows < count, first + own_rows, -1)
                 yield collate(task, rows, self._shape, np.zeros(len(rows)), self._config)
+
+
+def prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
+    """Makes the next few batches in a thread, while the devices work."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        ahead = collections.deque(pool.submit(make, step) for step in steps[:_PREFETCH])
+        for step in steps:
+            if step + _PREFETCH < steps.stop:
+                ahead.append(pool.submit(make, step + _PREFETCH))
+            yield ahead.popleft().result()

@@ -1,73 +1,50 @@
-"""Times the real train step on random weights and tokens."""
+"""Times the real train step, on random weights."""
 
-import statistics
+import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kh_jax import devices
-from kh_jax.config.resolve import resolve
+from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
-from kh_jax.layers.linear import matmul
-from kh_jax.models.interface import Vocabulary
-from kh_jax.training.engine import make_engine
+from kh_jax.models.interface import Shapes, Vocabulary
+from kh_jax.training.batches import Batches, HostBatch, full_rows, prefetched
+from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import Controls
+from kh_jax.training.throughput import Meter
 
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 
-def benchmark(config: Config, seconds: float = 10.0) -> dict[str, Any]:
-    """Batches are full, at `Features`' lengths. Utilisation counts three forward passes for a step, whatever
-    is frozen or recomputed, against the rate of one large matrix product on the same devices."""
+def benchmark(config: Config, seconds: float = 10.0, data: str | None = None) -> dict[str, Any]:
+    """Batches come from the corpus `data`, or else are random and full, at `Features`' lengths."""
     devices.start()
     config = resolve(config)
-    size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
-    engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0))
-    shapes = batch_shapes(config)
-    random = np.random.default_rng(0)
-    high = {"targets": config.features.source_length} if config.features.target == "span" else {}
-    rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
-    batch = engine.layout.to_devices({name: ids[engine.layout.own_rows] for name, ids in rows.items()})
-    state = engine.initial_state()
-
+    engine, read, shapes = _corpus_batches(config, data) if data else _random_batches(config)
+    for each in shapes:
+        engine.compile(engine.layout.abstract(each))
     started = time.perf_counter()
-    engine.compile(batch)
-    compile_seconds = time.perf_counter() - started
-    times: list[float] = []
-    enough = False
-    while not enough:
-        started = time.perf_counter()
-        vote = len(times) >= _WARM_UP_STEPS + 2 and sum(times[_WARM_UP_STEPS:]) >= seconds
-        state, _, agreed = engine.step(state, batch, Controls.at(0, len(times), 1e-5), int(vote))
-        enough = bool(jax.block_until_ready((state, agreed))[1])
-        times.append(time.perf_counter() - started)
-    step_seconds = statistics.median(times[_WARM_UP_STEPS:])
-
-    dtype, examples = engine.blueprint.execution.dtype, config.training.batch_size
-    flops = 3 * engine.blueprint.bind(engine.blueprint.shapes).flops(shapes) / step_seconds
-    peak = _matmul_rate(dtype) * engine.mesh.size
+    rows = sum(len(read(step)["inputs"]) for step in range(200))
+    input_rate = rows / (time.perf_counter() - started)
     return {
         "device": jax.devices()[0].device_kind,
         "devices": engine.mesh.size,
-        "dtype": dtype,
-        "batch": examples,
+        "dtype": engine.blueprint.execution.dtype,
+        "attention": engine.blueprint.execution.attention,
+        "batch": full_rows(config),
         "source": config.features.source_length,
-        "target": shapes["targets"][1],
-        "examples_per_second": examples / step_seconds,
-        "tokens_per_second": sum(ids.size for ids in rows.values()) / step_seconds,
-        "step_seconds": step_seconds,
-        "compile_seconds": compile_seconds,
-        "model_flops_per_second": flops,
-        "matmul_flops_per_second": peak,
-        "utilisation": flops / peak,
+        "target": batch_shapes(config)["targets"][1],
+        **_timed(engine, read, seconds),
+        **({"shapes": len(shapes), "input_examples_per_second": input_rate} if data else {}),
     }
 
 
 def batch_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    features, rows = config.features, config.training.batch_size
+    features, rows = config.features, full_rows(config)
     shapes = {
         "inputs": (rows, *[features.segments] * features.hierarchical, features.source_length),
         "targets": (rows, 2 if features.target == "span" else features.target_length),
@@ -77,12 +54,52 @@ def batch_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     )
 
 
-def _matmul_rate(dtype: str) -> float:
-    side = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, product = jnp.ones((side, side), dtype), jax.jit(lambda a, b: matmul(a, b, dtype))
-    times = []
-    for _ in range(6):
-        started = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times)
+def _random_batches(config: Config) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
+    size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
+    engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0))
+    shapes, random = batch_shapes(config), np.random.default_rng(0)
+    high = {"targets": config.features.source_length} if config.features.target == "span" else {}
+    rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
+    own = {name: ids[engine.layout.own_rows(len(ids))] for name, ids in rows.items()}
+    return engine, lambda _: own, [shapes]
+
+
+def _corpus_batches(config: Config, data: str) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
+    from kh_jax.corpus.store import Corpus
+    from kh_jax.training.data import check_corpus, new_tokenizer
+    from kh_jax.training.token_cache import CacheRequest, open_cache
+
+    corpus = Corpus.open(data)
+    check_corpus(config, corpus)
+    tokenizer = new_tokenizer(config, corpus)
+    engine = make_engine(config, vocabulary_of(config, tokenizer))
+    cache = open_cache(CacheRequest(config.features, tokenizer.definition, corpus.location))
+    batches = Batches(cache["train"], config)
+    return engine, lambda step: batches.batch(step, engine.layout.own_rows), batches.array_shapes(range(1000))
+
+
+def _timed(engine: Engine, read: Callable[[int], HostBatch], seconds: float) -> dict[str, Any]:
+    """As in training, a step is dispatched before the one before it is read."""
+    state, meter, layout = engine.initial_state(), Meter(engine), engine.layout
+    batches = prefetched(lambda step: layout.to_devices(read(step)), range(10**9))
+    pending, clock, spent = None, 0.0, 0.0
+    with contextlib.closing(batches):  # type: ignore[type-var]
+        for step in range(10**9):
+            asked = time.perf_counter()
+            batch = next(batches)
+            wait = time.perf_counter() - asked
+            enough = step >= _WARM_UP_STEPS + _LEAST_STEPS - 1 and spent >= seconds
+            state, report, vote = engine.step(state, batch, Controls.at(0, step, 1e-5), int(enough))
+            earlier, pending = pending, (layout.flat_shapes(batch), wait, report, vote)
+            if earlier is None:
+                continue
+            report, vote = jax.device_get(earlier[2:])
+            now = time.perf_counter()
+            if step > _WARM_UP_STEPS:
+                meter.add(earlier[0], report, now - clock, earlier[1])
+                spent += now - clock
+            clock = now
+            if vote:
+                break
+    jax.block_until_ready(state)
+    return meter.summary()

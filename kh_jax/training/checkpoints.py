@@ -1,8 +1,9 @@
-"""Asynchronous Orbax checkpoints. A run keeps its best one and its two latest."""
+"""Asynchronous Orbax checkpoints. A run keeps its best one and its latest few."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ from kh_jax.training.step import State
 import orbax.checkpoint as ocp
 
 FOLDER = "checkpoints"
+_ASIDE = ".damaged"
+_FALLING_BACK = "The checkpoint of step %d cannot be read: %s Using step %d."
+
+log = logging.getLogger(__name__)
 # Orbax logs pages of each failure, which is reported here in a line.
 logging.getLogger("absl").setLevel(logging.CRITICAL)
 
@@ -47,8 +52,8 @@ class Checkpoints:
     Orbax's CheckpointManager is not used: on several hosts, it sits on a failed save for twenty minutes.
     """
 
-    def __init__(self, run: storage.PathLike) -> None:
-        self._folder = storage.path(run) / FOLDER
+    def __init__(self, run: storage.PathLike, keep: int = 2) -> None:
+        self._folder, self._keep = storage.path(run) / FOLDER, keep
         self.latest_step: int | None = max(hosts.on_first(self._clear_unfinished), default=None)
         self._orbax = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(),
@@ -68,16 +73,28 @@ class Checkpoints:
         self._writing = self._watcher.submit(self._finish)
 
     def restore(self, abstract: State) -> tuple[State, Progress]:
-        """The latest checkpoint, placed as `abstract` says, whatever the devices that saved it."""
+        """The latest checkpoint that can be read, placed as `abstract` says, whatever the devices that saved
+        it. Later ones are set aside, so that their steps can be saved again."""
         items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
-        place = self._folder / str(self.latest_step)
-        try:
-            found = self._orbax.restore(place, args=ocp.args.Composite(**items))
-            progress = _read_progress(place)
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            if _is_crash(error):
-                raise
-            raise _damaged(place, error) from None
+        damaged: dict[int, str] = {}
+        for step in reversed(hosts.on_first(lambda: _whole_steps(self._folder))):
+            place, fault = self._folder / str(step), ""
+            try:
+                progress = _read_progress(place)
+                found = self._orbax.restore(place, args=ocp.args.Composite(**items))
+            except Exception as error:  # Orbax and TensorStore raise many kinds.
+                if _is_crash(error):
+                    raise
+                fault = _first_line(error)
+            if not (fault := next(filter(None, hosts.gather(fault)), "")):
+                break
+            damaged[step] = fault
+        else:
+            raise _none_readable(self._folder, damaged)
+        self.latest_step = step
+        for later, fault in damaged.items():
+            log.warning(_FALLING_BACK + " It is set aside as %d%s.", later, fault, step, later, _ASIDE)
+            hosts.on_first(functools.partial(self._set_aside, later))
 
         def filled(name: str, tree: Any) -> Any:
             return jax.tree.map_with_path(lambda path, _: found[name][_key(path)], tree)
@@ -101,6 +118,12 @@ class Checkpoints:
         with contextlib.suppress(Exception):
             self._orbax.close()
 
+    def _set_aside(self, step: int) -> None:
+        place, aside = self._folder / str(step), self._folder / f"{step}{_ASIDE}"
+        if aside.exists():
+            aside.rmtree()
+        place.rename(aside)
+
     def _clear_unfinished(self) -> list[int]:
         """Removes what a killed save left behind, and returns the steps that are whole."""
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -117,8 +140,11 @@ class Checkpoints:
         if not hosts.is_first():
             return
         steps = _whole_steps(self._folder)
-        best = {_read_progress(self._folder / str(step)).best_step for step in steps[-2:]}
-        for step in set(steps[:-2]) - best:
+        try:
+            best = {_read_progress(self._folder / str(step)).best_step for step in steps[-2:]}
+        except (OSError, ValueError, TypeError):  # With one of them damaged, the older ones may be needed.
+            return
+        for step in set(steps[: -self._keep]) - best:
             (self._folder / str(step)).rmtree()
 
     @contextlib.contextmanager
@@ -142,34 +168,81 @@ def _is_crash(error: BaseException | None) -> bool:
 
 
 def _whole_steps(folder: Any) -> list[int]:
-    return sorted(ocp.utils.checkpoint_steps(folder))
+    return sorted(
+        int(place.name) for place in ocp.utils.checkpoint_steps_paths(folder) if place.name.isdecimal()
+    )
 
 
 def _read_progress(place: Any) -> Progress:
     return Progress(**ocp.JsonCheckpointHandler().restore(place / "progress"))
 
 
-def read_weights(run: storage.PathLike, shapes: Weights, latest: bool = False) -> tuple[Weights, Progress]:
-    """The weights with the lowest validation loss, or the latest, as NumPy arrays on this host alone."""
+def read_weights(
+    run: storage.PathLike, shapes: Weights, average: int | None = None
+) -> tuple[Weights, Progress]:
+    """NumPy arrays on this host alone: the weights with the lowest validation loss, or else the latest
+    that can be read; or the mean of the last `average` checkpoints."""
     folder = storage.path(run) / FOLDER
     steps = _whole_steps(folder)
     if not steps:
         raise UserError(f"{folder.parent} has no checkpoint yet. Train it for longer.")
-    place = folder / str(max(steps))
-    try:
-        progress = _read_progress(place)
-        if not latest and progress.best_step is not None:
-            place, progress.step = folder / str(progress.best_step), progress.best_step
-        keys = {name: name.replace("/", ".") for name in shapes}
-        as_numpy = dict.fromkeys(keys.values(), ocp.RestoreArgs(restore_type=np.ndarray))
-        alone = ocp.options.MultiprocessingOptions(
-            primary_host=jax.process_index(), active_processes={jax.process_index()}
+    if average is not None:
+        return _averaged(folder, steps, shapes, average)
+    damaged: dict[int, str] = {}
+    untried = steps[::-1]
+    while untried:
+        step = untried.pop(0)
+        try:
+            progress = _read_progress(folder / str(step))
+            if progress.best_step in untried:
+                untried = [
+                    progress.best_step,
+                    step,
+                    *(other for other in untried if other != progress.best_step),
+                ]
+                continue
+            weights = _read_arrays(folder / str(step), shapes)
+        except Exception as error:
+            damaged[step] = _first_line(error)
+            continue
+        for other, fault in damaged.items():
+            log.warning(_FALLING_BACK, other, fault, step)
+        return weights, dataclasses.replace(
+            progress, best_loss=progress.best_loss if progress.best_step == step else None
         )
-        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-        found = handler.restore(place / "weights", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-    except Exception as error:
-        raise _damaged(place, error) from None
-    return {name: found[key] for name, key in keys.items()}, progress
+    raise _none_readable(folder, damaged)
+
+
+def _averaged(folder: Any, steps: list[int], shapes: Weights, count: int) -> tuple[Weights, Progress]:
+    if not 1 <= count <= len(steps):
+        raise UserError(
+            f"--average must be between 1 and the {len(steps)} checkpoints that {folder.parent} has. "
+            "Training.keep_checkpoints sets how many a run keeps."
+        )
+    log.info("Averaging steps %s.", ", ".join(map(str, steps[-count:])))
+    totals = {name: np.zeros(shape.shape, np.float64) for name, shape in shapes.items()}
+    for step in steps[-count:]:
+        try:
+            weights = _read_arrays(folder / str(step), shapes)
+        except Exception as error:
+            raise UserError(
+                f"The checkpoint {folder / str(step)} cannot be read: {_first_line(error)} Move it out of "
+                "its folder to average the others."
+            ) from None
+        for name, weight in weights.items():
+            totals[name] += weight
+    return {name: (total / count).astype(np.float32) for name, total in totals.items()}, Progress(steps[-1])
+
+
+def _read_arrays(place: Any, shapes: Weights) -> Weights:
+    keys = {name: name.replace("/", ".") for name in shapes}
+    as_numpy = dict.fromkeys(keys.values(), ocp.RestoreArgs(restore_type=np.ndarray))
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=jax.process_index(), active_processes={jax.process_index()}
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    found = handler.restore(place / "weights", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    return {name: found[key] for name, key in keys.items()}
 
 
 def _key(path: tuple) -> str:
@@ -191,8 +264,9 @@ def _first_line(error: Exception) -> str:
     return re.sub(r'"[^" ]{60,}"', '"..."', line)[:300].split(" [source locations")[0].rstrip(".") + "."
 
 
-def _damaged(place: Any, error: Exception) -> UserError:
+def _none_readable(folder: Any, damaged: dict[int, str]) -> UserError:
+    step = max(damaged)
     return UserError(
-        f"The checkpoint {place} cannot be read: {_first_line(error)} If it is damaged, move it out of its "
-        "folder, and the one before it is used."
+        f"No checkpoint in {folder} can be read. Step {step}: {damaged[step]} Restore the folder from a "
+        "copy, or train anew with another --out."
     )

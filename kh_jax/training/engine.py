@@ -1,6 +1,7 @@
 """The update, compiled for a mesh of devices."""
 
 import functools
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from kh_jax.layers.placement import placing
 from kh_jax.models.interface import Batch, Execution, Loss, Vocabulary
 from kh_jax.models.parameters import Blueprint, Weights
 from kh_jax.training import sharding
+from kh_jax.training.accelerators import attention_kernel, compiler_options
+from kh_jax.training.batches import validation_rows
 from kh_jax.training.step import Controls, Report, State, Update
 
 
@@ -27,17 +30,20 @@ class Engine:
     def __init__(self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any]) -> None:
         self.config, training = config, config.training
         self.mesh = sharding.make_mesh(config.mesh, devices)
+        dtype = compute_dtype(training.dtype, devices)
         execution = Execution(
-            dtype=compute_dtype(training.dtype, devices),
+            dtype=dtype,
             rematerialize=config.mesh.rematerialize,
             scan_layers=config.mesh.scan_layers,
             single_device=len(devices) == 1,
+            attention=attention_kernel(config.mesh, dtype, devices),
         )
         self.blueprint = Blueprint(config.model, vocabulary, execution)
         self.update = Update(self.blueprint, config, self.axis)
-        rows = training.batch_size // training.microbatches
-        self.layout = sharding.BatchLayout(self.mesh, training.microbatches, rows)
-        self.validation_layout = sharding.BatchLayout(self.mesh, 1, rows)
+        setting = "row_multiple" if training.batch_tokens else "batch_size"
+        rows = getattr(training, setting)
+        self.layout = sharding.BatchLayout(self.mesh, training.microbatches, rows, setting)
+        self.validation_layout = sharding.BatchLayout(self.mesh, 1, validation_rows(config))
 
         shapes = State(
             self.blueprint.shapes, jax.eval_shape(self.update.initial_optimizer, self.blueprint.shapes)
@@ -59,6 +65,7 @@ class Engine:
         )
         self._validate = jax.jit(self._validation_loss, out_shardings=self._replicated)
         self._compiled: dict[Any, Any] = {}
+        self.compile_seconds = 0.0
 
     def _update_and_vote(self, state: State, batch: Batch, controls: Controls, votes: jax.Array) -> Any:
         # A host's wish to stop rides on the step, so that all hosts learn of it at the same step.
@@ -89,11 +96,13 @@ class Engine:
         """The step for batches of this shape. `batch` may hold arrays, or only their shapes."""
         key = tuple((name, array.shape) for name, array in sorted(batch.items()))
         if key not in self._compiled:
+            started = time.monotonic()
             shapes = {name: jax.ShapeDtypeStruct(shape, np.int32) for name, shape in key}
             votes = jax.ShapeDtypeStruct((self.mesh.size,), np.int32)
             with tracing_for(self.mesh.devices.flat[0].platform):
                 lowered = self._step.lower(self.abstract_state, shapes, Controls.at(0, 0, 0.0), votes)
-            self._compiled[key] = lowered.compile()
+            self._compiled[key] = lowered.compile(compiler_options(list(self.mesh.devices.flat)))
+            self.compile_seconds += time.monotonic() - started
         return self._compiled[key]
 
     @functools.cache  # noqa: B019

@@ -19,6 +19,22 @@ _CHIPS = {
     "h200": (int(_GPU_SHARE * 141 * GIB), 989e12, 450e9),
 }
 
+# What JAX's `device_kind` holds. The PCIe and NVL cards of the H100 and H200 are slower, and are not listed.
+_KINDS = {
+    "TPU v4": "v4",
+    "TPU v5 lite": "v5e",
+    "TPU v5": "v5p",
+    "TPU v5p": "v5p",
+    "TPU v6 lite": "v6e",
+    "NVIDIA A100-SXM4-80GB": "a100",
+    "NVIDIA H100 80GB HBM3": "h100",
+    "NVIDIA H200": "h200",
+}
+
+
+def published_flops(device_kind: str) -> float | None:
+    return _CHIPS[_KINDS[device_kind]][1] if device_kind in _KINDS else None
+
 
 @dataclass(frozen=True)
 class Hardware:

@@ -1,5 +1,6 @@
 """A run's metrics.jsonl, TensorBoard events and progress bar. One host writes them."""
 
+import contextlib
 import json
 import logging
 import math
@@ -8,10 +9,11 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import tensorboardX
 import tqdm
 
@@ -81,6 +83,12 @@ class RunLog:
         if validated:
             self._bar.clear()
             log.info("Step %d: validation loss %.3f", step, row["validation_loss"])
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with jax.profiler.trace(self._local / EVENTS):
+            yield
+        log.info("The profiler's trace is under %s.", self._run / EVENTS / "plugins" / "profile")
 
     def flush(self) -> None:
         """Comes before each checkpoint, so that no checkpoint is ahead of its metrics."""

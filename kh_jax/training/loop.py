@@ -1,27 +1,30 @@
 """The training loop: steps, validation, checkpoints, and when to stop."""
 
-import collections
-import concurrent.futures
 import contextlib
 import enum
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 from kh_jax import hosts
 from kh_jax.errors import UserError
-from kh_jax.training.batches import Batches, ValidationBatches
+from kh_jax.models.interface import Shapes
+from kh_jax.training.batches import Batches, ValidationBatches, prefetched
 from kh_jax.training.checkpoints import Checkpoints, Progress
 from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import Controls, Report, State
+from kh_jax.training.throughput import Meter
 
-_PREFETCH = 3
+# When a vote to stop is cast, three steps are still to end: the one in flight, its own, and the one that
+# starts before it is read.
+_STEPS_TO_STOP = 3
+_TRACED_STEPS = 3
 
 
 class Ending(enum.IntEnum):
@@ -38,18 +41,9 @@ class _Pending(NamedTuple):
     step: int
     rate: float
     wait: float
+    shapes: Shapes
     report: Report
     vote: Any
-
-
-def prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
-    """Makes the next few batches in a thread, while the devices work."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        ahead = collections.deque(pool.submit(make, step) for step in steps[:_PREFETCH])
-        for step in steps:
-            if step + _PREFETCH < steps.stop:
-                ahead.append(pool.submit(make, step + _PREFETCH))
-            yield ahead.popleft().result()
 
 
 class Loop:
@@ -71,9 +65,10 @@ class Loop:
         self.checkpoints, self.progress, self.run_log = checkpoints, progress, run_log
         self.training, self.schedule = engine.config.training, engine.config.schedule
         self._own_vote = self._ending = Ending.FINISHED
-        self._clock = 0.0
+        self._clock = self._step_seconds = 0.0
+        self.meter = Meter(engine)
 
-    def run(self, state: State, minutes: float | None) -> Ending:
+    def run(self, state: State, minutes: float | None, profile: int | None = None) -> Ending:
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
         own_rows = layout.own_rows
         remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else steps)
@@ -81,18 +76,24 @@ class Loop:
         self._clock = time.monotonic()
         deadline = self._clock + 60 * minutes if minutes is not None else float("inf")
         pending = None
-        with self._catching_signals(), contextlib.closing(batches):  # type: ignore[type-var]
+        trace = contextlib.ExitStack()
+        with self._catching_signals(), contextlib.closing(batches), trace:  # type: ignore[type-var]
             for step in range(remaining.start + 1, remaining.stop + 1):
+                if step == profile and self.run_log:
+                    trace.enter_context(self.run_log.tracing())
+                elif profile and step == profile + _TRACED_STEPS + 1:
+                    trace.close()
                 asked = time.monotonic()
                 batch = next(batches)
                 wait = time.monotonic() - asked
-                vote = max(self._own_vote, Ending.OUT_OF_TIME * (asked > deadline))
-                rate = learning_rate(self.schedule, step, steps) * 0.5**self.progress.halvings
+                late = asked + (_STEPS_TO_STOP + 1) * self._step_seconds > deadline
+                vote = max(self._own_vote, Ending.OUT_OF_TIME * late)
+                rate = learning_rate(self.engine.config, step - 1) * 0.5**self.progress.halvings
                 controls = Controls.at(training.seed, step, rate)
                 state, report, vote = self.engine.step(state, batch, controls, int(vote))
                 if pending:
                     self._write(self._read(pending))
-                pending = _Pending(step, rate, wait, report, vote)
+                pending = _Pending(step, rate, wait, layout.flat_shapes(batch), report, vote)
                 if (
                     self._ending
                     or step == steps
@@ -114,6 +115,7 @@ class Loop:
         self._ending = max(self._ending, Ending(int(vote)))
         now, progress = time.monotonic(), self.progress
         seconds, self._clock = now - self._clock, now
+        self._step_seconds += (seconds - self._step_seconds) / min(10, self.meter.steps + 1)
         progress.step = pending.step
         progress.skipped += not report.finite
         progress.bad_streak = 0 if report.finite else progress.bad_streak + 1
@@ -124,16 +126,15 @@ class Loop:
                 "Schedule.learning_rate."
             )
         self.checkpoints.check()
+        scale = self.schedule.pretrained_scale
         return {
             "step": pending.step,
             "loss": float(report.loss),
             "nll": float(report.nll),
             "learning_rate": pending.rate,
+            **({} if scale == 1 else {"pretrained_learning_rate": scale * pending.rate}),
             "gradient_norm": float(report.gradient_norm),
-            "examples": int(report.examples),
-            "examples_per_second": int(report.examples) / seconds,
-            "seconds": seconds,
-            "input_wait_seconds": pending.wait,
+            **self.meter.add(pending.shapes, report, seconds, pending.wait),
             "skipped_steps": progress.skipped,
         }
 
@@ -157,7 +158,7 @@ class Loop:
     def _validation_loss(self, state: State) -> float:
         layout = self.engine.validation_layout
         nll = count = 0.0
-        for batch in self.validation.batches(layout.own_rows):
+        for batch in self.validation.batches(layout.own_rows(layout.rows)):
             loss = jax.device_get(self.engine.validate(state, layout.to_devices(batch)))
             nll, count = nll + float(loss.nll), count + float(loss.count)
         return nll / max(count, 1)

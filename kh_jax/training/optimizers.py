@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kh_jax.config.sections import Optimizer
+from kh_jax.config.sections import Config, Optimizer
 from kh_jax.errors import UserError, suggestion
+from kh_jax.pretrained.weights import stored_name
 
 
 def direction(config: Optimizer) -> optax.GradientTransformation:
@@ -56,3 +57,17 @@ def frozen_names(config: Optimizer, names: Collection[str]) -> frozenset[str]:
     if len(frozen) == len(names):
         raise UserError("Optimizer.frozen matches every weight, which leaves nothing to train.")
     return frozenset(frozen)
+
+
+def rate_scales(config: Config, names: Collection[str]) -> dict[str, float]:
+    """Each weight's share of the learning rate. Word vectors count as pretrained if they come from GloVe."""
+    backbone, scale = config.backbone, config.schedule.pretrained_scale
+    if backbone:
+        pretrained = {name for name in names if backbone.pretrained and stored_name(backbone, name)}
+    else:
+        pretrained = {
+            name for name in names if name.endswith("/embedding") and config.words and config.words.glove
+        }
+    if scale != 1 and not pretrained:
+        raise UserError("Schedule.pretrained_scale is bound, but no weight that is trained is pretrained.")
+    return {name: scale if name in pretrained else 1.0 for name in names}

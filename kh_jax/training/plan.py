@@ -20,6 +20,7 @@ from kh_jax.layers.linear import tracing_for
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.training import sharding
+from kh_jax.training.batches import full_rows
 from kh_jax.training.benchmark import batch_shapes
 from kh_jax.training.collectives import collectives
 from kh_jax.training.engine import Engine
@@ -59,7 +60,7 @@ class _Job:
         training = config.training
         self.config = config
         self.ways = dict(zip(sharding.AXES, sharding.mesh_shape(config.mesh, chips), strict=True))
-        self.rows, self.batch_ways = training.batch_size // training.microbatches, chips // config.mesh.tensor
+        self.rows, self.batch_ways = full_rows(config) // training.microbatches, chips // config.mesh.tensor
         sharding.check_rows(self.batch_ways, training.microbatches, self.rows)
         size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
         self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
@@ -99,7 +100,7 @@ def plan(config: Config, hardware: Hardware) -> Plan:
         method="compiled" if hardware.topology else "estimate",
         mesh=job.ways,
         weights=sum(weight.size for weight in job.weights.values()),
-        batch_size=config.training.batch_size,
+        batch_size=full_rows(config),
         microbatches=config.training.microbatches,
         fits=fits,
         memory_bytes=memory,
@@ -124,7 +125,7 @@ def _compiled(job: _Job, hardware: Hardware) -> tuple[int | None, dict[str, int]
     engine = Engine(job.config, job.vocabulary, devices)
     log.info("Compiling for %s. A large model takes minutes; Mesh.scan_layers shortens that.", hardware.name)
     try:
-        step = engine.compile(job.batch(*engine.layout.leading))
+        step = engine.compile(engine.layout.abstract(batch_shapes(job.config)))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

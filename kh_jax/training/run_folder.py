@@ -20,7 +20,13 @@ from kh_jax.text.tokenizer import Tokenizer
 FORMAT_VERSION = 1
 CONFIG = "config.gin"
 LOCK = ".lock"
-_FREE_ON_RESUME = ("Mesh.", "Training.log_every", "Training.save_every", "Training.validate_every")
+_FREE_ON_RESUME = (
+    "Mesh.",
+    "Training.log_every",
+    "Training.save_every",
+    "Training.validate_every",
+    "Training.keep_checkpoints",
+)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 log = logging.getLogger(__name__)

@@ -2,23 +2,79 @@
 
 import math
 
-from kh_jax.config.sections import Schedule
+from kh_jax.config.sections import Config, Schedule
+from kh_jax.errors import UserError
+
+_NEED_WIDTH = {"rsqrt_hidden_size", "legacy"}
+_NEED_LENGTH = {"linear_decay", "single_cycle_cos_decay"}
 
 
 def warmup_steps(schedule: Schedule, steps: int) -> int:
     return int(schedule.warmup_share * steps) if schedule.warmup_steps is None else schedule.warmup_steps
 
 
-def learning_rate(schedule: Schedule, step: int, steps: int) -> float:
-    """The rate of update number `step`, from 1, in a run of `steps`. No update gets a rate of zero."""
+def needs_width(schedule: Schedule) -> bool:
+    return not _NEED_WIDTH.isdisjoint(schedule.factor_names)
+
+
+def needs_length(schedule: Schedule) -> bool:
+    """Whether the rates depend on how long the run is."""
+    if schedule.warmup_steps is None:
+        return True
+    names = schedule.factor_names
+    return not _NEED_LENGTH.isdisjoint(names) if names else schedule.decay in ("linear", "cosine")
+
+
+def learning_rate(config: Config, done: int) -> float:
+    """The rate of the update that follows `done` earlier ones."""
+    schedule, steps = config.schedule, config.training.steps or 0
     warmup = warmup_steps(schedule, steps)
-    if step <= warmup:
-        return schedule.learning_rate * step / warmup
-    done = min(1.0, (step - warmup - 1) / max(1, steps - warmup))
-    factors = {
-        "linear": 1 - done,
-        "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "rsqrt": math.sqrt(max(1, warmup) / step),
+    if schedule.factor_names:
+        return math.prod(_factor(name, config, done, warmup, steps) for name in schedule.factor_names)
+    if done < warmup:  # Unlike in Tensor2Tensor, no update gets a rate of zero.
+        return schedule.learning_rate * (done + 1) / warmup
+    share = min(1.0, (done - warmup) / max(1, steps - warmup))
+    decays = {
+        "linear": 1 - share,
+        "cosine": _half_cosine(share),
+        "rsqrt": math.sqrt(max(1, warmup) / (done + 1)),
         "constant": 1.0,
     }
-    return schedule.learning_rate * factors[schedule.decay]
+    return schedule.learning_rate * decays[schedule.decay]
+
+
+def _half_cosine(share: float) -> float:
+    return (1 + math.cos(math.pi * share)) / 2
+
+
+def _factor(name: str, config: Config, step: int, warmup: int, steps: int) -> float:
+    """As Tensor2Tensor defines it. Where that would divide by a warm-up of 0, the warm-up counts as 1."""
+    schedule = config.schedule
+    after, period, floor = max(0, step - warmup), schedule.decay_steps, max(1, warmup)
+    if name in _NEED_WIDTH and not config.width:
+        raise UserError(f"The factor {name} needs a model with one width. Leave it out of Schedule.factors.")
+    if name == "single_cycle_cos_decay" and steps <= warmup:
+        raise UserError(f"The factor {name} needs a run longer than its {warmup} steps of warm-up.")
+    adam = 0.002 if "adam" in config.optimizer.name else 1.0
+    factors = {
+        "constant": lambda: schedule.learning_rate,
+        "linear_warmup": lambda: min(1.0, step / warmup) if warmup else 1.0,
+        "linear_decay": lambda: min(1.0, max(0.0, (steps - step) / period)),
+        "rsqrt_decay": lambda: max(step, floor) ** -0.5,
+        "rsqrt_normalized_decay": lambda: math.sqrt(floor / max(step, floor)),
+        "rsqrt_hidden_size": lambda: config.width**-0.5,
+        "cosdecay": lambda: _half_cosine(step / period) if after else 1.0,
+        "single_cycle_cos_decay": lambda: _half_cosine(after / (steps - warmup)),
+        "multi_cycle_cos_decay": lambda: _half_cosine(after / period),
+        "exp_decay": lambda: (
+            schedule.decay_rate ** (after // period if schedule.staircase else after / period)
+        ),
+        "legacy": lambda: (
+            5000
+            * config.width**-0.5
+            * min((step + 1) * floor**-1.5, (step + 1) ** -0.5)
+            * adam
+            * schedule.learning_rate
+        ),
+    }
+    return factors[name]()

@@ -1,7 +1,8 @@
 """The device mesh, and the rules that place each array on it. Models know nothing of either."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from kh_jax.config.sections import Mesh
 from kh_jax.errors import UserError
+from kh_jax.models.interface import Shapes
 
 AXES = ("data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")
@@ -29,10 +31,10 @@ def mesh_shape(config: Mesh, devices: int, slices: int = 1) -> tuple[int, int, i
     return data, config.fsdp, config.tensor
 
 
-def check_rows(ways: int, microbatches: int, rows: int) -> None:
+def check_rows(ways: int, microbatches: int, rows: int, setting: str = "batch_size") -> None:
     if rows % ways:
         raise UserError(
-            f"A microbatch of {rows} examples cannot be split over {ways} devices. Make Training.batch_size "
+            f"A microbatch of {rows} examples cannot be split over {ways} devices. Make Training.{setting} "
             f"a multiple of {ways * microbatches}{', or lower Training.microbatches' * (microbatches > 1)}."
         )
 
@@ -91,32 +93,53 @@ class MeshPlacement:
     def weight(self, matrix: jax.Array) -> jax.Array:
         return self._constrained(matrix, weight_spec(matrix.shape, {**self._mesh.shape, "fsdp": 1}))
 
+    def by_example(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        rows = PartitionSpec(BATCH_AXES)
+        return jax.shard_map(function, mesh=self._mesh, in_specs=rows, out_specs=rows, check_vma=False)
+
     def _constrained(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
 
 
 class BatchLayout:
-    """Which rows of a [microbatch, row, ...] batch this host holds, and how they reach its devices."""
+    """Which rows of a [microbatch, row, ...] batch this host holds, and how they reach its devices. Every
+    batch's size is a multiple of `rows`."""
 
-    def __init__(self, mesh: jax.sharding.Mesh, microbatches: int, rows: int) -> None:
-        check_rows(mesh.shape["data"] * mesh.shape["fsdp"], microbatches, rows)
+    def __init__(
+        self, mesh: jax.sharding.Mesh, microbatches: int, rows: int, setting: str = "batch_size"
+    ) -> None:
+        check_rows(mesh.shape["data"] * mesh.shape["fsdp"], microbatches, rows // microbatches, setting)
         self.sharding = NamedSharding(mesh, PartitionSpec(None, BATCH_AXES))
-        self.leading = (microbatches, rows)
+        self.microbatches, self.rows = microbatches, rows
+        self.own_rows = functools.cache(self._own_rows)
 
-    @property
-    def own_rows(self) -> np.ndarray:
-        """This host's row numbers in the flat batch, rising."""
-        numbers = np.arange(np.prod(self.leading)).reshape(self.leading)
-        places = self.sharding.addressable_devices_indices_map(self.leading).values()
+    def _own_rows(self, size: int) -> np.ndarray:
+        """This host's row numbers in a flat batch of that size, rising."""
+        numbers = np.arange(size).reshape(self.microbatches, -1)
+        places = self.sharding.addressable_devices_indices_map(numbers.shape).values()
         return np.unique(np.concatenate([numbers[place].ravel() for place in places]))
+
+    def abstract(self, shapes: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
+        """What `to_devices` makes of a whole batch of these shapes."""
+        return {
+            name: jax.ShapeDtypeStruct(
+                (self.microbatches, shape[0] // self.microbatches, *shape[1:]), np.int32
+            )
+            for name, shape in shapes.items()
+        }
+
+    def flat_shapes(self, batch: Mapping[str, Any]) -> Shapes:
+        """The reverse of `abstract`."""
+        return {name: (math.prod(ids.shape[:2]), *ids.shape[2:]) for name, ids in batch.items()}
 
     def to_devices(self, batch: dict[str, np.ndarray]) -> dict[str, jax.Array]:
         """`batch` holds `own_rows`."""
+        shares = self.rows // len(self.own_rows(self.rows))
         return {
             name: jax.make_array_from_process_local_data(
                 self.sharding,
-                rows.reshape(self.leading[0], -1, *rows.shape[1:]),
-                self.leading + rows.shape[1:],
+                rows.reshape(self.microbatches, -1, *rows.shape[1:]),
+                (self.microbatches, len(rows) * shares // self.microbatches, *rows.shape[1:]),
             )
             for name, rows in batch.items()
         }

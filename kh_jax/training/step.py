@@ -32,12 +32,14 @@ class Controls(NamedTuple):
 
 
 class Report(NamedTuple):
-    """`loss` and `nll` are means per target. An update that was not `finite` was not applied."""
+    """`loss` and `nll` are means per target. `tokens` counts each feature's real tokens. An update that was
+    not `finite` was not applied."""
 
     loss: Any
     nll: Any
     gradient_norm: Any
     examples: Any
+    tokens: Any
     finite: Any
 
 
@@ -48,6 +50,7 @@ class Update:
         self.blueprint, self.config, self.axis = blueprint, config, axis
         self._direction = optimizers.direction(config.optimizer)
         self._frozen = optimizers.frozen_names(config.optimizer, blueprint.shapes)
+        self._scales = optimizers.rate_scales(config, self.trained(blueprint.shapes))
 
     def trained(self, weights: Weights) -> Weights:
         return {name: weight for name, weight in weights.items() if name not in self._frozen}
@@ -61,13 +64,16 @@ class Update:
         gradients, loss = self._gradients(state.weights, batch, Noise(controls.noise_seed))
         norm = optax.tree.norm(gradients)
         updates, optimizer = self._direction.update(self._clipped(gradients, norm), state.optimizer, trained)
-        stepped = jax.tree.map(lambda w, u: w - controls.learning_rate * u, trained, updates)
+        stepped = jax.tree.map(
+            lambda w, u, scale: w - controls.learning_rate * scale * u, trained, updates, self._scales
+        )
 
         finite = jnp.isfinite(norm) & jnp.isfinite(loss.objective)
         stepped, optimizer = optax.tree.where(finite, (stepped, optimizer), (trained, state.optimizer))
         count = jnp.maximum(loss.count, 1)
         examples = self._total((batch["targets"][..., 0] >= 0).sum())
-        report = Report(loss.objective / count, loss.nll / count, norm, examples, finite)
+        tokens = self._total({name: (ids >= 0).sum() for name, ids in batch.items()})
+        report = Report(loss.objective / count, loss.nll / count, norm, examples, tokens, finite)
         return State(state.weights | stepped, optimizer), report
 
     def validate(self, weights: Weights, batch: Batch) -> Loss:

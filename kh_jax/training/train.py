@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,19 +15,19 @@ from kh_jax import devices, hosts, storage
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
-from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.pretrained.tokenizers import read_tokenizer
 from kh_jax.pretrained.weights import read_weights
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training import run_folder, run_lock
 from kh_jax.training.batches import Batches, ValidationBatches
 from kh_jax.training.checkpoints import Checkpoints, Progress
+from kh_jax.training.data import check_corpus, new_tokenizer, shared_examples
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.logs import RunLog
 from kh_jax.training.loop import Ending, Loop
-from kh_jax.training.schedules import warmup_steps
-from kh_jax.training.token_cache import CORPUS_TASK, CacheRequest, Examples, is_cached, open_cache
+from kh_jax.training.schedules import learning_rate, warmup_steps
+from kh_jax.training.throughput import describe
+from kh_jax.training.token_cache import CORPUS_TASK, CacheRequest, Examples
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +46,15 @@ def train(
     data: storage.PathLike | None,
     *,
     minutes: float | None = None,
+    profile: int | None = None,
     task: str = CORPUS_TASK,
     task_module: str | None = None,
 ) -> Ending:
-    """Trains in the folder `out`, or resumes the run that is there."""
+    """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`."""
     devices.start()
     corpus = Corpus.open(data) if data else None
     config = resolve(config)
-    _check_corpus(config, corpus)
+    check_corpus(config, corpus)
     described = {
         "corpus": corpus and storage.path(corpus.location).name,
         "fingerprint": corpus and corpus.fingerprint,
@@ -78,18 +78,19 @@ def train(
             if config.training.steps is None:
                 config = _with_steps(config, stored.config.training.steps)
             run_folder.check_resume(out, stored, config, described)
-        tokenizer = stored.tokenizer if stored else _new_tokenizer(config, corpus)
+        tokenizer = stored.tokenizer if stored else new_tokenizer(config, corpus)
         engine = make_engine(config, vocabulary_of(config, tokenizer))
 
         request = CacheRequest(
             config.features, tokenizer.definition, corpus.location if corpus else None, task, task_module
         )
-        splits = _examples(request, out)
+        splits = shared_examples(request, out)
         batches = Batches(splits.get("train", []), config)
         validation = ValidationBatches(splits.get("validation", []), config)
         if config.training.steps is None:
-            steps = math.ceil(config.training.epochs * batches.examples / config.training.batch_size)
+            steps = math.ceil(config.training.epochs * batches.epoch_steps)
             engine.config = config = _with_steps(config, steps)
+        learning_rate(config, 0)  # A schedule that cannot work is refused before the run is written.
         _report(config, splits["train"], batches, validation, engine)
 
         # The weights are read before the run is written, so that a mistake there leaves no run to clear away.
@@ -99,7 +100,9 @@ def train(
         else:
             run = run_folder.Run(config, tokenizer, described | {"examples": batches.examples})
             hosts.on_first(lambda: run_folder.write_run(out, run, corpus.idf() if corpus else Idf.empty()))
-        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(out)))
+        checkpoints = stack.enter_context(
+            contextlib.closing(Checkpoints(out, config.training.keep_checkpoints))
+        )
         if checkpoints.latest_step is None:
             state, progress = fresh or engine.initial_state(_given_weights(engine, tokenizer)), Progress()
         else:
@@ -113,56 +116,16 @@ def train(
         if hosts.is_first():
             run_log = RunLog(out, progress.step, steps, config.training.log_every, check_lock)
             stack.callback(run_log.close)
-        ending = Loop(engine, batches, validation, checkpoints, progress, run_log).run(state, minutes)
+        loop = Loop(engine, batches, validation, checkpoints, progress, run_log)
+        ending = loop.run(state, minutes, profile)
+        if summary := loop.meter.summary():
+            log.info(describe(summary))
     _report_end(ending, progress, steps, out)
     return ending
 
 
 def _with_steps(config: Config, steps: int | None) -> Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, steps=steps))
-
-
-def _check_corpus(config: Config, corpus: Corpus | None) -> None:
-    if corpus is None:
-        return
-    corpus.records("train")
-    features = config.features
-    if features.needs_extracts and not corpus.has_extracts:
-        log.info(
-            "The corpus has no extracts, so they are made now. `prepare --extracts` does it on all cores."
-        )
-    if (features.needs_extracts or features.hierarchical) and corpus.one_sentence_share > 0.5:
-        log.warning(
-            "This model reads whole documents, and %.0f%% of the articles are one sentence. It needs full "
-            "articles to do better than a first-sentence model.",
-            100 * corpus.one_sentence_share,
-        )
-
-
-def _new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
-    if config.words is None:
-        return read_tokenizer(config.backbone.name)  # type: ignore[union-attr]
-    if corpus is None:
-        raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
-    from kh_jax.text.word_vocabulary import build_word_tokenizer
-
-    words = config.words
-    texts = (text for record in corpus.records("train") for text in (record.article, record.headline))
-    return Tokenizer(
-        hosts.on_first(lambda: build_word_tokenizer(texts, words.size, words.mask_digits).to_str())
-    )
-
-
-def _examples(request: CacheRequest, out: storage.PathLike) -> dict[str, list[Examples]]:
-    """The first host builds the cache. The run keeps a copy for hosts that lack it, and a run in an object
-    store always does, since the machines that resume it may be new."""
-    shared = storage.path(out) / "tokens"
-    if storage.is_remote(out) or jax.process_count() > 1:
-        hosts.on_first(lambda: bool(open_cache(request, shared if storage.is_remote(out) else None)))
-        if not all(hosts.together(lambda: is_cached(request))):
-            hosts.on_first(lambda: bool(open_cache(request, shared)))
-            hosts.together(lambda: bool(open_cache(request, shared)))
-    return open_cache(request)
 
 
 def _given_weights(engine: Engine, tokenizer: Tokenizer) -> Iterator[tuple[str, np.ndarray]]:
@@ -186,13 +149,9 @@ def _given_weights(engine: Engine, tokenizer: Tokenizer) -> Iterator[tuple[str, 
 
 def _compile(engine: Engine, batches: Batches, first: int, steps: int) -> None:
     """Compiles up front, so that no step stalls later and `--minutes` counts training alone."""
-    started = time.monotonic()
-    for step in range(first, min(steps, first + 200)):
-        rows: dict[str, Any] = batches.batch(step, slice(0))
-        engine.compile(
-            {name: np.empty(engine.layout.leading + x.shape[1:], bool) for name, x in rows.items()}
-        )
-    log.info("Compiled in %.0f s.", time.monotonic() - started)
+    for shapes in batches.array_shapes(range(first, min(steps, first + 200))):
+        engine.compile(engine.layout.abstract(shapes))
+    log.info("Compiled in %.0f s.", engine.compile_seconds)
 
 
 def _report(
@@ -200,11 +159,11 @@ def _report(
 ) -> None:
     steps, shapes = config.training.steps or 0, engine.blueprint.shapes
     log.info(
-        "Training %s of %s weights for %d steps of %d, on %d examples, in %s on %d x %s.",
+        "Training %s of %s weights for %d steps of %s, on %d examples, in %s on %d x %s.",
         f"{sum(shape.size for shape in engine.update.trained(shapes).values()):,}",
         f"{sum(shape.size for shape in shapes.values()):,}",
         steps,
-        config.training.batch_size,
+        f"{tokens} tokens" if (tokens := config.training.batch_tokens) else config.training.batch_size,
         batches.examples,
         engine.blueprint.execution.dtype,
         engine.mesh.size,
@@ -216,8 +175,12 @@ def _report(
             log.info(message, counts[name])
     if not validation.examples:
         log.warning("There is no validation split, so the latest checkpoint counts as the best.")
-    if warmup_steps(config.schedule, steps) > steps:
-        log.warning("The warm-up outlasts the run, so the learning rate never reaches its peak.")
+    if (warmup := warmup_steps(config.schedule, steps)) > steps:
+        log.warning(
+            "The warm-up of %d steps outlasts the run, so the learning rate never reaches its peak. Lower "
+            "Schedule.warmup_steps, or raise --steps.",
+            warmup,
+        )
 
 
 def _report_end(ending: Ending, progress: Progress, steps: int, out: storage.PathLike) -> None:

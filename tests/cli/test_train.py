@@ -174,22 +174,3 @@ print(sorted({{"tensorflow", "seqio", "transformers"}} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
-
-
-def test_benchmark(kh, tiny):
-    (found,) = kh(
-        "benchmark",
-        "models/key",
-        *tiny,
-        "--batch",
-        4,
-        "--source",
-        16,
-        "--target",
-        4,
-        "--seconds",
-        0,
-        "--json",
-    ).rows
-    assert found["examples_per_second"] == pytest.approx(4 / found["step_seconds"])
-    assert found["tokens_per_second"] == pytest.approx(found["examples_per_second"] * (16 + 4 + 16))

@@ -8,7 +8,7 @@ from kh_jax.config.resolve import resolve
 from kh_jax.errors import UserError
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.startswith("sweeps/")])
 def test_every_shipped_config_loads_and_survives_both_stored_forms(name, tmp_path):
     recurrent = name in ("sizes/recurrent_small", "runs/paper_coarse_to_fine")
     config = load_config(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kh_jax.config.sections import Decoding
-from kh_jax.decoding.beam_search import DEAD, Request, length_penalty, search
+from kh_jax.decoding.beam_search import DEAD, Request, length_penalty, search, top_k
 from kh_jax.decoding.constraints import pack_phrases
 from kh_jax.decoding.token_table import WORD, TokenTable
 from kh_jax.models.interface import Step, Vocabulary
@@ -28,6 +28,7 @@ TABLE = TokenTable(
     least_words=np.tile(IS_WORD, (4, 1)),
     closes=np.ones(SIZE + 1, bool),
     opens_word=np.ones(SIZE + 1, bool),
+    content=np.where(np.arange(SIZE + 1) > 2, np.arange(SIZE + 1), -1),
 )
 MODELS = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(12, SIZE, SIZE, SIZE))))
 
@@ -141,3 +142,18 @@ def test_samples_follow_the_nucleus():
     drawn = [found[0][0][0] for found in run(Decoding(max_tokens=2, top_p=0.8), beams=1, models=models)]
     assert 4 not in drawn
     assert drawn.count(2) / 600 == pytest.approx(2 / 3, abs=0.06)
+
+
+def test_polish_writes_no_content_word_twice_even_around_a_keyphrase():
+    def twice(polish):
+        found = run(Decoding(max_tokens=8, min_words=5, no_repeat_ngram=0, polish=polish), 4, phrase=[3, 4])
+        assert all(found)
+        return sum(words.count(3) > 1 or words.count(4) > 1 for each in found for words, _ in each)
+
+    assert twice(True) == 0 < twice(False)
+
+
+def test_top_k_by_blocks_is_top_k_ties_and_all():
+    keys = np.random.default_rng(0).normal(size=(5, 3001)).round(1).astype("float32")
+    for found, wanted in zip(top_k(keys, 16), jax.lax.top_k(keys, 16), strict=True):
+        np.testing.assert_array_equal(found, wanted)

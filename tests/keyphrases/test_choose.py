@@ -1,4 +1,4 @@
-from kh_jax.keyphrases.choose import choose_different
+from kh_jax.keyphrases.choose import choose_different, standing_first
 
 RANKED = ["ferry fares", "Ferry Fares", "new ferry fare", "port of Aldon", "Aldon's port", "end of May"]
 
@@ -14,3 +14,15 @@ def test_near_copies_fill_up_but_identical_phrases_never_do():
 def test_a_smaller_choice_is_a_prefix_of_a_larger():
     for k in range(7):
         assert choose_different(iter(RANKED), k) == choose_different(RANKED, 9)[:k]
+
+
+def test_pieces_of_a_sentence_rank_below_phrases_that_stand_alone():
+    pieces = [
+        "Last week senior Olsen",
+        "robots will go",
+        "Premier Olsen's",
+        "ferry fares on",
+        "vote on Tuesday",
+    ]
+    whole = ["Bank of Norway", "Olsen's budget", "last ferry", "Theresa May"]
+    assert list(standing_first([*pieces, *whole])) == [*whole, *pieces]

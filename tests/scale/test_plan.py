@@ -37,6 +37,20 @@ def test_fsdp_divides_the_memory_that_the_tpu_compiler_reports(tiny):
     assert whole["traffic_bytes"]["all-reduce"] > 0 and divided["traffic_bytes"]["all-gather"] > 0
 
 
+@pytest.mark.slow
+@needs_compiler
+def test_the_attention_kernel_compiles_for_a_pod_and_spares_the_scores_memory(tiny):
+    long = ["Features.source_length=1024", "Backbone.positions=1024", "Backbone.head_width=64"]
+    more = ["Training.batch_size=128", "Training.dtype='bfloat16'", "Features.target_length=4"]
+    fused, plain = (
+        plan("v5e-16", ["models/slot", *tiny], *long, *more, f"Mesh.fused_attention={on}")
+        for on in (True, False)
+    )
+    scores = 8 * 2 * 1024**2 * 2
+    assert fused["memory_bytes"] < plain["memory_bytes"] - scores
+    assert "all-gather" not in fused["traffic_bytes"]
+
+
 def test_a_gpu_plan_is_an_estimate_and_its_advice_helps(kh, tiny, monkeypatch):
     monkeypatch.setattr("os.environ", os.environ.copy())  # The command sets variables.
     command = ["plan", "models/base", *tiny, "--hardware", "h100-8", "--gin", f"Training.batch_size={2**24}"]

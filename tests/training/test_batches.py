@@ -2,6 +2,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from kh_jax.config.gin_files import load_config
 from kh_jax.errors import UserError
@@ -48,7 +50,7 @@ def test_a_batch_depends_only_on_seed_and_step_and_hosts_share_it(tmp_path):
     walked = Batches(tasks, config())
     whole = [walked.batch(step) for step in range(40)][-1]
     for rows in (np.arange(4), np.arange(4, 8)):
-        for name, part in Batches(tasks, config()).batch(39, rows).items():
+        for name, part in Batches(tasks, config()).batch(39, lambda _, rows=rows: rows).items():
             np.testing.assert_array_equal(part, whole[name][rows])
     assert set(Batches(tasks, config("Training.seed=1")).batch(39)["inputs"][:, 0]) != set(
         whole["inputs"][:, 0]
@@ -92,3 +94,47 @@ def test_validation_counts_each_example_once_across_hosts(tmp_path):
         for id_ in batch["inputs"][:, 0]
     ]
     assert sorted(id_ for id_ in ids if id_ >= 0) == list(range(11))
+
+
+def test_batches_counted_in_tokens_keep_the_budget_and_show_each_example_once(tmp_path):
+    batches = Batches(
+        [examples(tmp_path / "a", 400)], config("Training.batch_tokens=1000", "Training.row_multiple=2")
+    )
+    epoch = [batches.batch(step)["inputs"] for step in range(batches.epoch_steps)]
+    assert sorted(row[0] for inputs in epoch for row in inputs if row[0] >= 0) == list(range(400))
+    assert len({len(inputs) for inputs in epoch}) > 2
+    for rows, length in {inputs.shape for inputs in epoch}:
+        assert rows % 2 == 0 and rows * length <= 1000 < (rows + 2) * length
+    assert {each["inputs"] for each in batches.array_shapes(range(len(epoch)))} == {x.shape for x in epoch}
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(
+    st.integers(1, 60),
+    st.integers(1, 9),
+    st.integers(1, 6),
+    st.none() | st.integers(1, 900),
+    st.integers(0, 99),
+)
+def test_any_batching_loses_nothing_and_keeps_to_its_shapes(
+    tmp_path_factory, count, rows, shapes, tokens, seed
+):
+    task = examples(tmp_path_factory.mktemp("batches") / "a", count, first=seed)
+    chosen = {
+        "batch_size": rows,
+        "row_multiple": rows,
+        "shapes": shapes,
+        "batch_tokens": tokens,
+        "seed": seed,
+    }
+    batches = Batches([task], config(*(f"Training.{name}={value}" for name, value in chosen.items())))
+    epoch = [batches.batch(step) for step in range(batches.epoch_steps, 2 * batches.epoch_steps)]
+    seen = [
+        (source[0] - seed, (source >= 0).sum(), (target >= 0).sum())
+        for batch in epoch
+        for source, target in zip(batch["inputs"], batch["targets"], strict=True)
+        if source[0] >= 0
+    ]
+    assert sorted(seen) == [(n, source, target) for n, (_, source, _, target) in enumerate(task.lengths)]
+    assert len({(b["inputs"].shape, b["targets"].shape) for b in epoch}) <= shapes
+    assert all(len(batch["inputs"]) % rows == 0 for batch in epoch)

@@ -21,7 +21,7 @@ def train(kh, corpus, tiny, tmp_path):
 
 def spoil_gradients(monkeypatch, steps):
     """Makes those steps' gradients NaN. The step is known by its learning rate."""
-    monkeypatch.setattr("kh_jax.training.loop.learning_rate", lambda _, step, __: 1e-3 * (step not in steps))
+    monkeypatch.setattr("kh_jax.training.loop.learning_rate", lambda _, done: 1e-3 * (done + 1 not in steps))
     plain = Update.__call__
 
     def spoilt(self, state, batch, controls):
@@ -63,3 +63,25 @@ def test_a_save_that_fails_in_the_background_is_reported(train, monkeypatch, tmp
         error = train("Training.save_every=2", status=2)
     assert "Saving a checkpoint" in error and "No space left" in error
     assert "Resuming after step 4" in train()
+
+
+def spoil(folder):
+    for file in folder.rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:7])
+
+
+@pytest.mark.parametrize("part", ["weights", "progress"])
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(train, tmp_path, caplog, part):
+    train("Training.save_every=3")
+    whole = read_model(tmp_path).weights
+    spoil(tmp_path / "checkpoints" / "8" / part)
+    assert read_model(tmp_path).history["step"] == 6 and "step 8 cannot be read" in caplog.text
+    said = train("Training.save_every=3")
+    assert "step 8 cannot be read" in said and "Resuming after step 6" in said
+    assert (tmp_path / "checkpoints" / "8.damaged").is_dir()
+    np.testing.assert_equal(read_model(tmp_path).weights, whole)
+
+    spoil(tmp_path / "checkpoints")
+    assert "No checkpoint in" in train(status=2)
+    assert sorted(place.name for place in (tmp_path / "checkpoints").iterdir()) == ["6", "8", "8.damaged"]

@@ -4,12 +4,11 @@ import pytest
 
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve
-from kh_jax.config.sections import Optimizer, Schedule
+from kh_jax.config.sections import Optimizer
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.engine import make_engine
 from kh_jax.training.optimizers import direction
-from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import Controls
 
 
@@ -80,15 +79,13 @@ def test_first_updates_and_decay_that_spares_vectors(name, first_update):
     np.testing.assert_allclose(updates["matrix"], first_update + 0.5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("decay", "rates"),
-    [
-        ("linear", [0.5, 1, 1, 0.5, 0.125]),
-        ("cosine", [0.5, 1, 1, 0.5, 0.0381]),
-        ("rsqrt", [0.5, 1, 0.8165, 0.5345, 0.4472]),
-        ("constant", [0.5, 1, 1, 1, 1]),
-    ],
-)
-def test_schedules(decay, rates):
-    schedule = Schedule(learning_rate=1.0, warmup_share=0.2, decay=decay)
-    assert [learning_rate(schedule, step, 10) for step in (1, 2, 3, 7, 10)] == pytest.approx(rates, abs=1e-4)
+def test_pretrained_weights_get_their_own_rate(tiny):
+    plain = ["Optimizer.name='sgd'", "Optimizer.weight_decay=0", "Schedule.pretrained_scale=0.0"]
+    with pytest.raises(UserError, match="no weight that is trained is pretrained"):
+        engine_of(tiny, *plain)
+    engine = engine_of(tiny, *plain, "Backbone.pretrained=True")
+    state, batch = engine.initial_state(), copying_batch(np.random.default_rng(0), 8, 4, 90)
+    before = jax.tree.map(np.array, state.weights)
+    state, _, _ = engine.step(state, engine.layout.to_devices(batch), Controls.at(0, 1, 0.25))
+    moved = {name.split("/")[0] for name in before if not np.array_equal(state.weights[name], before[name])}
+    assert moved == {"decoder", "gate_weights", "gate_bias"}

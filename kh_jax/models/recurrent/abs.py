@@ -9,14 +9,14 @@ from flax import nnx
 
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.linear import Linear
-from kh_jax.models.interface import Execution, ModelConfig, Shapes, Vocabulary
+from kh_jax.models.interface import Execution, Shapes, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     Decoded,
+    RecurrentConfig,
     RecurrentGenerator,
     Words,
-    check_sizes,
     join,
     multiply_adds,
 )
@@ -24,7 +24,7 @@ from kh_jax.models.recurrent.windows import neighbours
 
 
 @dataclass(frozen=True)
-class Abs(ModelConfig):
+class Abs(RecurrentConfig):
     """`context` output words predict the next. Attention averages `window` source words at each place."""
 
     embedding_width: int = 64
@@ -32,9 +32,6 @@ class Abs(ModelConfig):
     encoder_width: int = 200
     context: int = 5
     window: int = 5
-
-    def __post_init__(self) -> None:
-        check_sizes(self)
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "AbsModel":
         return AbsModel(self, vocabulary, execution, rngs)

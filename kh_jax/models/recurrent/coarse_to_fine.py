@@ -16,26 +16,28 @@ from flax import nnx
 
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear
+from kh_jax.layers.linear import Linear, on_cpu
 from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.recurrence import State
-from kh_jax.models.interface import Execution, ModelConfig, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention, hierarchical_attention
 from kh_jax.models.recurrent.generator import (
     Decoded,
+    RecurrentConfig,
     RecurrentGenerator,
     Words,
-    check_sizes,
     join,
     multiply_adds,
     uniform,
 )
 
 ATTENTIONS = ("hierarchical", "segments", "none", "flat")
+# Rows times width. Below this, skipping padding saves less time than compiling its branches takes.
+_WORTH_SORTING = 1 << 14
 
 
 @dataclass(frozen=True)
-class CoarseToFine(ModelConfig):
+class CoarseToFine(RecurrentConfig):
     """`attention` picks the architecture. All but "flat" read [batch, segment, word].
 
     hierarchical  over segments, then over the words of each: summ_hieratt, doc_hierenc_hieratt
@@ -60,7 +62,7 @@ class CoarseToFine(ModelConfig):
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        check_sizes(self)
+        super().__post_init__()
         if self.attention not in ATTENTIONS:
             raise UserError(f"CoarseToFine.attention is {self.attention!r}. Choose one of {ATTENTIONS}.")
         if self.attention != "none" and self.key_width >= self.width:
@@ -119,15 +121,37 @@ class CoarseToFineModel(RecurrentGenerator):
             last.append(state)
         return x, last
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Memory:
-        # Every segment of every article is a row of one batch.
+    def _read_padded(self, inputs: jax.Array, noise: Noise) -> tuple[jax.Array, State]:
+        """The word encoder's top states [..., word, width] and its last one. Each segment is a row."""
         ids = jnp.moveaxis(inputs, -1, 0)
         states, last = self._stack(self.encoder, self.words(ids), ids >= 0, [None] * len(self.encoder), noise)
-        words = Source(*self._split(jnp.moveaxis(states, 0, -2)), inputs >= 0)
+        return jnp.moveaxis(states, 0, -2), last[-1]
+
+    def _read_sorted(self, inputs: jax.Array, noise: Noise) -> tuple[jax.Array, State]:
+        """The same without the work on padding, or on repeated extracts if there is no dropout."""
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        own = first = jnp.arange(len(rows)).reshape(inputs.shape[:-1])
+        if inputs.ndim == 3 and (noise.seed is None or not self.config.dropout):
+            first = own[:, :1] + (inputs[:, :, None] == inputs[:, None]).all(-1).argmax(-1)
+        rows = jnp.where((first == own).reshape(-1, 1), rows, -1)
+        order = jnp.argsort((rows < 0).sum(-1))
+        ids = rows[order].T
+        x = self.words(ids)
+        for i, layer in enumerate(self.encoder):
+            x, last = layer.read_sorted(noise.fold(i).dropout(x, self.config.dropout), ids >= 0)
+        place = jnp.argsort(order)[first]
+        return x.swapaxes(0, 1)[place], tuple(part[place] for part in last)
+
+    def read(self, inputs: jax.Array, noise: Noise) -> Memory:
+        many = math.prod(inputs.shape[:-1]) * self.config.width >= _WORTH_SORTING
+        # On an accelerator, a branch inside a loop would cost more than the padding does.
+        read = self._read_sorted if many and self.execution.single_device and on_cpu() else self._read_padded
+        states, last = read(inputs, noise)
+        words = Source(*self._split(states), inputs >= 0)
         if self.control is None:
-            return Memory(words, None, last[-1])
+            return Memory(words, None, last)
         real = words.mask.any(-1)
-        controls, article = self.control(last[-1][0].swapaxes(0, 1), real.T)
+        controls, article = self.control(last[0].swapaxes(0, 1), real.T)
         return Memory(words, Source(*self._split(controls.swapaxes(0, 1)), real), article)
 
     def first_state(self, memory: Memory) -> Tree:

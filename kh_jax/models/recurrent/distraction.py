@@ -12,27 +12,24 @@ from kh_jax.layers.dropout import Noise
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Bidirectional, scan
-from kh_jax.models.interface import Execution, ModelConfig, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     Decoded,
+    RecurrentConfig,
     RecurrentGenerator,
     Words,
-    check_sizes,
     join,
     multiply_adds,
 )
 
 
 @dataclass(frozen=True)
-class Distraction(ModelConfig):
+class Distraction(RecurrentConfig):
     embedding_width: int = 120
     width: int = 600
     attention_width: int = 100
-
-    def __post_init__(self) -> None:
-        check_sizes(self)
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "DistractionModel":
         return DistractionModel(self, vocabulary, execution, rngs)

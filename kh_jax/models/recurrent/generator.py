@@ -17,9 +17,21 @@ from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.linear import Linear, lookup, matmul
 from kh_jax.layers.output import vocabulary_loss
-from kh_jax.models.interface import Batch, Execution, Generator, Loss, Step, Tree, Vocabulary
+from kh_jax.models.interface import Batch, Execution, Generator, Loss, ModelConfig, Step, Tree, Vocabulary
 
 GLOROT = nnx.initializers.glorot_uniform()
+
+
+class RecurrentConfig(ModelConfig):
+    """Refuses a size below 1, or a dropout rate outside [0, 1)."""
+
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            value, name = getattr(self, field.name), f"{type(self).__name__}.{field.name}"
+            if field.type is int and (not isinstance(value, int) or value < 1):
+                raise UserError(f"{name} is {value!r}. Set it to a whole number, 1 or more.")
+            if field.name == "dropout" and not 0 <= value < 1:
+                raise UserError(f"{name} is {value!r}. Set it to at least 0 and less than 1.")
 
 
 class Decoded(NamedTuple):
@@ -128,13 +140,3 @@ def multiply_adds(*layers: Any) -> int:
         for path, variable in nnx.to_flat_state(nnx.state(layer))
         if path[-1] == "kernel"
     )
-
-
-def check_sizes(config: Any) -> None:
-    """Refuses a config dataclass with a size below 1, or a dropout rate outside [0, 1)."""
-    for field in dataclasses.fields(config):
-        value, name = getattr(config, field.name), f"{type(config).__name__}.{field.name}"
-        if field.type is int and (not isinstance(value, int) or value < 1):
-            raise UserError(f"{name} is {value!r}. Set it to a whole number, 1 or more.")
-        if field.name == "dropout" and not 0 <= value < 1:
-            raise UserError(f"{name} is {value!r}. Set it to at least 0 and less than 1.")

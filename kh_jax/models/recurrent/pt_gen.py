@@ -18,15 +18,15 @@ from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
 from kh_jax.layers.recurrence import Bidirectional, State, scan
-from kh_jax.models.interface import Batch, Execution, Loss, ModelConfig, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Batch, Execution, Loss, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     Decoded,
+    RecurrentConfig,
     RecurrentGenerator,
     Words,
     batch_major,
-    check_sizes,
     join,
     multiply_adds,
 )
@@ -36,14 +36,11 @@ IMPOSSIBLE = -1e9
 
 
 @dataclass(frozen=True)
-class PointerGenerator(ModelConfig):
+class PointerGenerator(RecurrentConfig):
     embedding_width: int = 128
     width: int = 256
     coverage: bool = False
     coverage_weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_sizes(self)
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "PointerGeneratorModel":
         return PointerGeneratorModel(self, vocabulary, execution, rngs)

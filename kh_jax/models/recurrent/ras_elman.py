@@ -10,14 +10,14 @@ from flax import nnx
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.linear import Linear, lookup
 from kh_jax.layers.recurrence import scan
-from kh_jax.models.interface import Execution, ModelConfig, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     Decoded,
+    RecurrentConfig,
     RecurrentGenerator,
     Words,
-    check_sizes,
     join,
     multiply_adds,
     uniform,
@@ -26,15 +26,12 @@ from kh_jax.models.recurrent.windows import neighbours
 
 
 @dataclass(frozen=True)
-class RasElman(ModelConfig):
+class RasElman(RecurrentConfig):
     """Embeddings and states are all `width` wide. Places beyond `positions` share the last one's vector."""
 
     width: int = 512
     window: int = 5
     positions: int = 100
-
-    def __post_init__(self) -> None:
-        check_sizes(self)
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "RasElmanModel":
         return RasElmanModel(self, vocabulary, execution, rngs)

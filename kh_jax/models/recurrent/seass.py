@@ -13,21 +13,21 @@ from kh_jax.layers.dropout import Noise
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Bidirectional, scan
-from kh_jax.models.interface import Execution, ModelConfig, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     Decoded,
+    RecurrentConfig,
     RecurrentGenerator,
     Words,
-    check_sizes,
     join,
     multiply_adds,
 )
 
 
 @dataclass(frozen=True)
-class Seass(ModelConfig):
+class Seass(RecurrentConfig):
     """`width` is the decoder's and the attention's. Each direction of the encoder has half of it."""
 
     embedding_width: int = 300
@@ -35,7 +35,7 @@ class Seass(ModelConfig):
     dropout: float = 0.5
 
     def __post_init__(self) -> None:
-        check_sizes(self)
+        super().__post_init__()
         if self.width % 2:
             raise UserError(f"Seass.width is {self.width}. Make it even: the encoder and maxout halve it.")
 

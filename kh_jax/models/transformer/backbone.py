@@ -1,4 +1,4 @@
-"""The shape of a BERT or T5, and the block styles that follow from it."""
+"""The shape of a BERT, a T5 or Tensor2Tensor's Transformer, and the block styles that follow from it."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,16 +6,18 @@ from typing import Literal
 
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import ACTIVATIONS, Style
+from kh_jax.layers.execution import Execution
 
 
 @dataclass(frozen=True)
 class Backbone:
     """`name` is a Hugging Face model or a folder. It gives the tokenizer, the weights if `pretrained`, and
-    every setting left at its empty value here. A BERT's decoder is new; a T5 brings its own."""
+    every setting left at its empty value here. A BERT's decoder is new; a T5 brings its own. The
+    family "tensor2tensor" is all new, and takes only the vocabulary from `name`."""
 
     name: str = ""
     pretrained: bool = True
-    family: Literal["", "bert", "t5"] = ""
+    family: Literal["", "bert", "t5", "tensor2tensor"] = ""
     vocabulary_size: int = 0
     width: int = 0
     heads: int = 0
@@ -33,16 +35,19 @@ class Backbone:
     dropout: float | None = None
     attention_dropout: float | None = None
     decoder_dropout: float | None = None
+    activation_dropout: float | None = None
+    norm_after: bool = False
 
     @property
     def is_t5(self) -> bool:
         return self.family == "t5"
 
-    def encoder_style(self, dtype: str) -> Style:
+    def encoder_style(self, execution: Execution) -> Style:
         activation = self.activation.removeprefix("gated-")
         if activation not in ACTIVATIONS:
             raise UserError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
         dropout = self.dropout or 0.0
+        inner_dropout = dropout * self.is_t5 if self.activation_dropout is None else self.activation_dropout
         return Style(
             width=self.width,
             heads=self.heads,
@@ -54,17 +59,27 @@ class Backbone:
             epsilon=self.norm_epsilon,
             dropout=dropout,
             attention_dropout=self.attention_dropout or 0.0,
-            activation_dropout=dropout if self.is_t5 else 0.0,
-            dtype=dtype,
+            activation_dropout=inner_dropout,
+            norm_first=self.family != "bert" and not self.norm_after,
+            attention_bias=self.family == "bert",
+            dtype=execution.dtype,
+            kernel=execution.attention,
         )
 
-    def decoder_style(self, dtype: str) -> Style:
-        style = self.encoder_style(dtype)
-        if not self.is_t5:
+    def decoder_style(self, execution: Execution) -> Style:
+        style = self.encoder_style(execution)
+        if self.family == "bert":
             # New sub-layers start quiet. At full scale they drown the pretrained embeddings, and the model
             # learns markedly more slowly.
             style = dataclasses.replace(
-                style, activation="relu", epsilon=1e-6, activation_dropout=style.dropout, output_scale=0.1
+                style,
+                activation="relu",
+                epsilon=1e-6,
+                activation_dropout=style.dropout
+                if self.activation_dropout is None
+                else self.activation_dropout,
+                norm_first=not self.norm_after,
+                output_scale=0.1,
             )
         if (rate := self.decoder_dropout) is not None:
             style = dataclasses.replace(style, dropout=rate, attention_dropout=rate, activation_dropout=rate)

@@ -1,17 +1,30 @@
-"""The multi-source decoder: pre-norm blocks, either new or T5's."""
+"""The multi-source decoder: its blocks are either new or T5's."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.blocks import MASKED, Attention, FeedForward, KeysValues, Norm, Style
+from kh_jax.layers.attention_kernels import MASKED, Visible
+from kh_jax.layers.blocks import Attention, FeedForward, KeysValues, Norm, Style
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.execution import Execution, run_layers
 from kh_jax.layers.positions import RelativeBias
+from kh_jax.models.interface import Shared
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.fusion import CrossAttention, Fusion, Memory
+
+
+class Cache(NamedTuple):
+    """Keys and values stay where they were written: each block's are [batch * group, head, position * beam,
+    head width]. `ancestors` [batch, group, beam, position] says which of them a beam attends to. Reordering
+    that is far cheaper than reordering them."""
+
+    written: Shared
+    ancestors: jax.Array
 
 
 class DecoderBlock(nnx.Module):
@@ -22,7 +35,7 @@ class DecoderBlock(nnx.Module):
         self.feed_forward, self.feed_forward_norm = FeedForward(style, rngs), Norm(style)
 
     def own_keys_values(self, x: jax.Array) -> KeysValues:
-        return self.attention.keys_values(self.attention_norm(x))
+        return self.attention.keys_values(self.attention_norm.before(x))
 
     def __call__(
         self,
@@ -32,18 +45,21 @@ class DecoderBlock(nnx.Module):
         projected: Mapping[str, KeysValues],
         ids: Mapping[str, jax.Array],
         noise: Noise,
-    ) -> tuple[jax.Array, jax.Array]:
-        y, _ = self.attention(self.attention_norm(x), own, bias, noise.fold("weights"))
-        x += noise.fold("attention").dropout(y, self.style.dropout)
-        x, weights = self.cross(x, projected, ids, noise)
-        y = self.feed_forward(self.feed_forward_norm(x), noise.fold("hidden"))
-        return x + noise.fold("feed_forward").dropout(y, self.style.dropout), weights
+        explicit: bool,
+    ) -> tuple[jax.Array, Any]:
+        y, _ = self.attention(self.attention_norm.before(x), own, Visible(None, bias), noise.fold("weights"))
+        x = self.attention_norm.after(x + noise.fold("attention").dropout(y, self.style.dropout))
+        x, weights = self.cross(x, projected, ids, noise, explicit)
+        y = self.feed_forward(self.feed_forward_norm.before(x), noise.fold("hidden"))
+        return self.feed_forward_norm.after(
+            x + noise.fold("feed_forward").dropout(y, self.style.dropout)
+        ), weights
 
 
 class Decoder(nnx.Module):
     def __init__(self, fusion: Fusion, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         self.style, self.execution, self.main = (
-            backbone.decoder_style(execution.dtype),
+            backbone.decoder_style(execution),
             execution,
             fusion.main,
         )
@@ -51,11 +67,15 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List(
             [DecoderBlock(fusion, self.style, pretrained, rngs) for _ in range(backbone.decoder_layers)]
         )
-        self.norm = Norm(self.style)
+        if self.style.norm_first:
+            self.norm = Norm(self.style)
         if backbone.is_t5:
             self.relative = RelativeBias(
                 backbone.heads, backbone.relative_buckets, backbone.relative_distance, True, rngs
             )
+
+    def _closed(self, x: jax.Array) -> jax.Array:
+        return self.norm(x) if self.style.norm_first else x
 
     def _bias(self, length: int) -> jax.Array:
         """[head or 1, query, key]."""
@@ -69,41 +89,57 @@ class Decoder(nnx.Module):
         bias = self._bias(x.shape[1])
         ids = {name: memory.ids for name, memory in memories.items()}
 
-        def apply(block: DecoderBlock, index: int, carry: tuple) -> tuple:
+        def apply(explicit: bool, first: int, block: DecoderBlock, index: int, carry: tuple) -> tuple:
             x = carry[0]
             projected = block.cross.keys_values(memories)
-            return block(x, block.own_keys_values(x), bias, projected, ids, noise.fold(index))
+            return block(
+                x, block.own_keys_values(x), bias, projected, ids, noise.fold(first + index), explicit
+            )
 
         x = noise.fold("input").dropout(x, self.style.dropout)
         weights = jnp.zeros((*x.shape[:2], ids[self.main].shape[1]))
-        x, weights = run_layers(self.blocks, apply, (x, weights), self.execution)
-        x = self.norm(x)
+        # Copying needs the last block's weights, and a fused kernel gives none. Without one, all blocks run
+        # alike, so that a scan compiles only one.
+        blocks = list(self.blocks)
+        if fused := (len(blocks) - 1) * (self.style.kernel == "cudnn"):
+            x, _ = run_layers(blocks[:fused], functools.partial(apply, False, 0), (x, None), self.execution)
+        x, weights = run_layers(
+            blocks[fused:], functools.partial(apply, True, fused), (x, weights), self.execution
+        )
+        x = self._closed(x)
         return (noise.fold("output").dropout(x, self.style.dropout) if self.style.t5 else x), weights
 
-    def empty_cache(self, leading: tuple[int, ...], length: int) -> list[KeysValues]:
-        empty = jnp.zeros((*leading, self.style.heads, length, self.style.head_width), self.style.dtype)
-        return [KeysValues(empty, empty) for _ in self.blocks]
+    def empty_cache(self, leading: tuple[int, int, int], length: int) -> Cache:
+        batch, groups, beams = leading
+        shape = (batch * groups, self.style.heads, length * beams, self.style.head_width)
+        empty = jnp.zeros(shape, self.style.dtype)
+        return Cache(
+            Shared([KeysValues(empty, empty) for _ in self.blocks]), jnp.zeros((*leading, length), int)
+        )
 
     def step(
         self,
         x: jax.Array,
         position: jax.Array,
-        cache: Sequence[KeysValues],
+        cache: Cache,
         projected: Sequence[Mapping[str, KeysValues]],
         ids: Mapping[str, jax.Array],
-    ) -> tuple[jax.Array, jax.Array, list[KeysValues]]:
-        """`__call__` at one position, for x [row, 1, width]. The cache's leading axes multiply to `row`."""
-        shape = cache[0].keys.shape
-        bias = jax.lax.dynamic_slice_in_dim(self._bias(shape[-2]), position, 1, axis=1)
+    ) -> tuple[jax.Array, jax.Array, Cache]:
+        """`__call__` at one position, for x [batch * group, beam, width]."""
+        beams, length = cache.ancestors.shape[2:]
+        ancestors = cache.ancestors.at[..., position].set(jnp.arange(beams))
+        inherited = (ancestors[..., None] == jnp.arange(beams)).reshape(len(x), 1, beams, -1)
+        bias = jnp.repeat(jax.lax.dynamic_slice_in_dim(self._bias(length), position, 1, axis=1), beams, -1)
+        bias = jnp.where(inherited, bias, MASKED)
         updated = []
-        for block, past, memories in zip(self.blocks, cache, projected, strict=True):
+        for block, past, memories in zip(self.blocks, cache.written.tree, projected, strict=True):
             own = jax.tree.map(
                 lambda old, new: jax.lax.dynamic_update_slice_in_dim(
-                    old.reshape(-1, *shape[-3:]), new.astype(old.dtype), position, axis=2
+                    old, new.astype(old.dtype), position * beams, axis=2
                 ),
                 past,
                 block.own_keys_values(x),
             )
-            x, weights = block(x, own, bias, memories, ids, Noise())
-            updated.append(jax.tree.map(lambda array: array.reshape(shape), own))
-        return self.norm(x), weights, updated
+            x, weights = block(x, own, bias, memories, ids, Noise(), True)
+            updated.append(own)
+        return self._closed(x), weights, Cache(Shared(updated), ancestors)

@@ -29,7 +29,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.errors import UserError
-from kh_jax.layers.blocks import Attention, KeysValues, Norm, Style, padding_bias
+from kh_jax.layers.attention_kernels import Visible
+from kh_jax.layers.blocks import Attention, KeysValues, Norm, Style
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.linear import lookup
 from kh_jax.models.transformer.backbone import Backbone
@@ -115,7 +116,7 @@ class KeyphraseMemories(nnx.Module):
         filtered, _ = self.filter(
             self.filter_norm(reader.states),
             self.filter.keys_values(read.states),
-            padding_bias(read.ids),
+            Visible(read.ids >= 0),
             noise.fold("filter"),
         )
         memories = {"keyphrase": keyphrase, "filtered": Memory(filtered, reader.ids)}
@@ -147,21 +148,30 @@ class CrossAttention(nnx.Module):
         }
 
     def __call__(
-        self, x: jax.Array, projected: Mapping[str, KeysValues], ids: Mapping[str, jax.Array], noise: Noise
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns the new x [..., width], and the attention to the main memory [..., source]."""
+        self,
+        x: jax.Array,
+        projected: Mapping[str, KeysValues],
+        ids: Mapping[str, jax.Array],
+        noise: Noise,
+        explicit: bool,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns the new x [..., width], and if `explicit` the main memory's weights [..., source]."""
         late = []
         for stage in self.fusion.stages:
             results = []
             for name in stage:
                 layer = self._layer(name)
                 y, weights = self.reads[layer](
-                    self.norms[layer](x), projected[name], padding_bias(ids[name]), noise.fold(name)
+                    self.norms[layer].before(x),
+                    projected[name],
+                    Visible(ids[name] >= 0),
+                    noise.fold(name),
+                    explicit and layer == "main",
                 )
                 y = noise.fold(f"{name} output").dropout(y, self.style.dropout)
                 if name in self.fusion.deferred:
                     late.append(y)
                 else:
                     results.append(y)
-            x = sum(results, x)
+            x = self.norms[layer].after(sum(results, x))
         return sum(late, x), weights

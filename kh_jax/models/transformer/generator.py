@@ -137,7 +137,7 @@ class TransformerGenerator(Generator):
         return self.decoder.empty_cache((len(memory.keyphrases), groups, beams), length)
 
     def step(self, memory: Projected, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
-        x = self.embeddings(tokens.reshape(-1, 1), position[None])
+        x = self.embeddings(tokens.reshape(-1, tokens.shape[-1]), position[None])
         states, weights, cache = self.decoder.step(x, position, cache, memory.blocks, memory.ids)
         source = memory.ids[self.config.fusion.main]
         states = states.reshape(len(source), -1, states.shape[-1])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.blocks import MASKED
+from kh_jax.layers.attention_kernels import MASKED
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kh_jax.config.gin_files import load_config
+from kh_jax.decoding.beam_search import reordered
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
 from kh_jax.models.interface import Execution, Vocabulary
@@ -29,6 +30,9 @@ BACKBONES = {
         relative_distance=16,
         tied_output=False,
         **SHAPES,
+    ),
+    "tensor2tensor": Backbone(
+        family="tensor2tensor", activation="relu", tied_output=True, norm_after=True, **SHAPES
     ),
 }
 INPUTS = np.array([[5, 0, 7, 5, 9, 2], [11, 12, 2, -1, -1, -1]])
@@ -64,15 +68,21 @@ def decode(model):
     previous = np.concatenate([np.full((2, 2, 3, 1), VOCABULARY.start), TARGETS[..., :-1]], -1)
 
     def read(cache, position):
-        step = model.step(memory, cache, jnp.asarray(previous)[..., position], position)
-        return step.cache, step.log_probs
+        """The beams move round by one place at each step, as a search might move them."""
+        step = model.step(
+            memory, cache, jnp.roll(jnp.asarray(previous)[..., position], position, 2), position
+        )
+        return reordered(step.cache, jnp.tile(jnp.array([2, 0, 1]), (2, 2, 1))), jnp.roll(
+            step.log_probs, -position, 2
+        )
 
     return jnp.moveaxis(jax.lax.scan(read, model.start(memory, 2, 3, 5), jnp.arange(4))[1], 0, 3).reshape(
         12, 4, -1
     )
 
 
-CASES = [(variant, family, {}) for family in BACKBONES for variant in VARIANTS]
+CASES = [(variant, family, {}) for family in ("bert", "t5") for variant in VARIANTS]
+CASES += [("parallel_fuse_key", "tensor2tensor", {})]
 CASES += [
     (
         "parallel_fuse_key",

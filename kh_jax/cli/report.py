@@ -1,0 +1,94 @@
+"""kh-jax report."""
+
+import argparse
+import json
+import logging
+from typing import Any
+
+from kh_jax import storage
+from kh_jax.errors import UserError
+from kh_jax.stored import EVALUATIONS, RUN_MANIFEST
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN|DIR", help="a run, or a sweep's folder")
+    parser.add_argument("--out", metavar="FILE", help="default: report.html in that folder")
+    parser.add_argument(
+        "--tables", choices=("md", "csv", "tex"), help="print the tables in this form, and write no page"
+    )
+    parser.add_argument("--data", metavar="CORPUS", help="score a run on its validation split, for samples")
+    parser.add_argument("--examples", type=int, default=200, metavar="N", help="of that split (default: 200)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from kh_jax.experiments.report import GENERATOR, page
+    from kh_jax.experiments.result_tables import result_tables
+    from kh_jax.experiments.sweep_folder import SweepFolder
+    from kh_jax.experiments.table_formats import FORMATS
+
+    folder = storage.path(args.folder)
+    out = storage.path(args.out) if args.out else folder / "report.html"
+    if (
+        not args.tables
+        and out.exists()
+        and (out.is_dir() or GENERATOR.encode() not in out.read_bytes()[:500])
+    ):
+        raise UserError(f"{out} already exists and is not a report. Choose another --out, or remove it.")
+    if args.out and not storage.is_remote(out) and not out.parent.is_dir():
+        raise UserError(f"--out {out}: its folder does not exist.")
+    if SweepFolder(folder).is_sweep():
+        if args.data:
+            raise UserError("--data is for a single run. A sweep has its scores already.")
+        manifest, results = SweepFolder(folder).read()
+        title, tables = manifest["title"] or folder.name, result_tables(results, manifest["baseline"])
+        count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
+        about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
+    elif folder.is_dir() and (folder / RUN_MANIFEST).exists():
+        result, scored, about = _of_run(folder, args)
+        title, results, tables = folder.name, [result], result_tables(scored, "")
+    else:
+        raise UserError(f"{folder} is neither a run nor a sweep.")
+    if not args.tables:
+        storage.write_text(out, page(title, about, results, tables))
+        print(out)
+    elif not tables:
+        raise UserError(f"{folder} has no scores yet.")
+    else:
+        print("\n".join(map(FORMATS[args.tables], tables)), end="")
+
+
+def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list[dict[str, Any]], str]:
+    """The run's result, its rows of scores, and what they are of."""
+    from kh_jax import devices
+    from kh_jax.corpus.store import Corpus
+    from kh_jax.experiments import results
+    from kh_jax.inference.saved_model import read_model
+    from kh_jax.metrics.rouge import Variant
+    from kh_jax.training.run_folder import read_run
+
+    result = results.described(folder.name, read_run(folder).config, folder)
+    if not args.data:
+        files = sorted((folder / EVALUATIONS).glob("*.json")) if (folder / EVALUATIONS).exists() else []
+        label = "{split} of {corpus}, step {step}, keyphrases: {keyphrases}"
+        stored = [json.loads(file.read_bytes()) for file in files]
+        about = "Scores are those that `kh-jax evaluate` stored. Pass --data for samples and a heat map."
+        return (
+            result,
+            [
+                {"system": label.format(**s) + ", averaged" * bool(s.get("averaged")), "scores": s}
+                for s in stored
+            ],
+            about,
+        )
+    if args.examples < 1:
+        raise UserError("--examples must be at least 1.")
+    records = Corpus.open(args.data).records("validation")[: args.examples]
+    devices.start()
+    result |= results.scored(read_model(folder), records, 5, None, Variant(stem=True))
+    return (
+        result,
+        [result],
+        f"Scores are for {len(records):,} validation articles of {storage.path(args.data).name}.",
+    )

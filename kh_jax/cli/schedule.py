@@ -1,0 +1,65 @@
+"""kh-jax schedule."""
+
+import argparse
+import json
+import logging
+
+from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--at", metavar="STEP,...", help="updates already made, from 0 (default: a spread)")
+    parser.add_argument("--steps", type=int, metavar="N", help="the run's length")
+    parser.add_argument("--plot", metavar="PATH", help="draw the whole schedule, as a .png, .svg or .pdf")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace) -> None:
+    from kh_jax import pictures
+    from kh_jax.config.bindings import MODEL
+    from kh_jax.config.gin_files import read_statements, shipped_configs
+    from kh_jax.config.resolve import resolve
+    from kh_jax.training.schedules import learning_rate, needs_length, needs_width, warmup_steps
+
+    asked = [part.strip() for part in args.at.split(",")] if args.at is not None else []
+    if not all(map(str.isdecimal, asked)):
+        raise UserError(f"--at takes whole numbers from 0 with commas between them, not {args.at!r}.")
+    if args.plot:
+        pictures.check_path("--plot", args.plot)
+    label = " ".join(args.configs)
+    if all(binding.name != MODEL for binding in read_statements(args.configs, args.gin)):
+        args.configs.insert(0, "models/base")
+    config = read_config(args, {"Training.steps": args.steps})
+    if needs_width(config.schedule) and config.backbone and not config.width:
+        if config.backbone.name:
+            config = resolve(config)
+        else:
+            own = {
+                name.replace("schedules/", "sizes/") for name in args.configs if name.startswith("schedules/")
+            }
+            args.configs.insert(0, min(own & set(shipped_configs()), default="sizes/transformer_base"))
+            config = read_config(args, {"Training.steps": args.steps})
+            log.info("No size was named, so the hidden size is the %d of %s.", config.width, args.configs[0])
+    steps = config.training.steps
+    if steps is None and needs_length(config.schedule):
+        raise UserError("This schedule depends on the run's length. Give it with --steps.")
+
+    warmup = warmup_steps(config.schedule, steps or 0)
+    end = max(steps or 10 * warmup or 1000, *map(int, asked), 1)
+
+    def spread(parts: int) -> list[int]:
+        return sorted({min(warmup, end), *(end * part // parts for part in range(parts + 1))})
+
+    rates = {step: learning_rate(config, step) for step in list(map(int, asked)) or spread(10)}
+    print(
+        json.dumps(rates)
+        if args.json
+        else "\n".join(f"{step:>10}  {rate:.6e}" for step, rate in rates.items())
+    )
+    if args.plot:
+        line = spread(1000), [learning_rate(config, step) for step in spread(1000)]
+        pictures.save(pictures.plot({label.replace(" ", "\n"): line}, "step", "learning rate"), args.plot)

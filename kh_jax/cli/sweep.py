@@ -1,0 +1,61 @@
+"""kh-jax sweep."""
+
+import argparse
+import logging
+import os
+import signal
+
+from kh_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", metavar="SWEEP", help="a name such as sweeps/small_headlines, or a gin file")
+    parser.add_argument("--data", required=True, metavar="CORPUS")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a sweep that is there goes on")
+    parser.add_argument(
+        "--gin",
+        action="append",
+        default=[],
+        metavar="BINDING",
+        help="changes the sweep, as in 'Sweep.seeds=[0,1]', or every run, as in 'Training.steps=500'",
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=1, metavar="N", help="runs at a time, for CPUs (default: 1)"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="check every config, and list the rows")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.jobs < 1:
+        raise UserError("--jobs must be at least 1.")
+    from kh_jax import devices, hosts
+    from kh_jax.config.sweeps import load_sweep
+    from kh_jax.corpus.store import Corpus
+    from kh_jax.experiments.result_tables import result_tables
+    from kh_jax.experiments.sweep import check, run_sweep
+    from kh_jax.experiments.sweep_folder import SweepFolder
+    from kh_jax.experiments.table_formats import as_markdown
+
+    corpus, folder = Corpus.open(args.data), SweepFolder(args.out)
+    plan = load_sweep(args.sweep, args.gin, corpus.fingerprint)
+    if args.dry_run:
+        check(plan, corpus.location)
+        for row in plan.rows:
+            print(row.name, "finished" if folder.is_finished(row) else "to do")
+        return 0
+    outcome = run_sweep(plan, corpus.location, args.out, args.jobs)
+    if outcome.signal:
+        log.info("Stopped. Run the same command to go on.")
+        return 130 if outcome.signal == signal.SIGINT else os.EX_TEMPFAIL
+    if not devices.is_launched() or hosts.is_first():
+        manifest, results = folder.read()
+        print("\n".join(map(as_markdown, result_tables(results, manifest["baseline"]))))
+        log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)
+    if outcome.failed:
+        reasons = "".join(f"\n{name}: {reason}" for name, reason in outcome.failed.items())
+        raise UserError(
+            f"{len(outcome.failed)} of {len(plan.rows)} rows failed. The same command retries them.{reasons}"
+        )
+    return 0

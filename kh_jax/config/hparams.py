@@ -1,0 +1,87 @@
+"""Tensor2Tensor's `--hparams` string, as gin bindings."""
+
+import ast
+import logging
+import re
+from typing import Any
+
+from kh_jax.config.sections import Config
+from kh_jax.errors import UserError, suggestion
+
+_SETTINGS = {
+    "learning_rate_schedule": "Schedule.factors",
+    "learning_rate_constant": "Schedule.learning_rate",
+    "learning_rate": "Schedule.learning_rate",
+    "learning_rate_warmup_steps": "Schedule.warmup_steps",
+    "learning_rate_decay_steps": "Schedule.decay_steps",
+    "learning_rate_decay_rate": "Schedule.decay_rate",
+    "learning_rate_decay_staircase": "Schedule.staircase",
+    "train_steps": "Training.steps",
+    "batch_size": "Training.batch_tokens",
+    "label_smoothing": "Training.label_smoothing",
+    "max_length": "Features.source_length",
+    "max_input_seq_length": "Features.source_length",
+    "max_target_seq_length": "Features.target_length",
+    "optimizer": "Optimizer.name",
+    "optimizer_adam_beta1": "Optimizer.beta1",
+    "optimizer_adam_beta2": "Optimizer.beta2",
+    "optimizer_adam_epsilon": "Optimizer.epsilon",
+    "clip_grad_norm": "Optimizer.clip_norm",
+    "hidden_size": "Backbone.width",
+    "filter_size": "Backbone.hidden",
+    "num_heads": "Backbone.heads",
+    "num_hidden_layers": "Backbone.encoder_layers Backbone.decoder_layers",
+    "num_encoder_layers": "Backbone.encoder_layers",
+    "num_decoder_layers": "Backbone.decoder_layers",
+    "layer_prepostprocess_dropout": "Backbone.dropout",
+    "attention_dropout": "Backbone.attention_dropout",
+    "relu_dropout": "Backbone.activation_dropout",
+    "norm_epsilon": "Backbone.norm_epsilon",
+    "shared_embedding_and_softmax_weights": "Backbone.tied_output",
+    "beam_size": "Decoding.beam",
+    "alpha": "Decoding.length_penalty",
+}
+_OPTIMIZERS = {"adam": "adamw", "adafactor": "adafactor", "adagrad": "adagrad", "rmsprop": "rmsprop"}
+
+log = logging.getLogger(__name__)
+
+
+def hparams_bindings(text: str, config: Config) -> list[str]:
+    """`config` is what they will change."""
+    given = dict(map(_pair, filter(str.strip, text.split(","))))
+    factors = re.findall(r"\w+", str(given.get("learning_rate_schedule", config.schedule.factors)))
+    # Tensor2Tensor would ignore the one that its schedule does not read.
+    read = "learning_rate_constant" if factors and "legacy" not in factors else "learning_rate"
+    for name in given.keys() & {"learning_rate", "learning_rate_constant"} - {read}:
+        raise UserError(f"--hparams: this schedule does not read {name}. Set {read}.")
+    # The general names come first, so that the particular ones win.
+    return [
+        f"{setting} = {_converted(name, given[name], config)!r}"
+        for name, settings in _SETTINGS.items()
+        if name in given
+        for setting in settings.split()
+    ]
+
+
+def _pair(item: str) -> tuple[str, Any]:
+    name, equals, text = (part.strip() for part in item.partition("="))
+    if not equals:
+        raise UserError(f"--hparams: {item.strip()!r} is not NAME=VALUE.")
+    if name not in _SETTINGS:
+        raise UserError(f"--hparams: {name} is not supported.{suggestion(name, _SETTINGS)}")
+    try:
+        return name, ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return name, text
+
+
+def _converted(name: str, value: Any, config: Config) -> Any:
+    if name == "optimizer":
+        if (plain := str(value).lower().replace("_", "")) not in _OPTIMIZERS:
+            raise UserError(f"--hparams: the optimizer {value} is not one of {', '.join(_OPTIMIZERS)}.")
+        return _OPTIMIZERS[plain]
+    if name == "batch_size" and isinstance(value, int):
+        count = config.training.stands_for_devices
+        log.info("batch_size=%d on each of %d devices makes %d tokens a step.", value, count, value * count)
+        return value * count
+    return value or None if name == "clip_grad_norm" else value

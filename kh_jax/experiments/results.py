@@ -1,0 +1,115 @@
+"""All that a report tells of one run, as JSON: its config, curves, scores and a few samples."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kh_jax import storage
+from kh_jax.config.bindings import to_bindings
+from kh_jax.config.sections import Config
+from kh_jax.corpus.record import Record
+from kh_jax.experiments import evaluation
+from kh_jax.inference.finders import TfIdfFinder, finds_keyphrases, model_finder, named_finder
+from kh_jax.inference.headliner import Headliner
+from kh_jax.inference.heat_map import attention
+from kh_jax.inference.saved_model import SavedModel
+from kh_jax.metrics.headlines import best_of_k
+from kh_jax.metrics.keyphrases import keyphrase_metrics
+from kh_jax.metrics.rouge import Variant, rouge
+from kh_jax.training.logs import METRICS
+
+_SAMPLES, _SAMPLE_CHARACTERS, _CURVE_POINTS = 3, 700, 200
+
+
+def described(system: str, config: Config, run: storage.PathLike) -> dict[str, Any]:
+    """A result without scores. Each point of the loss is a mean over the steps since the one before."""
+    file = storage.path(run) / METRICS
+    rows = [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+    finite = [row for row in rows if row["loss"] is not None]
+    stride = -(-len(finite) // _CURVE_POINTS) or 1
+    parts = [finite[first : first + stride] for first in range(0, len(finite), stride)]
+    curves = {
+        "loss": [(part[-1]["step"], float(np.mean([row["loss"] for row in part]))) for part in parts],
+        "learning_rate": [(part[-1]["step"], part[-1]["learning_rate"]) for part in parts],
+        "validation_loss": [
+            (r["step"], r["validation_loss"]) for r in rows if r.get("validation_loss") is not None
+        ],
+    }
+    return {"system": system, "config": to_bindings(config), "curves": curves}
+
+
+def scored(
+    saved: SavedModel, records: Sequence[Record], k: int, keyphrases: str | None, variant: Variant
+) -> dict[str, Any]:
+    """`scores` as from `evaluate --json`; one figure for each article, for significance; and samples."""
+    found = (
+        _keyphrases(saved, records, k)
+        if finds_keyphrases(saved)
+        else _headlines(saved, records, k, keyphrases, variant)
+    )
+    found["scores"] |= {"articles": len(records), "step": saved.history["step"]}
+    found["per_article"] = np.round(found["per_article"], 2).tolist()
+    return found
+
+
+def _sample_numbers(records: Sequence[Record]) -> range:
+    return range(len(records))[:: max(1, len(records) // _SAMPLES)][:_SAMPLES]
+
+
+def _sample(record: Record, reference: str, outputs: list[tuple[str, str | None]]) -> dict[str, Any]:
+    article = record.article[:_SAMPLE_CHARACTERS] + "…" * (len(record.article) > _SAMPLE_CHARACTERS)
+    return {"article": article, "reference": reference, "outputs": outputs}
+
+
+def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> dict[str, Any]:
+    gold = [next(iter(record.keyphrases), "") for record in records]
+    ranked = evaluation.ranked_keyphrases(model_finder(saved), records, k)
+    scores = keyphrase_metrics(ranked, gold, evaluation.reported_ks(k))
+    pairs = [([phrases], [wanted]) for phrases, wanted in zip(ranked, gold, strict=True) if wanted]
+    return {
+        "scores": {**scores, "tfidf": evaluation.evaluate_keyphrases(TfIdfFinder(saved.idf), records, k)},
+        "compared": "R@1",
+        "per_article": [keyphrase_metrics(*pair, [1])["recall@1"] for pair in pairs],
+        "samples": [
+            _sample(records[n], gold[n], [(p, None) for p in ranked[n]]) for n in _sample_numbers(records)
+        ],
+    }
+
+
+def _headlines(
+    saved: SavedModel, records: Sequence[Record], k: int, keyphrases: str | None, variant: Variant
+) -> dict[str, Any]:
+    gold, decoding = keyphrases == "gold", saved.config.decoding
+    headliner = Headliner(saved, named_finder("tfidf" if gold else keyphrases, saved))
+    done = evaluation.evaluate_headlines(
+        headliner, records, k, decoding, given_keyphrases=gold, variant=variant
+    )
+    written = [outcome.headlines for outcome in done.outcomes]
+    references = evaluation.references_of(
+        records, saved.tokenizer.masks_digits and not decoding.refill_digits
+    )
+    limited = bool(variant.limit_words or variant.limit_bytes)
+    if limited:
+        each = rouge([group[0].text if group else "" for group in written], references, variant).each(
+            "rouge1", "recall"
+        )
+    else:
+        each = best_of_k([[headline.text for headline in group] for group in written], references, k)[
+            "rouge1"
+        ]
+    source = "none" if not headliner.uses_keyphrases(decoding) else "gold" if gold else headliner.finder.name
+    found = {
+        "scores": done.scores | {"keyphrases": source, "limited": limited},
+        "compared": "ROUGE-1 recall" if limited else f"ROUGE-1, K={k}",
+        "per_article": each,
+        "samples": [
+            _sample(records[n], records[n].headline, [(h.text, h.keyphrase) for h in written[n]])
+            for n in _sample_numbers(records)
+        ],
+    }
+    if written[0]:
+        rows, columns, weights = attention(headliner, records[0], written[0][0])
+        found["attention"] = written[0][0].text, rows, columns, weights.astype(float).round(3).tolist()
+    return found

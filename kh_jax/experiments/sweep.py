@@ -1,0 +1,161 @@
+"""Trains and scores the rows of a sweep that are not finished."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import logging
+import signal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from kh_jax import devices, hosts, storage
+from kh_jax.config.resolve import resolve
+from kh_jax.config.sweeps import Plan, Row
+from kh_jax.corpus.store import Corpus
+from kh_jax.errors import UserError
+from kh_jax.experiments import results
+from kh_jax.experiments.sweep_folder import SweepFolder
+from kh_jax.experiments.workers import Stopped, Workers
+from kh_jax.inference.finders import model_finder
+from kh_jax.inference.headliner import MAX_K
+from kh_jax.inference.saved_model import read_model
+from kh_jax.metrics.rouge import Variant
+from kh_jax.models.interface import Execution, Vocabulary
+from kh_jax.models.parameters import Blueprint
+from kh_jax.training import run_folder, run_lock
+from kh_jax.training.loop import Ending
+from kh_jax.training.schedules import learning_rate
+from kh_jax.training.step import Update
+from kh_jax.training.train import train
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    """The rows that failed, with why, and the signal that ended the sweep early."""
+
+    failed: dict[str, str]
+    signal: int | None
+
+
+def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
+    """`jobs` runs go at once, each in its own process. In a launched job, every host takes part in each run,
+    so they go in turn, in this process."""
+    folder, workers, launched = SweepFolder(out), Workers(), devices.is_launched()
+    if launched and jobs > 1:
+        raise UserError("A launched sweep gives each run all its hosts. Leave --jobs out.")
+    if launched:
+        devices.start()
+    # Asking which host this is would take hold of the accelerator that the workers need.
+    on_first: Callable[[Callable[[], Any]], Any] = hosts.on_first if launched else lambda action: action()
+    call = _call_here if launched else workers.call
+    failed: dict[str, str] = {}
+
+    def finish(rows: list[Row], finder: Callable[[], Any]) -> None:
+        trained = False
+        for row in rows:
+            try:
+                if not trained:
+                    call(row.run, _train, row, data, folder)
+                trained = True
+                finder()
+                call(row.name, _score, plan, row, data, folder)
+                log.info("%s is finished.", row.name)
+            except UserError as error:
+                failed[row.name] = str(error)
+                log.error("%s failed, and the sweep goes on: %s", row.name, error)
+                on_first(lambda row=row: folder.write_result(row, {"error": failed[row.name]}))  # type: ignore[misc]
+
+    with contextlib.ExitStack() as stack:
+        on_first(folder.check_is_free)
+        try:
+            if not launched:
+                stack.enter_context(workers.passing_signals_on())
+            call("check", check, plan, data)
+            on_first(lambda: bool(stack.enter_context(run_lock.hold(out))))
+            on_first(lambda: folder.write_manifest(plan, storage.path(data).name))
+            by_run: dict[str, list[Row]] = {}
+            finished = on_first(lambda: [folder.is_finished(row) for row in plan.rows])
+            for row, done in zip(plan.rows, finished, strict=True):
+                if not done:
+                    by_run.setdefault(row.run, []).append(row)
+            log.info("%d of %d rows are finished already.", sum(finished), len(plan.rows))
+
+            def train_finder() -> None:
+                if plan.keyphrase_model and by_run:
+                    call(plan.keyphrase_model.run, _train, plan.keyphrase_model, data, folder)
+
+            if launched:
+                train_finder()
+                for rows in by_run.values():
+                    finish(rows, lambda: None)
+            else:
+                with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+                    finder = pool.submit(train_finder)
+                    list(pool.map(lambda rows: finish(rows, finder.result), by_run.values()))
+        except Stopped:
+            return Outcome(failed, workers.signal or signal.SIGTERM)
+    return Outcome(failed, None)
+
+
+def _call_here(label: str, function: Callable[..., None], *arguments: Any) -> None:
+    log.info("[%s]", label)
+    try:
+        function(*arguments)
+    except UserError:
+        hosts.recover()
+        raise
+    finally:
+        jax.clear_caches()
+
+
+def check(plan: Plan, data: str) -> None:
+    """Builds every model without weights, and names all the rows that could not run on this corpus."""
+    corpus, sweep, faults = Corpus.open(data), plan.sweep, {}
+    has_keyphrases = any(record.keyphrases for record in corpus.records("train")[:1000])
+    corpus.records(sweep.split)
+    Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
+    if sweep.k > MAX_K:
+        raise UserError(f"Sweep.k must be at most {MAX_K}.")
+    if sweep.keyphrases not in ("tfidf", "gold", "model"):
+        model_finder(read_model(sweep.keyphrases))
+    if plan.keyphrase_model and plan.keyphrase_model.config.features.target == "headline":
+        raise UserError("Sweep.keyphrase_model must find keyphrases, as models/slot does.")
+    for row in {row.system: row for row in filter(None, (plan.keyphrase_model, *plan.rows))}.values():
+        try:
+            config = resolve(row.config)
+            size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
+            Update(Blueprint(config.model, Vocabulary(size, 1, 2, 0), Execution()), config)
+            if config.training.steps:
+                learning_rate(config, 0)
+            if (config.model.reads_keyphrase or config.features.target != "headline") and not has_keyphrases:
+                raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
+        except UserError as error:
+            faults[row.system] = f"{row.system}: {error}"
+    if faults:
+        raise UserError("Nothing was run.\n" + "\n".join(faults.values()))
+
+
+def _train(row: Row, data: str, folder: SweepFolder) -> None:
+    config, run = row.config, folder.run(row)
+    devices.start()
+    if hosts.on_first(lambda: run_folder.is_run(run)):
+        config = dataclasses.replace(config, decoding=run_folder.read_run(run).config.decoding)
+    if train(config, run, data) >= Ending.INTERRUPTED:
+        raise Stopped
+
+
+def _score(plan: Plan, row: Row, data: str, folder: SweepFolder) -> None:
+    devices.start()
+    sweep, saved = plan.sweep, read_model(folder.run(row))
+    saved = dataclasses.replace(saved, config=dataclasses.replace(saved.config, decoding=row.config.decoding))
+    keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
+    variant = Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
+    found = results.scored(
+        saved, Corpus.open(data).records(sweep.split)[: sweep.examples], sweep.k, keyphrases, variant
+    )
+    hosts.on_first(
+        lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)
+    )

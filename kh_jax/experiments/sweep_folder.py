@@ -1,0 +1,61 @@
+"""A sweep's folder: `sweep.json` lists the rows, `runs/` holds their training and `results/` their scores."""
+
+import json
+from typing import Any
+
+from kh_jax import storage
+from kh_jax.config.sweeps import Plan, Row
+from kh_jax.errors import UserError
+from kh_jax.stored import RUN_MANIFEST
+
+FORMAT_VERSION = 1
+MANIFEST = "sweep.json"
+
+
+class SweepFolder:
+    def __init__(self, location: storage.PathLike) -> None:
+        self.location = str(storage.path(location))
+
+    def _at(self, *parts: str) -> Any:
+        return storage.path(self.location).joinpath(*parts)
+
+    def is_sweep(self) -> bool:
+        return self._at().is_dir() and self._at(MANIFEST).exists()
+
+    def check_is_free(self) -> None:
+        folder = self._at()
+        if not folder.exists() or self.is_sweep():
+            return
+        if not folder.is_dir() or any(not file.name.startswith(".lock") for file in folder.iterdir()):
+            kind = "a run" if folder.is_dir() and (folder / RUN_MANIFEST).exists() else "not a sweep"
+            raise UserError(f"{folder} already exists and is {kind}. Choose another --out, or remove it.")
+
+    def write_manifest(self, plan: Plan, corpus: str) -> None:
+        sweep = plan.sweep
+        baseline = next(row.system for row in plan.rows if sweep.baseline in ("", row.variant))
+        rows = [{"name": row.name, "system": row.system, "run": row.run} for row in plan.rows]
+        about = {"title": sweep.title, "corpus": corpus, "split": sweep.split, "baseline": baseline}
+        storage.write_json(self._at(MANIFEST), {"format_version": FORMAT_VERSION, **about, "rows": rows})
+        self._at("results").mkdir(exist_ok=True)
+
+    def run(self, row: Row) -> str:
+        return str(self._at("runs", row.run))
+
+    def is_finished(self, row: Row) -> bool:
+        return "scores" in self._result(row.name)
+
+    def write_result(self, row: Row, result: dict[str, Any]) -> None:
+        storage.write_text(self._at("results", f"{row.name}.json"), json.dumps(result))
+
+    def read(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The manifest, and each row's result. One that is not finished has an `error` and no `scores`."""
+        manifest = storage.read_manifest(self._at(MANIFEST), "sweep", FORMAT_VERSION)
+        return manifest, [
+            row | (self._result(row["name"]) or {"error": "It has not run yet."}) for row in manifest["rows"]
+        ]
+
+    def _result(self, name: str) -> dict[str, Any]:
+        try:
+            return json.loads(self._at("results", f"{name}.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}

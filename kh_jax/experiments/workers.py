@@ -1,0 +1,91 @@
+"""Calls in processes of their own, so that a crash or a lack of memory ends one call and no more."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kh_jax.errors import UserError
+
+
+class Stopped(Exception):
+    """A signal asked for the work to end."""
+
+
+class Workers:
+    """`call` may be used from several threads. `signal` is the one that stopped the work, if any has."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._running: set[Any] = set()
+
+    def call(self, label: str, function: Callable[..., None], *arguments: Any) -> None:
+        """Raises a UserError that says why the call failed."""
+        if self.signal:
+            raise Stopped
+        context = multiprocessing.get_context("spawn")
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=_work, args=(sender, label, function, arguments))
+        process.start()
+        self._running.add(process)
+        sender.close()
+        try:
+            outcome = receiver.recv()
+        except EOFError:
+            process.join()
+            outcome = UserError(
+                f"Its process ended with status {process.exitcode}. If that is -9, memory ran out."
+            )
+        process.join()
+        self._running.discard(process)
+        if outcome and (self.signal or isinstance(outcome, Stopped)):
+            self.signal = self.signal or signal.SIGTERM
+            raise Stopped
+        if outcome:
+            raise outcome
+
+    @contextlib.contextmanager
+    def passing_signals_on(self) -> Iterator[None]:
+        """SIGTERM and Ctrl-C reach each worker as SIGTERM, at which training saves and returns."""
+
+        def catch(number: int, frame: Any) -> None:
+            self.signal = number
+            for process in list(self._running):
+                process.terminate()
+
+        previous = {number: signal.signal(number, catch) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def _work(sender: Any, label: str, function: Callable[..., None], arguments: tuple) -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)  # Else it would keep its run locked against the sweep that starts next.
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.setpgrp()  # Ctrl-C goes to the parent alone.
+    handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("kh_jax")
+    handler.setFormatter(logging.Formatter("[%(label)s] %(message)s", defaults={"label": label}))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    outcome: Exception | None = None
+    try:
+        function(*arguments)
+    except Stopped as stop:
+        outcome = stop
+    except (UserError, OSError) as error:
+        outcome = UserError(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        outcome = UserError(f"{type(error).__name__}: {str(error)[:500]}")
+    sender.send(outcome)

@@ -1,0 +1,76 @@
+"""Plots. Labels may hold users' text, so none is read as a formula."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kh_jax import storage
+from kh_jax.errors import UserError
+
+_FORMATS = (".png", ".svg", ".pdf")
+_DASHES = ("-", "--", ":", "-.")
+_MARKERS = "os^D"
+
+Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+
+
+class Picture(NamedTuple):
+    """`draw` fills a matplotlib Axes. The size is in inches."""
+
+    draw: Callable[[Any], None]
+    size: tuple[float, float] = (7.5, 4.0)
+
+
+def check_path(flag: str, path: str) -> None:
+    if PurePath(path).suffix.lower() not in _FORMATS:
+        raise UserError(f"{flag} {path}: the name must end in one of {', '.join(_FORMATS)}.")
+    if not storage.is_remote(path) and not storage.path(path).parent.is_dir():
+        raise UserError(f"{flag} {path}: its folder does not exist.")
+
+
+def render(picture: Picture, kind: str) -> bytes:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure, data = Figure(picture.size, layout="constrained"), io.BytesIO()
+        picture.draw(figure.subplots())
+        figure.savefig(data, format=kind, dpi=130)
+    return data.getvalue()
+
+
+def save(picture: Picture, path: str) -> None:
+    storage.write_bytes(path, render(picture, PurePath(path).suffix.lower()[1:]))
+
+
+def plot(series: Series, x_label: str, y_label: str, *, points: bool = False) -> Picture:
+    """A line for each name's (x, y), or with `points` its marks alone."""
+
+    def draw(axes: Any) -> None:
+        drawn = []
+        for number, (x, y) in enumerate(series.values()):
+            turn = number // 10 % len(_DASHES)  # There are ten colours.
+            marker = _MARKERS[turn] if points or len(x) < 20 else ""
+            drawn += axes.plot(x, y, linestyle="" if points else _DASHES[turn], marker=marker, markersize=5)
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(
+            drawn, list(series), loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8
+        )
+
+    return Picture(draw)
+
+
+def heat_map(title: str, rows: Sequence[str], columns: Sequence[str], weights: Any) -> Picture:
+    def draw(axes: Any) -> None:
+        image = axes.imshow(np.asarray(weights), cmap="Blues", vmin=0, aspect="auto")
+        axes.figure.colorbar(image, label="attention")
+        axes.set_xticks(range(len(columns)), columns, rotation=45, ha="right")
+        axes.set_yticks(range(len(rows)), rows, fontsize=8)
+        axes.figure.suptitle(title)
+
+    return Picture(draw, (5 + 0.45 * len(columns), 2 + (0.5 if "\n" in rows[0] else 0.2) * len(rows)))

@@ -1,0 +1,119 @@
+import csv
+import html.parser
+import io
+import shutil
+import subprocess
+
+import pytest
+import scipy.stats
+
+from kh_jax.experiments.report import page
+from kh_jax.experiments.result_tables import result_tables
+from kh_jax.experiments.table_formats import as_csv, as_latex, as_markdown
+
+HOSTILE = "Peru <script>document.title='ran'</script> bans $x^$ <img src=http://127.0.0.1:9/x> fees"
+NAME = "=A1 | <b>_x_</b> & 5%"
+
+
+def result(system, score, each):
+    scores = {
+        f"{name}@{k}": score
+        for name in ("rouge1", "rouge2", "rougeL", "distinct1", "distinct2")
+        for k in (1, 3)
+    }
+    return {
+        "system": system,
+        "config": {"Training.steps": 5, "Features.source_prefix": system},
+        "curves": {"loss": [(1, 2.0), (2, 1.0)], "learning_rate": [(1, 0.1)], "validation_loss": []},
+        "scores": scores | {"rouge1": {}, "keyphrases": "tfidf"},
+        "compared": "ROUGE-1",
+        "per_article": each,
+        "samples": [
+            {"article": HOSTILE, "reference": HOSTILE, "outputs": [(HOSTILE, "bans"), ("x", HOSTILE)]}
+        ],
+        "attention": (HOSTILE, ["$a^$"], ["<b>"], [[1.0]]),
+    }
+
+
+RESULTS = [result("base", 10, [0, 10, 20]), result("base", 14, [4, 14, 24]), result(NAME, 20, [9, 21, 30])]
+
+
+def hostile_page():
+    failed = {"name": HOSTILE, "system": HOSTILE, "error": HOSTILE}
+    return page(HOSTILE, HOSTILE, [*RESULTS, failed], result_tables(RESULTS, "base"))
+
+
+class Parsed(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_tables_hold_means_spreads_and_tests_and_keep_names_as_text():
+    (table,) = result_tables(RESULTS, "base")
+    base, other = csv.DictReader(io.StringIO(as_csv(table)))
+    assert (base["Seeds"], base["ROUGE-1 K=3"], base["ROUGE-1 K=3 sd"]) == ("2", "12.00", "2.83")
+    assert (other["System"], other["Difference"]) == ("'" + NAME, "8.00")
+    assert float(other["p"]) == pytest.approx(
+        scipy.stats.ttest_rel([9, 21, 30], [2, 12, 22]).pvalue, abs=1e-3
+    )
+    assert r"| =A1 \| \<b\>\_x\_\</b\> \& 5% | 1 | 20.00 |" in as_markdown(table)
+    assert r"\textless{}b\textgreater{}\_x\_" in as_latex(table) and r"\& 5\%" in as_latex(table)
+
+
+def test_the_page_has_no_script_and_no_outside_resource():
+    text = hostile_page()
+    parsed = Parsed(text)
+    assert "script" not in parsed.tags and HOSTILE in parsed.text and "<mark>bans</mark>" in text
+    assert len(parsed.addresses) == 5 and all(address.startswith("data:") for address in parsed.addresses)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_shows_a_headline_with_a_script_as_text(tmp_path):
+    def rendered(text):
+        (tmp_path / "page.html").write_text(text)
+        quiet = [
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+        ]
+        command = [
+            "chromium",
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            *quiet,
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+        ]
+        command += [
+            f"--user-data-dir={tmp_path / 'profile'}",
+            "--dump-dom",
+            (tmp_path / "page.html").as_uri(),
+        ]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+
+    assert "<title>ran</title>" in rendered(HOSTILE.split(" bans")[0])
+    shown = rendered(hostile_page())
+    assert "<title>ran</title>" not in shown and "script" not in Parsed(shown).tags
+    assert "<td>Peru &lt;script&gt;document.title='ran'&lt;/script&gt; <mark>bans</mark>" in shown
+
+
+def test_a_run_gets_a_report_and_no_other_file_is_overwritten(kh, trained_run, corpus, tmp_path):
+    out = tmp_path / "report.html"
+    for _ in range(2):
+        kh("report", trained_run, "--data", corpus, "--out", out)
+    text = out.read_text()
+    assert all(f"<h2>{name}</h2>" in text for name in ("Headlines", "Training", "Samples", "Attention"))
+    out.write_text("mine")
+    assert "is not a report" in kh("report", trained_run, "--out", out, status=2).err
+    assert "neither a run nor a sweep" in kh("report", corpus, status=2).err

@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+
+def test_benchmark_reports_real_batches(kh, tiny, corpus):
+    (found,) = kh("benchmark", "models/key", *tiny, "--data", corpus, "--seconds", 0, "--json").rows
+    assert 0 < found["padding_share"] < 1 and found["shapes"] == 1 and found["peak_memory_bytes"] > 1e8
+    assert found["utilisation"] == pytest.approx(
+        found["model_flops_per_second"] / found["peak_flops_per_second"]
+    )
+    (full,) = kh("benchmark", "models/base", *tiny, "--target", 8, "--seconds", 0, "--json").rows
+    assert full["padding_share"] == 0
+    assert full["tokens_per_second"] == pytest.approx(48 * full["examples_per_second"])
+
+
+def test_train_logs_its_throughput_and_writes_a_trace(kh, tiny, corpus, tmp_path):
+    done = kh(
+        "train", "models/base", *tiny, "--data", corpus, "--out", tmp_path, "--steps", 7, "--profile", 2
+    )
+    assert "real tokens/s" in done.err and "input wait" in done.err
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert 0 < last["padding_share"] < 1 and last["utilisation"] > 0 and last["compile_seconds"] > 0
+    assert len(list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
