@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import signal
 from collections.abc import Callable
@@ -53,20 +54,20 @@ def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
     call = _call_here if launched else workers.call
     failed: dict[str, str] = {}
 
-    def finish(rows: list[Row], finder: Callable[[], Any]) -> None:
-        trained = False
+    def finish(rows: list[Row], finder: concurrent.futures.Future | None) -> None:
+        """The rows share a run. It can train while the keyphrase model does, but is scored after."""
         for row in rows:
             try:
-                if not trained:
+                if finder and plan.keyphrase_model and not finder.done():
                     call(row.run, _train, row, data, folder)
-                trained = True
-                finder()
-                call(row.name, _score, plan, row, data, folder)
+                if finder:
+                    finder.result()
+                call(row.name, _train_and_score, plan, row, data, folder)
                 log.info("%s is finished.", row.name)
             except UserError as error:
                 failed[row.name] = str(error)
                 log.error("%s failed, and the sweep goes on: %s", row.name, error)
-                on_first(lambda row=row: folder.write_result(row, {"error": failed[row.name]}))  # type: ignore[misc]
+                on_first(functools.partial(folder.write_result, row, {"error": str(error)}))
 
     with contextlib.ExitStack() as stack:
         on_first(folder.check_is_free)
@@ -90,11 +91,11 @@ def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
             if launched:
                 train_finder()
                 for rows in by_run.values():
-                    finish(rows, lambda: None)
+                    finish(rows, None)
             else:
                 with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
                     finder = pool.submit(train_finder)
-                    list(pool.map(lambda rows: finish(rows, finder.result), by_run.values()))
+                    list(pool.map(lambda rows: finish(rows, finder), by_run.values()))
         except Stopped:
             return Outcome(failed, workers.signal or signal.SIGTERM)
     return Outcome(failed, None)
@@ -147,8 +148,8 @@ def _train(row: Row, data: str, folder: SweepFolder) -> None:
         raise Stopped
 
 
-def _score(plan: Plan, row: Row, data: str, folder: SweepFolder) -> None:
-    devices.start()
+def _train_and_score(plan: Plan, row: Row, data: str, folder: SweepFolder) -> None:
+    _train(row, data, folder)
     sweep, saved = plan.sweep, read_model(folder.run(row))
     saved = dataclasses.replace(saved, config=dataclasses.replace(saved.config, decoding=row.config.decoding))
     keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases

@@ -1,0 +1,59 @@
+"""Each folder here holds what a release wrote: a corpus of twelve toy stories, a run of a tiny add_fuse_key
+on it, and that run's export. `expected.jsonl` is what `generate --json` gave. They are never made again: a
+new format gets a new folder."""
+
+import json
+import pathlib
+import shutil
+
+import pytest
+
+from tests import toy
+
+VERSIONS = sorted(folder for folder in pathlib.Path(__file__).parent.iterdir() if folder.name.isdecimal())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_the_corpus_opens_whole(kh, stored):
+    rows = [
+        row
+        for split in ("train", "validation", "test")
+        for row in kh("show", stored / "corpus", "--split", split).rows
+    ]
+    assert {row["id"]: (row["headline"], row["article"]) for row in rows} == {
+        story["id"]: (story["headline"], story["article"]) for story in toy.stories(12)
+    }
+    assert all(row["keyphrases"] for row in rows)
+
+
+@pytest.mark.parametrize("name", ["run", "export"])
+def test_the_model_writes_what_it_wrote(kh, stored, name):
+    articles = toy.write_jsonl(stored / "articles.jsonl", toy.stories(3))
+    expected = [json.loads(line) for line in (stored / "expected.jsonl").read_text().splitlines()]
+    for found, wanted in zip(
+        kh("generate", stored / name, articles, "-k", 1, "--json").rows, expected, strict=True
+    ):
+        assert found["headlines"] == [
+            h | {"score": pytest.approx(h["score"], abs=0.05)} for h in wanted["headlines"]
+        ]
+
+
+def test_the_run_resumes(kh, stored):
+    run = stored / "run"
+    said = kh("train", run / "config.gin", "--data", stored / "corpus", "--out", run, "--steps", 202).err
+    losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert "Resuming after step 200" in said and losses[-1] < 2 * losses[-3]
+
+
+@pytest.mark.parametrize("kind", ["corpus", "run", "export"])
+def test_a_newer_format_is_refused_by_name(kh, stored, kind):
+    (file,) = (f for f in (stored / kind).glob("*.json") if "format_version" in json.loads(f.read_text()))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    command = (
+        ["show", stored / kind] if kind == "corpus" else ["export", stored / kind, "--out", stored / "new"]
+    )
+    assert f"{kind} of format version 99" in kh(*command, status=2).err
