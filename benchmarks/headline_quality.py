@@ -70,8 +70,8 @@ def train_peer(out: Path, corpus: Corpus, rate: float, seed: int, seconds: float
     return found
 
 
-def train_all(out: Path, corpus: Corpus, steps: int, seconds: float) -> None:
-    rate = min(RATES, key=lambda rate: train_peer(out, corpus, rate, SEEDS[0], seconds)["validation_loss"])
+def train_all(out: Path, corpus: Corpus, steps: int, seconds: float, rates: list[float]) -> None:
+    rate = min(rates, key=lambda rate: train_peer(out, corpus, rate, SEEDS[0], seconds)["validation_loss"])
     storage.write_json(out / "peer-rate.json", rate)
     for seed in SEEDS:
         run = out / f"ours-{seed}"
@@ -159,6 +159,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=220)
     parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--peer-rates", nargs="+", type=float, default=RATES, metavar="RATE")
     parser.add_argument("--other-domain", metavar="FILE", help="more articles; each seed takes a third")
     parser.add_argument("--other-every", type=int, default=1, metavar="N", help="take every Nth of those")
     parser.add_argument("--sides", nargs="+", choices=("ours", "peer"), default=["ours", "peer"])
@@ -168,7 +169,7 @@ def main() -> None:
     devices.start()
     out, corpus = args.out, demo_corpus(args.out / "corpus")
     if args.stage == "train":
-        train_all(out, corpus, args.steps, args.seconds)
+        train_all(out, corpus, args.steps, args.seconds, args.peer_rates)
         return
     test = list(corpus.records("test"))
     score(out, "predicted", [with_phrases(out, "predicted", test, corpus)] * len(SEEDS), 3, args.sides)

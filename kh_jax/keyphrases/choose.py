@@ -19,7 +19,10 @@ def stands_alone(phrase: str) -> bool:
     """Whether a phrase can be moved into a headline, unlike "robots will go" or "Kenya's"."""
     written = words(phrase)
     parts = [part for part, _, _ in word_parts(phrase)]
-    dated = any(a in ("last", "this", "next") and b in _PERIODS for a, b in itertools.pairwise(parts))
+    # A phrase that opens with a period has been cut out of such a date.
+    dated = any(
+        a in ("", "last", "this", "next") and b in _PERIODS for a, b in itertools.pairwise(["", *parts])
+    )
     loose_end = not written or is_stop_word(written[0]) or is_stop_word(written[-1]) or parts[-1] == "'s"
     return not (loose_end or dated or _OF_A_SENTENCE.intersection(parts))
 

@@ -19,6 +19,7 @@ def test_a_smaller_choice_is_a_prefix_of_a_larger():
 def test_pieces_of_a_sentence_rank_below_phrases_that_stand_alone():
     pieces = [
         "Last week senior Olsen",
+        "week senior Olsen",
         "robots will go",
         "Premier Olsen's",
         "ferry fares on",
