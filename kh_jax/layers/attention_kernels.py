@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import contract
+from kh_jax.layers.linear import add_to_each, contract
 from kh_jax.layers.placement import current_placement
 
 Kernel = Literal["plain", "cudnn", "pallas"]
@@ -38,7 +38,7 @@ def plain(
         (queries * keys).sum(-1)[:, :, None] if single else contract("bhqd,bhkd->bhqk", queries, keys, dtype)
     )
     if visible.bias is not None:
-        scores += visible.bias
+        scores = add_to_each(scores, visible.bias)
     if visible.real is not None:
         scores += jnp.where(visible.real, 0.0, MASKED)[:, None, None]
     weights = jax.nn.softmax(scores)

@@ -12,7 +12,8 @@ from flax import nnx
 from kh_jax.layers import attention_kernels
 from kh_jax.layers.attention_kernels import Kernel, Visible
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear
+from kh_jax.layers.linear import Linear, contract, on_cpu
+from kh_jax.layers.placement import current_placement
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -106,20 +107,65 @@ class Attention(nnx.Module):
         return KeysValues(self._heads(self.key(memory)), self._heads(self.value(memory)))
 
     def __call__(
-        self, x: jax.Array, memory: KeysValues, visible: Visible, noise: Noise, explicit: bool = False
+        self,
+        x: jax.Array,
+        memory: jax.Array | KeysValues,
+        visible: Visible,
+        noise: Noise,
+        explicit: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Returns the output, shaped like x [..., width], and if `explicit` the heads' mean weights
         [..., position]. The rows of x are dealt evenly to the memory's batch, so that beams read one copy."""
-        style, weights = self.style, None
-        queries = self.query(x.reshape(len(memory.keys), -1, style.width))
+        style, batch = self.style, len(memory.keys if isinstance(memory, KeysValues) else memory)
+        queries = self.query(x.reshape(batch, -1, style.width))
         queries = self._heads(queries if style.t5 else queries * style.head_width**-0.5)
+        if isinstance(memory, KeysValues):
+            mixed, weights = self._read(queries, memory, visible, noise, explicit)
+        elif self._spares_projecting(queries.shape[2], memory.shape[1]) and visible.bias is None:
+            mixed, weights = self._read_unprojected(queries, memory, visible, noise)
+        else:
+            mixed, weights = self._read(queries, self.keys_values(memory), visible, noise, explicit)
+        mean = weights.mean(1).reshape(*x.shape[:-1], -1) if explicit and weights is not None else None
+        return self.output(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)), mean
+
+    def _read(
+        self, queries: jax.Array, memory: KeysValues, visible: Visible, noise: Noise, explicit: bool
+    ) -> tuple[jax.Array, jax.Array | None]:
+        style = self.style
         arguments = queries, *memory, visible, noise, style.attention_dropout, style.dtype
         if not explicit and attention_kernels.suits(style.kernel, queries, memory.keys, visible):
-            mixed = attention_kernels.fused(style.kernel, *arguments)
-        else:
-            mixed, each_head = attention_kernels.plain(*arguments)
-            weights = each_head.mean(1).reshape(*x.shape[:-1], -1) if explicit else None
-        return self.output(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)), weights
+            return attention_kernels.fused(style.kernel, *arguments), None
+        return attention_kernels.plain(*arguments)
+
+    def _spares_projecting(self, queries: int, keys: int) -> bool:
+        """Whether `_read_unprojected` takes fewer multiplications, on the hardware where it was timed."""
+        style = self.style
+        projected = keys * style.head_width * (style.width + queries)
+        unprojected = queries * style.width * (style.head_width + keys)
+        return (
+            unprojected < 0.7 * projected
+            and style.dtype == "float32"
+            and on_cpu()
+            and not current_placement()
+        )
+
+    def _read_unprojected(
+        self, queries: jax.Array, memory: jax.Array, visible: Visible, noise: Noise
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same attention, with the projections moved from the article's many positions to the headline's
+        few: q(mK)' is (qK')m', and w(mV) is (wm)V. The keys' bias cancels in the softmax."""
+        style, (batch, heads, length, _) = self.style, queries.shape
+        key, value = (each.kernel[...].reshape(style.width, heads, -1) for each in (self.key, self.value))
+        wide = contract("bhqd,whd->bhqw", queries, key, style.dtype).reshape(batch, 1, heads * length, -1)
+        mixed, weights = attention_kernels.plain(
+            wide, memory[:, None], memory[:, None], visible, noise, style.attention_dropout, style.dtype
+        )
+        mixed, weights = (each.reshape(batch, heads, length, -1) for each in (mixed, weights))
+        mixed = contract("bhqw,whd->bhqd", mixed, value, style.dtype)
+        if self.value.bias is not None:
+            kept = noise.dropout(weights, style.attention_dropout).sum(-1, keepdims=True)
+            mixed += kept * self.value.bias[...].reshape(heads, 1, -1)
+        return mixed, weights
 
 
 class FeedForward(nnx.Module):

@@ -101,6 +101,25 @@ def matmul(x: jax.Array, kernel: jax.Array, dtype: str) -> jax.Array:
     return rows.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
+def add_to_each(batch: jax.Array, shared: jax.Array) -> jax.Array:
+    """`batch + shared`, where `shared` may lack the first axis. XLA's CPU kernel for the gradient's sum over
+    a few long rows is twenty times slower than a product with ones."""
+    if shared.shape != batch.shape[1:] or current_placement() or not on_cpu():
+        return batch + shared
+    return _add_to_each(batch, shared)
+
+
+@jax.custom_vjp
+def _add_to_each(batch: jax.Array, shared: jax.Array) -> jax.Array:
+    return batch + shared
+
+
+_add_to_each.defvjp(
+    lambda batch, shared: (batch + shared, None),
+    lambda _, grad: (grad, (jnp.ones((1, len(grad))) @ grad.reshape(len(grad), -1)).reshape(grad.shape[1:])),
+)
+
+
 class Linear(nnx.Module):
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What the step does differently on a GPU or a TPU."""
+"""The compiler's options and the attention kernel, by kind of device."""
 
 import functools
 import logging
@@ -18,13 +18,16 @@ from kh_jax.layers.dropout import Noise
 
 # Lets collectives run beside arithmetic. The TPU compiler does so by default.
 _SEVERAL_GPUS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# XLA's own loops would otherwise use half of an AVX-512 register. Other processors ignore it.
+_CPU = {"xla_cpu_prefer_vector_width": 512}
 
 log = logging.getLogger(__name__)
 
 
 def compiler_options(devices: Sequence[Any]) -> dict[str, Any] | None:
     """A flag that the user has set in XLA_FLAGS stays as it is."""
-    options = _SEVERAL_GPUS if devices[0].platform == "gpu" and len(devices) > 1 else {}
+    by_platform: dict[str, dict[str, Any]] = {"cpu": _CPU, "gpu": _SEVERAL_GPUS if len(devices) > 1 else {}}
+    options = by_platform.get(devices[0].platform, {})
     return {
         name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")
     } or None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import contract, tracing_for
+from kh_jax.layers.linear import add_to_each, contract, tracing_for
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
@@ -43,3 +43,14 @@ def test_dropout_keeps_the_mean_and_its_masks_are_independent():
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02
     assert Noise().dropout(ones, 0.25) is ones
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (1, 5), (3, 4, 5)])
+def test_adding_to_each_row_has_the_gradient_of_plain_addition(shape):
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(each, np.float32) for each in ((3, 4, 5), shape)]
+    found, wanted = (
+        jax.value_and_grad(lambda a, b, add=add: jnp.sin(add(a, b)).sum(), (0, 1))(*arrays)
+        for add in (add_to_each, jnp.add)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, wanted)

@@ -42,14 +42,14 @@ class DecoderBlock(nnx.Module):
         x: jax.Array,
         own: KeysValues,
         bias: jax.Array,
-        projected: Mapping[str, KeysValues],
+        memories: Mapping[str, jax.Array | KeysValues],
         ids: Mapping[str, jax.Array],
         noise: Noise,
         explicit: bool,
     ) -> tuple[jax.Array, Any]:
         y, _ = self.attention(self.attention_norm.before(x), own, Visible(None, bias), noise.fold("weights"))
         x = self.attention_norm.after(x + noise.fold("attention").dropout(y, self.style.dropout))
-        x, weights = self.cross(x, projected, ids, noise, explicit)
+        x, weights = self.cross(x, memories, ids, noise, explicit)
         y = self.feed_forward(self.feed_forward_norm.before(x), noise.fold("hidden"))
         return self.feed_forward_norm.after(
             x + noise.fold("feed_forward").dropout(y, self.style.dropout)
@@ -87,14 +87,12 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """From embeddings [batch, target, width] to states, and copy weights [batch, target, source]."""
         bias = self._bias(x.shape[1])
+        states = {name: memory.states for name, memory in memories.items()}
         ids = {name: memory.ids for name, memory in memories.items()}
 
         def apply(explicit: bool, first: int, block: DecoderBlock, index: int, carry: tuple) -> tuple:
             x = carry[0]
-            projected = block.cross.keys_values(memories)
-            return block(
-                x, block.own_keys_values(x), bias, projected, ids, noise.fold(first + index), explicit
-            )
+            return block(x, block.own_keys_values(x), bias, states, ids, noise.fold(first + index), explicit)
 
         x = noise.fold("input").dropout(x, self.style.dropout)
         weights = jnp.zeros((*x.shape[:2], ids[self.main].shape[1]))

@@ -8,7 +8,7 @@ from kh_jax.layers.attention_kernels import Visible
 from kh_jax.layers.blocks import Attention, FeedForward, Norm, Style
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.execution import Execution, run_layers
-from kh_jax.layers.linear import lookup
+from kh_jax.layers.linear import add_to_each, lookup
 from kh_jax.layers.positions import RelativeBias, sinusoids
 from kh_jax.models.transformer.backbone import Backbone
 
@@ -39,7 +39,7 @@ class Embeddings(nnx.Module):
             width = x.shape[-1]
             return x * width**0.5 + (0 if positions is None else sinusoids(positions, width))
         if positions is not None:
-            x += lookup(self.positions[...], positions)
+            x = add_to_each(x, lookup(self.positions[...], positions))
         return self.norm(x + self.types[...][0])
 
 
@@ -51,7 +51,7 @@ class EncoderBlock(nnx.Module):
 
     def __call__(self, x: jax.Array, visible: Visible, noise: Noise) -> jax.Array:
         def attend(x: jax.Array) -> jax.Array:
-            y, _ = self.attention(x, self.attention.keys_values(x), visible, noise.fold("weights"))
+            y, _ = self.attention(x, x, visible, noise.fold("weights"))
             return noise.fold("attention").dropout(y, self.style.dropout)
 
         def feed_forward(x: jax.Array) -> jax.Array:

@@ -115,7 +115,7 @@ class KeyphraseMemories(nnx.Module):
         reader, read = (keyphrase, article) if self.fusion.printed_filter else (article, keyphrase)
         filtered, _ = self.filter(
             self.filter_norm(reader.states),
-            self.filter.keys_values(read.states),
+            read.states,
             Visible(read.ids >= 0),
             noise.fold("filter"),
         )
@@ -150,7 +150,7 @@ class CrossAttention(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        projected: Mapping[str, KeysValues],
+        memories: Mapping[str, jax.Array | KeysValues],
         ids: Mapping[str, jax.Array],
         noise: Noise,
         explicit: bool,
@@ -163,7 +163,7 @@ class CrossAttention(nnx.Module):
                 layer = self._layer(name)
                 y, weights = self.reads[layer](
                     self.norms[layer].before(x),
-                    projected[name],
+                    memories[name],
                     Visible(ids[name] >= 0),
                     noise.fold(name),
                     explicit and layer == "main",

@@ -9,6 +9,7 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.decoding.beam_search import reordered
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
+from kh_jax.layers.linear import tracing_for
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.models.transformer.backbone import Backbone
@@ -162,9 +163,10 @@ def test_the_flop_count_is_near_the_compilers():
     )
     shapes = {"inputs": (4, 32), "keyphrases": (4, 4), "targets": (4, 8)}
     batch = {name: jax.ShapeDtypeStruct(shape, "int32") for name, shape in shapes.items()}
-    lowered = jax.jit(lambda weights, batch: blueprint.bind(weights).logits(batch)).lower(
-        blueprint.shapes, batch
-    )
+    with tracing_for("tpu"):  # A CPU takes short cuts that the count leaves aside.
+        lowered = jax.jit(lambda weights, batch: blueprint.bind(weights).logits(batch)).lower(
+            blueprint.shapes, batch
+        )
     assert blueprint.bind(blueprint.shapes).flops(shapes) == pytest.approx(
         lowered.cost_analysis()["flops"], rel=0.05
     )
