@@ -1,6 +1,7 @@
 """Finds the command, runs it, and turns a user's mistake into one message."""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -35,6 +36,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # Imports and tracing make millions of lasting objects, which Python would search for cycles again
+        # and again. That is a sixth of the time to a first step.
+        gc.set_threshold(20_000)
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="kh-jax", description="News headline generators in JAX.")
     parser.add_argument("--version", action="version", version=f"kh_jax {__version__}")

@@ -22,7 +22,7 @@ _BLOCK = 1000
 # A target token costs about as much as two source tokens: it passes the decoder and the vocabulary.
 _TARGET_COST = 2
 # Another shape has to save this share of the work to be worth compiling.
-_LEAST_SAVING = 0.03
+_LEAST_SAVING = 0.02
 _PREFETCH = 3
 _EPOCH, _MIXTURE, _KEYPHRASE = range(3)
 

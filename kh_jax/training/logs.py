@@ -1,6 +1,7 @@
 """A run's metrics.jsonl, TensorBoard events and progress bar. One host writes them."""
 
 import contextlib
+import importlib
 import json
 import logging
 import math
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import tensorboardX
 import tqdm
 
 from kh_jax import storage
@@ -51,7 +51,7 @@ class RunLog:
         kept = [line + b"\n" for line in earlier.split(b"\n")[:-1] if _step_of(line) <= first_step]
         storage.write_bytes(self._local / METRICS, b"".join(kept))
         self._file = (self._local / METRICS).open("a", buffering=1)
-        self._events = tensorboardX.SummaryWriter(str(self._local / EVENTS), purge_step=first_step + 1)
+        self._events = _tensorboardx().SummaryWriter(str(self._local / EVENTS), purge_step=first_step + 1)
         # Where there is no terminal to redraw a bar in, a line is logged now and then.
         self._bar = tqdm.tqdm(
             total=steps, initial=first_step, unit="step", dynamic_ncols=True, disable=not sys.stderr.isatty()
@@ -109,6 +109,16 @@ class RunLog:
             self._file.close()
             if self._remote:
                 shutil.rmtree(self._local)
+
+
+def _tensorboardx() -> Any:
+    """Where PyTorch is installed, tensorboardX spends seconds on importing it, only to name a type."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _step_of(line: bytes) -> float:

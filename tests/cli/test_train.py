@@ -170,7 +170,7 @@ import sys, kh_jax
 from kh_jax.cli.main import main
 assert main({train!r}) == 0 and main(["export", {run!r}, "--out", {export!r}]) == 0
 assert len(kh_jax.load({export!r}).headlines("Peru bans wheat exports.")[0]) == 3
-print(sorted({{"tensorflow", "seqio", "transformers"}} & set(sys.modules)))
+print(sorted({{"tensorflow", "seqio", "transformers", "torch"}} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
