@@ -28,7 +28,7 @@ def settings(case: Case, bfloat16: bool, compiled: bool) -> dict[str, Callable[[
     if not case.trains:
         models = {name: copy.deepcopy(model).to(getattr(torch, name)).eval() for name in dtypes}
         return {name: functools.partial(_generate, each, case) for name, each in models.items()}
-    losses = {"": functools.partial(_transformer_loss, model, case)}
+    losses: dict[str, Callable[..., torch.Tensor]] = {"": functools.partial(_transformer_loss, model, case)}
     if not case.config.backbone:
         losses = {", padded": model, ", packed": functools.partial(model, packed=True)}
     elif compiled:

@@ -76,7 +76,7 @@ class Plan:
 
 def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -> Plan:
     """`bindings` of Sweep change the sweep, and others every run. `fingerprint` is the corpus's."""
-    hints, values, own, others = typing.get_type_hints(Sweep), {}, [], []
+    hints, values, own, others = typing.get_type_hints(Sweep), {}, list[str](), list[str]()
     for text in bindings:
         (own if text.lstrip().startswith("Sweep.") else others).append(text)
     for binding in read_statements([file], own):

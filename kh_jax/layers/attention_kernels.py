@@ -96,6 +96,7 @@ def _pallas(*arrays: jax.Array, visible: Visible) -> jax.Array:
         )
         return tpu.flash_attention(queries, keys, values, segment_ids=segments, block_sizes=blocks)
 
-    real = jnp.ones(arrays[1].shape[::2], bool) if visible.real is None else visible.real
+    queries, keys, values = arrays
+    real = jnp.ones(keys.shape[::2], bool) if visible.real is None else visible.real
     placement = current_placement()
-    return (placement.by_example(attend) if placement else attend)(*arrays, real)
+    return (placement.by_example(attend) if placement else attend)(queries, keys, values, real)

@@ -61,7 +61,7 @@ def kernel_fault(kernel: Kernel) -> str:
         mixed = (
             attention_kernels.fused(kernel, *arguments) if fused else attention_kernels.plain(*arguments)[0]
         )
-        return jnp.square(mixed * real.any(-1)[:, None, None, None]).sum()
+        return jnp.square(mixed * real[:, :1, None, None]).sum()
 
     both = jax.jit(jax.value_and_grad(total, (1, 2)), static_argnums=0)
     try:
