@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
     """`jobs` runs go at once, each in its own process. In a launched job, every host takes part in each run,
     so they go in turn, in this process."""
-    folder, workers, launched = SweepFolder(out), Workers(), devices.is_launched()
+    folder, workers, launched = SweepFolder(out), Workers(jobs), devices.is_launched()
     if launched and jobs > 1:
         raise UserError("A launched sweep gives each run all its hosts. Leave --jobs out.")
     if launched:

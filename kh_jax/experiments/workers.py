@@ -4,6 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
@@ -19,19 +20,31 @@ class Stopped(Exception):
 
 
 class Workers:
-    """`call` may be used from several threads. `signal` is the one that stopped the work, if any has."""
+    """`call` may be used from `jobs` threads. `signal` is the one that stopped the work, if any has."""
 
-    def __init__(self) -> None:
+    def __init__(self, jobs: int = 1) -> None:
         self.signal: int | None = None
         self._running: set[Any] = set()
+        # Each call gets cores of its own. Else each would start a thread per core, and they would contend.
+        cores = sorted(os.sched_getaffinity(0))
+        self._free_cores: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+        for job in range(jobs):
+            self._free_cores.put(cores[job::jobs] if jobs <= len(cores) else cores)
 
     def call(self, label: str, function: Callable[..., None], *arguments: Any) -> None:
         """Raises a UserError that says why the call failed."""
+        cores = self._free_cores.get()
+        try:
+            self._call(label, cores, function, arguments)
+        finally:
+            self._free_cores.put(cores)
+
+    def _call(self, label: str, cores: list[int], function: Callable[..., None], arguments: tuple) -> None:
         if self.signal:
             raise Stopped
         context = multiprocessing.get_context("spawn")
         receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(sender, label, function, arguments))
+        process = context.Process(target=_work, args=(sender, label, cores, function, arguments))
         process.start()
         self._running.add(process)
         sender.close()
@@ -67,12 +80,13 @@ class Workers:
                 signal.signal(number, handler)
 
 
-def _work(sender: Any, label: str, function: Callable[..., None], arguments: tuple) -> None:
+def _work(sender: Any, label: str, cores: list[int], function: Callable[..., None], arguments: tuple) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)  # Else it would keep its run locked against the sweep that starts next.
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    os.sched_setaffinity(0, cores)
     os.setpgrp()  # Ctrl-C goes to the parent alone.
     handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("kh_jax")
     handler.setFormatter(logging.Formatter("[%(label)s] %(message)s", defaults={"label": label}))

@@ -1,0 +1,32 @@
+import concurrent.futures
+import json
+import os
+
+import pytest
+
+from kh_jax.experiments.workers import Workers
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def cores_of_calls(folder, jobs):
+    workers, files = Workers(jobs), [folder / f"{job}.json" for job in range(jobs)]
+    code = "import os, pathlib; pathlib.Path(file).write_text(str(sorted(os.sched_getaffinity(0))))"
+    with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(lambda file: workers.call("job", exec, code, {"file": file}), files))
+    return [json.loads(file.read_text()) for file in files]
+
+
+def test_one_job_has_every_core(tmp_path):
+    assert cores_of_calls(tmp_path, 1) == [CORES]
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+def test_jobs_divide_the_cores_among_them(tmp_path):
+    first, second = cores_of_calls(tmp_path, 2)
+    assert sorted(first + second) == CORES
+
+
+def test_more_jobs_than_cores_share_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(CORES[:1]))
+    assert cores_of_calls(tmp_path, 2) == [CORES[:1]] * 2
