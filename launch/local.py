@@ -11,8 +11,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+from kh_jax import signals
 from kh_jax.launch import shell
 from kh_jax.launch.status import FINISHED, INTERRUPTED, START_AGAIN, job_status
 
@@ -86,11 +87,12 @@ def _die_with_parent() -> Callable[[], object] | None:
     return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-@contextlib.contextmanager
-def _forwarding_signals(children: Sequence[subprocess.Popen[bytes]]) -> Iterator[None]:
+def _forwarding_signals(
+    children: Sequence[subprocess.Popen[bytes]],
+) -> contextlib.AbstractContextManager[None]:
     interrupted = False
 
-    def forward(number: int, _frame: object) -> None:
+    def forward(number: int) -> None:
         nonlocal interrupted
         # Only a second Ctrl-C kills. Schedulers may well send SIGTERM twice during one save.
         if number == signal.SIGINT and interrupted:
@@ -99,12 +101,7 @@ def _forwarding_signals(children: Sequence[subprocess.Popen[bytes]]) -> Iterator
         for child in children:
             child.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    return signals.catching(forward)
 
 
 def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:

@@ -9,9 +9,10 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from kh_jax import signals
 from kh_jax.errors import UserError
 
 
@@ -63,21 +64,15 @@ class Workers:
         if outcome:
             raise outcome
 
-    @contextlib.contextmanager
-    def passing_signals_on(self) -> Iterator[None]:
+    def passing_signals_on(self) -> contextlib.AbstractContextManager[None]:
         """SIGTERM and Ctrl-C reach each worker as SIGTERM, at which training saves and returns."""
 
-        def catch(number: int, frame: Any) -> None:
+        def catch(number: int) -> None:
             self.signal = number
             for process in list(self._running):
                 process.terminate()
 
-        previous = {number: signal.signal(number, catch) for number in (signal.SIGTERM, signal.SIGINT)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return signals.catching(catch)
 
 
 def _work(sender: Any, label: str, cores: list[int], function: Callable[..., None], arguments: tuple) -> None:

@@ -3,14 +3,12 @@
 import contextlib
 import enum
 import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import hosts
+from kh_jax import hosts, signals
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
 from kh_jax.training.batches import Batches, ValidationBatches, prefetched
@@ -180,21 +178,12 @@ class Loop:
     def _out_of_patience(self) -> bool:
         return self.training.patience is not None and self.progress.stalls >= self.training.patience
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
+    def _catching_signals(self) -> contextlib.AbstractContextManager[None]:
         """SIGTERM and a first Ctrl-C ask for a checkpoint. A second Ctrl-C stops at once."""
 
-        def catch(number: int, frame: Any) -> None:
+        def catch(number: int) -> None:
             if number == signal.SIGINT and self._own_vote:
                 raise KeyboardInterrupt
             self._own_vote = Ending.TERMINATED if number == signal.SIGTERM else Ending.INTERRUPTED
 
-        numbers = (
-            (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        )
-        previous = {number: signal.signal(number, catch) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return signals.catching(catch)
