@@ -74,7 +74,8 @@ def _keep_stdout_for_results() -> None:
 
 def keep_freed_memory() -> None:
     """On a CPU, every step asks for its gigabytes of scratch memory anew. glibc would hand them back to the
-    system each time, and faulting them in again costs a fifth of the step."""
+    system each time, and faulting them in again costs a fifth of the step or more. Call this before any
+    thread starts: a thread gets an arena of its own, which later threads share and which keeps nothing."""
     accelerated = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
     if platform.libc_ver()[0] == "glibc" and (not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu"):
         trim_threshold, mmap_max, arena_max = -1, -4, -8

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from kh_jax import signals
+from kh_jax import devices, signals
 from kh_jax.errors import UserError
 
 
@@ -80,8 +80,9 @@ def _work(sender: Any, label: str, cores: list[int], function: Callable[..., Non
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)  # Else it would keep its run locked against the sweep that starts next.
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
     os.sched_setaffinity(0, cores)
+    devices.keep_freed_memory()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     os.setpgrp()  # Ctrl-C goes to the parent alone.
     handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("kh_jax")
     handler.setFormatter(logging.Formatter("[%(label)s] %(message)s", defaults={"label": label}))

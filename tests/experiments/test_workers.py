@@ -1,6 +1,7 @@
 import concurrent.futures
 import json
 import os
+import platform
 
 import pytest
 
@@ -30,3 +31,27 @@ def test_jobs_divide_the_cores_among_them(tmp_path):
 def test_more_jobs_than_cores_share_them(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(CORES[:1]))
     assert cores_of_calls(tmp_path, 2) == [CORES[:1]] * 2
+
+
+REUSE = """
+import concurrent.futures, pathlib, resource
+from kh_jax import devices
+
+def faults(size):
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    assert len(b"x" * size)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+devices.start()
+found = []
+for _ in range(3):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        found.append(list(pool.map(faults, [100 << 20] * 2))[1])
+pathlib.Path(file).write_text(str(max(found)))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
+def test_a_workers_threads_reuse_freed_memory(tmp_path):
+    Workers().call("job", exec, REUSE, {"file": tmp_path / "faults"})
+    assert int((tmp_path / "faults").read_text()) < 10
