@@ -13,8 +13,11 @@ install: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-slow: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-tpu $(VENV)/.installed-beam
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+# libtpu is built for x86-64 only, and not every package index offers it.
+test-slow: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-beam
+	@$(MAKE) --no-print-directory $(VENV)/.installed-tpu || \
+		echo "WARNING: the tpu extra could not be installed, so the tests that compile for TPU are SKIPPED."
+	$(BIN)/pytest -n 2 --dist loadfile -m slow -rfEs
 
 # mypy does not follow pyproject.toml's mapping of tasks/ and launch/ into kh_jax, so it checks a copy that is
 # laid out like the installed package.
