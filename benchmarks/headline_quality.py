@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--other-every", type=int, default=1, metavar="N", help="take every Nth of those")
     parser.add_argument("--sides", nargs="+", choices=("ours", "peer"), default=["ours", "peer"])
     args = parser.parse_args()
-    logging.getLogger("kh_jax").addHandler(logging.StreamHandler())
+    logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("kh_jax").setLevel(logging.INFO)
     devices.start()
     out, corpus = args.out, demo_corpus(args.out / "corpus")
