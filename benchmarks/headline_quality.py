@@ -157,7 +157,7 @@ def main() -> None:
     )
     parser.add_argument("stage", choices=("train", "score"))
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=220)
+    parser.add_argument("--steps", type=int, default=86, help="fills the time on two float32 cores")
     parser.add_argument("--seconds", type=float, default=180)
     parser.add_argument("--peer-rates", nargs="+", type=float, default=RATES, metavar="RATE")
     parser.add_argument("--other-domain", metavar="FILE", help="more articles; each seed takes a third")
