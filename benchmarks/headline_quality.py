@@ -22,11 +22,12 @@ import numpy as np
 import torch
 from t5_peer import Peer
 
-from kh_jax import devices, storage
+from kh_jax import storage
 from kh_jax.config.gin_files import load_config
 from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.record import Record
 from kh_jax.corpus.store import Corpus, is_corpus
+from kh_jax.devices import precision, process
 from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.inference.finders import model_finder
 from kh_jax.inference.headliner import Headliner
@@ -54,7 +55,7 @@ def kept(file: Path, make: Callable[[], Any]) -> Any:
 def new_peer(seed: int) -> Peer:
     """It reads as much of the article as ours does, after a prompt of about twelve tokens. Like ours, it
     uses bfloat16 only on a CPU where that is the faster."""
-    bfloat16 = devices.compute_dtype("auto", jax.devices("cpu")) == "bfloat16"
+    bfloat16 = precision.compute_dtype("auto", jax.devices("cpu")) == "bfloat16"
     return Peer(NAME, RECIPE.features.source_length + 12, seed, bfloat16)
 
 
@@ -166,7 +167,7 @@ def main() -> None:
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("kh_jax").setLevel(logging.INFO)
-    devices.start()
+    process.start()
     out, corpus = args.out, demo_corpus(args.out / "corpus")
     if args.stage == "train":
         train_all(out, corpus, args.steps, args.seconds, args.peer_rates)

@@ -2,10 +2,12 @@
 
     python benchmarks/speed.py prepare CORPUS CASES
     python benchmarks/speed.py run CASES [NAME...] [--compile]
+    python benchmarks/speed.py warm CASES [NAME...]
 
 `prepare` stores each case's settings and batches in the folder CASES. `run` reads nothing else, so it works
 on a machine with no network, TensorFlow or gin. Weights are random. The peer runs in each of its settings,
-and the fastest counts. All take turns, so that they share the machine's ups and downs.
+and the fastest counts. All take turns, so that they share the machine's ups and downs. `warm` only
+fills the compile cache.
 """
 
 import argparse
@@ -21,11 +23,12 @@ import jax
 import numpy as np
 import speed_peers
 import torch
-from speed_cases import BEAM, HEADLINES, NAMES, TOKENS, Case, read_case, write_cases
+from paper_sizes import BEAM, HEADLINES, TOKENS
+from speed_cases import NAMES, Case, read_case, write_cases
 
-from kh_jax import devices
 from kh_jax.config.bindings import override
 from kh_jax.config.sections import Config, Decoding
+from kh_jax.devices import precision, process
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.keyphrases.tfidf import Idf
@@ -94,12 +97,15 @@ def seconds(work: Work, batches: list[dict[str, Any]]) -> float:
     return time.perf_counter() - started
 
 
-def compare(name: str, case: Case, rounds: int, compiled: bool) -> None:
-    dtype = devices.compute_dtype("auto", jax.devices())
+def our_sides(name: str, case: Case) -> dict[str, Work]:
     if case.trains:
-        ours = {"kh_jax": our_trainer(case)}
-    else:  # BERT has no positions left for a prompt.
-        ours = {f"kh_jax, {m}": our_writer(case, m) for m in _WRITERS if m != "prompt" or "t5" in name}
+        return {"kh_jax": our_trainer(case)}
+    # BERT has no positions left for a prompt.
+    return {f"kh_jax, {m}": our_writer(case, m) for m in _WRITERS if m != "prompt" or "t5" in name}
+
+
+def compare(name: str, case: Case, rounds: int, compiled: bool) -> None:
+    dtype, ours = precision.compute_dtype("auto", jax.devices()), our_sides(name, case)
     peers = speed_peers.settings(case, dtype == "bfloat16", compiled)
     sides = ours | peers
     size = sum(len(batch["inputs"]) for batch in case.batches)
@@ -118,7 +124,7 @@ def compare(name: str, case: Case, rounds: int, compiled: bool) -> None:
     for side in ours:
         print(f"  {side} is {rates[side] / max(rates[peer] for peer in peers):.2f} times the fastest peer")
     if case.trains:
-        print(f"  a large matrix product's rate would give {peak_flops(dtype) / case.flops_per_example:.3g}")
+        print(f"  utilisation {rates['kh_jax'] * case.flops_per_example / peak_flops(dtype):.1%}")
 
 
 def main() -> None:
@@ -126,25 +132,32 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     stages = parser.add_subparsers(dest="stage", required=True)
-    prepare, run = stages.add_parser("prepare"), stages.add_parser("run")
+    prepare, warm, run = map(stages.add_parser, ("prepare", "warm", "run"))
     prepare.add_argument("corpus")
     prepare.add_argument("--scale", type=int, default=1, help="multiplies batch sizes; try 16 on a GPU")
-    for stage in (prepare, run):
+    for stage in (prepare, warm, run):
         stage.add_argument("cases", type=Path)
         stage.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
     run.add_argument("--rounds", type=int, default=3)
     run.add_argument("--compile", action="store_true", help="try the peer under torch.compile too")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(NAMES):
+    known = NAMES if args.stage == "prepare" else sorted(file.stem for file in args.cases.glob("*.npz"))
+    if unknown := set(args.names) - set(known):
         parser.error(f"There is no case {unknown.pop()}.")
     if args.stage == "prepare":
         write_cases(args.corpus, args.cases, args.names or NAMES, args.scale)
         return
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
-    devices.start()
+    process.start()
+    if args.stage == "warm":
+        for name in args.names or known:
+            case = read_case(args.cases, name)
+            spent = sum(seconds(work, case.batches[:1]) for work in our_sides(name, case).values())
+            print(f"{name} compiled in {spent:.0f} s.", flush=True)
+        return
     print(f"jax {jax.__version__}, torch {torch.__version__}, on {jax.devices()[0].device_kind}")
-    for name in args.names or NAMES:
+    for name in args.names or known:
         compare(name, read_case(args.cases, name), args.rounds, args.compile)
         gc.collect()
 

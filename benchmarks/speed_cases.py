@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from paper_sizes import HEADLINES
 
 from kh_jax.config.bindings import from_bindings, to_bindings
 from kh_jax.config.sections import Config
@@ -14,8 +15,6 @@ from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.text.features import Featurizer, pad_rows
 from kh_jax.text.tokenizer import Tokenizer
-
-HEADLINES, BEAM, TOKENS = 5, 4, 16
 
 # Configs, source tokens, rows in a batch, and batches in a round.
 _CASES = {
@@ -64,6 +63,15 @@ def read_case(folder: Path, name: str) -> Case:
     return Case(from_bindings(described["config"]), Tokenizer(described["tokenizer"]), batches)
 
 
+def write_case(folder: Path, name: str, case: Case) -> None:
+    described = {"config": to_bindings(case.config), "tokenizer": case.tokenizer.definition}
+    (folder / f"{name}.json").write_text(json.dumps(described))
+    arrays: dict[str, Any] = {
+        key: np.stack([batch[key] for batch in case.batches]) for key in case.batches[0]
+    }
+    np.savez(folder / f"{name}.npz", **arrays)
+
+
 def write_cases(location: str, folder: Path, names: Iterable[str], scale: int) -> None:
     from kh_jax.config.gin_files import load_config
     from kh_jax.config.resolve import resolve
@@ -79,11 +87,7 @@ def write_cases(location: str, folder: Path, names: Iterable[str], scale: int) -
         config = resolve(load_config(configs.split(), bindings))
         tokenizer = new_tokenizer(config, corpus)
         make = _training_batches if name.startswith("train") else _articles
-        batches = make(config, tokenizer, corpus, count)
-        described = {"config": to_bindings(config), "tokenizer": tokenizer.definition}
-        (folder / f"{name}.json").write_text(json.dumps(described))
-        arrays: dict[str, Any] = {key: np.stack([batch[key] for batch in batches]) for key in batches[0]}
-        np.savez(folder / f"{name}.npz", **arrays)
+        write_case(folder, name, Case(config, tokenizer, make(config, tokenizer, corpus, count)))
 
 
 def _training_batches(config: Config, tokenizer: Tokenizer, corpus: Any, count: int) -> list[dict[str, Any]]:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from speed_cases import BEAM, HEADLINES, TOKENS, Case
+from paper_sizes import BEAM, HEADLINES, TOKENS
+from speed_cases import Case
 from torch import nn
 
 from kh_jax.text.features import pad_rows

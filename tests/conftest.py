@@ -6,6 +6,7 @@ import pytest
 
 from tests import toy
 
+# `make test-gpu` leaves this file out.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"

@@ -62,11 +62,12 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--predictions {args.predictions}: its folder does not exist.")
     records = corpus.records(split)[: args.examples]
 
-    from kh_jax import devices, hosts
+    from kh_jax import hosts
+    from kh_jax.devices import process
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
 
-    devices.start()
+    process.start()
     saved = read_model(args.run, args.average)
     score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
     scores, table = score(args, saved, corpus, records)

@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     if 0 < k < len(args.keyphrase):
         raise UserError(f"{len(args.keyphrase)} keyphrases need -k {len(args.keyphrase)} or more.")
 
-    from kh_jax import devices, hosts, pictures
+    from kh_jax import hosts, pictures
+    from kh_jax.devices import process
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.headliner import Headliner, Outcome
     from kh_jax.inference.heat_map import draw_attention
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.attention:
         pictures.check_path("--attention", args.attention)
-    devices.start()
+    process.start()
     saved = read_model(args.run)
     headliner = Headliner(saved, named_finder(args.keyphrases, saved))
     changes = decoding_changes(args)

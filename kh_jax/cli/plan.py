@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from kh_jax.cli.configuring import add_config_arguments, read_config
-from kh_jax.training.hardware import GIB, hardware
+from kh_jax.devices.hardware import GIB, MEMORY_SHARE, hardware
 
 if TYPE_CHECKING:
     from kh_jax.training.plan import Plan
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--hardware", required=True, metavar="NAME", help="such as v5e-16, v5p-128, v6e-256 or h100-8"
     )
+    parser.add_argument("--hlo", metavar="FILE", help="write the compiled program there, as text")
     parser.add_argument("--json", action="store_true")
 
 
@@ -36,13 +37,14 @@ def run(args: argparse.Namespace) -> None:
     target = hardware(args.hardware)
     # Before JAX is imported, which reading the config does.
     os.environ.update(_COMPILE_ONLY)
-    # Tuning each kernel takes half of the compiler's time. Without it, memory comes out a little high.
-    os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O1")
+    # Tuning each kernel takes half of the TPU compiler's time. Without it, memory comes out a little high.
+    if target.gpu is None:
+        os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O1")
     config = read_config(args)
 
     from kh_jax.training.plan import plan
 
-    found = plan(config, target)
+    found = plan(config, target, args.hlo)
     print(json.dumps(dataclasses.asdict(found)) if args.json else _as_text(found))
 
 
@@ -50,20 +52,26 @@ def _as_text(plan: "Plan") -> str:
     def gib(size: float) -> str:
         return f"{size / GIB:,.2f} GiB"
 
-    method = "compiled by the TPU compiler" if plan.method == "compiled" else "an estimate, from shapes alone"
+    method = f"compiled, with {plan.attention} attention"
+    if plan.method != "compiled":
+        method = "an estimate, from shapes alone; with the cuda extra installed, it is compiled"
     memory = "too much" if plan.memory_bytes is None else gib(plan.memory_bytes)
     traffic = ", ".join(f"{kind} {gib(size)}" for kind, size in sorted((plan.traffic_bytes or {}).items()))
     limit = "arithmetic" if plan.compute_seconds >= plan.traffic_seconds else "traffic"
+    share = plan.capacity_bytes / plan.device_bytes
     rows = {
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in plan.mesh.items()),
         "Model": f"{plan.weights:,} weights",
         "Batch": f"{plan.batch_size} examples" + f" in {plan.microbatches} parts" * (plan.microbatches > 1),
         "Memory per chip": f"{memory} of {gib(plan.capacity_bytes)}; "
         f"weights and optimiser state take {gib(plan.state_bytes)}",
+        "Usable memory": f"JAX takes {share:.0%} of {gib(plan.device_bytes)}; {MEMORY_SHARE} changes that",
         "Arithmetic": f"{plan.flops / 1e12:,.2f} TFLOP a step, over all chips",
         "Traffic per chip": "unknown" if plan.traffic_bytes is None else traffic or "none",
         "Step time": f"at least {1000 * plan.least_step_seconds:,.1f} ms, bound by {limit}",
     }
+    if share == 1:
+        del rows["Usable memory"]
     lines = [f"{plan.hardware}: {'fits' if plan.fits else 'does not fit'} ({method})"]
     lines += [f"  {name:<18}{value}" for name, value in rows.items()]
     if plan.advice:

@@ -67,8 +67,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list["Table"], str]:
     """The run's result, its tables of scores, and what they are of."""
-    from kh_jax import devices
     from kh_jax.corpus.store import Corpus
+    from kh_jax.devices import process
     from kh_jax.experiments import results
     from kh_jax.experiments.result_tables import result_tables
     from kh_jax.inference.saved_model import read_model
@@ -87,7 +87,7 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
     if args.examples < 1:
         raise UserError("--examples must be at least 1.")
     records = Corpus.open(args.data).records("validation")[: args.examples]
-    devices.start()
+    process.start()
     result |= results.scored(read_model(folder), records, 5, None, Variant(stem=True))
     return (
         result,

@@ -30,9 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise UserError("--jobs must be at least 1.")
-    from kh_jax import devices, hosts
+    from kh_jax import hosts
     from kh_jax.config.sweeps import load_sweep
     from kh_jax.corpus.store import Corpus
+    from kh_jax.devices import process
     from kh_jax.experiments.result_tables import result_tables
     from kh_jax.experiments.sweep import check, run_sweep
     from kh_jax.experiments.sweep_folder import SweepFolder
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if outcome.signal:
         log.info("Stopped. Run the same command to go on.")
         return 130 if outcome.signal == signal.SIGINT else os.EX_TEMPFAIL
-    if not devices.is_launched() or hosts.is_first():
+    if not process.is_launched() or hosts.is_first():
         manifest, results = folder.read()
         print("\n".join(map(as_markdown, result_tables(results, manifest["baseline"]))))
         log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)

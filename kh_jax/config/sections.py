@@ -144,7 +144,9 @@ class Training:
 @dataclass(frozen=True)
 class Mesh:
     """Devices along each axis. The data axis takes those that are left, and spans the slices.
-    `fused_attention` allows cuDNN's or Pallas's kernel where the device has one."""
+    `fused_attention` allows cuDNN's or Pallas's kernel where the device has one. `deterministic` makes a
+    GPU give the same bits for the same seed, as other devices do. `scan_layers` has no effect, and stays for
+    the configs that bind it."""
 
     fsdp: int = 1
     tensor: int = 1
@@ -152,6 +154,7 @@ class Mesh:
     scan_layers: bool = False
     pmap: bool = False
     fused_attention: bool = True
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         _require(self, "fsdp tensor", 1)

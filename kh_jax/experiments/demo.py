@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import jax
 
-from kh_jax import devices, storage
+from kh_jax import storage
 from kh_jax.config.gin_files import load_config
 from kh_jax.corpus.record import Record
 from kh_jax.corpus.store import Corpus
+from kh_jax.devices import precision, process
 from kh_jax.errors import UserError
 from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.experiments.evaluation import Evaluation, evaluate_headlines
@@ -39,14 +40,14 @@ def run_demo(out: storage.PathLike) -> Demo:
     folder = storage.path(out)
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose another --out.")
-    devices.start()
+    process.start()
     run, tagger = folder / "run", folder / "tagger"
     log.info("1/4 Preparing the articles.")
     corpus = demo_corpus(folder / "corpus")
     log.info("\n2/4 Training a tagger to find keyphrases.")
     _train("runs/keyphrases", [], tagger, corpus, None)
     log.info("\n3/4 Fine-tuning Flan-T5 to write headlines.")
-    steps = _STEPS[devices.compute_dtype("auto", jax.devices())]
+    steps = _STEPS[precision.compute_dtype("auto", jax.devices())]
     bindings = [f"Training.steps={steps}", "Training.validation_examples=32"]
     _train("runs/headlines", bindings, run, corpus, _MINUTES)
     if not (run / KEYPHRASE_MODEL).exists():

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import devices, hosts, storage
+from kh_jax import hosts, storage
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sweeps import Plan, Row
 from kh_jax.corpus.store import Corpus
+from kh_jax.devices import process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
 from kh_jax.experiments.sweep_folder import SweepFolder
@@ -47,11 +48,11 @@ class Outcome(NamedTuple):
 def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
     """`jobs` runs go at once, each in its own process. In a launched job, every host takes part in each run,
     so they go in turn, in this process."""
-    folder, workers, launched = SweepFolder(out), Workers(jobs), devices.is_launched()
+    folder, workers, launched = SweepFolder(out), Workers(jobs), process.is_launched()
     if launched and jobs > 1:
         raise UserError("A launched sweep gives each run all its hosts. Leave --jobs out.")
     if launched:
-        devices.start()
+        process.start()
     # Asking which host this is would take hold of the accelerator that the workers need.
     on_first: Callable[[Callable[[], Any]], Any] = hosts.on_first if launched else lambda action: action()
     call = _call_here if launched else workers.call
@@ -119,7 +120,7 @@ def check(plan: Plan, data: str, on_these_devices: bool = False) -> None:
     """Builds every model without weights, and names all the rows that could not run on this corpus. A dry run
     leaves the devices out, since it may be for other ones."""
     if on_these_devices:
-        devices.start()
+        process.start()
     corpus, sweep, faults = Corpus.open(data), plan.sweep, {}
     has_keyphrases = any(record.keyphrases for record in corpus.records("train")[:1000])
     fitting: set[Backbone | None] = set()
@@ -155,7 +156,7 @@ def check(plan: Plan, data: str, on_these_devices: bool = False) -> None:
 
 def _train(row: Row, data: str, folder: SweepFolder) -> None:
     config, run = row.config, folder.run(row)
-    devices.start()
+    process.start()
     if hosts.on_first(lambda: run_folder.is_run(run)):
         config = dataclasses.replace(config, decoding=run_folder.read_run(run).config.decoding)
     if train(config, run, data) >= Ending.INTERRUPTED:

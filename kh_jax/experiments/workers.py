@@ -12,7 +12,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from kh_jax import devices, signals
+from kh_jax import signals
+from kh_jax.devices.process import keep_freed_memory
 from kh_jax.errors import UserError
 
 
@@ -81,7 +82,7 @@ def _work(sender: Any, label: str, cores: list[int], function: Callable[..., Non
         os._exit(1)  # Else it would keep its run locked against the sweep that starts next.
 
     os.sched_setaffinity(0, cores)
-    devices.keep_freed_memory()
+    keep_freed_memory()
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.setpgrp()  # Ctrl-C goes to the parent alone.
     handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("kh_jax")

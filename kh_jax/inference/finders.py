@@ -1,5 +1,6 @@
 """The three ways to find an article's keyphrases: TF-IDF, the SLOT tagger and SEQ2SEQ."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,6 +9,7 @@ import numpy as np
 
 from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
+from kh_jax.inference.footprint import reading_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.inference.searcher import Job, Searcher
@@ -49,7 +51,8 @@ class SlotFinder:
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         sources = self._runner.featurizer.sources(records)
         ranked: list[list[str]] = [[] for _ in records]
-        for numbers, inputs in self._runner.batches(sources, 4):
+        size = functools.partial(reading_bytes, self._runner.blueprint, self._runner.features)
+        for numbers, inputs in self._runner.batches(sources, 4, size):
             for number, log_probs in zip(numbers, self._log_probs(self._runner.split(inputs)), strict=False):
                 offsets = np.array(sources[number].offsets)
                 ranked[number] = rank_spans(records[number].article, offsets, *log_probs[:, : len(offsets)])

@@ -19,12 +19,13 @@ from kh_jax.inference.settings import changed_settings
 from kh_jax.inference.writer import Headline, write
 from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.keyphrases.tfidf import rank_phrases
+from kh_jax.overlap import ahead
 from kh_jax.text.features import Source
 from kh_jax.text.words import words
 
 MAX_K = 50
-# Articles that one host holds at a time.
-_CHUNK = 128
+# Articles that are read at a time: for each host, or for each accelerator.
+_CHUNK, _ACCELERATOR_CHUNK = 128, 512
 
 
 class Outcome(NamedTuple):
@@ -93,41 +94,46 @@ class Headliner:
         if not isinstance(k, int) or not 1 <= k <= MAX_K:
             raise UserError(f"K must be between 1 and {MAX_K}, not {k!r}.")
         records, count, index = iter(records), jax.process_count(), jax.process_index()
-        while chunk := _same_on_all_hosts(list(itertools.islice(records, _CHUNK * count))):
-            own = self._outcomes(chunk[index::count], k, decoding)
+        size = _CHUNK * count if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK * jax.device_count()
+        chunks = iter(lambda: _same_on_all_hosts(list(itertools.islice(records, size))), [])
+        # The next chunk is tokenised, and gets its keyphrases, while the devices decode this one.
+        for jobs in ahead(lambda chunk: self._jobs(chunk[index::count], k, decoding), chunks):
+            own = self._outcomes(jobs, k, decoding)
             if count == 1:
                 yield from own
                 continue
             shares = hosts.gather([([dataclasses.astuple(h) for h in o.headlines], o.error) for o in own])
-            for number in range(len(chunk)):
+            for number in range(sum(map(len, shares))):
                 rows, error = shares[number % count][number // count]
                 yield Outcome([Headline(*row[:3], tuple(row[3]), tuple(row[4])) for row in rows], error)  # type: ignore[call-arg]
 
-    def _outcomes(self, records: list[Record], k: int, decoding: Decoding) -> list[Outcome]:
-        outcomes = {
-            n: Outcome([], "The article has no words.")
-            for n, r in enumerate(records)
-            if not words(r.article[:10_000])
-        }
-        usable = [number for number in range(len(records)) if number not in outcomes]
+    def _jobs(self, records: list[Record], k: int, decoding: Decoding) -> list[Job | str]:
+        """Each record's search, or why it has none."""
+        jobs: list[Job | str] = ["The article has no words."] * len(records)
+        usable = [number for number, record in enumerate(records) if words(record.article[:10_000])]
         sources = self.searcher.runner.featurizer.sources([records[number] for number in usable])
         lacking = [n for n in usable if self.uses_keyphrases(decoding) and not records[n].keyphrases]
         ranked = dict(zip(lacking, self.finder.rank([records[n] for n in lacking], k), strict=True))
-
-        jobs = {}
         for number, source in zip(usable, sources, strict=True):
             try:
                 phrases = self._phrases(records[number], source, ranked.get(number, []), k, decoding)
                 jobs[number] = Job(records[number].article, source, phrases)
             except UserError as error:
-                outcomes[number] = Outcome([], str(error))
-        for number, headlines in zip(
-            jobs, write(self.searcher, list(jobs.values()), k, decoding), strict=True
-        ):
-            outcomes[number] = Outcome(
+                jobs[number] = str(error)
+        return jobs
+
+    def _outcomes(self, jobs: list[Job | str], k: int, decoding: Decoding) -> list[Outcome]:
+        written = iter(write(self.searcher, [job for job in jobs if isinstance(job, Job)], k, decoding))
+
+        def outcome(job: Job | str) -> Outcome:
+            if isinstance(job, str):
+                return Outcome([], job)
+            headlines = next(written)
+            return Outcome(
                 headlines, None if headlines else "No headline was found within the limits. Loosen them."
             )
-        return [outcomes[number] for number in range(len(records))]
+
+        return [outcome(job) for job in jobs]
 
     def _phrases(
         self, record: Record, source: Source, ranked: list[str], k: int, decoding: Decoding

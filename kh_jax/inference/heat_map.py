@@ -37,7 +37,7 @@ def attention(
     searcher, tokenizer = headliner.searcher, headliner.saved.tokenizer
     runner = searcher.runner
     source = runner.featurizer.sources([record])[0]
-    _, inputs = next(runner.batches([source], 1))
+    _, inputs = next(runner.batches([source], 1, lambda: 1))
     keyphrases = searcher.keyphrase_ids([Job(record.article, source, [headline.keyphrase])], (len(inputs), 1))
     tokens = headline._tokens[:-1]
     weights = runner.jit(_replay)(inputs, keyphrases, np.array([tokenizer.start, *tokens[:-1]], np.int32)).T

@@ -5,36 +5,37 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from kh_jax import devices
 from kh_jax.config.resolve import vocabulary_of
+from kh_jax.devices import compiling
+from kh_jax.devices.sharding import MESH_AXES, RULES
 from kh_jax.inference.saved_model import SavedModel
-from kh_jax.models.interface import Execution
+from kh_jax.layers.platforms import execution_for
 from kh_jax.models.parameters import Blueprint
 from kh_jax.text.features import Featurizer, Source, pad_rows
 
-# Beams that one device decodes at once.
-_CPU_BEAMS, _ACCELERATOR_BEAMS = 128, 512
+# What one device takes at once: beams on a CPU, and on an accelerator articles, as far as its memory allows.
+_CPU_BEAMS, _MOST_ARTICLES = 128, 256
+# The share of an accelerator's memory, less the weights, that a batch may plan to use.
+_MEMORY_SHARE = 0.8
 
 
 class Runner:
     """Each device holds all the weights, and takes its share of a batch."""
 
     def __init__(self, saved: SavedModel) -> None:
-        devices.use_compile_cache()
+        compiling.use_cache()
         self.saved, self.features = saved, saved.config.features
         self.featurizer = Featurizer(self.features, saved.tokenizer)
         self.vocabulary = vocabulary_of(saved.config, saved.tokenizer)
         self._devices = jax.local_devices()
-        execution = Execution(devices.compute_dtype("auto", self._devices))
+        mesh = jax.sharding.Mesh(np.reshape(self._devices, (-1, 1, 1)), MESH_AXES, (AxisType.Auto,) * 3)  # type: ignore[arg-type]
+        execution = execution_for(mesh, fused_attention=saved.config.mesh.fused_attention)
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
-        mesh = jax.sharding.Mesh(self._devices, ("batch",), axis_types=(jax.sharding.AxisType.Auto,))
-        self._replicated, self._by_row = (
-            NamedSharding(mesh, PartitionSpec()),
-            NamedSharding(mesh, PartitionSpec("batch")),
-        )
-        self.weights = self.replicate(saved.weights)
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self.weights = self.replicate(self.blueprint.for_inference(saved.weights))
         self._sizes_used: set[tuple[int, int]] = set()
 
     def replicate(self, tree: Any) -> Any:
@@ -43,13 +44,27 @@ class Runner:
     def split(self, tree: Any) -> Any:
         return jax.device_put(tree, self._by_row)
 
-    def batches(self, sources: Sequence[Source], beams: int) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yields the numbers of sources of like length, and their padded ids. Few shapes come up, since each
-        is compiled. `beams` is how many an article has."""
-        budget = _CPU_BEAMS if self._devices[0].platform == "cpu" else _ACCELERATOR_BEAMS
-        full = max(1, budget // beams)
-        each = -(-len(sources) // len(self._devices))
-        each = full if (beams, full) in self._sizes_used or each > 4 else min(full, 1 if each == 1 else 4)
+    def free_bytes(self) -> int | None:
+        """What a device has for a batch, or None if it does not say, as a CPU does not. It counts this model
+        alone, so that a batch's size, and with it the rounding, does not depend on what else has run."""
+        limit = (self._devices[0].memory_stats() or {}).get("bytes_limit")
+        return limit and int(_MEMORY_SHARE * (limit - sum(weight.nbytes for weight in self.weights.values())))
+
+    def batches(
+        self, sources: Sequence[Source], beams: int, article_bytes: Callable[[], int]
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yields the numbers of sources of like length, and their padded ids. `beams` is how many an article
+        has, and `article_bytes` gives the memory that one takes."""
+        if (free := self.free_bytes()) is None:
+            full = max(1, _CPU_BEAMS // beams)
+        else:
+            full = min(_MOST_ARTICLES, 1 << max(1, free // article_bytes()).bit_length() - 1)
+        # Few sizes come up, since each is compiled: powers of four, and the full one.
+        each = 1
+        while each * len(self._devices) < len(sources):
+            each *= 4
+        if each > full or ((beams, full) in self._sizes_used and 16 * each > full):
+            each = full
         self._sizes_used.add((beams, each))
         size = each * len(self._devices)
         order = sorted(range(len(sources)), key=lambda number: len(sources[number].ids))
@@ -69,5 +84,6 @@ class Runner:
         def with_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
             return function(self.blueprint.bind(weights), *args, **kwargs)
 
-        compiled = jax.jit(with_weights, static_argnames=static)
+        options = compiling.options(self._devices, self.saved.config.mesh.deterministic)
+        compiled = jax.jit(with_weights, static_argnames=static, compiler_options=options)
         return lambda *args, **kwargs: jax.device_get(compiled(self.weights, *args, **kwargs))

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,10 +12,12 @@ from kh_jax.config.sections import Decoding
 from kh_jax.decoding import beam_search, constraints
 from kh_jax.decoding.token_table import TokenTable, make_table
 from kh_jax.errors import UserError
+from kh_jax.inference.footprint import search_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.faithfulness import article_numbers
 from kh_jax.models.interface import Generator, Vocabulary
+from kh_jax.overlap import ahead
 from kh_jax.text.detokenize import refill_digits, restore
 from kh_jax.text.features import Source, pad_rows
 
@@ -37,7 +39,7 @@ class Job:
     banned: set[int] = field(default_factory=set)
 
 
-def _search(
+def search_articles(
     model: Generator,
     inputs: Any,
     keyphrases: Any,
@@ -60,7 +62,7 @@ class Searcher:
         self.runner, self.tokenizer = Runner(saved), saved.tokenizer
         self.table = make_table(saved.tokenizer, self.runner.vocabulary.size)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
-        self._search = self.runner.jit(_search, static=("vocabulary", "decoding", "beams", "needed"))
+        self._search = self.runner.jit(search_articles, static=("vocabulary", "decoding", "beams", "needed"))
 
     def spellings(self, phrase: str, source: Source, decoding: Decoding) -> list[list[int]]:
         """The ways to write a keyphrase within the limits: as given, and with the capitals a headline may
@@ -107,29 +109,33 @@ class Searcher:
         rules = replace(
             decoding, beam=1, seed=0, lead_bias=0.0, require_keyphrase=False, allow_new_numbers=False
         )
+        runner, on_devices = self.runner, self.runner.replicate(table)
+        size = functools.partial(
+            search_bytes, runner.blueprint, runner.features, groups, beams, decoding.max_tokens
+        )
+
+        def requests() -> Iterator[tuple[list[int], Any]]:
+            for numbers, inputs in runner.batches([job.source for job in jobs], groups * beams, size):
+                batch, shape = [jobs[number] for number in numbers], (len(inputs), groups)
+                request = self._request(batch, shape, decoding, attempt)
+                yield numbers, runner.split((inputs, self.keyphrase_ids(batch, shape), request))
+
+        def search(request: tuple[list[int], Any]) -> tuple[list[int], beam_search.Found]:
+            settings = {"vocabulary": runner.vocabulary, "decoding": rules, "beams": beams, "needed": needed}
+            return request[0], self._search(*request[1], on_devices, **settings)
+
+        # A GPU's loop holds the thread that starts it, so the search gets its own. Meanwhile this one turns
+        # the last batch into text, and makes the next.
         results: list[list[list[Hypothesis]]] = [[] for _ in jobs]
-        for numbers, inputs in self.runner.batches([job.source for job in jobs], groups * beams):
-            batch = [jobs[number] for number in numbers]
-            shape = (len(inputs), groups)
-            arrays = inputs, self.keyphrase_ids(batch, shape), self._request(batch, shape, decoding, attempt)
-            found = self._search(
-                *self.runner.split(arrays),
-                self.runner.replicate(table),
-                vocabulary=self.runner.vocabulary,
-                decoding=rules,
-                beams=beams,
-                needed=needed,
-            )
-            for row, (number, job) in enumerate(zip(numbers, batch, strict=True)):
+        for numbers, found in ahead(search, requests()):
+            for number, tokens, scores in zip(numbers, found.tokens, found.scores, strict=False):
                 results[number] = [
                     [
-                        self._hypothesis(tokens, score, job, phrase, decoding)
-                        for tokens, score in zip(
-                            found.tokens[row, group], found.scores[row, group], strict=True
-                        )
+                        self._hypothesis(ids, score, jobs[number], phrase, decoding)
+                        for ids, score in zip(tokens[group], scores[group], strict=True)
                         if score > beam_search.DEAD
                     ]
-                    for group, phrase in enumerate(job.phrases)
+                    for group, phrase in enumerate(jobs[number].phrases)
                 ]
         return results
 

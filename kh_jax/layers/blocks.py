@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers import attention_kernels
-from kh_jax.layers.attention_kernels import Kernel, Visible
+from kh_jax.devices.precision import wide
+from kh_jax.devices.sharding import Axes
+from kh_jax.layers.attention_kernels import AXES, Scoring, Visible, attend
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear, contract, on_cpu
-from kh_jax.layers.placement import current_placement
+from kh_jax.layers.execution import Execution
+from kh_jax.layers.linear import Linear, Projection, fan_out
+from kh_jax.layers.norm import normalize
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -39,17 +41,24 @@ class Style:
     dropout: float
     attention_dropout: float
     activation_dropout: float
-    dtype: str
+    execution: Execution
     norm_first: bool = True
     attention_bias: bool = True
     output_scale: float = 1.0
-    kernel: Kernel = "plain"
 
     def linear(
-        self, inputs: int, outputs: int, rngs: nnx.Rngs, scale: float = 1.0, bias: bool = True
+        self, inputs: int, outputs: int, axes: Axes, rngs: nnx.Rngs, scale: float = 1.0, bias: bool = True
     ) -> Linear:
         init = nnx.initializers.variance_scaling(scale**2, "fan_avg", "uniform")
-        return Linear(inputs, outputs, init=init, dtype=self.dtype, rngs=rngs, bias=bias and not self.t5)
+        return Linear(
+            inputs,
+            outputs,
+            init=init,
+            execution=self.execution,
+            rngs=rngs,
+            axes=axes,
+            bias=bias and not self.t5,
+        )
 
 
 class Norm(nnx.Module):
@@ -59,10 +68,7 @@ class Norm(nnx.Module):
         self.bias = None if style.t5 else nnx.Param(jnp.zeros(style.width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if self.bias is not None:
-            x = x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
-        return x if self.bias is None else x + self.bias[...]
+        return normalize(x, self.scale[...], None if self.bias is None else self.bias[...], self.epsilon)
 
     def before(self, x: jax.Array) -> jax.Array:
         """A sub-layer's input. The norm stands either here or in `after`."""
@@ -84,14 +90,22 @@ class Attention(nnx.Module):
     """Multi-head attention. A `silent` one starts with a zero output."""
 
     def __init__(self, style: Style, rngs: nnx.Rngs, silent: bool = False) -> None:
-        self.style = style
+        self.style, self.execution = style, style.execution
         inner = style.heads * style.head_width
-        linear = functools.partial(style.linear, bias=style.attention_bias)
+        linear = functools.partial(style.linear, rngs=rngs, bias=style.attention_bias)
+        into_heads = functools.partial(linear, style.width, inner, ("width", "heads"))
         # T5 leaves the scores unscaled, and starts its queries small to make up for it.
-        self.query = linear(style.width, inner, rngs, style.head_width**-0.5 if style.t5 else 1)
-        self.key = linear(style.width, inner, rngs)
-        self.value = linear(style.width, inner, rngs)
-        self.output = linear(inner, style.width, rngs, 0 if silent else style.output_scale)
+        self.query = into_heads(scale=style.head_width**-0.5 if style.t5 else 1)
+        self.key = into_heads()
+        self.value = into_heads()
+        self.output = linear(
+            inner, style.width, ("heads", "width"), scale=0 if silent else style.output_scale
+        )
+
+    @property
+    def _scoring(self) -> Scoring:
+        style = self.style
+        return Scoring(1.0 if style.t5 else style.head_width**-0.5, style.attention_dropout, self.execution)
 
     def start_as_lookup(self, scale: float) -> None:
         """Ties the first weights, so that a query finds the key that resembles it and passes that on in its
@@ -99,12 +113,49 @@ class Attention(nnx.Module):
         self.key.kernel[...] = self.query.kernel[...]
         self.output.kernel[...] = scale * self.value.kernel[...].T
 
-    def _heads(self, x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:2], self.style.heads, -1).swapaxes(1, 2)
+    def _split(self, x: jax.Array) -> jax.Array:
+        return self.execution.place(x.reshape(*x.shape[:2], self.style.heads, -1).swapaxes(1, 2), *AXES)
+
+    def _merge(self, mixed: jax.Array) -> jax.Array:
+        return self.output(mixed.swapaxes(1, 2).reshape(len(mixed), mixed.shape[2], -1))
+
+    def _keys(self) -> Projection:
+        """The keys' bias moves all of a query's scores alike. Its gradient is zero, so none is summed."""
+        kernel, bias = self.key.arrays()
+        return Projection(kernel, jax.lax.stop_gradient(bias))
+
+    def joined(self) -> Projection:
+        """The three projections as one, head by head, so that it splits over devices as they do. A decoding
+        loop makes this once, before its first step."""
+
+        def join(*three: jax.Array) -> jax.Array:
+            by_head = [each.reshape(*each.shape[:-1], self.style.heads, -1) for each in three]
+            return jnp.concatenate(by_head, -1).reshape(*three[0].shape[:-1], -1)
+
+        return jax.tree.map(join, self.query.arrays(), self._keys(), self.value.arrays())
+
+    def project(self, x: jax.Array, joined: Projection | None = None) -> tuple[jax.Array, KeysValues]:
+        """The queries, keys and values of a headline x [batch, position, width], by one product."""
+        all_three = (joined or self.joined())(x, self.query.axes, self.execution)
+        queries, keys, values = jnp.split(self._split(all_three), 3, axis=-1)
+        return queries, KeysValues(keys, values)
+
+    def project_long(self, x: jax.Array) -> tuple[jax.Array, KeysValues, jax.Array]:
+        """The same for an article, by three products: each fills the device, and one result would have to be
+        copied apart for the attention kernel. x comes back too, for a residual connection to use."""
+        for_queries, for_keys, for_values, x = fan_out(x, 4, self.execution)
+        keys = self._keys()(for_keys, self.key.axes, self.execution)
+        queries, keys, values = map(self._split, (self.query(for_queries), keys, self.value(for_values)))
+        return queries, KeysValues(keys, values), x
+
+    def mix(self, queries: jax.Array, own: KeysValues, visible: Visible, noise: Noise) -> jax.Array:
+        """Self-attention, from the projections to [batch, position, width]."""
+        return self._merge(attend(self._scoring, queries, *own, visible, noise)[0])
 
     def keys_values(self, memory: jax.Array) -> KeysValues:
         """Projects memory [batch, position, width]."""
-        return KeysValues(self._heads(self.key(memory)), self._heads(self.value(memory)))
+        keys = self._keys()(memory, self.key.axes, self.execution)
+        return KeysValues(self._split(keys), self._split(self.value(memory)))
 
     def __call__(
         self,
@@ -112,71 +163,40 @@ class Attention(nnx.Module):
         memory: jax.Array | KeysValues,
         visible: Visible,
         noise: Noise,
-        explicit: bool = False,
+        return_weights: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Returns the output, shaped like x [..., width], and if `explicit` the heads' mean weights
-        [..., position]. The rows of x are dealt evenly to the memory's batch, so that beams read one copy."""
-        style, batch = self.style, len(memory.keys if isinstance(memory, KeysValues) else memory)
-        queries = self.query(x.reshape(batch, -1, style.width))
-        queries = self._heads(queries if style.t5 else queries * style.head_width**-0.5)
-        if isinstance(memory, KeysValues):
-            mixed, weights = self._read(queries, memory, visible, noise, explicit)
-        elif self._spares_projecting(queries.shape[2], memory.shape[1]) and visible.bias is None:
-            mixed, weights = self._read_unprojected(queries, memory, visible, noise)
-        else:
-            mixed, weights = self._read(queries, self.keys_values(memory), visible, noise, explicit)
-        mean = weights.mean(1).reshape(*x.shape[:-1], -1) if explicit and weights is not None else None
-        return self.output(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)), mean
+        """Attention from x [row, query, width] to a memory: the output, and if asked for the heads' mean
+        weights [row, query, position].
 
-    def _read(
-        self, queries: jax.Array, memory: KeysValues, visible: Visible, noise: Noise, explicit: bool
-    ) -> tuple[jax.Array, jax.Array | None]:
-        style = self.style
-        arguments = queries, *memory, visible, noise, style.attention_dropout, style.dtype
-        if not explicit and attention_kernels.suits(style.kernel, queries, memory.keys, visible):
-            return attention_kernels.fused(style.kernel, *arguments), None
-        return attention_kernels.plain(*arguments)
-
-    def _spares_projecting(self, queries: int, keys: int) -> bool:
-        """Whether `_read_unprojected` takes fewer multiplications, on the hardware where it was timed."""
-        style = self.style
-        projected = keys * style.head_width * (style.width + queries)
-        unprojected = queries * style.width * (style.head_width + keys)
-        return (
-            unprojected < 0.7 * projected
-            and style.dtype == "float32"
-            and on_cpu()
-            and not current_placement()
-        )
-
-    def _read_unprojected(
-        self, queries: jax.Array, memory: jax.Array, visible: Visible, noise: Noise
-    ) -> tuple[jax.Array, jax.Array]:
-        """The same attention, with the projections moved from the article's many positions to the headline's
-        few: q(mK)' is (qK')m', and w(mV) is (wm)V. The keys' bias cancels in the softmax."""
-        style, (batch, heads, length, _) = self.style, queries.shape
-        key, value = (each.kernel[...].reshape(style.width, heads, -1) for each in (self.key, self.value))
-        wide = contract("bhqd,whd->bhqw", queries, key, style.dtype).reshape(batch, 1, heads * length, -1)
-        mixed, weights = attention_kernels.plain(
-            wide, memory[:, None], memory[:, None], visible, noise, style.attention_dropout, style.dtype
-        )
-        mixed, weights = (each.reshape(batch, heads, length, -1) for each in (mixed, weights))
-        mixed = contract("bhqw,whd->bhqd", mixed, value, style.dtype)
-        if self.value.bias is not None:
-            kept = noise.dropout(weights, style.attention_dropout).sum(-1, keepdims=True)
-            mixed += kept * self.value.bias[...].reshape(heads, 1, -1)
-        return mixed, weights
+        Several rows may share a memory, as an article's beams and keyphrases do. Or several memories may
+        share a row, as the keyphrases that one article reads do; the result then has a row for each.
+        """
+        memory = memory if isinstance(memory, KeysValues) else self.keys_values(memory)
+        batch = len(memory.keys)
+        queries = self.query(x)
+        if len(x) < batch:
+            queries = jnp.repeat(queries, batch // len(x), axis=0)
+        shape = (*queries.shape[:2], -1)
+        queries = self._split(queries.reshape(batch, -1, queries.shape[-1]))
+        mixed, weights = attend(self._scoring, queries, *memory, visible, noise, return_weights)
+        return self._merge(mixed).reshape(shape), None if weights is None else weights.mean(1).reshape(shape)
 
 
 class FeedForward(nnx.Module):
     def __init__(self, style: Style, rngs: nnx.Rngs) -> None:
         self.style = style
-        self.expand = style.linear(style.width, style.hidden, rngs)
-        self.gate = style.linear(style.width, style.hidden, rngs) if style.gated else None
-        self.output = style.linear(style.hidden, style.width, rngs, style.output_scale)
+        widen = functools.partial(style.linear, style.width, style.hidden, ("width", "units"), rngs)
+        self.expand = widen()
+        self.gate = widen() if style.gated else None
+        self.output = style.linear(style.hidden, style.width, ("units", "width"), rngs, style.output_scale)
 
     def __call__(self, x: jax.Array, noise: Noise) -> jax.Array:
-        hidden = ACTIVATIONS[self.style.activation](self.expand(x))
-        if self.gate is not None:
-            hidden *= self.gate(x)
-        return self.output(noise.dropout(hidden, self.style.activation_dropout))
+        # These are a block's widest activations. The backward pass keeps the first, and makes the rest again.
+        # Named one by one, only these two are held apart from the forward pass, and the weight is cast once.
+        @functools.partial(jax.checkpoint, prevent_cse=(True, True))
+        def narrow(expanded: jax.Array, gate: jax.Array | None) -> jax.Array:
+            hidden = ACTIVATIONS[self.style.activation](wide(expanded))
+            hidden = hidden if gate is None else hidden * gate
+            return self.output(noise.dropout(hidden, self.style.activation_dropout).astype(x.dtype))
+
+        return narrow(self.expand(x), None if self.gate is None else self.gate(x))

@@ -4,12 +4,16 @@ A hash fuses into its neighbours and costs a fraction of threefry. It depends on
 the mask is the same however an array is sharded.
 """
 
+import functools
+import math
 import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+
+from kh_jax.devices.precision import wide
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -35,9 +39,23 @@ class Noise:
         number = np.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
         return Noise(_scramble(self.seed + np.uint32(0x9E3779B9) * (jnp.uint32(number) + 1)))
 
-    def dropout(self, x: jax.Array, rate: float) -> jax.Array:
+    def dropout(self, x: jax.Array, rate: float, whole_rows: bool = False) -> jax.Array:
+        """With `whole_rows`, the elements along the last axis share their fate."""
         if self.seed is None or rate == 0:
             return x
-        index = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
-        keep = _scramble(index * np.uint32(0x9E3779B9) + self.seed) >= np.uint32(rate * 2**32)
-        return jnp.where(keep, x * (1 / (1 - rate)), 0)
+        return _dropped(x, self.seed, rate, whole_rows)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _dropped(x: jax.Array, seed: jax.Array, rate: float, whole_rows: bool) -> jax.Array:
+    shape = (*x.shape[:-1], 1) if whole_rows else x.shape
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    keep = _scramble(index * np.uint32(0x9E3779B9) + seed) >= np.uint32(rate * 2**32)
+    return jnp.where(keep, wide(x) * (1 / (1 - rate)), 0).astype(x.dtype)
+
+
+# The backward pass hashes again. Without the barrier, the compiler would keep the forward pass's mask for it.
+_dropped.defvjp(
+    lambda x, seed, *how: (_dropped(x, seed, *how), seed),
+    lambda rate, rows, seed, grad: (_dropped(grad, jax.lax.optimization_barrier(seed), rate, rows), None),
+)

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from kh_jax.devices.precision import wide
+from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Cell, State
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _gates(projected: jax.Array, recurrent: jax.Array, output: jax.Array) -> jax.Array:
-    x_reset, x_keep, x_candidate = jnp.split(projected, 3, axis=-1)
-    h_reset, h_keep, h_candidate = jnp.split(recurrent, 3, axis=-1)
+    x_reset, x_keep, x_candidate = jnp.split(wide(projected), 3, axis=-1)
+    h_reset, h_keep, h_candidate = jnp.split(wide(recurrent), 3, axis=-1)
     candidate = jnp.tanh(x_candidate + jax.nn.sigmoid(x_reset + h_reset) * h_candidate)
     keep = jax.nn.sigmoid(x_keep + h_keep)
     return keep * output + (1 - keep) * candidate
@@ -28,17 +30,15 @@ class GRU(Cell):
         width: int,
         *,
         init: nnx.Initializer,
-        dtype: str,
+        execution: Execution,
         rngs: nnx.Rngs,
-        rematerialize: bool = False,
     ) -> None:
         self.width = width
-        self.rematerialize = rematerialize
-        self.input = Linear(inputs, 3 * width, init=init, dtype=dtype, rngs=rngs)
-        self.recurrent = Linear(width, 3 * width, init=init, dtype=dtype, rngs=rngs, bias=False)
+        self.input = Linear(inputs, 3 * width, init=init, execution=execution, rngs=rngs)
+        self.recurrent = Linear(width, 3 * width, init=init, execution=execution, rngs=rngs, bias=False)
 
     def zeros(self, rows: tuple[int, ...]) -> State:
         return (jnp.zeros((*rows, self.width)),)
 
-    def advance(self, projected: jax.Array, state: State) -> State:
-        return (_gates(projected, self.recurrent(state[0]), state[0]),)
+    def advance(self, projected: jax.Array, recurrent: jax.Array, state: State) -> State:
+        return (_gates(projected, recurrent, state[0]),)

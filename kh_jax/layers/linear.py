@@ -1,145 +1,124 @@
-"""Matrix products in the compute dtype, with float32 weights and float32 sums."""
+"""Matrix products and look-ups, under the policy in devices/precision.py."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental.layout import Layout, with_layout_constraint
 
-from kh_jax.layers.placement import current_placement, gathered, placed
-
-_LEAST_BFLOAT16_SIDE = 32
-_PLATFORM: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
+from kh_jax.devices.sharding import Axes
+from kh_jax.layers.execution import Execution
 
 
-@contextlib.contextmanager
-def tracing_for(platform: str) -> Iterator[None]:
-    """Names the platform that code traced in this block will run on, where that is not the default one.
-
-    `jax.lax.platform_dependent` would need no telling, but it triples the time that compiling takes.
-    """
-    token = _PLATFORM.set(platform)
-    try:
-        yield
-    finally:
-        _PLATFORM.reset(token)
+def einsum(
+    spec: str, a: jax.Array, b: jax.Array, execution: Execution, *, axes: Axes = (), wide: bool = False
+) -> jax.Array:
+    """The result has the compute dtype, or float32 if `wide`. Each axis stands in two of the terms. If b is a
+    weight, `axes` are its names."""
+    return _einsum(spec, execution, axes, "float32" if wide else execution.dtype, a, b)
 
 
-def on_cpu() -> bool:
-    return (_PLATFORM.get() or jax.default_backend()) == "cpu"
+# JAX's own gradient would round a weight's to the compute dtype, and would multiply a float32 cotangent by a
+# bfloat16 operand, which misses the fast kernels.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
+def _einsum(
+    spec: str, execution: Execution, axes: Axes, result: Any, a: jax.Array, b: jax.Array
+) -> jax.Array:
+    return execution.product(spec, a, execution.gather(execution.cast(b, axes), axes), result)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3))
-def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
-    """`einsum` of operands cast to `dtype`, with a float32 result. Each axis stands in two of the terms.
-
-    JAX's own gradient would multiply the float32 cotangent by a bfloat16 operand, which misses the fast
-    kernels. This one casts the cotangent too. A `b` with two axes is a weight: on several devices it is
-    gathered after the cast, and again for the backward pass, so that no whole copy is kept in between.
-    """
-    if b.ndim == 2 and current_placement():
-        b = gathered(b.astype(dtype))
-    return _product(spec, a, b, dtype)
+def _forward(spec: str, execution: Execution, axes: Axes, result: Any, *operands: jax.Array) -> tuple:
+    cast = operands[0].astype(execution.dtype), execution.cast(operands[1], axes)
+    return _einsum(spec, execution, axes, result, *cast), (*cast, [jnp.zeros((), x.dtype) for x in operands])
 
 
-def _product(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
-    if dtype != "float32" and on_cpu():
-        return _einsum_on_cpu(spec, dtype, a, b)
-    return _einsum(spec, dtype, a, b)
-
-
-def _einsum(spec: str, dtype: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
-
-
-def _einsum_on_cpu(spec: str, dtype: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """XLA's CPU kernels double their speed in bfloat16 for one form only: two matrices, of which the first
-    is summed along its rows. Batched products and small ones gain nothing, and stay in float32."""
+def _backward(spec: str, execution: Execution, axes: Axes, _: Any, kept: tuple, grad: jax.Array) -> tuple:
+    a, b, (like_a, like_b) = kept
     left, right, out = spec.replace("->", ",").split(",")
-    if {len(left), len(right), len(out)} != {2} or min(*a.shape, *b.shape) < _LEAST_BFLOAT16_SIDE:
-        return _einsum(spec, "float32", a, b)
-    if out[0] not in left:
-        left, right, a, b = right, left, b, a
-    if left[0] != out[0]:
-        # A weight's gradient. Asking for a layout gets XLA's blocked transpose, where `.T` gets a slow loop.
-        a = jax.lax.optimization_barrier(with_layout_constraint(a.astype(dtype), Layout((1, 0))).T)
-        left = left[::-1]
-    return _einsum(f"{left},{right}->{out}", dtype, a, b)
-
-
-def _contract_forward(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> tuple[jax.Array, tuple]:
-    types = jnp.zeros((), a.dtype), jnp.zeros((), b.dtype)
-    if b.ndim == 2:
-        a, b = a.astype(dtype), b.astype(dtype)
-    return contract(spec, a, b, dtype), (a, b, types)
-
-
-def _contract_backward(spec: str, dtype: str, saved: tuple, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    a, b, (a_type, b_type) = saved
-    left, right, out = spec.replace("->", ",").split(",")
-    b_grad = _product(f"{left},{out}->{right}", a, grad, dtype).astype(b_type.dtype)
     return (
-        contract(f"{out},{right}->{left}", grad, b, dtype).astype(a_type.dtype),
-        gathered(b_grad) if b.ndim == 2 else b_grad,
+        _einsum(f"{out},{right}->{left}", execution, axes, like_a.dtype, grad, b),
+        execution.gather(execution.product(f"{left},{out}->{right}", a, grad, like_b.dtype), axes),
     )
 
 
-contract.defvjp(_contract_forward, _contract_backward)
+_einsum.defvjp(_forward, _backward)
 
 
-def matmul(x: jax.Array, kernel: jax.Array, dtype: str) -> jax.Array:
-    """[..., in] times [in, out], as float32."""
-    if current_placement():
-        # Merging the leading axes would scatter a batch that is not the first of them.
-        leading = "abcdefgh"[: x.ndim - 1]
-        return placed(contract(f"{leading}i,io->{leading}o", placed(x), kernel, dtype))
-    rows = contract("ni,io->no", x.reshape(-1, x.shape[-1]), kernel, dtype)
-    return rows.reshape(*x.shape[:-1], kernel.shape[-1])
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def add_to_each(rows: jax.Array, shared: jax.Array, execution: Execution) -> jax.Array:
+    """`rows + shared` in the rows' dtype, for a float32 `shared` that lacks their leading axes."""
+    return rows + shared.astype(rows.dtype)
 
 
-def add_to_each(batch: jax.Array, shared: jax.Array) -> jax.Array:
-    """`batch + shared`, where `shared` may lack the first axis. XLA's CPU kernel for the gradient's sum over
-    a few long rows is twenty times slower than a product with ones."""
-    if shared.shape != batch.shape[1:] or current_placement() or not on_cpu():
-        return batch + shared
-    return _add_to_each(batch, shared)
-
-
-@jax.custom_vjp
-def _add_to_each(batch: jax.Array, shared: jax.Array) -> jax.Array:
-    return batch + shared
-
-
-_add_to_each.defvjp(
-    lambda batch, shared: (batch + shared, None),
-    lambda _, grad: (grad, (jnp.ones((1, len(grad))) @ grad.reshape(len(grad), -1)).reshape(grad.shape[1:])),
+add_to_each.defvjp(
+    lambda rows, shared, execution: (add_to_each(rows, shared, execution), shared),
+    lambda execution, shared, grad: (grad, execution.sum_rows(grad, grad.ndim - shared.ndim)),
 )
 
 
+class Projection(NamedTuple):
+    """A dense layer's arrays."""
+
+    kernel: jax.Array
+    bias: jax.Array | None
+
+    def __call__(self, x: jax.Array, axes: Axes, execution: Execution, wide: bool = False) -> jax.Array:
+        rows, x = "abcdefgh"[: x.ndim - 1], execution.place(x, axes[0])
+        y = execution.place(
+            einsum(f"{rows}i,io->{rows}o", x, self.kernel, execution, axes=axes, wide=wide), axes[1]
+        )
+        return y if self.bias is None else add_to_each(y, self.bias, execution)
+
+
 class Linear(nnx.Module):
+    """`axes` name the kernel's inputs and outputs, for the rules in devices/sharding.py."""
+
     def __init__(
         self,
         inputs: int,
         outputs: int,
         *,
         init: nnx.Initializer,
-        dtype: str,
+        execution: Execution,
         rngs: nnx.Rngs,
+        axes: Axes = ("width", "units"),
         bias: bool = True,
     ) -> None:
-        self.dtype = dtype
-        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
+        self.execution, self.axes = execution, axes
+        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32), axes=axes)
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.kernel[...], self.dtype)
-        return y if self.bias is None else y + self.bias[...]
+    def arrays(self) -> Projection:
+        return Projection(self.kernel[...], None if self.bias is None else self.bias[...])
+
+    def __call__(self, x: jax.Array, wide: bool = False) -> jax.Array:
+        return self.arrays()(x, self.axes, self.execution, wide)
 
 
-def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Rows of an embedding table. Padding reads row 0, and its reader masks it."""
-    return placed(jnp.take(gathered(table), ids, axis=0, mode="clip"))
+def table(rows: jax.Array, name: str | None = "vocabulary") -> nnx.Param:
+    """A weight for `lookup`. `name` is that of its rows."""
+    return nnx.Param(rows, axes=(name, "width"))
+
+
+def lookup(weight: nnx.Param, ids: jax.Array, execution: Execution) -> jax.Array:
+    """Rows of a `table`. Padding reads row 0, and its reader masks it. Words come in the compute dtype, and
+    positions, which the whole batch shares, in float32."""
+    rows = jnp.take(execution.gather(weight[...], weight.axes), ids, axis=0, mode="clip")
+    return execution.place(rows.astype(execution.dtype) if all(weight.axes) else rows, "width")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def fan_out(x: jax.Array, copies: int, execution: Execution) -> tuple[jax.Array, ...]:
+    """Copies of x, of which all but the last go into products. It fixes the order of their gradients' sum."""
+    return (x,) * copies
+
+
+def _fan_in(_: int, execution: Execution, __: None, grads: tuple[jax.Array, ...]) -> tuple[jax.Array]:
+    if execution.mesh and execution.mesh.shape["tensor"] > 1:  # So they cross the devices as one sum.
+        return (functools.reduce(jnp.add, grads),)
+    # So each product adds its result to the sum so far, with no kernel of its own for that.
+    return (functools.reduce(lambda total, grad: grad + total, reversed(grads)),)
+
+
+fan_out.defvjp(lambda x, copies, _: ((x,) * copies, None), _fan_in)

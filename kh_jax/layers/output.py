@@ -5,22 +5,19 @@
 The mixture is taken in log space and float32, so that no probability rounds to zero.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import contract
-from kh_jax.layers.placement import placed
+from kh_jax.devices.precision import written
+from kh_jax.layers.execution import Execution, replaceable
+from kh_jax.layers.linear import einsum
 
-# Shares of a batch's target positions for which the loss is compiled. See `_on_real_rows`.
-_ROW_SHARES = (0.5, 0.75, 1.0)
-# With fewer logits than this, skipping padded rows saves less time than compiling the branches takes.
-_MANY_LOGITS = 1 << 21
+# Products run fastest on sides that are a multiple of this, and such a side splits over any tensor axis.
+_VOCABULARY_MULTIPLE = 64
 
 
 class Loss(NamedTuple):
@@ -40,26 +37,49 @@ class Copy(NamedTuple):
     source: jax.Array
 
 
+def padded_vocabulary(weight: jax.Array, axis: int = 0) -> jax.Array:
+    """The output layer's weight as its product wants it. What is stored stays the vocabulary's own size."""
+    more = -weight.shape[axis] % _VOCABULARY_MULTIPLE
+    return jnp.pad(weight, [(0, more * (each == axis)) for each in range(weight.ndim)])
+
+
+def vocabulary_logits(
+    states: jax.Array, kernel: jax.Array, transposed: bool, execution: Execution
+) -> jax.Array:
+    """Float32 [row, vocabulary], from states [row, width] and a kernel as in `vocabulary_loss`."""
+    spec, axes = (
+        ("nw,vw->nv", ("vocabulary", "width")) if transposed else ("nw,wv->nv", ("width", "vocabulary"))
+    )
+    logits = einsum(spec, execution.place(states, "batch", "width"), kernel, execution, axes=axes, wide=True)
+    return execution.place(logits, "batch", "vocabulary")
+
+
 def _log(probability: jax.Array) -> jax.Array:
     return jnp.where(probability > 1e-30, jnp.log(jnp.maximum(probability, 1e-30)), -1e9)
 
 
-def output_log_probs(logits: jax.Array, copy: Copy | None) -> jax.Array:
-    """log P for logits [batch, target, vocabulary]."""
-    log_probs = jax.nn.log_softmax(logits)
-    if copy is None:
-        return log_probs
-    generated = log_probs + jax.nn.log_sigmoid(copy.gate)[..., None]
-    ids = jnp.broadcast_to(copy.source[:, None], copy.weights.shape)
-    mixed = jnp.logaddexp(jnp.take_along_axis(generated, ids, -1), _copied(copy))
-    ids = jnp.where(ids >= 0, ids, logits.shape[-1])
-    return jnp.put_along_axis(generated, ids, mixed, -1, inplace=False, mode="drop")
+def output_log_probs(logits: jax.Array, copy: Copy | None, size: int | None = None) -> jax.Array:
+    """log P for logits [batch, target, vocabulary], of which the first `size` are not padding."""
+    shift = -jax.nn.logsumexp(logits[..., :size], -1, keepdims=True)
+    if copy is not None:
+        # Copying changes a few logits in place. The shift then fuses into whatever reads the result.
+        shift += jax.nn.log_sigmoid(copy.gate)[..., None]
+        ids = jnp.broadcast_to(copy.source[:, None], copy.weights.shape)
+        # For the few beams of a decoding step this sum is one small kernel, and never writes the matrix out.
+        total = jnp.where(_same(copy.source)[:, None], copy.weights[:, :, None], 0).sum(-1)
+        mixed = jnp.logaddexp(jnp.take_along_axis(logits, ids, -1), _copied(copy, total) - shift)
+        ids = jnp.where(ids >= 0, ids, logits.shape[-1])
+        logits = jnp.put_along_axis(logits, ids, mixed, -1, inplace=False, mode="drop")
+    return logits[..., :size] + shift
 
 
-def _copied(copy: Copy) -> jax.Array:
-    """[batch, target, source]: the log probability of copying each position's token, from any position."""
-    same = copy.source[:, :, None] == copy.source[:, None, :]
-    total = jnp.einsum("bts,bsr->btr", copy.weights, same.astype(jnp.float32), precision="highest")
+def _same(source: jax.Array) -> jax.Array:
+    """[batch, source, source]: whether two positions hold the same token."""
+    return source[:, :, None] == source[:, None, :]
+
+
+def _copied(copy: Copy, total: jax.Array) -> jax.Array:
+    """The log probability of copying a token that has this `total` weight [batch, target, source]."""
     return jax.nn.log_sigmoid(-copy.gate)[..., None] + _log(total)
 
 
@@ -84,80 +104,58 @@ def vocabulary_loss(
         on_target = jnp.where(copy.source[:, None] == targets[..., None], copy.weights, 0).sum(-1)
         rows |= {"gate": copy.gate, "copied_target": jax.nn.log_sigmoid(-copy.gate) + _log(on_target)}
         if label_smoothing:
-            earlier = jnp.tril(copy.source[:, :, None] == copy.source[:, None, :], -1).any(-1)
-            distinct = jnp.where(earlier, -1, copy.source)
-            rows |= {"copied": _copied(copy), "source": jnp.repeat(distinct[:, None], targets.shape[1], 1)}
+            same = _same(copy.source)
+            total = jnp.einsum("bts,bsr->btr", copy.weights, same.astype(jnp.float32), precision="highest")
+            distinct = jnp.where(jnp.tril(same, -1).any(-1), -1, copy.source)
+            rows |= {
+                "copied": _copied(copy, total),
+                "source": jnp.repeat(distinct[:, None], targets.shape[1], 1),
+            }
     rows = {name: value.reshape(-1, *value.shape[2:]) for name, value in rows.items()}
     ids = {name: rows.pop(name) for name in ("targets", "source") if name in rows}
 
-    spec = "nw,vw->nv" if transposed else "nw,wv->nv"
-    total = functools.partial(_summed_loss, spec, label_smoothing, execution.dtype)
-    if execution.single_device and targets.size * kernel.size // states.shape[-1] >= _MANY_LOGITS:
-        objective, nll = _on_real_rows(total, (kernel, bias), rows, ids)
-    else:
-        objective, nll = total((kernel, bias), rows, ids)
+    axis = 0 if transposed else 1
+    weights = padded_vocabulary(kernel, axis), None if bias is None else padded_vocabulary(bias)
+    objective, nll = RowLoss(kernel.shape[axis], transposed, label_smoothing, execution).total(
+        weights, rows, ids
+    )
     return Loss(objective, jax.lax.stop_gradient(nll), (targets >= 0).sum(dtype=jnp.float32))
 
 
-def _summed_loss(
-    spec: str, smoothing: float, dtype: str, weights: tuple, rows: dict, ids: dict
-) -> tuple[jax.Array, jax.Array]:
-    kernel, bias = weights
-    logits = placed(contract(spec, placed(rows["states"]), kernel, dtype))
-    if bias is not None:
-        logits += bias
-    size = logits.shape[-1]
-    shift = -jax.nn.logsumexp(logits, -1)
-    if "gate" in rows:
-        shift += jax.nn.log_sigmoid(rows["gate"])
-    wanted = jnp.concatenate([ids["targets"][:, None], *([ids["source"]] if "source" in ids else [])], -1)
-    picked = jnp.take_along_axis(logits, jnp.maximum(wanted, 0), -1, mode="clip") + shift[:, None]
-    nll = -(jnp.logaddexp(picked[:, 0], rows["copied_target"]) if "gate" in rows else picked[:, 0])
+@dataclass(frozen=True)
+class RowLoss:
+    """The loss of target positions, one to a row. `size` is the vocabulary's, without padding."""
 
-    objective = nll
-    if smoothing:
-        # The sum of log P over the vocabulary. Copying changes it at the source's distinct tokens only.
-        everything = logits.sum(-1) + size * shift
-        if "source" in ids:
-            gain = jax.nn.softplus(rows["copied"] - picked[:, 1:])
-            everything += jnp.where(ids["source"] >= 0, gain, 0).sum(-1)
-        low = smoothing / (size - 1)
-        entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)
-        objective = (1 - smoothing - low) * nll - low * everything - entropy
-    real = ids["targets"] >= 0
-    return jnp.where(real, objective, 0).sum(), jnp.where(real, nll, 0).sum()
+    size: int
+    transposed: bool
+    smoothing: float
+    execution: Execution
 
+    @replaceable
+    def total(self, weights: tuple, rows: dict, ids: dict) -> tuple[jax.Array, jax.Array]:
+        (kernel, bias), size, smoothing = weights, self.size, self.smoothing
+        logits = vocabulary_logits(rows["states"], kernel, self.transposed, self.execution)
+        if bias is not None:
+            logits += bias
+        words = jnp.arange(logits.shape[-1]) < size
+        shift = -jax.nn.logsumexp(jnp.where(words, logits, -jnp.inf), -1)
+        if "gate" in rows:
+            shift += jax.nn.log_sigmoid(rows["gate"])
+        wanted = jnp.concatenate([ids["targets"][:, None], *([ids["source"]] if "source" in ids else [])], -1)
+        picked = (
+            written(jnp.take_along_axis(logits, jnp.maximum(wanted, 0), -1, mode="clip")) + shift[:, None]
+        )
+        nll = -(jnp.logaddexp(picked[:, 0], rows["copied_target"]) if "gate" in rows else picked[:, 0])
 
-def _switch_on_rows(function: Callable[..., Any], weights: tuple, rows: dict, ids: dict) -> Any:
-    """Calls `function(weights, rows, ids, keep)` with the fewest row numbers that cover the real rows."""
-    real = ids["targets"] >= 0
-    order = jnp.argsort(~real, stable=True)
-    sizes = sorted({math.ceil(share * real.size) for share in _ROW_SHARES})
-    branches = [lambda *args, size=size: function(*args, order[:size]) for size in sizes]
-    return jax.lax.switch((real.sum() > jnp.array(sizes)).sum(), branches, weights, rows, ids)
-
-
-def _kept(total: Callable[..., Any], weights: tuple, rows: dict, ids: dict, keep: jax.Array) -> Any:
-    return total(weights, *jax.tree.map(lambda x: x.at[keep].get(unique_indices=True), (rows, ids)))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _on_real_rows(total: Callable[..., Any], weights: tuple, rows: dict, ids: dict) -> Any:
-    """`total`, without the work on padded rows, which are about half of a batch of headlines.
-
-    The gradient is taken inside the chosen branch. Taken outside, it would have every branch fill the
-    others' logits with zeros.
-    """
-    return _switch_on_rows(functools.partial(_kept, total), weights, rows, ids)
-
-
-def _on_real_rows_forward(total: Callable[..., Any], weights: tuple, rows: dict, ids: dict) -> Any:
-    both = jax.value_and_grad(functools.partial(_kept, total), argnums=(0, 1), has_aux=True)
-    return _switch_on_rows(both, weights, rows, ids)
-
-
-def _on_real_rows_backward(total: Callable[..., Any], gradients: tuple, cotangents: tuple) -> tuple:
-    return (*jax.tree.map(lambda gradient: gradient * cotangents[0], gradients), None)
-
-
-_on_real_rows.defvjp(_on_real_rows_forward, _on_real_rows_backward)
+        objective = nll
+        if smoothing:
+            # The sum of log P over the vocabulary. Copying changes it at the source's distinct tokens only.
+            everything = logits.sum(-1) + size * shift  # The padding's logits are zero.
+            if "source" in ids:
+                gain = jax.nn.softplus(rows["copied"] - picked[:, 1:])
+                everything += jnp.where(ids["source"] >= 0, gain, 0).sum(-1)
+            low = smoothing / (size - 1)
+            entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)
+            objective = (1 - smoothing - low) * nll - low * everything - entropy
+        real = ids["targets"] >= 0
+        return jnp.where(real, objective, 0).sum(), jnp.where(real, nll, 0).sum()

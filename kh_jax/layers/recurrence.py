@@ -1,39 +1,35 @@
 """What LSTMs and GRUs share. Sequences are time-major, so that each step reads one block of memory."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.linear import Linear
+from kh_jax.layers.dropout import Noise
+from kh_jax.layers.execution import Execution, replaceable
+from kh_jax.layers.linear import Linear, lookup
+from kh_jax.layers.time_loop import scan
 
-# Each part is [..., width]. The first is the cell's output.
+# Each part is float32 [..., width]. The first is the cell's output.
 State = tuple[jax.Array, ...]
 
 
-def scan(step: Callable, carry: Any, inputs: Any, *, rematerialize: bool, reverse: bool = False) -> Any:
-    """`lax.scan`. With `rematerialize` the backward pass keeps only each step's carry."""
-    if rematerialize:
-        step = jax.checkpoint(step, prevent_cse=False)
-    return jax.lax.scan(step, carry, inputs, reverse=reverse)
-
-
 class Cell(nnx.Module, abc.ABC):
-    """One recurrent layer. `input` does not depend on the state, so it runs once, outside the scan."""
+    """One recurrent layer. `input` does not depend on the state, so it runs once, outside the loop."""
 
     input: Linear
+    recurrent: Linear
     width: int
-    rematerialize: bool
 
     @abc.abstractmethod
     def zeros(self, rows: tuple[int, ...]) -> State: ...
 
     @abc.abstractmethod
-    def advance(self, projected: jax.Array, state: State) -> State:
-        """One step, from `self.input(x)`."""
+    def advance(self, projected: jax.Array, recurrent: jax.Array, state: State) -> State:
+        """One step, from `self.input(x)` and `self.recurrent(state[0])`."""
 
     def __call__(
         self, x: jax.Array, mask: jax.Array | None = None, state: State | None = None, reverse: bool = False
@@ -43,18 +39,28 @@ class Cell(nnx.Module, abc.ABC):
         The state passes unchanged over the places where mask [time, ...] is false.
         """
 
-        def step(old: State, inputs: tuple) -> tuple[State, jax.Array]:
+        def step(old: State, inputs: tuple, recurrent: Callable) -> tuple[State, jax.Array]:
             projected, real = inputs
-            new = self.advance(projected, old)
+            new = self.advance(projected, recurrent(old[0]), old)
             if real is not None:
                 new = jax.tree.map(lambda a, b: jnp.where(real[..., None], a, b), new, old)
-            return new, new[0]
+            return new, new[0].astype(projected.dtype)
 
         first = self.zeros(x.shape[1:-1]) if state is None else state
-        last, outputs = scan(
-            step, first, (self.input(x), mask), rematerialize=self.rematerialize, reverse=reverse
-        )
+        last, outputs = scan(step, first, (self.input(x), mask), [self.recurrent], reverse=reverse)
         return outputs, last
+
+
+@replaceable
+def read_sequences(
+    execution: Execution, cells: Sequence[Any], words: nnx.Param, ids: jax.Array, noise: Noise, dropout: float
+) -> tuple[jax.Array, State]:
+    """Stacked LSTMs read ids [..., word]: the top one's outputs [..., word, width], and its last state."""
+    ids = jnp.moveaxis(ids, -1, 0)
+    x = lookup(words, ids, execution)
+    for number, cell in enumerate(cells):
+        x, last = cell(noise.fold(number).dropout(x, dropout), ids >= 0)
+    return jnp.moveaxis(x, 0, -2), last
 
 
 class Bidirectional(nnx.Module):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from kh_jax.devices.sharding import Axes
 from kh_jax.layers.execution import Execution
 from kh_jax.models.interface import ModelConfig, Vocabulary
 
@@ -24,9 +25,22 @@ class Blueprint:
         self.shapes: dict[str, jax.ShapeDtypeStruct] = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in _by_name(state).items()
         }
+        # The names of each matrix's axes. Small weights have none: they stay whole.
+        self.axes: dict[str, Axes] = {
+            "/".join(map(str, path)): weight.axes
+            for path, weight in nnx.to_flat_state(state)
+            if weight.has_metadata("axes")
+        }
 
     def initial_weights(self, key: jax.Array) -> Weights:
         return _by_name(nnx.state(self.config.build(self.vocabulary, self.execution, nnx.Rngs(key))))
+
+    def for_inference(self, weights: Mapping[str, Any]) -> Weights:
+        """Layers round kernels and word tables to the compute dtype as they read them. Rounded once
+        beforehand, they give the same results from half the bytes."""
+        dtype = self.execution.dtype
+        rounded = {name for name, axes in self.axes.items() if all(axes)}
+        return {name: x.astype(dtype, copy=False) if name in rounded else x for name, x in weights.items()}
 
     def bind(self, weights: Mapping[str, Any]) -> Any:
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])

@@ -1,11 +1,9 @@
 """Length-bucketed batches. Batch n is a pure function of the seed and n, whatever the number of hosts."""
 
-import collections
-import concurrent.futures
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +21,8 @@ _BLOCK = 1000
 _TARGET_COST = 2
 # Another shape has to save this share of the work to be worth compiling.
 _LEAST_SAVING = 0.02
-_PREFETCH = 3
+# Batches that are made, and sent to the devices, before their step.
+PREFETCH = 3
 _EPOCH, _MIXTURE, _KEYPHRASE = range(3)
 
 
@@ -200,18 +199,13 @@ class ValidationBatches:
             lengths = np.concatenate([task.lengths[:count] for task, count in self._counts])
             self._shape = Shape(*choose_shapes(lengths, 1, config)[0].tolist())
 
+    def array_shapes(self) -> list[Shapes]:
+        """The shapes of a whole batch, if there is one."""
+        first = itertools.islice(self.batches(np.arange(0)), 1)
+        return [{name: (self._size, *ids.shape[1:]) for name, ids in batch.items()} for batch in first]
+
     def batches(self, own_rows: np.ndarray) -> Iterator[HostBatch]:
         for task, count in self._counts:
             for first in range(0, count, self._size):
                 rows = np.where(first + own_rows < count, first + own_rows, -1)
                 yield collate(task, rows, self._shape, np.zeros(len(rows)), self._config)
-
-
-def prefetched(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
-    """Makes the next few batches in a thread, while the devices work."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        ahead = collections.deque(pool.submit(make, step) for step in steps[:_PREFETCH])
-        for step in steps:
-            if step + _PREFETCH < steps.stop:
-                ahead.append(pool.submit(make, step + _PREFETCH))
-            yield ahead.popleft().result()

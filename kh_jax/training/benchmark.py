@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from kh_jax import devices
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
+from kh_jax.devices import process
 from kh_jax.models.interface import Shapes, Vocabulary
-from kh_jax.training.batches import Batches, HostBatch, full_rows, prefetched
+from kh_jax.overlap import ahead
+from kh_jax.training.batches import PREFETCH, Batches, HostBatch, full_rows
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import Controls
 from kh_jax.training.throughput import Meter
@@ -22,11 +23,10 @@ _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 def benchmark(config: Config, seconds: float = 10.0, data: str | None = None) -> dict[str, Any]:
     """Batches come from the corpus `data`, or else are random and full, at `Features`' lengths."""
-    devices.start()
+    process.start()
     config = resolve(config)
     engine, read, shapes = _corpus_batches(config, data) if data else _random_batches(config)
-    for each in shapes:
-        engine.compile(engine.layout.abstract(each))
+    engine.compile_ahead(shapes)
     started = time.perf_counter()
     rows = sum(len(read(step)["inputs"]) for step in range(200))
     input_rate = rows / (time.perf_counter() - started)
@@ -81,9 +81,9 @@ def _corpus_batches(config: Config, data: str) -> tuple[Engine, Callable[[int], 
 def _timed(engine: Engine, read: Callable[[int], HostBatch], seconds: float) -> dict[str, Any]:
     """As in training, a step is dispatched before the one before it is read."""
     state, meter, layout = engine.initial_state(), Meter(engine), engine.layout
-    batches = prefetched(lambda step: layout.to_devices(read(step)), range(10**9))
+    batches = ahead(lambda step: layout.to_devices(read(step)), range(10**9), PREFETCH)
     pending, clock, spent = None, 0.0, 0.0
-    with contextlib.closing(batches):  # type: ignore[type-var]
+    with contextlib.closing(batches):
         for step in range(10**9):
             asked = time.perf_counter()
             batch = next(batches)

@@ -11,7 +11,8 @@ import jax
 from kh_jax import hosts, signals
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
-from kh_jax.training.batches import Batches, ValidationBatches, prefetched
+from kh_jax.overlap import ahead
+from kh_jax.training.batches import PREFETCH, Batches, ValidationBatches
 from kh_jax.training.checkpoints import Checkpoints, Progress
 from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog
@@ -70,12 +71,14 @@ class Loop:
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
         own_rows = layout.own_rows
         remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else steps)
-        batches = prefetched(lambda step: layout.to_devices(self.batches.batch(step, own_rows)), remaining)
+        batches = ahead(
+            lambda step: layout.to_devices(self.batches.batch(step, own_rows)), remaining, PREFETCH
+        )
         self._clock = time.monotonic()
         deadline = self._clock + 60 * minutes if minutes is not None else float("inf")
         pending = None
         trace = contextlib.ExitStack()
-        with self._catching_signals(), contextlib.closing(batches), trace:  # type: ignore[type-var]
+        with self._catching_signals(), contextlib.closing(batches), trace:
             for step in range(remaining.start + 1, remaining.stop + 1):
                 if step == profile and self.run_log:
                     trace.enter_context(self.run_log.tracing())

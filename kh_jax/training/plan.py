@@ -1,30 +1,33 @@
 """Whether a config fits some hardware, and how fast it could be at best, without that hardware."""
 
-import importlib.util
+import inspect
 import logging
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 
+from kh_jax import storage
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
+from kh_jax.devices.absent import absent_devices, has_gpu_compiler
+from kh_jax.devices.collectives import collectives
+from kh_jax.devices.hardware import MEMORY_SHARE, Hardware
+from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
+from kh_jax.layers.attention_kernels import attend
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import tracing_for
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
-from kh_jax.training import sharding
 from kh_jax.training.batches import full_rows
 from kh_jax.training.benchmark import batch_shapes
-from kh_jax.training.collectives import collectives
-from kh_jax.training.engine import Engine
-from kh_jax.training.hardware import Hardware
+from kh_jax.training.engine import make_engine
+from kh_jax.training.mesh import check_rows, mesh_shape, state_specs
 from kh_jax.training.step import Update
 
 log = logging.getLogger(__name__)
@@ -33,10 +36,12 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Plan:
     """Bytes are per chip, and FLOPs for all chips. `method` is "compiled" or "estimate". Where the compiler
-    gives up for lack of memory, `traffic_bytes` is None, and so is `memory_bytes` if it names no figure."""
+    gives up for lack of memory, `traffic_bytes` is None, and so is `memory_bytes` if it names no figure.
+    `capacity_bytes` is what JAX may use of a chip's `device_bytes`."""
 
     hardware: str
     method: str
+    attention: str
     mesh: dict[str, int]
     weights: int
     batch_size: int
@@ -45,6 +50,7 @@ class Plan:
     memory_bytes: int | None
     state_bytes: int
     capacity_bytes: int
+    device_bytes: int
     flops: float
     traffic_bytes: dict[str, int] | None
     compute_seconds: float
@@ -53,19 +59,39 @@ class Plan:
     advice: list[str]
 
 
+class _Figures(NamedTuple):
+    attention: str
+    memory: int | None
+    traffic: dict[str, int] | None
+
+
+@dataclass(frozen=True)
+class _AsIfFused(Execution):
+    """Keeps for the backward pass what a fused attention kernel would, with no such kernel installed."""
+
+    def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function is not inspect.unwrap(attend):
+            return function
+        return lambda scoring, queries, keys, values, *rest: jax.checkpoint(
+            lambda *arrays: function(scoring, *arrays, *rest)
+        )(queries, keys, values)
+
+
 class _Job:
     """What follows from the shapes alone. Batches are full, at `Features`' lengths."""
 
     def __init__(self, config: Config, chips: int) -> None:
         training = config.training
         self.config = config
-        self.ways = dict(zip(sharding.AXES, sharding.mesh_shape(config.mesh, chips), strict=True))
+        self.ways = dict(zip(MESH_AXES, mesh_shape(config.mesh, chips), strict=True))
         self.rows, self.batch_ways = full_rows(config) // training.microbatches, chips // config.mesh.tensor
-        sharding.check_rows(self.batch_ways, training.microbatches, self.rows)
+        check_rows(self.batch_ways, training.microbatches, self.rows)
         size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
         self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
         dtype = "bfloat16" if training.dtype == "auto" else training.dtype
-        self.blueprint = Blueprint(config.model, self.vocabulary, Execution(dtype, config.mesh.rematerialize))
+        self.fuses = config.mesh.fused_attention and dtype == "bfloat16"
+        execution = (_AsIfFused if self.fuses else Execution)(dtype, config.mesh.rematerialize)
+        self.blueprint = Blueprint(config.model, self.vocabulary, execution)
         update = Update(self.blueprint, config)
         self.weights, self.trained = self.blueprint.shapes, update.trained(self.blueprint.shapes)
         self.state = self.weights, jax.eval_shape(update.initial_optimizer, self.weights)
@@ -78,18 +104,26 @@ class _Job:
         ways = self.ways | other_ways
         mesh = jax.sharding.AbstractMesh(tuple(ways.values()), tuple(ways))
 
-        def share(leaf: Any) -> int:
-            place = jax.sharding.NamedSharding(mesh, sharding.weight_spec(leaf.shape, ways))
-            return math.prod(place.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        def share(leaf: Any, spec: Any) -> int:
+            return (
+                math.prod(jax.sharding.NamedSharding(mesh, spec).shard_shape(leaf.shape))
+                * leaf.dtype.itemsize
+            )
 
-        return sum(map(share, jax.tree.leaves(tree)))
+        return sum(jax.tree.leaves(jax.tree.map(share, tree, state_specs(tree, self.blueprint, ways))))
 
 
-def plan(config: Config, hardware: Hardware) -> Plan:
+def plan(config: Config, hardware: Hardware, hlo: storage.PathLike | None = None) -> Plan:
+    """The compiled program is written to the file `hlo`."""
+    compiles, usable = hardware.gpu is None or has_gpu_compiler(), hardware.usable_memory
+    if hlo and not compiles:
+        raise UserError("--hlo needs the GPU compiler. Install the extra: pip install 'kh_jax[cuda]'.")
+    if hlo and (storage.path(hlo).is_dir() or not storage.path(hlo).parent.is_dir()):
+        raise UserError(f"--hlo must name a file in a folder that exists, and {hlo} does not.")
     config = resolve(config)
     job = _Job(config, hardware.chips)
-    memory, traffic = _compiled(job, hardware) if hardware.topology else _estimated(job)
-    fits = traffic is not None and memory is not None and memory <= hardware.memory
+    attention, memory, traffic = _compiled(job, hardware, hlo) if compiles else _estimated(job)
+    fits = traffic is not None and memory is not None and memory <= usable
     # The backward pass costs two forward passes, and nothing where the weights and all below are frozen.
     passes = 3 if len(job.trained) == len(job.weights) else 1
     flops = passes * job.blueprint.bind(job.weights).flops(batch_shapes(config))
@@ -97,7 +131,8 @@ def plan(config: Config, hardware: Hardware) -> Plan:
     traffic_seconds = sum((traffic or {}).values()) / hardware.bandwidth
     return Plan(
         hardware=hardware.name,
-        method="compiled" if hardware.topology else "estimate",
+        method="compiled" if compiles else "estimate",
+        attention=attention,
         mesh=job.ways,
         weights=sum(weight.size for weight in job.weights.values()),
         batch_size=full_rows(config),
@@ -105,7 +140,8 @@ def plan(config: Config, hardware: Hardware) -> Plan:
         fits=fits,
         memory_bytes=memory,
         state_bytes=job.bytes_per_chip(job.state),
-        capacity_bytes=hardware.memory,
+        capacity_bytes=usable,
+        device_bytes=hardware.memory,
         flops=flops,
         traffic_bytes=traffic,
         compute_seconds=compute_seconds,
@@ -115,25 +151,40 @@ def plan(config: Config, hardware: Hardware) -> Plan:
     )
 
 
-def _compiled(job: _Job, hardware: Hardware) -> tuple[int | None, dict[str, int] | None]:
-    """Memory and traffic of the trainer's own step, by the TPU compiler."""
-    if importlib.util.find_spec("libtpu") is None:
-        raise UserError(
-            "Planning for a TPU needs its compiler. Install the extra: pip install 'kh_jax[tpu]'."
-        )
-    devices = topologies.get_topology_desc(hardware.topology or "", "tpu").devices
-    engine = Engine(job.config, job.vocabulary, devices)
-    log.info("Compiling for %s. A large model takes minutes; Mesh.scan_layers shortens that.", hardware.name)
-    try:
-        step = engine.compile(engine.layout.abstract(batch_shapes(job.config)))
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return _bytes_wanted(str(error)), None
+def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _Figures:
+    """The figures of the trainer's own step, by the hardware's compiler."""
+    log.info("Compiling for %s. A large model takes a minute or more.", hardware.name)
+    with absent_devices(hardware) as devices:
+        engine = make_engine(job.config, job.vocabulary, devices)
+        attention = engine.blueprint.execution.attention
+        try:
+            step = engine.compile(engine.layout.abstract(batch_shapes(job.config)))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                if hlo:
+                    log.warning("The compiler gave up for lack of memory, so %s is not written.", hlo)
+                return _Figures(attention, _bytes_wanted(str(error)), None)
+            if attention != "cudnn":
+                raise
+            # Some releases of JAX compile cuDNN's attention only where there is a card.
+            log.warning(
+                "Planning with plain attention, which takes more memory: %s", str(error).splitlines()[0]
+            )
+            plain = replace(job.config, mesh=replace(job.config.mesh, fused_attention=False))
+            return _compiled(_Job(plain, hardware.chips), hardware, hlo)
+    text, sizes = step.as_text(), step.memory_analysis()
+    if hlo:
+        storage.write_text(hlo, text)
     traffic: Counter[str] = Counter()
-    for collective in collectives(step.as_text(), len(devices)):
+    for collective in collectives(text, len(devices)):
         traffic[collective.kind] += round(collective.received)
-    return step.memory_analysis().peak_memory_in_bytes, dict(+traffic)
+    # On a GPU the temporaries are one allocation, which lies beside the state for the whole step.
+    memory = (
+        sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+        if hardware.gpu
+        else sizes.peak_memory_in_bytes
+    )
+    return _Figures(attention, memory, dict(+traffic))
 
 
 def _bytes_wanted(error: str) -> int | None:
@@ -143,9 +194,9 @@ def _bytes_wanted(error: str) -> int | None:
     return int(size[1]) if size else None
 
 
-def _estimated(job: _Job) -> tuple[int, dict[str, int]]:
-    """Memory is the state, the gradients, and all that JAX keeps for the backward pass before any fusion.
-    Traffic is that of the weights and gradients; what tensor parallelism adds is left out."""
+def _estimated(job: _Job) -> _Figures:
+    """Memory is the state, the gradients, the weights as cast, and all that the backward pass keeps. Traffic
+    is that of the weights and gradients; what tensor parallelism adds is left out."""
     training, ways = job.config.training, job.ways
 
     def kept(rows: int) -> int:
@@ -156,12 +207,15 @@ def _estimated(job: _Job) -> tuple[int, dict[str, int]]:
 
             return jax.tree.leaves(jax.vjp(objective, {name: weights[name] for name in job.trained})[1])
 
-        with tracing_for("gpu"):
-            leaves = jax.eval_shape(pullback, job.weights, job.batch(rows), np.uint32(0))
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+        traced = jax.make_jaxpr(pullback)(job.weights, job.batch(rows), np.uint32(0))
+        arrays = {id(each): each.aval for each in traced.jaxpr.outvars}.values()
+        return sum(array.size * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
 
-    # The difference leaves out the copies of weights.
-    activations = (kept(2) - kept(1)) * (job.rows // job.batch_ways) // ways["tensor"]
+    # The difference leaves out the copies of weights. A third of a block's activations are as wide as the
+    # model, and whole on every device of the tensor axis.
+    activations = (kept(2) - kept(1)) * (job.rows // job.batch_ways)
+    activations = activations // 3 + 2 * activations // 3 // ways["tensor"]
+    cast = job.bytes_per_chip(jax.eval_shape(job.blueprint.for_inference, job.weights), fsdp=1)
     gradients = job.bytes_per_chip(job.trained)
     others = job.bytes_per_chip(job.weights, fsdp=1) - job.bytes_per_chip(job.weights)
     traffic = {
@@ -169,22 +223,26 @@ def _estimated(job: _Job) -> tuple[int, dict[str, int]]:
         "reduce-scatter": job.bytes_per_chip(job.trained, fsdp=1) - gradients,
         "all-reduce": 2 * gradients * (ways["data"] - 1) // ways["data"],
     }
-    memory = job.bytes_per_chip(job.state) + gradients * min(2, training.microbatches) + activations
-    return memory, {kind: size * training.microbatches for kind, size in traffic.items() if size}
+    memory = job.bytes_per_chip(job.state) + gradients * min(2, training.microbatches) + cast + activations
+    traffic = {kind: size * training.microbatches for kind, size in traffic.items() if size}
+    return _Figures("cudnn" if job.fuses else "plain", memory, traffic)
 
 
 def _advice(job: _Job, hardware: Hardware, memory: int | None) -> list[str]:
     config, ways, advice = job.config, job.ways, []
+    usable = hardware.usable_memory
+    if hardware.gpu and memory and memory < 0.9 * hardware.memory:
+        advice.append(f"Let JAX take more of each card: {MEMORY_SHARE}=0.9")
     fixed = job.bytes_per_chip((job.state, job.trained))
-    if fixed > hardware.memory / 4 and ways["data"] > 1:
+    if fixed > usable / 4 and ways["data"] > 1:
         advice.append(f"Divide the weights and optimiser state further: Mesh.fsdp = {job.batch_ways}")
-    elif fixed > hardware.memory / 4 and config.optimizer.name != "adafactor":
+    elif fixed > usable / 4 and config.optimizer.name != "adafactor":
         advice.append("Keep less optimiser state: Optimizer.name = 'adafactor'")
-    if fixed < hardware.memory:
+    if fixed < usable:
         if not config.mesh.rematerialize:
             advice.append("Recompute activations in the backward pass: Mesh.rematerialize = True")
         own_rows = job.rows // job.batch_ways
-        too_large = ((memory or 2 * hardware.memory) - fixed) / (hardware.memory - fixed)
+        too_large = ((memory or 2 * usable) - fixed) / (usable - fixed)
         if own_rows > 1:
             parts = next((n for n in range(2, own_rows) if n > too_large and own_rows % n == 0), own_rows)
             microbatches = parts * config.training.microbatches

@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kh_jax.layers.linear import matmul
+from kh_jax.devices.hardware import published_flops
 from kh_jax.models.interface import Shapes, Trainable
 from kh_jax.training.engine import Engine
-from kh_jax.training.hardware import published_flops
 from kh_jax.training.step import Report
 
 
@@ -27,7 +26,10 @@ def peak_flops(dtype: str) -> float:
     if dtype == "bfloat16" and (published := published_flops(device.device_kind)):
         return count * published
     side = 1024 if on_cpu else 8192
-    matrix, product = jnp.ones((side, side), dtype), jax.jit(lambda a, b: matmul(a, b, dtype))
+    matrix, product = (
+        jnp.ones((side, side), dtype),
+        jax.jit(functools.partial(jnp.dot, preferred_element_type="float32")),
+    )
     times = []
     for _ in range(12):
         started = time.perf_counter()

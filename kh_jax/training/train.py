@@ -10,10 +10,11 @@ from typing import Any
 
 import jax
 
-from kh_jax import devices, hosts, storage
+from kh_jax import hosts, storage
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
+from kh_jax.devices import process
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.training import run_folder, run_lock
 from kh_jax.training.batches import Batches, ValidationBatches
@@ -49,7 +50,7 @@ def train(
     task_module: str | None = None,
 ) -> Ending:
     """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`."""
-    devices.start()
+    process.start()
     corpus = Corpus.open(data) if data else None
     config = resolve(config)
     check_corpus(config, corpus)
@@ -110,7 +111,10 @@ def train(
 
         steps = config.training.steps or 0
         if progress.step < steps:
-            _compile(engine, batches, progress.step, steps)
+            # Up front, so that no step stalls later and `--minutes` counts training alone.
+            coming = range(progress.step, min(steps, progress.step + 200))
+            engine.compile_ahead(batches.array_shapes(coming), validation.array_shapes())
+            log.info("Compiled in %.0f s.", engine.compile_seconds)
         run_log = None
         if hosts.is_first():
             run_log = RunLog(out, progress.step, steps, config.training.log_every, check_lock)
@@ -125,13 +129,6 @@ def train(
 
 def _with_steps(config: Config, steps: int | None) -> Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, steps=steps))
-
-
-def _compile(engine: Engine, batches: Batches, first: int, steps: int) -> None:
-    """Compiles up front, so that no step stalls later and `--minutes` counts training alone."""
-    for shapes in batches.array_shapes(range(first, min(steps, first + 200))):
-        engine.compile(engine.layout.abstract(shapes))
-    log.info("Compiled in %.0f s.", engine.compile_seconds)
 
 
 def _report(
@@ -153,6 +150,8 @@ def _report(
     for name, message in _COUNTS.items():
         if counts[name]:
             log.info(message, counts[name])
+    if config.mesh.scan_layers:
+        log.info("Mesh.scan_layers has no effect: a stack's block is always traced only once.")
     if not validation.examples:
         log.warning("There is no validation split, so the latest checkpoint counts as the best.")
     if (warmup := warmup_steps(config.schedule, steps)) > steps:

@@ -35,14 +35,14 @@ def test_more_jobs_than_cores_share_them(tmp_path, monkeypatch):
 
 REUSE = """
 import concurrent.futures, pathlib, resource
-from kh_jax import devices
+from kh_jax.devices import process
 
 def faults(size):
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
     assert len(b"x" * size)
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-devices.start()
+process.start()
 found = []
 for _ in range(3):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -48,7 +48,7 @@ def test_a_long_input_is_read_a_chunk_at_a_time(model, monkeypatch):
     monkeypatch.setattr("kh_jax.inference.headliner._CHUNK", 4)
     counter = itertools.count()
     next(model.stream((Record(str(n), ARTICLES[0]) for n in counter), 3, model.settings()))
-    assert next(counter) == 4
+    assert next(counter) == 8  # The chunk that is decoded, and the one that is made ready.
 
 
 @pytest.mark.parametrize(
@@ -112,3 +112,28 @@ def test_polish_passes_over_blemished_beams(model):
     searcher, job = Scripted(model.saved.tokenizer, offers), Job("Peru cut fees.", None, ["Peru", "fees"])
     assert texts(write(searcher, [job], 2, model.settings(polish=True))) == [[offers[2], offers[4]]]
     assert texts(write(searcher, [job], 2, model.settings())) == [offers[:2]]
+
+
+def test_a_batch_is_sized_by_the_devices_memory(model, monkeypatch):
+    runner = model.searcher.runner
+    sources = runner.featurizer.sources([Record("", ARTICLES[0])]) * 300
+
+    def sizes(free, count=300):
+        monkeypatch.setattr(runner, "free_bytes", lambda: free)
+        return [len(inputs) for _, inputs in runner.batches(sources[:count], 1000, lambda: 100)]
+
+    assert sizes(10**9, count=9) == [16]
+    assert sizes(10**9) == [256] * 2 and sizes(15_000) == [128] * 3 and sizes(50, count=2) == [1, 1]
+
+
+def test_articles_before_a_fault_in_the_input_still_get_their_headlines(model, monkeypatch):
+    monkeypatch.setattr("kh_jax.inference.headliner._CHUNK", 4)
+
+    def records():
+        yield from (Record("", article) for article in ARTICLES)
+        raise kh_jax.UserError("Row 5 is broken.")
+
+    outcomes = model.stream(records(), 3, model.settings())
+    assert all(len(next(outcomes).headlines) == 3 for _ in ARTICLES)
+    with pytest.raises(kh_jax.UserError, match="Row 5"):
+        next(outcomes)

@@ -11,13 +11,20 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.pallas import tpu as pallas_tpu
 
-from kh_jax.config.sections import Mesh
-from kh_jax.layers import attention_kernels
-from kh_jax.layers.attention_kernels import Visible
+from kh_jax.devices import compiling
+from kh_jax.layers import attention_kernels, platforms
+from kh_jax.layers.attention_kernels import Scoring, Visible, attend
 from kh_jax.layers.dropout import Noise
 from kh_jax.models.interface import Execution
-from kh_jax.training import accelerators
-from tests.models.transformer.test_generator import BACKBONES, blueprint_of, random_weights
+from tests.models.transformer.test_generator import (
+    BACKBONES,
+    INPUTS,
+    KEYPHRASES,
+    TARGETS,
+    blueprint_of,
+    one_row_per_beam,
+    random_weights,
+)
 
 GPU = types.SimpleNamespace(platform="gpu")
 
@@ -25,7 +32,7 @@ GPU = types.SimpleNamespace(platform="gpu")
 @pytest.fixture(autouse=True)
 def fresh_check():
     yield
-    accelerators.kernel_fault.cache_clear()
+    platforms.kernel_fault.cache_clear()
 
 
 @pytest.fixture
@@ -34,8 +41,8 @@ def xla_for_cudnn(monkeypatch):
     real = jax.nn.dot_product_attention
 
     def reference(*arrays, implementation, **options):
-        arrays = (None if x is None else x.astype("float32") for x in arrays)
-        return real(*arrays, implementation="xla", **options)
+        wide = (None if x is None else x.astype("float32") for x in arrays)
+        return real(*wide, implementation="xla", **options).astype(arrays[0].dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", reference)
 
@@ -59,7 +66,7 @@ def gradient(blueprint, noise=Noise()):  # noqa: B008
 @pytest.mark.slow
 def test_the_tpu_kernel_equals_plain_attention_in_interpret_mode():
     with pallas_tpu.force_tpu_interpret_mode():
-        assert accelerators.kernel_fault("pallas") == ""
+        assert platforms.kernel_fault("pallas") == ""
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
@@ -81,12 +88,34 @@ def test_lowered_for_cuda_all_attention_but_the_copied_one_is_cudnn(family, monk
     assert "__cudnn$fmha" in text and "SoftmaxBackward" in text
 
 
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_decoding_through_the_gpu_path_equals_the_full_pass(family, xla_for_cudnn):
+    blueprint = wide(family, Execution(attention="cudnn"))
+
+    def both(weights):
+        model = blueprint.bind(weights)
+        memory = model.condition(model.encode(INPUTS), KEYPHRASES)
+        cache, steps = model.start(memory, 2, 2, 3), []
+        for position, tokens in enumerate(
+            [np.ones((2, 2, 2), int), *np.moveaxis(TARGETS[:, :, :2, :2], -1, 0)]
+        ):
+            log_probs, _, cache = model.step(memory, cache, tokens, jax.numpy.int32(position))
+            steps.append(log_probs)
+        return jax.numpy.stack(steps, 3), model.log_probs(one_row_per_beam()).reshape(2, 2, 3, 4, -1)[
+            :, :, :2, :3
+        ]
+
+    np.testing.assert_allclose(*jax.jit(both)(random_weights(blueprint)), atol=1e-4)
+
+
 def test_fused_dropout_has_the_mean_and_spread_of_plain_dropout(xla_for_cudnn):
     arrays = np.random.default_rng(0).normal(size=(3, 1, 1, 6, 8)).astype("float32")
 
     def both(seed):
-        arguments = *arrays, Visible(None), Noise(seed).fold(0), 0.3, "float32"
-        return attention_kernels.fused("cudnn", *arguments), attention_kernels.plain(*arguments)[0]
+        return [
+            attend(Scoring(1.0, 0.3, Execution(attention=kernel)), *arrays, Visible(), Noise(seed).fold(0))[0]
+            for kernel in ("cudnn", "plain")
+        ]
 
     fused, plain = jax.jit(jax.vmap(both))(np.arange(20_000, dtype="uint32"))
     np.testing.assert_allclose(fused.mean(0), plain.mean(0), atol=0.04)
@@ -94,16 +123,45 @@ def test_fused_dropout_has_the_mean_and_spread_of_plain_dropout(xla_for_cudnn):
 
 
 def test_a_kernel_that_fails_on_the_device_gives_way_to_plain_attention(monkeypatch, caplog):
+    mesh = types.SimpleNamespace(devices=np.array([GPU]), is_multi_process=False)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert accelerators.attention_kernel(Mesh(), "bfloat16", [GPU]) == "plain"
-    assert "cuDNN is not detected" in caplog.text
-    monkeypatch.setattr(accelerators, "kernel_fault", functools.cache(lambda _: ""))
-    assert accelerators.attention_kernel(Mesh(), "bfloat16", [GPU]) == "cudnn"
-    assert accelerators.attention_kernel(Mesh(fused_attention=False), "bfloat16", [GPU]) == "plain"
+    assert platforms.execution_for(mesh).attention == "plain" and "failed its check" in caplog.text
+    monkeypatch.setattr(platforms, "kernel_fault", functools.cache(lambda _: ""))
+    assert platforms.execution_for(mesh) == Execution("bfloat16", attention="cudnn")
+    assert platforms.execution_for(mesh, fused_attention=False).attention == "plain"
+
+
+def test_the_check_passes_a_sound_kernel_and_finds_one_that_looks_ahead(xla_for_cudnn, monkeypatch):
+    assert platforms.kernel_fault("cudnn") == ""
+    platforms.kernel_fault.cache_clear()
+    sound = attention_kernels._cudnn
+    monkeypatch.setattr(
+        attention_kernels, "_cudnn", lambda *arrays, causal, scale: sound(*arrays, False, scale)
+    )
+    assert platforms.kernel_fault("cudnn").startswith("with a causal bias or a causal mask,")
+
+
+@pytest.mark.parametrize(("length", "padded"), [(128, 128), (136, 256), (328, 384), (512, 512), (520, 768)])
+def test_every_bucket_from_128_tokens_on_gets_the_tpu_kernel(length, padded):
+    scoring = Scoring(0.125, 0.0, Execution("bfloat16", attention="pallas"))
+
+    def total(x):
+        return attend(scoring, x, x, x, Visible(np.ones((2, length), bool)), Noise())[0].sum()
+
+    traced = jax.jit(jax.grad(total)).trace(jax.ShapeDtypeStruct((2, 4, length, 64), "bfloat16"))
+    calls = [
+        line
+        for line in traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
+        if "tpu_custom" in line
+    ]
+    assert len(calls) == 3 and all(f"2x4x{padded}x64" in call for call in calls)
 
 
 def test_xla_knows_the_gpu_options_and_a_users_flag_wins(monkeypatch):
-    options = accelerators.compiler_options([GPU, GPU])
+    options = compiling.options([GPU, GPU], deterministic=True)
+    assert options["xla_gpu_deterministic_ops"] and "xla_gpu_deterministic_ops" not in compiling.options(
+        [GPU]
+    )
     assert jax.jit(lambda x: x + 1).lower(1).compile(options)(1) == 2
     monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}=false" for name in options))
-    assert options and accelerators.compiler_options([GPU, GPU]) is None
+    assert compiling.options([GPU, GPU], deterministic=True) is None

@@ -3,36 +3,65 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from kh_jax.layers.cpu import CpuExecution
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import add_to_each, contract, tracing_for
+from kh_jax.layers.execution import Execution
+from kh_jax.layers.linear import add_to_each, einsum, fan_out
+
+PRODUCTS = [
+    ("ni,io->no", (64, 48), (48, 40)),
+    ("abi,io->abo", (4, 16, 48), (48, 40)),
+    ("nw,vw->nv", (64, 48), (40, 48)),
+    ("ni,io->no", (3, 48), (48, 40)),
+    ("bhqd,bhkd->bhqk", (2, 3, 4, 8), (2, 3, 5, 8)),
+]
 
 
-@pytest.mark.parametrize("platform", ["cpu", "tpu"])
-@pytest.mark.parametrize(
-    ("spec", "left", "right"),
-    [("ni,io->no", (64, 48), (48, 40)), ("nw,vw->nv", (64, 48), (40, 48)), ("ni,io->no", (3, 48), (48, 40))],
-)
-def test_bfloat16_products_and_gradients_are_near_float32s(spec, left, right, platform):
+def gradients(product):
+    return jax.jit(jax.grad(lambda a, b: jnp.square(product(a, b).astype("float32")).sum(), (0, 1)))
+
+
+@pytest.mark.parametrize("kind", [Execution, CpuExecution])
+@pytest.mark.parametrize(("spec", "left", "right"), PRODUCTS)
+def test_bfloat16_products_and_gradients_are_near_float32s(spec, left, right, kind):
     random = np.random.default_rng(0)
     a, b = (random.normal(size=shape).astype("float32") for shape in (left, right))
-
-    def gradients(product):
-        return jax.jit(jax.grad(lambda a, b: jnp.square(product(a, b)).sum(), (0, 1)))
-
-    if platform == "tpu":  # Its form is checked without being run.
-        with tracing_for(platform):
-            text = gradients(lambda a, b: contract(spec, a, b, "bfloat16")).lower(a, b).as_text()
-        dots = [line for line in text.splitlines() if "dot_general" in line]
-        assert (
-            len(dots) == 3 and all(line.count("xbf16>") == 2 for line in dots) and "custom_call" not in text
-        )
-        return
     expected = gradients(lambda a, b: jnp.einsum(spec, a, b))(a, b)
-    for found, wanted in zip(
-        gradients(lambda a, b: contract(spec, a, b, "bfloat16"))(a, b), expected, strict=True
-    ):
-        assert found.dtype == "float32"
-        assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted)
+    for dtype, error in (("float32", 1e-5), ("bfloat16", 1e-2)):
+        found = gradients(lambda a, b, dtype=dtype: einsum(spec, a, b, kind(dtype)))(a, b)
+        for one, wanted in zip(found, expected, strict=True):
+            assert np.linalg.norm(one - wanted) < error * np.linalg.norm(wanted)
+
+
+def test_products_take_bfloat16_and_only_a_weights_gradient_is_float32():
+    x, weight = jnp.ones((8, 4), "bfloat16"), jnp.ones((4, 2))
+    text = gradients(lambda a, b: einsum("ni,io->no", a, b, Execution("bfloat16"))).lower(x, weight).as_text()
+    dots = [line.split(" : ")[-1] for line in text.splitlines() if "dot_general" in line]
+    assert all(dot.split("->")[0].count("bf16") == 2 for dot in dots)
+    assert sorted("f32" in dot for dot in dots) == [False, False, True]
+
+
+@pytest.mark.parametrize("kind", [Execution, CpuExecution])
+def test_gradients_of_weights_and_biases_are_summed_in_float32(kind):
+    """bfloat16 cannot count to 1,001."""
+
+    def total(weight, bias):
+        y = einsum("ni,io->no", jnp.ones((1001, 32), "bfloat16"), weight, kind("bfloat16"))
+        return add_to_each(y, bias, kind("bfloat16")).sum()
+
+    assert all((x == 1001).all() for x in jax.jit(jax.grad(total, (0, 1)))(jnp.ones((32, 32)), jnp.ones(32)))
+
+
+def test_fanning_out_adds_the_copies_gradients():
+    assert (
+        jax.grad(lambda x: sum(n * copy for n, copy in enumerate(fan_out(x, 4, Execution()), 1)))(1.0) == 10
+    )
+
+
+def test_dropouts_gradient_has_the_same_mask():
+    ones = jnp.ones((30, 30))
+    dropped, pull = jax.vjp(lambda x: Noise(jnp.uint32(7)).dropout(x, 0.25), ones)
+    assert 0 < (dropped == 0).sum() < 450 and (pull(ones)[0] == dropped).all()
 
 
 def test_dropout_keeps_the_mean_and_its_masks_are_independent():
@@ -45,12 +74,12 @@ def test_dropout_keeps_the_mean_and_its_masks_are_independent():
     assert Noise().dropout(ones, 0.25) is ones
 
 
-@pytest.mark.parametrize("shape", [(4, 5), (1, 5), (3, 4, 5)])
+@pytest.mark.parametrize("shape", [(4, 5), (5,), (3, 4, 5)])
 def test_adding_to_each_row_has_the_gradient_of_plain_addition(shape):
     random = np.random.default_rng(0)
     arrays = [random.standard_normal(each, np.float32) for each in ((3, 4, 5), shape)]
     found, wanted = (
         jax.value_and_grad(lambda a, b, add=add: jnp.sin(add(a, b)).sum(), (0, 1))(*arrays)
-        for add in (add_to_each, jnp.add)
+        for add in (lambda a, b: add_to_each(a, b, CpuExecution()), jnp.add)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, wanted)

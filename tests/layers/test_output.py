@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kh_jax.layers import output
+from kh_jax.layers import cpu
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
 
@@ -36,7 +36,7 @@ def test_the_mixture_is_the_pointer_generators():
 @pytest.mark.parametrize("real_rows_only", [False, True])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing, real_rows_only, monkeypatch):
-    monkeypatch.setattr(output, "_MANY_LOGITS", 0)
+    monkeypatch.setattr(cpu, "_MANY_LOGITS", 0)
 
     def plain(arrays):
         wanted = jnp.where(jax.nn.one_hot(TARGETS, 9), 1 - smoothing, smoothing / 8)
@@ -44,7 +44,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing, real_r
         return 0.5 * (each.sum(-1) * (TARGETS >= 0)).sum()
 
     def ours(arrays):
-        execution = Execution(single_device=real_rows_only)
+        execution = cpu.CpuExecution() if real_rows_only else Execution()
         loss = vocabulary_loss(
             arrays["states"], arrays["kernel"], None, TARGETS, smoothing, execution, copy=copy_of(arrays)
         )

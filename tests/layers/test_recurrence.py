@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from kh_jax.layers.execution import Execution
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.recurrence import Bidirectional
@@ -41,7 +42,7 @@ def plain_gru(layer, sequence):
 )
 def test_both_directions_follow_the_equations_and_skip_padding(cell, options, plain):
     def build():
-        return cell(3, 4, init=nnx.initializers.zeros, dtype="float32", rngs=nnx.Rngs(0), **options)
+        return cell(3, 4, init=nnx.initializers.zeros, execution=Execution(), rngs=nnx.Rngs(0), **options)
 
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(lambda: Bidirectional(build(), build()))
@@ -56,3 +57,26 @@ def test_both_directions_follow_the_equations_and_skip_padding(cell, options, pl
         np.testing.assert_allclose(outputs[row, real], np.hstack([ahead, behind]), atol=1e-5)
         np.testing.assert_allclose(at_last[0][row], ahead[-1], atol=1e-5)
         np.testing.assert_allclose(at_first[0][row], behind[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("rematerialize", [False, True])
+@pytest.mark.parametrize("cell", [LSTM, GRU])
+def test_a_weights_gradient_is_one_product_after_the_loop_and_equals_that_of_each_step(cell, rematerialize):
+    init = nnx.initializers.normal(0.5)
+    layer = cell(3, 5, init=init, execution=Execution(rematerialize=rematerialize), rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(11, 2, 3)).astype(np.float32)
+
+    def step_by_step(layer):
+        state, total = layer.zeros((2,)), 0
+        for projected in layer.input(x):
+            state = layer.advance(projected, layer.recurrent(state[0]), state)
+            total += state[0].sum()
+        return total
+
+    looped = jax.jit(jax.grad(lambda layer: layer(x)[0].sum()))
+    found, wanted = (jax.tree.leaves(each(layer)) for each in (looped, jax.jit(jax.grad(step_by_step))))
+    for a, b in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+    loops = [each for each in looped.trace(layer).jaxpr.eqns if each.primitive.name == "scan"]
+    results = {result.aval.shape for loop in loops for result in loop.outvars}
+    assert len(loops) == 2 and layer.recurrent.kernel.shape not in results

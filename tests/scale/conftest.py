@@ -10,8 +10,12 @@ import pytest
 
 # Runs several commands in one process, which spares JAX's import for each. It stops at the first failure.
 COMMANDS = """
-import json, sys
+import json, os, sys
 from kh_jax.cli.main import main
+if "GUARD_THE_LOOP" in os.environ:  # An array that moves to or between devices unasked is then an error.
+    import jax
+    from kh_jax.training.loop import Loop
+    Loop.run = jax.transfer_guard("disallow")(Loop.run)
 sys.exit(next(filter(None, map(main, json.loads(sys.argv[1]))), 0))
 """
 

@@ -21,7 +21,8 @@ ON_EIGHT = {
 def runs(tmp_path_factory, start, train):
     folder = tmp_path_factory.mktemp("layouts")
     assert main(train(folder / "one")) == main(train(folder / "still", STILL)) == 0
-    start(*(train(folder / name, *bindings) for name, bindings in ON_EIGHT.items()), devices=8).finish()
+    on_eight = (train(folder / name, *bindings) for name, bindings in ON_EIGHT.items())
+    start(*on_eight, devices=8, GUARD_THE_LOOP="1").finish()
     start(train(folder / "hosts", "Mesh.fsdp=4"), processes=2, devices=2).finish()
     return folder
 

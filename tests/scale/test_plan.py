@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kh_jax.training.collectives import collectives
+from kh_jax.devices.collectives import collectives
 
 ISOLATED = ["unshare", "--net"]
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
@@ -51,8 +51,23 @@ def test_the_attention_kernel_compiles_for_a_pod_and_spares_the_scores_memory(ti
     assert "all-gather" not in fused["traffic_bytes"]
 
 
-def test_a_gpu_plan_is_an_estimate_and_its_advice_helps(kh, tiny, monkeypatch):
+@pytest.fixture
+def no_gpu_compiler(monkeypatch):
+    monkeypatch.setattr("kh_jax.training.plan.has_gpu_compiler", lambda: False)
     monkeypatch.setattr("os.environ", os.environ.copy())  # The command sets variables.
+
+
+def test_a_plan_explains_its_usable_memory(kh, tiny, no_gpu_compiler):
+    command = ["plan", "models/base", *tiny, "--hardware", "h100-1"]
+    assert "of 60.00 GiB" in (text := kh(*command).out) and "JAX takes 75% of 80.00 GiB" in text
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".9"
+    assert kh(*command, "--json").rows[0]["capacity_bytes"] == 72 * 2**30
+    assert "kh_jax[cuda]" in kh(*command, "--hlo", "step.txt", status=2).err
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "90%"
+    assert "must be a number such as 0.9" in kh(*command, status=2).err
+
+
+def test_without_the_compiler_a_gpu_plan_is_an_estimate_and_its_advice_helps(kh, tiny, no_gpu_compiler):
     command = ["plan", "models/base", *tiny, "--hardware", "h100-8", "--gin", f"Training.batch_size={2**24}"]
     text = kh(*command).out
     assert "does not fit (an estimate" in text

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from kh_jax.devices.precision import wide
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.linear import Linear
 from kh_jax.models.interface import Execution, Shapes, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention
 from kh_jax.models.recurrent.generator import (
     GLOROT,
+    OUTPUT_AXES,
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
@@ -39,7 +41,8 @@ class Abs(RecurrentConfig):
 
 def _capped(vectors: jax.Array) -> jax.Array:
     """Norms of at most 1. The released code rescales its tables once an epoch; this needs no epochs."""
-    return vectors * jax.lax.rsqrt(jnp.maximum((vectors**2).sum(-1, keepdims=True), 1))
+    squares = jnp.square(wide(vectors)).sum(-1, keepdims=True)
+    return (vectors * jax.lax.rsqrt(jnp.maximum(squares, 1))).astype(vectors.dtype)
 
 
 class AbsModel(RecurrentGenerator):
@@ -47,14 +50,14 @@ class AbsModel(RecurrentGenerator):
         super().__init__(vocabulary, execution)
         self.config = config
         encoder = config.encoder_width
-        linear = functools.partial(Linear, init=GLOROT, dtype=execution.dtype, rngs=rngs)
-        self.source_words = Words(vocabulary.size, encoder, rngs)
-        self.query_words = Words(vocabulary.size, encoder, rngs)
-        self.target_words = Words(vocabulary.size, config.embedding_width, rngs)
+        linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
+        self.source_words = Words(vocabulary.size, encoder, execution, rngs)
+        self.query_words = Words(vocabulary.size, encoder, execution, rngs)
+        self.target_words = Words(vocabulary.size, config.embedding_width, execution, rngs)
         self.query = linear(config.context * encoder, encoder)
         self.encoded = linear(encoder, encoder)
         self.hidden = linear(config.context * config.embedding_width, config.width)
-        self.output = linear(config.width + encoder, vocabulary.size)
+        self.output = linear(config.width + encoder, vocabulary.size, axes=OUTPUT_AXES)
 
     def read(self, inputs: jax.Array, noise: Noise) -> Source:
         x, mask = _capped(self.source_words(inputs)), inputs >= 0
@@ -70,7 +73,7 @@ class AbsModel(RecurrentGenerator):
         def embed(table: Words) -> jax.Array:
             return _capped(table(contexts)).reshape(*tokens.shape, -1)
 
-        attended, weights = dot_attention(self.query(embed(self.query_words)), memory, self.execution.dtype)
+        attended, weights = dot_attention(self.query(embed(self.query_words)), memory, self.execution)
         hidden = jnp.tanh(self.hidden(embed(self.target_words)))
         return Decoded(join(hidden, self.encoded(attended)), weights, contexts[-1])
 

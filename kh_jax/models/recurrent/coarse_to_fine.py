@@ -16,12 +16,13 @@ from flax import nnx
 
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear, on_cpu
+from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
-from kh_jax.layers.recurrence import State
+from kh_jax.layers.recurrence import State, read_sequences
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention, hierarchical_attention
 from kh_jax.models.recurrent.generator import (
+    OUTPUT_AXES,
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
@@ -32,8 +33,6 @@ from kh_jax.models.recurrent.generator import (
 )
 
 ATTENTIONS = ("hierarchical", "segments", "none", "flat")
-# Rows times width. Below this, skipping padding saves less time than compiling its branches takes.
-_WORTH_SORTING = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -88,65 +87,35 @@ class CoarseToFineModel(RecurrentGenerator):
         super().__init__(vocabulary, execution)
         self.config = config
         embedding, width, init = config.embedding_width, config.width, uniform(config.init_range)
-        linear = functools.partial(Linear, init=init, dtype=execution.dtype, rngs=rngs)
+        linear = functools.partial(Linear, init=init, execution=execution, rngs=rngs)
         lstm = functools.partial(
             LSTM,
             width=width,
             init=init,
-            dtype=execution.dtype,
+            execution=execution,
             rngs=rngs,
             peepholes=config.peepholes,
             forget_bias=config.forget_bias,
-            rematerialize=execution.rematerialize,
         )
-        self.words = Words(vocabulary.size, embedding, rngs, config.init_range)
+        self.words = Words(vocabulary.size, embedding, execution, rngs, config.init_range)
         self.encoder = nnx.List([lstm(width if i else embedding) for i in range(config.encoder_layers)])
         self.control = None if config.attention == "flat" else lstm(width)
         self.first_input = None if config.initialize_state else linear(width, embedding)
         self.decoder = nnx.List([lstm(width if i else embedding) for i in range(config.decoder_layers)])
         features = width if config.attention == "none" else 2 * (width - config.key_width)
-        self.output = linear(features, embedding if config.tie_embeddings else vocabulary.size)
+        self.output = linear(
+            features, embedding if config.tie_embeddings else vocabulary.size, axes=OUTPUT_AXES
+        )
         self.word_bias = nnx.Param(jnp.zeros(vocabulary.size)) if config.tie_embeddings else None
 
     def _split(self, states: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The units that make attention weights, and those that predict words."""
         return states[..., -self.config.key_width :], states[..., : -self.config.key_width]
 
-    def _stack(
-        self, layers: nnx.List, x: jax.Array, mask: jax.Array | None, states: list, noise: Noise
-    ) -> tuple[jax.Array, list[State]]:
-        last = []
-        for i, (layer, first) in enumerate(zip(layers, states, strict=True)):
-            x, state = layer(noise.fold(i).dropout(x, self.config.dropout), mask, first)
-            last.append(state)
-        return x, last
-
-    def _read_padded(self, inputs: jax.Array, noise: Noise) -> tuple[jax.Array, State]:
-        """The word encoder's top states [..., word, width] and its last one. Each segment is a row."""
-        ids = jnp.moveaxis(inputs, -1, 0)
-        states, last = self._stack(self.encoder, self.words(ids), ids >= 0, [None] * len(self.encoder), noise)
-        return jnp.moveaxis(states, 0, -2), last[-1]
-
-    def _read_sorted(self, inputs: jax.Array, noise: Noise) -> tuple[jax.Array, State]:
-        """The same without the work on padding, or on repeated extracts if there is no dropout."""
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        own = first = jnp.arange(len(rows)).reshape(inputs.shape[:-1])
-        if inputs.ndim == 3 and (noise.seed is None or not self.config.dropout):
-            first = own[:, :1] + (inputs[:, :, None] == inputs[:, None]).all(-1).argmax(-1)
-        rows = jnp.where((first == own).reshape(-1, 1), rows, -1)
-        order = jnp.argsort((rows < 0).sum(-1))
-        ids = rows[order].T
-        x = self.words(ids)
-        for i, layer in enumerate(self.encoder):
-            x, last = layer.read_sorted(noise.fold(i).dropout(x, self.config.dropout), ids >= 0)
-        place = jnp.argsort(order)[first]
-        return x.swapaxes(0, 1)[place], tuple(part[place] for part in last)
-
     def read(self, inputs: jax.Array, noise: Noise) -> Memory:
-        many = math.prod(inputs.shape[:-1]) * self.config.width >= _WORTH_SORTING
-        # On an accelerator, a branch inside a loop would cost more than the padding does.
-        read = self._read_sorted if many and self.execution.single_device and on_cpu() else self._read_padded
-        states, last = read(inputs, noise)
+        states, last = read_sequences(
+            self.execution, self.encoder, self.words.embedding, inputs, noise, self.config.dropout
+        )
         words = Source(*self._split(states), inputs >= 0)
         if self.control is None:
             return Memory(words, None, last)
@@ -165,8 +134,10 @@ class CoarseToFineModel(RecurrentGenerator):
         x = self.words(tokens)
         if self.first_input is not None:
             x = x.at[0].set(jnp.where(fresh[..., None], self.first_input(memory.article[0])[:, None], x[0]))
-        states, layers = self._stack(self.decoder, x, None, layers, noise)
-        features, weights = self._attend(memory, states)
+        layers = list(layers)
+        for number, cell in enumerate(self.decoder):
+            x, layers[number] = cell(noise.fold(number).dropout(x, self.config.dropout), None, layers[number])
+        features, weights = self._attend(memory, x)
         features = noise.fold("features").dropout(features, self.config.dropout)
         if self.config.tie_embeddings:
             features = self.output(features)
@@ -174,13 +145,14 @@ class CoarseToFineModel(RecurrentGenerator):
 
     def _attend(self, memory: Memory, states: jax.Array) -> tuple[jax.Array, jax.Array]:
         queries, content = self._split(states)
-        dtype = self.execution.dtype
         if memory.segments is None:
-            context, weights = dot_attention(queries, memory.words, dtype)
+            context, weights = dot_attention(queries, memory.words, self.execution)
         elif self.config.attention == "hierarchical":
-            context, weights = hierarchical_attention(queries, memory.segments.keys, memory.words, dtype)
+            context, weights = hierarchical_attention(
+                queries, memory.segments.keys, memory.words, self.execution
+            )
         elif self.config.attention == "segments":
-            context, weights = dot_attention(queries, memory.segments, dtype)
+            context, weights = dot_attention(queries, memory.segments, self.execution)
         else:
             return states, jnp.zeros((*states.shape[:-1], memory.segments.mask.shape[-1]))
         return join(context, content), weights

@@ -1,6 +1,7 @@
 """The distraction model of Chen et al. (2016): its attention and its context each discount their past."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from flax import nnx
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.linear import Linear
-from kh_jax.layers.recurrence import Bidirectional, scan
+from kh_jax.layers.recurrence import Bidirectional
+from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
+    OUTPUT_AXES,
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
@@ -50,28 +53,32 @@ class DistractionModel(RecurrentGenerator):
     ) -> None:
         super().__init__(vocabulary, execution)
         self.config = config
-        embedding, width, dtype = config.embedding_width, config.width, execution.dtype
-        linear = functools.partial(Linear, init=GLOROT, dtype=dtype, rngs=rngs)
-        gru = functools.partial(
-            GRU, width=width, init=GLOROT, dtype=dtype, rngs=rngs, rematerialize=execution.rematerialize
-        )
-        self.words = Words(vocabulary.size, embedding, rngs)
+        embedding, width = config.embedding_width, config.width
+        linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
+        gru = functools.partial(GRU, width=width, init=GLOROT, execution=execution, rngs=rngs)
+        self.words = Words(vocabulary.size, embedding, execution, rngs)
         self.encoder = Bidirectional(gru(embedding), gru(embedding))
         self.bridge = linear(2 * width, width)
         self.word_gru = gru(embedding)
         self.attention = AdditiveAttention(
-            2 * width, width, config.attention_width, init=GLOROT, dtype=dtype, rngs=rngs, history=True
+            2 * width,
+            width,
+            config.attention_width,
+            init=GLOROT,
+            execution=execution,
+            rngs=rngs,
+            history=True,
         )
         self.present_scale = nnx.Param(jnp.ones(2 * width))
         self.past_scale = nnx.Param(jnp.zeros(2 * width))
         self.context_gru = gru(2 * width)
         self.readout = linear(3 * width + embedding, embedding)
-        self.output = linear(embedding, vocabulary.size, init=_OUTPUT_INIT)
+        self.output = linear(embedding, vocabulary.size, init=_OUTPUT_INIT, axes=OUTPUT_AXES)
 
     def read(self, inputs: jax.Array, noise: Noise) -> Memory:
         mask = inputs >= 0
         states, _, _ = self.encoder(self.words(inputs), mask)
-        mean = states.sum(1, where=mask[..., None]) / jnp.maximum(mask.sum(1, keepdims=True), 1)
+        mean = states.sum(1, "float32", where=mask[..., None]) / jnp.maximum(mask.sum(1, keepdims=True), 1)
         return Memory(self.attention.prepare(states, mask), jnp.tanh(self.bridge(mean)))
 
     def first_state(self, memory: Memory) -> Tree:
@@ -80,18 +87,23 @@ class DistractionModel(RecurrentGenerator):
         return (memory.first,), jnp.zeros_like(source.values[:, 0]), jnp.zeros(source.mask.shape)
 
     def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
-        def step(carry: Tree, word: jax.Array) -> tuple[Tree, Tree]:
+        def step(carry: Tree, word: jax.Array, *layers: Callable) -> tuple[Tree, Tree]:
+            word_recurrent, query, context_input, context_recurrent = layers
             gru, past, paid = carry
-            gru = self.word_gru.advance(word, gru)
-            attended, weights = self.attention(gru[0], memory.source, paid)
+            gru = self.word_gru.advance(word, word_recurrent(gru[0]), gru)
+            attended, weights = self.attention(query(gru[0]), memory.source, paid)
             context = jnp.tanh(self.present_scale[...] * attended + self.past_scale[...] * past)
-            gru = self.context_gru.advance(self.context_gru.input(context), gru)
+            gru = self.context_gru.advance(context_input(context), context_recurrent(gru[0]), gru)
             return (gru, past + context, paid + weights), (gru[0], context, weights)
 
         words = self.words(tokens)
-        state, (outputs, contexts, weights) = scan(
-            step, state, self.word_gru.input(words), rematerialize=self.execution.rematerialize
-        )
+        layers = [
+            self.word_gru.recurrent,
+            self.attention.query,
+            self.context_gru.input,
+            self.context_gru.recurrent,
+        ]
+        state, (outputs, contexts, weights) = scan(step, state, self.word_gru.input(words), layers)
         return Decoded(jnp.tanh(self.readout(join(outputs, words, contexts))), weights, state)
 
     def flops(self, shapes: Shapes) -> float:

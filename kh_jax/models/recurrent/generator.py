@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from kh_jax.devices.precision import wide
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear, lookup, matmul
-from kh_jax.layers.output import vocabulary_loss
+from kh_jax.layers.linear import Linear, lookup, table
+from kh_jax.layers.output import vocabulary_logits, vocabulary_loss
 from kh_jax.models.interface import Batch, Execution, Generator, Loss, ModelConfig, Step, Tree, Vocabulary
 
 GLOROT = nnx.initializers.glorot_uniform()
+OUTPUT_AXES = ("width", "vocabulary")
 
 
 class RecurrentConfig(ModelConfig):
@@ -46,11 +48,14 @@ class Decoded(NamedTuple):
 class Words(nnx.Module):
     """A table of word vectors. GloVe initialisation finds it by the parameter's name."""
 
-    def __init__(self, size: int, width: int, rngs: nnx.Rngs, limit: float = 0.1) -> None:
-        self.embedding = nnx.Param(uniform(limit)(rngs.params(), (size, width), jnp.float32))
+    def __init__(
+        self, size: int, width: int, execution: Execution, rngs: nnx.Rngs, limit: float = 0.1
+    ) -> None:
+        self.execution = execution
+        self.embedding = table(uniform(limit)(rngs.params(), (size, width), jnp.float32))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return lookup(self.embedding[...], ids)
+        return lookup(self.embedding, ids, self.execution)
 
 
 class RecurrentGenerator(Generator):
@@ -79,7 +84,9 @@ class RecurrentGenerator(Generator):
     def distribution(self, memory: Tree, decoded: Decoded) -> jax.Array:
         """Log-probabilities [time, batch, beam, vocabulary]."""
         kernel, bias = self.output_weights()
-        logits = matmul(decoded.features, kernel, self.execution.dtype)
+        *leading, width = decoded.features.shape
+        logits = vocabulary_logits(decoded.features.reshape(-1, width), kernel, False, self.execution)
+        logits = logits.reshape(*leading, -1)
         return jax.nn.log_softmax(logits if bias is None else logits + bias)
 
     def teacher_force(self, batch: Batch, noise: Noise) -> tuple[Tree, Decoded]:
@@ -103,7 +110,7 @@ class RecurrentGenerator(Generator):
     def start(self, memory: Tree, groups: int, beams: int, length: int) -> Tree:
         return jax.tree.map(
             lambda leaf: jnp.broadcast_to(leaf[:, None, None], (len(leaf), groups, beams, *leaf.shape[1:])),
-            self.first_state(memory),
+            wide(self.first_state(memory)),
         )
 
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:

@@ -5,6 +5,7 @@ and can be written only by copying, so the distribution is `vocabulary.size + so
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,11 +18,13 @@ from kh_jax.layers.dropout import Noise
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
-from kh_jax.layers.recurrence import Bidirectional, State, scan
+from kh_jax.layers.recurrence import Bidirectional, State
+from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Batch, Execution, Loss, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
+    OUTPUT_AXES,
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
@@ -58,12 +61,10 @@ class PointerGeneratorModel(RecurrentGenerator):
     ) -> None:
         super().__init__(vocabulary, execution)
         self.config = config
-        embedding, width, dtype = config.embedding_width, config.width, execution.dtype
-        linear = functools.partial(Linear, init=GLOROT, dtype=dtype, rngs=rngs)
-        lstm = functools.partial(
-            LSTM, embedding, width, init=GLOROT, dtype=dtype, rngs=rngs, rematerialize=execution.rematerialize
-        )
-        self.words = Words(vocabulary.size, embedding, rngs)
+        embedding, width = config.embedding_width, config.width
+        linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
+        lstm = functools.partial(LSTM, embedding, width, init=GLOROT, execution=execution, rngs=rngs)
+        self.words = Words(vocabulary.size, embedding, execution, rngs)
         self.encoder = Bidirectional(lstm(), lstm())
         self.bridge = nnx.List([linear(2 * width, width), linear(2 * width, width)])
         # x = Linear[embedding; context], in two parts so that the first stays outside the scan.
@@ -71,11 +72,17 @@ class PointerGeneratorModel(RecurrentGenerator):
         self.from_context = linear(2 * width, embedding, bias=False)
         self.decoder = lstm()
         self.attention = AdditiveAttention(
-            2 * width, 2 * width, 2 * width, init=GLOROT, dtype=dtype, rngs=rngs, history=config.coverage
+            2 * width,
+            2 * width,
+            2 * width,
+            init=GLOROT,
+            execution=execution,
+            rngs=rngs,
+            history=config.coverage,
         )
         self.gate = linear(4 * width + embedding, 1)
         self.readout = linear(3 * width, width)
-        self.output = linear(width, vocabulary.size)
+        self.output = linear(width, vocabulary.size, axes=OUTPUT_AXES)
 
     def _embed(self, ids: jax.Array) -> jax.Array:
         return self.words(jnp.where(ids < self.vocabulary.size, ids, self.vocabulary.unknown))
@@ -93,19 +100,21 @@ class PointerGeneratorModel(RecurrentGenerator):
         return memory.first, jnp.zeros_like(memory.source.values[:, 0]), jnp.zeros(memory.ids.shape)
 
     def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
-        def step(carry: Tree, word: jax.Array) -> tuple[Tree, Tree]:
+        def step(carry: Tree, word: jax.Array, *layers: Callable) -> tuple[Tree, Tree]:
+            from_context, cell_input, recurrent, query = layers
             lstm, context, paid = carry
-            x = word + self.from_context(context)
-            lstm = self.decoder.advance(self.decoder.input(x), lstm)
-            context, weights = self.attention(join(*lstm), memory.source, paid)
+            x = word + from_context(context)
+            lstm = self.decoder.advance(cell_input(x), recurrent(lstm[0]), lstm)
+            context, weights = self.attention(query(join(*lstm)), memory.source, paid)
             return (lstm, context, paid + weights), (x, lstm, context, weights)
 
         words = self.from_word(self._embed(tokens))
-        state, (x, lstm, contexts, weights) = scan(
-            step, state, words, rematerialize=self.execution.rematerialize
-        )
+        layers = [self.from_context, self.decoder.input, self.decoder.recurrent, self.attention.query]
+        state, (x, lstm, contexts, weights) = scan(step, state, words, layers)
         return Decoded(
-            (self.readout(join(lstm[0], contexts)), self.gate(join(contexts, *lstm, x))), weights, state
+            (self.readout(join(lstm[0], contexts)), self.gate(join(contexts, *lstm, x), wide=True)),
+            weights,
+            state,
         )
 
     def distribution(self, memory: Memory, decoded: Decoded) -> jax.Array:
@@ -113,7 +122,9 @@ class PointerGeneratorModel(RecurrentGenerator):
         (readout, gate), weights = jax.tree.map(
             lambda x: x.swapaxes(0, 1).reshape(batch, time * beams, -1), (decoded.features, decoded.attention)
         )
-        logits = jnp.pad(self.output(readout), ((0, 0), (0, 0), (0, source)), constant_values=IMPOSSIBLE)
+        logits = jnp.pad(
+            self.output(readout, wide=True), ((0, 0), (0, 0), (0, source)), constant_values=IMPOSSIBLE
+        )
         log_probs = output_log_probs(logits, Copy(gate[..., 0], weights, memory.ids))
         return log_probs.reshape(batch, time, beams, -1).swapaxes(0, 1)
 

@@ -1,19 +1,22 @@
 """RAS-Elman of Chopra, Auli and Rush (2016): a convolutional encoder and an Elman decoder."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from kh_jax.devices.precision import wide
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import Linear, lookup
-from kh_jax.layers.recurrence import scan
+from kh_jax.layers.linear import Linear, lookup, table
+from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention
 from kh_jax.models.recurrent.generator import (
     GLOROT,
+    OUTPUT_AXES,
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
@@ -44,31 +47,31 @@ class RasElmanModel(RecurrentGenerator):
         super().__init__(vocabulary, execution)
         self.config = config
         width = config.width
-        linear = functools.partial(Linear, init=GLOROT, dtype=execution.dtype, rngs=rngs)
-        self.source_words = Words(vocabulary.size, width, rngs)
-        self.target_words = Words(vocabulary.size, width, rngs)
-        self.positions = nnx.Param(uniform(0.1)(rngs.params(), (config.positions, width), jnp.float32))
+        linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
+        self.source_words = Words(vocabulary.size, width, execution, rngs)
+        self.target_words = Words(vocabulary.size, width, execution, rngs)
+        self.positions = table(uniform(0.1)(rngs.params(), (config.positions, width), jnp.float32), None)
         self.convolution = linear(config.window * width, width)
         self.from_word = linear(width, width)
         self.recurrent = linear(2 * width, width, bias=False)
-        self.output = linear(2 * width, vocabulary.size)
+        self.output = linear(2 * width, vocabulary.size, axes=OUTPUT_AXES)
 
     def read(self, inputs: jax.Array, noise: Noise) -> Source:
         x, mask = self.source_words(inputs), inputs >= 0
-        placed = x + lookup(self.positions[...], jnp.arange(inputs.shape[1]))
+        placed = x + lookup(self.positions, jnp.arange(inputs.shape[1]), self.execution)
         return Source(self.convolution(join(*neighbours(placed, mask, self.config.window))), x, mask)
 
     def first_state(self, memory: Source) -> jax.Array:
         return jnp.zeros_like(memory.values[:, 0])
 
     def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, noise: Noise) -> Decoded:
-        def step(hidden: jax.Array, word: jax.Array) -> tuple[jax.Array, Tree]:
-            (context,), (weights,) = dot_attention(hidden[None], memory, self.execution.dtype)
-            hidden = jax.nn.sigmoid(word + self.recurrent(join(hidden, context)))
+        def step(hidden: jax.Array, word: jax.Array, recurrent: Callable) -> tuple[jax.Array, Tree]:
+            (context,), (weights,) = dot_attention(hidden[None], memory, self.execution)
+            hidden = jax.nn.sigmoid(wide(word) + recurrent(join(hidden, context)))
             return hidden, (join(hidden, context), weights)
 
         words = self.from_word(self.target_words(tokens))
-        state, (features, weights) = scan(step, state, words, rematerialize=self.execution.rematerialize)
+        state, (features, weights) = scan(step, state, words, [self.recurrent])
         return Decoded(features, weights, state)
 
     def flops(self, shapes: Shapes) -> float:

@@ -1,6 +1,7 @@
 """SEASS, the selective encoding model of Zhou et al. (2017)."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.linear import Linear
-from kh_jax.layers.recurrence import Bidirectional, scan
+from kh_jax.layers.recurrence import Bidirectional
+from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
+    OUTPUT_AXES,
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
@@ -52,13 +55,11 @@ class SeassModel(RecurrentGenerator):
     def __init__(self, config: Seass, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(vocabulary, execution)
         self.config = config
-        embedding, width, dtype = config.embedding_width, config.width, execution.dtype
-        linear = functools.partial(Linear, init=GLOROT, dtype=dtype, rngs=rngs)
-        gru = functools.partial(
-            GRU, embedding, init=GLOROT, dtype=dtype, rngs=rngs, rematerialize=execution.rematerialize
-        )
-        self.source_words = Words(vocabulary.size, embedding, rngs)
-        self.target_words = Words(vocabulary.size, embedding, rngs)
+        embedding, width = config.embedding_width, config.width
+        linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
+        gru = functools.partial(GRU, embedding, init=GLOROT, execution=execution, rngs=rngs)
+        self.source_words = Words(vocabulary.size, embedding, execution, rngs)
+        self.target_words = Words(vocabulary.size, embedding, execution, rngs)
         self.encoder = Bidirectional(gru(width // 2), gru(width // 2))
         self.gate_word = linear(width, width, bias=False)
         self.gate_sentence = linear(width, width)
@@ -66,30 +67,36 @@ class SeassModel(RecurrentGenerator):
         # The GRU reads [embedding; context], in two parts so that the first stays outside the scan.
         self.decoder = gru(width)
         self.from_context = linear(width, 3 * width, bias=False)
-        self.attention = AdditiveAttention(width, width, width, init=GLOROT, dtype=dtype, rngs=rngs)
+        self.attention = AdditiveAttention(width, width, width, init=GLOROT, execution=execution, rngs=rngs)
         self.readout = linear(embedding + 2 * width, width)
-        self.output = linear(width // 2, vocabulary.size)
+        self.output = linear(width // 2, vocabulary.size, axes=OUTPUT_AXES)
 
     def read(self, inputs: jax.Array, noise: Noise) -> Memory:
         states, (at_last,), (at_first,) = self.encoder(self.source_words(inputs), inputs >= 0)
-        gate = jax.nn.sigmoid(self.gate_word(states) + self.gate_sentence(join(at_last, at_first))[:, None])
-        return Memory(self.attention.prepare(states * gate, inputs >= 0), jnp.tanh(self.bridge(at_first)))
+        gate = jax.nn.sigmoid(
+            self.gate_word(states) + self.gate_sentence(join(at_last, at_first), wide=True)[:, None]
+        )
+        return Memory(
+            self.attention.prepare((states * gate).astype(states.dtype), inputs >= 0),
+            jnp.tanh(self.bridge(at_first)),
+        )
 
     def first_state(self, memory: Memory) -> Tree:
         """The GRU's output, and the last context."""
         return memory.first, jnp.zeros_like(memory.first)
 
     def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
-        def step(carry: Tree, word: jax.Array) -> tuple[Tree, Tree]:
+        def step(
+            carry: Tree, word: jax.Array, from_context: Callable, recurrent: Callable, query: Callable
+        ) -> tuple[Tree, Tree]:
             output, context = carry
-            (output,) = self.decoder.advance(word + self.from_context(context), (output,))
-            context, weights = self.attention(output, memory.source)
+            (output,) = self.decoder.advance(word + from_context(context), recurrent(output), (output,))
+            context, weights = self.attention(query(output), memory.source)
             return (output, context), (output, context, weights)
 
         words = self.target_words(tokens)
-        state, (outputs, contexts, weights) = scan(
-            step, state, self.decoder.input(words), rematerialize=self.execution.rematerialize
-        )
+        layers = [self.from_context, self.decoder.recurrent, self.attention.query]
+        state, (outputs, contexts, weights) = scan(step, state, self.decoder.input(words), layers)
         maxout = jnp.maximum(*jnp.split(self.readout(join(words, outputs, contexts)), 2, axis=-1))
         return Decoded(noise.dropout(maxout, self.config.dropout), weights, state)
 

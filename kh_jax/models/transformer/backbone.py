@@ -62,8 +62,7 @@ class Backbone:
             activation_dropout=inner_dropout,
             norm_first=self.family != "bert" and not self.norm_after,
             attention_bias=self.family == "bert",
-            dtype=execution.dtype,
-            kernel=execution.attention,
+            execution=execution,
         )
 
     def decoder_style(self, execution: Execution) -> Style:

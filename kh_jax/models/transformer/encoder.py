@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from kh_jax.devices.precision import wide
 from kh_jax.layers.attention_kernels import Visible
 from kh_jax.layers.blocks import Attention, FeedForward, Norm, Style
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.execution import Execution, run_layers
-from kh_jax.layers.linear import add_to_each, lookup
+from kh_jax.layers.execution import Execution
+from kh_jax.layers.linear import add_to_each, lookup, table
 from kh_jax.layers.positions import RelativeBias, sinusoids
 from kh_jax.models.transformer.backbone import Backbone
 
@@ -19,28 +20,32 @@ class Embeddings(nnx.Module):
     BERT adds learned positions, a type and a norm. Tensor2Tensor scales the vectors up and adds sinusoids.
     """
 
-    def __init__(self, backbone: Backbone, rngs: nnx.Rngs) -> None:
-        def table(rows: int, deviation: float) -> nnx.Param:
-            return nnx.Param(deviation * jax.random.normal(rngs.params(), (rows, backbone.width)))
+    def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
+        def drawn(rows: int, deviation: float) -> jax.Array:
+            return deviation * jax.random.normal(rngs.params(), (rows, backbone.width))
 
-        self.family = backbone.family
+        self.family, self.execution = backbone.family, execution
         deviation = {"t5": 1.0, "tensor2tensor": backbone.width**-0.5}.get(self.family, 0.02)
-        self.words = table(backbone.vocabulary_size, deviation)
+        self.words = table(drawn(backbone.vocabulary_size, deviation))
         if self.family == "bert":
-            self.positions = table(backbone.positions, 0.02)
-            self.types = table(backbone.token_types, 0.02)
-            self.norm = Norm(backbone.encoder_style(Execution()))
+            self.positions = table(drawn(backbone.positions, 0.02), None)
+            self.types = nnx.Param(drawn(backbone.token_types, 0.02))
+            self.norm = Norm(backbone.encoder_style(execution))
 
     def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
-        x = lookup(self.words[...], ids)
+        """[batch, position, width], for ids [batch, position]."""
+        x = self.execution.place(lookup(self.words, ids, self.execution), "batch", None, "width")
         if self.family == "t5":
             return x
         if self.family == "tensor2tensor":
             width = x.shape[-1]
-            return x * width**0.5 + (0 if positions is None else sinusoids(positions, width))
+            return (wide(x) * width**0.5 + (0 if positions is None else sinusoids(positions, width))).astype(
+                x.dtype
+            )
+        shared = self.types[...][0]
         if positions is not None:
-            x = add_to_each(x, lookup(self.positions[...], positions))
-        return self.norm(x + self.types[...][0])
+            shared += lookup(self.positions, positions, self.execution)
+        return self.norm(add_to_each(x, shared, self.execution))
 
 
 class EncoderBlock(nnx.Module):
@@ -50,16 +55,13 @@ class EncoderBlock(nnx.Module):
         self.feed_forward, self.feed_forward_norm = FeedForward(style, rngs), Norm(style)
 
     def __call__(self, x: jax.Array, visible: Visible, noise: Noise) -> jax.Array:
-        def attend(x: jax.Array) -> jax.Array:
-            y, _ = self.attention(x, x, visible, noise.fold("weights"))
-            return noise.fold("attention").dropout(y, self.style.dropout)
-
-        def feed_forward(x: jax.Array) -> jax.Array:
-            y = self.feed_forward(x, noise.fold("hidden"))
-            return noise.fold("feed_forward").dropout(y, self.style.dropout)
-
-        x = self.attention_norm.after(x + attend(self.attention_norm.before(x)))
-        return self.feed_forward_norm.after(x + feed_forward(self.feed_forward_norm.before(x)))
+        rate = self.style.dropout
+        queries, own, read = self.attention.project_long(self.attention_norm.before(x))
+        y = self.attention.mix(queries, own, visible, noise.fold("weights"))
+        x = x if self.style.norm_first else read
+        x = self.attention_norm.after(x + noise.fold("attention").dropout(y, rate))
+        y = self.feed_forward(self.feed_forward_norm.before(x), noise.fold("hidden"))
+        return self.feed_forward_norm.after(x + noise.fold("feed_forward").dropout(y, rate))
 
 
 class Encoder(nnx.Module):
@@ -77,6 +79,6 @@ class Encoder(nnx.Module):
         """Hidden states [batch, source, width] of ids [batch, source]."""
         x = noise.fold("input").dropout(embeddings(ids, jnp.arange(ids.shape[1])), self.style.dropout)
         visible = Visible(ids >= 0, self.relative(ids.shape[1]) if self.style.t5 else None)
-        x = run_layers(self.blocks, lambda block, i, x: block(x, visible, noise.fold(i)), x, self.execution)
+        x = self.execution.run_layers(self.blocks, lambda block, i, x: block(x, visible, noise.fold(i)), x)
         x = self.norm(x) if self.style.norm_first else x
         return noise.fold("output").dropout(x, self.style.dropout) if self.style.t5 else x

@@ -32,7 +32,7 @@ from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import Visible
 from kh_jax.layers.blocks import Attention, KeysValues, Norm, Style
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import lookup
+from kh_jax.layers.linear import add_to_each, lookup, table
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.encoder import Embeddings
 
@@ -89,7 +89,7 @@ class KeyphraseMemories(nnx.Module):
         if backbone.is_t5:  # T5's embeddings come with neither a norm nor positions.
             self.keyphrase_norm = Norm(style)
             if fusion.keyphrase_positions:
-                self.positions = nnx.Param(jnp.zeros((_KEYPHRASE_POSITIONS, style.width)))
+                self.positions = table(jnp.zeros((_KEYPHRASE_POSITIONS, style.width)), None)
         if fusion.filters:
             # Under a pretrained decoder, the sum must start as the article.
             silent = backbone.is_t5 and backbone.pretrained and "sum" in fusion.memories
@@ -106,22 +106,22 @@ class KeyphraseMemories(nnx.Module):
         if self.style.t5:
             states = self.keyphrase_norm(states)
             if positions is not None:
-                states += lookup(self.positions[...], positions)
+                execution = self.style.execution
+                states = add_to_each(states, lookup(self.positions, positions, execution), execution)
         keyphrase = Memory(noise.fold("keyphrase").dropout(states, self.style.dropout), ids)
         if not self.fusion.filters:
             return {"keyphrase": keyphrase}
 
-        article = Memory(*(jnp.repeat(x, len(ids) // len(x), axis=0) for x in article))
         reader, read = (keyphrase, article) if self.fusion.printed_filter else (article, keyphrase)
         filtered, _ = self.filter(
-            self.filter_norm(reader.states),
-            read.states,
-            Visible(read.ids >= 0),
-            noise.fold("filter"),
+            self.filter_norm(reader.states), read.states, Visible(read.ids >= 0), noise.fold("filter")
         )
-        memories = {"keyphrase": keyphrase, "filtered": Memory(filtered, reader.ids)}
+        reader_ids = jnp.repeat(reader.ids, len(ids) // len(reader.ids), axis=0)
+        memories = {"keyphrase": keyphrase, "filtered": Memory(filtered, reader_ids)}
         if "sum" in self.fusion.memories:
-            memories["sum"] = Memory(article.states + filtered, article.ids)
+            by_article = filtered.reshape(len(article.states), -1, *filtered.shape[1:])
+            summed = (article.states[:, None] + by_article).reshape(filtered.shape)
+            memories["sum"] = Memory(summed, reader_ids)
         return memories
 
 
@@ -153,9 +153,9 @@ class CrossAttention(nnx.Module):
         memories: Mapping[str, jax.Array | KeysValues],
         ids: Mapping[str, jax.Array],
         noise: Noise,
-        explicit: bool,
+        return_weights: bool,
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Returns the new x [..., width], and if `explicit` the main memory's weights [..., source]."""
+        """Returns the new x [..., width], and if `return_weights` the main memory's weights [..., source]."""
         late = []
         for stage in self.fusion.stages:
             results = []
@@ -166,7 +166,7 @@ class CrossAttention(nnx.Module):
                     memories[name],
                     Visible(ids[name] >= 0),
                     noise.fold(name),
-                    explicit and layer == "main",
+                    return_weights and layer == "main",
                 )
                 y = noise.fold(f"{name} output").dropout(y, self.style.dropout)
                 if name in self.fusion.deferred:

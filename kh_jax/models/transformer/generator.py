@@ -7,14 +7,21 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.blocks import KeysValues
+from kh_jax.devices.precision import wide
 from kh_jax.layers.dropout import Noise
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import contract
-from kh_jax.layers.output import Copy, Loss, output_log_probs, vocabulary_loss
+from kh_jax.layers.linear import table
+from kh_jax.layers.output import (
+    Copy,
+    Loss,
+    output_log_probs,
+    padded_vocabulary,
+    vocabulary_logits,
+    vocabulary_loss,
+)
 from kh_jax.models.interface import Batch, Generator, ModelConfig, Shapes, Step, Tree, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.models.transformer.decoder import Decoder
+from kh_jax.models.transformer.decoder import Decoder, Prepared
 from kh_jax.models.transformer.encoder import Embeddings, Encoder
 from kh_jax.models.transformer.fusion import Fusion, KeyphraseMemories, Memory
 
@@ -40,10 +47,12 @@ class Transformer(ModelConfig):
 
 
 class Projected(NamedTuple):
-    """What decoding reads: each block's keys and values for each memory, and each memory's ids."""
+    """All that decoding reads and no step changes, made once before the loop. `ids` are each memory's,
+    and `words` is the padded output table."""
 
-    blocks: list[dict[str, KeysValues]]
+    blocks: list[Prepared]
     ids: dict[str, jax.Array]
+    words: jax.Array
     keyphrases: jax.Array
 
 
@@ -53,14 +62,14 @@ class TransformerGenerator(Generator):
     ) -> None:
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
         backbone = config.backbone
-        self.embeddings = Embeddings(backbone, rngs)
+        self.embeddings = Embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.decoder = Decoder(config.fusion, backbone, execution, rngs)
         if config.fusion.memories != ("article",):
             self.keyphrase = KeyphraseMemories(config.fusion, backbone, self.decoder.style, rngs)
         if not backbone.tied_output:
             shape = (backbone.vocabulary_size, backbone.width)
-            self.output_words = nnx.Param(jax.random.normal(rngs.params(), shape) * backbone.width**-0.5)
+            self.output_words = table(jax.random.normal(rngs.params(), shape) * backbone.width**-0.5)
         if config.copy:
             self.gate_weights = nnx.Param(jnp.zeros(backbone.width))
             self.gate_bias = nnx.Param(jnp.full(1, _NEARLY_SHUT * (backbone.is_t5 and backbone.pretrained)))
@@ -87,7 +96,7 @@ class TransformerGenerator(Generator):
         memories = self._memories(encoding, batch.get("keyphrases", inputs[:, :0]), noise)
         previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
         x = self.embeddings(previous, jnp.arange(previous.shape[1]))
-        states, weights = self.decoder(x, memories, noise.fold("decoder"))
+        states, weights = self.decoder(x, memories, noise.fold("decoder"), self.config.copy)
         return states, self._copy(states, weights, memories[self.config.fusion.main].ids)
 
     def _copy(self, states: jax.Array, weights: jax.Array, source: jax.Array) -> Copy | None:
@@ -95,30 +104,33 @@ class TransformerGenerator(Generator):
             return None
         return Copy((states * self.gate_weights[...]).sum(-1) + self.gate_bias[...], weights, source)
 
-    def _output(self, states: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The two factors of the logits: states [..., width] and a table [vocabulary, width]."""
-        backbone = self.config.backbone
-        if not backbone.tied_output:
-            return states, self.output_words[...]
-        return (states * backbone.width**-0.5 if backbone.is_t5 else states), self.embeddings.words[...]
+    def _words(self) -> jax.Array:
+        """The output layer's table [vocabulary, width]."""
+        return (self.embeddings.words if self.config.backbone.tied_output else self.output_words)[...]
 
-    def _logits(self, states: jax.Array) -> jax.Array:
-        rows, table = self._output(states.reshape(-1, states.shape[-1]))
-        return contract("nw,vw->nv", rows, table, self.execution.dtype).reshape(*states.shape[:-1], -1)
+    def _scaled(self, states: jax.Array) -> jax.Array:
+        backbone = self.config.backbone
+        return wide(states) * backbone.width**-0.5 if backbone.is_t5 and backbone.tied_output else states
+
+    def _logits(self, states: jax.Array, words: jax.Array) -> jax.Array:
+        logits = vocabulary_logits(
+            self._scaled(states).reshape(-1, states.shape[-1]), words, True, self.execution
+        )
+        return logits.reshape(*states.shape[:-1], -1)
 
     def logits(self, batch: Batch) -> jax.Array:
         """[batch, target, vocabulary], before the softmax and copying."""
-        return self._logits(self._teacher_forced(batch, Noise())[0])
+        return self._logits(self._teacher_forced(batch, Noise())[0], self._words())
 
     def log_probs(self, batch: Batch) -> jax.Array:
         states, copy = self._teacher_forced(batch, Noise())
-        return output_log_probs(self._logits(states), copy)
+        return output_log_probs(self._logits(states, self._words()), copy)
 
     def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss:
         states, copy = self._teacher_forced(batch, noise)
-        states, table = self._output(states)
+        states, targets = self._scaled(states), batch["targets"]
         return vocabulary_loss(
-            states, table, None, batch["targets"], label_smoothing, self.execution, copy=copy, transposed=True
+            states, self._words(), None, targets, label_smoothing, self.execution, copy=copy, transposed=True
         )
 
     def encode(self, inputs: jax.Array) -> Tree:
@@ -127,11 +139,8 @@ class TransformerGenerator(Generator):
     def condition(self, encoding: Tree, keyphrases: jax.Array) -> Projected:
         rows = keyphrases.reshape(keyphrases.shape[0] * keyphrases.shape[1], keyphrases.shape[2])
         memories = self._memories(encoding, rows, Noise())
-        return Projected(
-            [block.cross.keys_values(memories) for block in self.decoder.blocks],
-            {name: memory.ids for name, memory in memories.items()},
-            keyphrases,
-        )
+        ids = {name: memory.ids for name, memory in memories.items()}
+        return Projected(self.decoder.prepare(memories), ids, padded_vocabulary(self._words()), keyphrases)
 
     def start(self, memory: Projected, groups: int, beams: int, length: int) -> Tree:
         return self.decoder.empty_cache((len(memory.keyphrases), groups, beams), length)
@@ -142,7 +151,9 @@ class TransformerGenerator(Generator):
         source = memory.ids[self.config.fusion.main]
         states = states.reshape(len(source), -1, states.shape[-1])
         copy = self._copy(states, weights.reshape(*states.shape[:2], -1), source)
-        log_probs = output_log_probs(self._logits(states), copy)
+        log_probs = output_log_probs(
+            self._logits(states, memory.words), copy, self.config.backbone.vocabulary_size
+        )
         return Step(log_probs.reshape(*tokens.shape, -1), weights.reshape(*tokens.shape, -1), cache)
 
     def flops(self, shapes: Shapes) -> float:

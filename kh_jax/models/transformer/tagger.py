@@ -27,13 +27,20 @@ class Slot(ModelConfig):
 class SpanTagger(Trainable):
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
-        self.embeddings = Embeddings(backbone, rngs)
+        self.embeddings = Embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
-        self.span = Linear(backbone.width, 2, init=nnx.initializers.normal(0.02), dtype="float32", rngs=rngs)
+        self.span = Linear(
+            backbone.width,
+            2,
+            init=nnx.initializers.normal(0.02),
+            execution=execution,
+            rngs=rngs,
+            axes=("width", None),
+        )
 
     def span_log_probs(self, inputs: jax.Array, noise: Noise) -> jax.Array:
         """[batch, 2, source]: where the span starts, and where it ends."""
-        logits = self.span(self.encoder(self.embeddings, inputs, noise)).swapaxes(1, 2)
+        logits = self.span(self.encoder(self.embeddings, inputs, noise), wide=True).swapaxes(1, 2)
         return jax.nn.log_softmax(jnp.where(inputs[:, None] >= 0, logits, MASKED))
 
     def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss:

@@ -162,9 +162,10 @@ def matrix_flops(jaxpr):
 def test_flops_equal_those_of_the_traced_loss(name):
     model, batch = abstract(name), examples(name)
     traced = matrix_flops(jax.make_jaxpr(lambda model: model.loss(batch, Noise()))(model))
-    if isinstance(MODELS[name], PointerGenerator):
-        # The loss pads its output kernel for the per-article ids, which is not work the model needs.
-        traced -= 2 * batch["targets"].size * MODELS[name].width * batch["inputs"].shape[1]
+    # The loss pads the vocabulary to 64, which is not work the model needs.
+    traced -= (
+        2 * batch["targets"].size * len(jax.eval_shape(lambda m: m.output_weights()[0], model)) * (64 - 14)
+    )
     assert model.flops({key: ids.shape for key, ids in batch.items()}) == traced
 
 

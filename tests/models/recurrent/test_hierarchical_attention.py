@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 
+from kh_jax.layers.execution import Execution
 from kh_jax.models.recurrent.attention import Source, hierarchical_attention
 
 
@@ -25,7 +26,9 @@ def test_matches_the_papers_equations():
     )
     source = Source(words[..., -keys:], words[..., :-keys], np.arange(5) < lengths[..., None])
     attend = jax.jit(hierarchical_attention, static_argnums=3)
-    contexts, alphas = map(np.asarray, attend(queries[..., -keys:], controls[..., -keys:], source, "float32"))
+    contexts, alphas = map(
+        np.asarray, attend(queries[..., -keys:], controls[..., -keys:], source, Execution())
+    )
 
     for place in np.ndindex(queries.shape[:-1]):
         row = place[1]

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from kh_jax.layers import cpu
 from kh_jax.layers.dropout import Noise
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
@@ -12,7 +13,7 @@ from kh_jax.models.recurrent import coarse_to_fine
 
 @pytest.mark.parametrize("attention", ["hierarchical", "flat"])
 def test_reading_sorted_rows_changes_neither_loss_nor_gradients(attention, monkeypatch):
-    monkeypatch.setattr(coarse_to_fine, "_WORTH_SORTING", 0)
+    monkeypatch.setattr(cpu, "_MANY_UNITS", 0)
     config = coarse_to_fine.CoarseToFine(attention, 4, 6, 2, encoder_layers=2, decoder_layers=1)
     random = np.random.default_rng(0)
     inputs = np.where(np.arange(6) < random.integers(0, 7, (4, 3, 1)), random.integers(0, 9, (4, 3, 6)), -1)
@@ -23,7 +24,7 @@ def test_reading_sorted_rows_changes_neither_loss_nor_gradients(attention, monke
     }
 
     def gradient(sorted_):
-        blueprint = Blueprint(config, Vocabulary(9, 1, 2, 0), Execution(single_device=sorted_))
+        blueprint = Blueprint(config, Vocabulary(9, 1, 2, 0), cpu.CpuExecution() if sorted_ else Execution())
         drawn = np.random.default_rng(1)
         weights = {
             name: drawn.normal(0, 0.5, x.shape).astype("float32") for name, x in blueprint.shapes.items()

@@ -9,7 +9,6 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.decoding.beam_search import reordered
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Noise
-from kh_jax.layers.linear import tracing_for
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.models.transformer.backbone import Backbone
@@ -139,7 +138,7 @@ def test_the_keyphrase_changes_all_but_base(results):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", BACKBONES)
-def test_scanning_and_rematerialising_change_no_gradient_and_empty_rows_add_no_nan(family):
+def test_rematerialising_changes_no_gradient_and_empty_rows_add_no_nan(family):
     def gradients(execution):
         blueprint = blueprint_of("stack_fuse_key", family, execution)
 
@@ -148,10 +147,30 @@ def test_scanning_and_rematerialising_change_no_gradient_and_empty_rows_add_no_n
 
         return jax.jit(jax.grad(loss))(random_weights(blueprint))
 
-    plain, scanned = gradients(Execution()), gradients(Execution(scan_layers=True, rematerialize=True))
+    plain, again = gradients(Execution()), gradients(Execution(rematerialize=True))
     for name, gradient in plain.items():
         assert np.isfinite(gradient).all()
-        np.testing.assert_allclose(scanned[name], gradient, rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(again[name], gradient, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", BACKBONES)
+def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weights_change_nothing(family):
+    blueprint = blueprint_of("add_fuse_key", family, Execution("bfloat16"), copy=False)
+    batch, weights = one_row_per_beam(), random_weights(blueprint)
+
+    def kept(weights):
+        return jax.vjp(lambda w: blueprint.bind(w).loss(batch, Noise(jnp.uint32(3))).objective, weights)[1]
+
+    # Activations are [12 rows, position, width or units].
+    arrays = [x for x in jax.tree.leaves(jax.eval_shape(kept, weights)) if x.ndim == 3 and len(x) == 12]
+    assert {str(x.dtype) for x in arrays if x.shape[2] in (8, 16)} == {"bfloat16"}
+
+    cast = blueprint.for_inference(weights)
+    assert cast["embeddings/words"].dtype == cast["decoder/blocks/0/attention/key/kernel"].dtype == "bfloat16"
+    exactly = jax.jit(
+        lambda w: blueprint.bind(w).logits(batch), compiler_options={"xla_allow_excess_precision": False}
+    )
+    np.testing.assert_array_equal(exactly(cast), exactly(weights))
 
 
 def test_the_flop_count_is_near_the_compilers():
@@ -163,10 +182,9 @@ def test_the_flop_count_is_near_the_compilers():
     )
     shapes = {"inputs": (4, 32), "keyphrases": (4, 4), "targets": (4, 8)}
     batch = {name: jax.ShapeDtypeStruct(shape, "int32") for name, shape in shapes.items()}
-    with tracing_for("tpu"):  # A CPU takes short cuts that the count leaves aside.
-        lowered = jax.jit(lambda weights, batch: blueprint.bind(weights).logits(batch)).lower(
-            blueprint.shapes, batch
-        )
+    lowered = jax.jit(lambda weights, batch: blueprint.bind(weights).logits(batch)).lower(
+        blueprint.shapes, batch
+    )
     assert blueprint.bind(blueprint.shapes).flops(shapes) == pytest.approx(
         lowered.cost_analysis()["flops"], rel=0.05
     )

@@ -1,4 +1,4 @@
-"""Process-wide JAX set-up: joining a cluster, the compile cache, and the compute dtype."""
+"""Process-wide JAX set-up: the allocator, the compile cache, and joining a cluster."""
 
 import ctypes
 import importlib.util
@@ -6,21 +6,13 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from kh_jax import hosts, storage
+from kh_jax import hosts
+from kh_jax.devices import compiling
 from kh_jax.errors import UserError
-
-
-def use_compile_cache() -> None:
-    """Keeps compiled programs on disk, unless the user has chosen a place for them already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
 def is_launched() -> bool:
@@ -30,7 +22,7 @@ def is_launched() -> bool:
 def start() -> None:
     """Call before the first use of a device. The launchers set the variables that this reads."""
     keep_freed_memory()
-    use_compile_cache()
+    compiling.use_cache()
     if jax.distributed.is_initialized() or not is_launched():
         return
     coordinator, cluster = os.environ.get("KH_JAX_COORDINATOR"), os.environ.get("KH_JAX_CLUSTER")
@@ -81,18 +73,3 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def compute_dtype(choice: str, devices: Sequence[Any]) -> str:
-    """The choice "auto" is bfloat16 where that is the faster: on TPUs, on GPUs from Ampere on, and on a CPU
-    with instructions for it."""
-    device = devices[0]
-    if choice != "auto":
-        return choice
-    if device.platform == "cpu":
-        flags = Path("/proc/cpuinfo")
-        fast = len(devices) == 1 and flags.exists() and "avx512_bf16" in flags.read_text()
-    else:
-        capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""
-        fast = not capability[:1].isdigit() or float(capability) >= 8
-    return "bfloat16" if fast else "float32"

@@ -1,8 +1,8 @@
-"""The device mesh, and the rules that place each array on it. Models know nothing of either."""
+"""A run's mesh of devices, and the places of its state and its batches on it."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,17 +11,14 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from kh_jax.config.sections import Mesh
+from kh_jax.devices import sharding
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
-
-AXES = ("data", "fsdp", "tensor")
-BATCH_AXES = ("data", "fsdp")
-# A matrix with a side below this is a few vectors, such as BERT's token types, and not worth splitting.
-_LEAST_SIDE = 16
+from kh_jax.models.parameters import Blueprint
 
 
 def mesh_shape(config: Mesh, devices: int, slices: int = 1) -> tuple[int, int, int]:
-    """Of one slice, along `AXES`."""
+    """Of one slice, along `sharding.MESH_AXES`."""
     data, left = divmod(devices // slices, config.fsdp * config.tensor)
     if left or not data:
         raise UserError(
@@ -51,54 +48,27 @@ def make_mesh(config: Mesh, devices: Sequence[Any]) -> jax.sharding.Mesh:
         )
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return jax.sharding.Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
+    return jax.sharding.Mesh(grid, sharding.MESH_AXES, axis_types=(AxisType.Auto,) * 3)
 
 
-def weight_spec(shape: Sequence[int], ways: Mapping[str, int]) -> PartitionSpec:
-    """Tensor parallelism splits a matrix's longer side (hidden units, the vocabulary) or else its outputs
-    (heads), so that only the narrower activations travel. FSDP splits the other side, or the same one if only
-    that divides. What does not divide stays whole, as vectors do. `ways` is the mesh's shape."""
-    if len(shape) != 2 or min(shape) < _LEAST_SIDE:
+def state_specs(state: Any, blueprint: Blueprint, ways: sharding.Ways) -> Any:
+    """The place of each array in a tree of weights or optimiser state. One that stands under a weight's name,
+    and has its shape, lies as that weight does. The rest, such as Adafactor's factors, are small."""
+
+    def spec(path: tuple, leaf: Any) -> PartitionSpec:
+        name = getattr(path[-1], "key", None)
+        if name in blueprint.axes and leaf.shape == blueprint.shapes[name].shape:
+            return sharding.stored(blueprint.axes[name], leaf.shape, ways)
         return PartitionSpec()
-    longer = int(shape[1] >= shape[0])
-    sides: list[tuple[str, ...]] = [(), ()]
-    for axis, choices in (("tensor", [longer]), ("fsdp", [1 - longer, longer])):
-        for side in choices:
-            if ways[axis] > 1 and shape[side] % math.prod(ways[name] for name in (*sides[side], axis)) == 0:
-                sides[side] += (axis,)
-                break
-    return PartitionSpec(*(axes or None for axes in sides))
+
+    return jax.tree.map_with_path(spec, state)
 
 
-def state_shardings(state: Any, mesh: jax.sharding.Mesh) -> Any:
-    """Optimiser state has its weight's shape, and so is placed like that weight."""
-    return jax.tree.map(lambda leaf: NamedSharding(mesh, weight_spec(leaf.shape, mesh.shape)), state)
-
-
-class MeshPlacement:
-    """Has weights gathered along the FSDP axis where they are used, and keeps the width of activations off
-    that axis, so that the batch's split spreads to all of them.
-
-    Left alone, the compiler splits activations as the weights are split, and gathers the whole batch on
-    every device.
-    """
-
-    def __init__(self, mesh: jax.sharding.Mesh) -> None:
-        self._mesh = mesh
-
-    def activations(self, x: jax.Array) -> jax.Array:
-        width = "tensor" if x.shape[-1] % self._mesh.shape["tensor"] == 0 else None
-        return self._constrained(x, PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1), width))
-
-    def weight(self, matrix: jax.Array) -> jax.Array:
-        return self._constrained(matrix, weight_spec(matrix.shape, {**self._mesh.shape, "fsdp": 1}))
-
-    def by_example(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        rows = PartitionSpec(BATCH_AXES)
-        return jax.shard_map(function, mesh=self._mesh, in_specs=rows, out_specs=rows, check_vma=False)
-
-    def _constrained(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
+def send(place: NamedSharding, own: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """Puts this host's part of an array on its devices. Nothing else in the loop moves data to a device, or
+    between two outside the step, and the tests hold it to that with JAX's transfer guard."""
+    with jax.transfer_guard_host_to_device("allow"):
+        return jax.make_array_from_process_local_data(place, own, shape)
 
 
 class BatchLayout:
@@ -109,7 +79,7 @@ class BatchLayout:
         self, mesh: jax.sharding.Mesh, microbatches: int, rows: int, setting: str = "batch_size"
     ) -> None:
         check_rows(mesh.shape["data"] * mesh.shape["fsdp"], microbatches, rows // microbatches, setting)
-        self.sharding = NamedSharding(mesh, PartitionSpec(None, BATCH_AXES))
+        self.sharding = NamedSharding(mesh, PartitionSpec(None, sharding.RULES["batch"]))
         self.microbatches, self.rows = microbatches, rows
         self.own_rows = functools.cache(self._own_rows)
 
@@ -136,7 +106,7 @@ class BatchLayout:
         """`batch` holds `own_rows`."""
         shares = self.rows // len(self.own_rows(self.rows))
         return {
-            name: jax.make_array_from_process_local_data(
+            name: send(
                 self.sharding,
                 rows.reshape(self.microbatches, -1, *rows.shape[1:]),
                 (self.microbatches, len(rows) * shares // self.microbatches, *rows.shape[1:]),

@@ -1,0 +1,1 @@
+"""What is about the hardware: precision, sharding, compiling, and joining a cluster."""

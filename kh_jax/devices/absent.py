@@ -1,0 +1,62 @@
+"""Devices to compile for on a machine that has none of them. Nothing can run on these."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.experimental import topologies
+
+from kh_jax.devices.hardware import Gpu, Hardware
+from kh_jax.errors import UserError
+
+_GPU = """
+platform_name: "CUDA" device_description_str: "{gpu.kind}"
+dnn_version_info {{ major: 9 minor: 22 }} runtime_version {{ major: 13 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: {gpu.generation} }} core_count: {gpu.cores} fpus_per_core: {gpu.units}
+  clock_rate_ghz: {gpu.gigahertz} device_memory_size: {memory} memory_bandwidth: {gpu.memory_bandwidth}
+  l2_cache_size: {gpu.cache} shared_memory_per_core: {gpu.shared} shared_memory_per_block_optin: {block}
+  shared_memory_per_block: 49152 threads_per_warp: 32 threads_per_block_limit: 1024
+  threads_per_core_limit: 2048 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}}"""
+
+
+def has_gpu_compiler() -> bool:
+    plugins = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
+    return bool(importlib.util.find_spec("jax_plugins")) and any(map(importlib.util.find_spec, plugins))
+
+
+@contextlib.contextmanager
+def absent_devices(hardware: Hardware) -> Iterator[list[Any]]:
+    """Trace inside the block. The process must have started with JAX_PLATFORMS=cpu, and for a TPU with
+    TPU_SKIP_MDS_QUERY=1, without which libtpu asks a cloud metadata server."""
+    if hardware.gpu is None:
+        if importlib.util.find_spec("libtpu") is None:
+            raise UserError(
+                "Planning for a TPU needs its compiler. Install the extra: pip install 'kh_jax[tpu]'."
+            )
+        yield topologies.get_topology_desc(hardware.topology, "tpu").devices
+        return
+    jax.devices()  # This loads the plugin.
+    gpu = hardware.gpu
+    described = _GPU.format(gpu=gpu, memory=hardware.memory, block=gpu.shared - 1024)
+    found = topologies.get_topology_desc(
+        hardware.name, "cuda", target_config=described, topology=hardware.topology
+    )
+    with _answering_for(gpu):
+        yield found.devices
+
+
+def _answering_for(gpu: Gpu) -> Any:
+    """JAX's cuDNN wrapper asks the local card what it can do, and offers no public way to say."""
+    return mock.patch.multiple(
+        cudnn,
+        check_cudnn_version=lambda: 92200,  # As in `_GPU`.
+        check_compute_capability=lambda least: gpu.generation >= float(least),
+        is_cuda_compute_capability_equal=lambda other: gpu.generation == float(other),
+    )

@@ -1,0 +1,53 @@
+"""The compiler's options, its cache on disk, and compiling several programs at once."""
+
+import concurrent.futures
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from kh_jax import storage
+
+_CACHE_BYTES = 4 << 30
+# A large model's compilation holds a few gigabytes.
+_MOST_AT_ONCE = 8
+
+
+def use_cache() -> None:
+    """Keeps compiled programs on disk, unless the user has chosen a place for them already. Those used
+    longest ago make room for new ones."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        # JAX cannot evict from a folder that was filled without a bound, as "compiled" may have been.
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if jax.config.values["jax_compilation_cache_max_size"] < 0:
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+
+
+def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:
+    """A flag that the user has set in XLA_FLAGS stays as it is."""
+    chosen: dict[str, Any] = {}
+    if devices[0].platform == "cpu":
+        # XLA's own loops would otherwise use half of an AVX-512 register. Other processors ignore it.
+        chosen["xla_cpu_prefer_vector_width"] = 512
+    elif devices[0].platform == "gpu":
+        # Products go to cuBLAS, which spares tuning a Triton kernel for each.
+        chosen["xla_gpu_enable_triton_gemm"] = False
+        # The layers choose which products to join. The results of those that XLA joins must be copied apart.
+        chosen["xla_gpu_dot_merger_threshold_mb"] = 0
+        if len(devices) > 1:  # Lets collectives run beside arithmetic, as the TPU compiler does by default.
+            chosen["xla_gpu_enable_latency_hiding_scheduler"] = True
+        if deterministic:
+            chosen["xla_gpu_deterministic_ops"] = True
+        if jax.default_backend() != "gpu":  # There is no card to time kernels on.
+            chosen["xla_gpu_autotune_level"] = 0
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in chosen.items() if name not in flags} or None
+
+
+def side_by_side(programs: Iterable[jax.stages.Lowered], chosen: dict[str, Any] | None) -> list[Any]:
+    """XLA compiles mostly on one core, and without Python's lock. So each program starts compiling in a
+    thread as soon as `programs` has traced it."""
+    with concurrent.futures.ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+        return list(pool.map(lambda program: program.compile(chosen), programs))

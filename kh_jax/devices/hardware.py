@@ -1,0 +1,81 @@
+"""The makers' published figures for each accelerator."""
+
+import os
+from dataclasses import dataclass
+
+from kh_jax.errors import UserError
+from kh_jax.launch.machines import machines
+
+GIB = 2**30
+MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# Memory in bytes, dense bfloat16 FLOP/s, and the bytes a second that all of a chip's links can bring in.
+_CHIPS = {
+    "v4": (32 * GIB, 275e12, 300e9),
+    "v5e": (16 * GIB, 197e12, 200e9),
+    "v5p": (95 * GIB, 459e12, 600e9),
+    "v6e": (32 * GIB, 918e12, 400e9),
+    "a100": (80 * GIB, 312e12, 300e9),
+    "h100": (80 * GIB, 989e12, 450e9),
+    "h200": (141 * GIB, 989e12, 450e9),
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What the compiler asks of a card. `kind` is JAX's `device_kind`, and `generation` the compute
+    capability. Each of the `cores` has so many arithmetic `units` and bytes of `shared` memory."""
+
+    kind: str
+    generation: int
+    cores: int
+    units: int
+    gigahertz: float
+    shared: int
+    cache: int
+    memory_bandwidth: int
+
+
+# The PCIe and NVL cards of the H100 and H200 are slower, and are not listed.
+_GPUS = {
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164 << 10, 40 << 20, 2039 * 10**9),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228 << 10, 50 << 20, 3352 * 10**9),
+    "h200": Gpu("NVIDIA H200", 9, 132, 128, 1.98, 228 << 10, 50 << 20, 4800 * 10**9),
+}
+_KINDS = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
+_KINDS |= {gpu.kind: name for name, gpu in _GPUS.items()}
+
+
+def published_flops(device_kind: str) -> float | None:
+    return _CHIPS[_KINDS[device_kind]][1] if device_kind in _KINDS else None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`topology` is the compiler's name for the chips' layout. `memory`, `flops` and `bandwidth` are per
+    chip. `gpu` is None for a TPU."""
+
+    name: str
+    chips: int
+    topology: str
+    memory: int
+    flops: float
+    bandwidth: float
+    gpu: Gpu | None
+
+    @property
+    def usable_memory(self) -> int:
+        """JAX takes only a share of a GPU's memory. CUDA and NCCL work in the rest."""
+        share = os.environ.get(MEMORY_SHARE, "0.75") if self.gpu else "1"
+        try:
+            return int(float(share) * self.memory)
+        except ValueError:
+            raise UserError(f"{MEMORY_SHARE} must be a number such as 0.9, not {share!r}.") from None
+
+
+def hardware(name: str) -> Hardware:
+    """Takes the launchers' names, such as `v5e-16` and `h100-8`."""
+    found = machines(name)
+    name = name.lower().replace("v5litepod", "v5e")
+    family = name.split("-")[0]
+    topology = f"{family}:{found.topology}" if found.is_tpu else f"1x{found.hosts}x{found.chips_per_host}"
+    return Hardware(name, found.hosts * found.chips_per_host, topology, *_CHIPS[family], _GPUS.get(family))

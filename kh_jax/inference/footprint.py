@@ -1,0 +1,50 @@
+"""The device memory that one article takes while it is read and decoded, which decides a batch's size."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from kh_jax.models.parameters import Blueprint
+from kh_jax.text.features import Features
+
+# What does not grow with the batch, such as the padded output table, is spread over this many articles.
+_ARTICLES = 64
+# Float32 arrays over the vocabulary that a beam's step holds at once.
+_DISTRIBUTIONS = 4
+
+
+def reading_bytes(blueprint: Blueprint, features: Features) -> int:
+    """What one layer of an encoder holds for one sequence: its widest activations, and its scores."""
+    tokens = features.source_length * (features.segments if features.hierarchical else 1)
+    widest = max(shape.shape[1] for name, shape in blueprint.shapes.items() if _is_inner(name, blueprint))
+    heads = backbone.heads if (backbone := getattr(blueprint.config, "backbone", None)) else 0
+    return 4 * tokens * (3 * widest + 2 * heads * tokens)
+
+
+def _is_inner(name: str, blueprint: Blueprint) -> bool:
+    return name in blueprint.axes and blueprint.axes[name][1] != "vocabulary"
+
+
+@functools.lru_cache(32)
+def search_bytes(blueprint: Blueprint, features: Features, groups: int, beams: int, length: int) -> int:
+    """The memory that decoding reads, two copies of its cache, and each beam's distributions. The reading is
+    over by then, but the compiler need not reuse its space."""
+
+    def held(weights: Any, inputs: jax.Array, keyphrases: jax.Array) -> Any:
+        model = blueprint.bind(weights)
+        memory = model.condition(model.encode(inputs), keyphrases)
+        return memory, [model.start(memory, groups, beams, length)] * 2
+
+    source = (*[features.segments] * features.hierarchical, features.source_length)
+    ids = [
+        jax.ShapeDtypeStruct((_ARTICLES, *shape), np.int32)
+        for shape in (source, (groups, features.keyphrase_length))
+    ]
+    leaves = jax.tree.leaves(jax.eval_shape(held, blueprint.shapes, *ids))
+    return (
+        sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) // _ARTICLES
+        + 4 * _DISTRIBUTIONS * groups * beams * blueprint.vocabulary.size
+        + groups * reading_bytes(blueprint, features)
+    )

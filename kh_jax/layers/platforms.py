@@ -1,0 +1,93 @@
+"""Chooses the `Execution` for some devices, and tries their attention kernel before trusting it."""
+
+import functools
+import logging
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kh_jax import hosts
+from kh_jax.devices.precision import compute_dtype, wide
+from kh_jax.layers.attention_kernels import Scoring, Visible, attend
+from kh_jax.layers.cpu import CpuExecution
+from kh_jax.layers.dropout import Noise
+from kh_jax.layers.execution import Execution, Kernel
+
+_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "pallas"}
+
+log = logging.getLogger(__name__)
+
+
+def execution_for(
+    mesh: jax.sharding.Mesh, dtype: str = "auto", rematerialize: bool = False, fused_attention: bool = True
+) -> Execution:
+    devices = list(mesh.devices.flat)
+    platform, dtype = devices[0].platform, compute_dtype(dtype, devices)
+    kernel = _KERNELS.get(platform, "plain") if fused_attention and dtype == "bfloat16" else "plain"
+    # `plan` compiles for devices that are not there, and so cannot try the kernel.
+    if kernel != "plain" and platform == jax.default_backend():
+        # The hosts of one mesh must run one program.
+        faults = hosts.gather(kernel_fault(kernel)) if mesh.is_multi_process else [kernel_fault(kernel)]
+        if fault := next(filter(None, faults), ""):
+            log.warning("Attention is not fused, since the %s kernel failed its check: %s", kernel, fault)
+            kernel = "plain"
+    kind = CpuExecution if platform == "cpu" else Execution
+    return kind(dtype, rematerialize, kernel, mesh if len(devices) > 1 else None)
+
+
+def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, Visible]]:
+    """Each use that the models make of a kernel: its name, queries, keys and mask."""
+
+    def padded(keys: int) -> jax.Array:
+        return jnp.arange(keys) < jnp.array([[keys], [keys // 2 + 3], [0]])
+
+    def bias(length: int) -> jax.Array:
+        return jnp.asarray(np.random.default_rng(0).standard_normal((2, length, length), np.float32))
+
+    yield "padding", 200, 200, Visible(padded(200))
+    yield "a causal mask", 136, 136, Visible(causal=True)
+    if kernel == "cudnn":
+        yield "a bias", 200, 200, Visible(padded(200), bias(200))
+        yield "a causal bias", 24, 24, Visible(None, bias(24), causal=True)
+        yield "a bias for each example", 4, 24, Visible(None, bias(24)[0, :12].reshape(3, 1, 4, 24))
+        yield "a few queries", 5, 200, Visible(padded(200))
+        yield "a few keys", 200, 12, Visible(padded(12))
+
+
+@functools.cache
+def kernel_fault(kernel: Kernel) -> str:
+    """Runs the kernel beside plain attention, forwards and backwards. Returns what went wrong, or ""."""
+
+    def results(attention: Kernel, queries: int, keys: int, visible: Visible) -> list[jax.Array]:
+        random = np.random.default_rng(0)
+        arrays = [
+            jnp.asarray(random.standard_normal((3, 2, n, 64)), "bfloat16") for n in (queries, keys, keys)
+        ]
+        scoring = Scoring(0.125, 0.0, Execution("bfloat16", attention=attention))
+        # A row with no keys may give any finite result.
+        counts = 1 if visible.real is None else visible.real[:, :1, None, None]
+
+        def total(arrays: list[jax.Array], bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+            mixed = wide(attend(scoring, *arrays, visible._replace(bias=bias), Noise())[0]) * counts
+            return jnp.square(mixed).sum(), mixed
+
+        if queries < 8:  # Beams, which are never trained.
+            return [total(arrays, visible.bias)[1]]
+        return jax.tree.leaves(wide(jax.grad(total, (0, 1), has_aux=True)(arrays, visible.bias)))
+
+    def errors() -> dict[str, jax.Array]:
+        found = {}
+        for name, *case in _cases(kernel):
+            pairs = zip(results(kernel, *case), results("plain", *case), strict=True)  # type: ignore[arg-type]
+            found[name] = jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs])
+        return found
+
+    try:
+        wrong = [
+            name for name, error in jax.device_get(jax.jit(errors)()).items() if not (error < 0.05).all()
+        ]
+    except Exception as error:  # Drivers and compilers raise many kinds.
+        return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return f"with {' or '.join(wrong)}, its results differ from plain attention's." if wrong else ""

@@ -1,0 +1,51 @@
+import math
+
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+from paper_sizes import sized
+
+from kh_jax.config.gin_files import load_config
+from kh_jax.devices import sharding
+from kh_jax.models.interface import Execution, Vocabulary
+from kh_jax.models.parameters import Blueprint
+from kh_jax.training.mesh import state_specs
+from kh_jax.training.step import Update
+
+WAYS = {"data": 1, "fsdp": 2, "tensor": 4}
+RECURRENT = ["summ_hieratt", "pt_gen", "seass", "abs", "ras_elman", "doc_distraction"]
+
+
+def test_a_layer_is_split_by_its_outputs_and_then_by_its_inputs():
+    assert sharding.stored(("width", "heads"), (768, 768), WAYS) == P("fsdp", "tensor")
+    assert sharding.stored(("heads", "width"), (768, 768), WAYS) == P("tensor", "fsdp")
+    assert sharding.in_use(("heads", "width"), (768, 768), WAYS) == P("tensor", None)
+
+
+def test_a_side_that_does_not_divide_passes_its_axis_on():
+    assert sharding.stored(("vocabulary", "width"), (30522, 768), WAYS) == P(None, ("fsdp", "tensor"))
+    assert sharding.in_use(("vocabulary", "width"), (30528, 768), WAYS) == P("tensor", None)
+    assert sharding.stored(("vocabulary", "width"), (7, 9), WAYS) == P(None, None)
+
+
+def test_an_activations_width_stays_whole():
+    found = sharding.activation(("batch", "heads", "width"), (8, 12, 64), WAYS)
+    assert found == P(("data", "fsdp"), "tensor", None)
+    assert sharding.activation(("batch", "heads"), (1, 6), WAYS) == P(None, None)
+
+
+@pytest.mark.parametrize("name", ["bert_base", "flan_t5_base", *RECURRENT])
+def test_every_large_weight_and_its_optimiser_state_lie_in_eight_pieces(name):
+    config = load_config([f"models/{name}"]) if name in RECURRENT else sized(name)
+    size = config.backbone.vocabulary_size if config.backbone else config.words.size
+    blueprint = Blueprint(config.model, Vocabulary(size, 1, 2, 0), Execution())
+    state = blueprint.shapes, jax.eval_shape(Update(blueprint, config).initial_optimizer, blueprint.shapes)
+    mesh = jax.sharding.AbstractMesh(tuple(WAYS.values()), tuple(WAYS))
+    pieces = {
+        array.size // math.prod(jax.NamedSharding(mesh, spec).shard_shape(array.shape))
+        for array, spec in zip(
+            *map(jax.tree.leaves, (state, state_specs(state, blueprint, WAYS))), strict=True
+        )
+        if array.size > 500_000
+    }
+    assert pieces == {8}
