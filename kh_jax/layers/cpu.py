@@ -18,12 +18,11 @@ from kh_jax.layers.dropout import Noise
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, lookup
 from kh_jax.layers.lstm import LSTM, gates
-from kh_jax.layers.output import RowLoss
 from kh_jax.layers.recurrence import State, read_sequences
 
 _LEAST_BFLOAT16_SIDE = 32
-# Below these sizes, skipping padding saves less time than compiling its branches takes.
-_MANY_LOGITS, _MANY_UNITS = 1 << 21, 1 << 14
+# Rows times width. Below this, skipping padding saves less time than compiling its branches takes.
+_MANY_UNITS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -61,42 +60,9 @@ class CpuExecution(Execution):
         return (jnp.ones((1, len(rows))) @ rows).reshape(x.shape[axes:])
 
     def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        quicker = None if self.mesh else _SHORTCUTS.get(function)
-        return functools.partial(quicker, function) if quicker else function
-
-
-def _on_enough_rows(shares: Sequence[float], total: int, count: jax.Array, work: Callable[[int], Any]) -> Any:
-    """Compiles `work(rows)` for these shares of `total`, and runs it for the fewest that cover `count`."""
-    sizes = sorted({math.ceil(share * total) for share in shares})
-    return jax.lax.switch((count > jnp.array(sizes)).sum(), [functools.partial(work, size) for size in sizes])
-
-
-def _loss_of_real_rows(usual: Callable, loss: RowLoss, weights: tuple, rows: dict, ids: dict) -> Any:
-    """Padding is about half of a batch of headlines. The gradient is taken inside the chosen branch: taken
-    outside, it would have every branch fill the others' logits with zeros."""
-    if ids["targets"].size * loss.size < _MANY_LOGITS:
-        return usual(loss, weights, rows, ids)
-
-    def kept(weights: tuple, rows: dict, ids: dict, keep: jax.Array) -> Any:
-        return usual(
-            loss,
-            weights,
-            *jax.tree.map(lambda x: jnp.asarray(x).at[keep].get(unique_indices=True), (rows, ids)),
-        )
-
-    def switch(function: Callable, weights: tuple, rows: dict, ids: dict) -> Any:
-        real = ids["targets"] >= 0
-        order = jnp.argsort(~real, stable=True)
-        return _on_enough_rows(
-            (0.5, 0.75, 1), real.size, real.sum(), lambda size: function(weights, rows, ids, order[:size])
-        )
-
-    total = jax.custom_vjp(lambda weights, rows, ids: switch(kept, weights, rows, ids))
-    total.defvjp(
-        functools.partial(switch, jax.value_and_grad(kept, argnums=(0, 1), has_aux=True)),
-        lambda gradients, cotangents: (*jax.tree.map(lambda each: each * cotangents[0], gradients), None),
-    )
-    return total(weights, rows, ids)
+        if function is inspect.unwrap(read_sequences) and self.mesh is None:
+            return functools.partial(_read_longest_first, function)
+        return function
 
 
 def _read_longest_first(
@@ -159,7 +125,10 @@ def _in_eighths(work: Callable[[Callable, Callable], Any], rows: Any, count: jax
             lambda tree: jax.tree.map(lambda x: jnp.pad(x, ((0, total - size), (0, 0))), tree),
         )
 
-    return _on_enough_rows([eighths / 8 for eighths in range(9)], total, count, branch)
+    sizes = sorted({-(-total * eighths // 8) for eighths in range(9)})
+    return jax.lax.switch(
+        (count > jnp.array(sizes)).sum(), [functools.partial(branch, size) for size in sizes]
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -181,8 +150,3 @@ def _leading_rows_backward(function: Callable, arguments: Any, cotangent: Any) -
 _on_leading_rows.defvjp(
     lambda function, *arguments: (_on_leading_rows(function, *arguments), arguments), _leading_rows_backward
 )
-
-_SHORTCUTS: dict[Callable, Callable] = {
-    inspect.unwrap(RowLoss.total): _loss_of_real_rows,
-    inspect.unwrap(read_sequences): _read_longest_first,
-}

@@ -6,14 +6,13 @@ The mixture is taken in log space and float32, so that no probability rounds to 
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from kh_jax.devices.precision import written
-from kh_jax.layers.execution import Execution, replaceable
+from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum
 
 # Products run fastest on sides that are a multiple of this, and such a side splits over any tensor axis.
@@ -99,63 +98,40 @@ def vocabulary_loss(
     `kernel` is [width, vocabulary], or [vocabulary, width] if `transposed`. Smoothing spreads its mass over
     the other tokens, and its constant entropy is taken off, so that a perfect model scores zero.
     """
-    rows = {"states": states, "targets": targets}
+    axis = 0 if transposed else 1
+    size, rows = kernel.shape[axis], states.reshape(-1, states.shape[-1])
+    logits = vocabulary_logits(rows, padded_vocabulary(kernel, axis), transposed, execution)
+    logits = (logits if bias is None else logits + padded_vocabulary(bias)).reshape(*targets.shape, -1)
+    shift = -jax.nn.logsumexp(jnp.where(jnp.arange(logits.shape[-1]) < size, logits, -jnp.inf), -1)
+    wanted = targets[..., None]
     if copy is not None:
-        on_target = jnp.where(copy.source[:, None] == targets[..., None], copy.weights, 0).sum(-1)
-        rows |= {"gate": copy.gate, "copied_target": jax.nn.log_sigmoid(-copy.gate) + _log(on_target)}
+        shift += jax.nn.log_sigmoid(copy.gate)
         if label_smoothing:
+            wanted = jnp.concatenate([wanted, jnp.broadcast_to(copy.source[:, None], copy.weights.shape)], -1)
+    generated = (
+        written(jnp.take_along_axis(logits, jnp.maximum(wanted, 0), -1, mode="clip")) + shift[..., None]
+    )
+
+    nll = -generated[..., 0]
+    if copy is not None:
+        on_target = jnp.where(copy.source[:, None] == targets[..., None], copy.weights, 0).sum(
+            -1, keepdims=True
+        )
+        nll = -jnp.logaddexp(generated[..., 0], _copied(copy, on_target)[..., 0])
+
+    objective = nll
+    if smoothing := label_smoothing:
+        # The sum of log P over the vocabulary. Copying changes it at the source's distinct tokens only.
+        everything = logits.sum(-1) + size * shift  # The padding's logits are zero.
+        if copy is not None:
             same = _same(copy.source)
             total = jnp.einsum("bts,bsr->btr", copy.weights, same.astype(jnp.float32), precision="highest")
-            distinct = jnp.where(jnp.tril(same, -1).any(-1), -1, copy.source)
-            rows |= {
-                "copied": _copied(copy, total),
-                "source": jnp.repeat(distinct[:, None], targets.shape[1], 1),
-            }
-    rows = {name: value.reshape(-1, *value.shape[2:]) for name, value in rows.items()}
-    ids = {name: rows.pop(name) for name in ("targets", "source") if name in rows}
-
-    axis = 0 if transposed else 1
-    weights = padded_vocabulary(kernel, axis), None if bias is None else padded_vocabulary(bias)
-    objective, nll = RowLoss(kernel.shape[axis], transposed, label_smoothing, execution).total(
-        weights, rows, ids
-    )
-    return Loss(objective, jax.lax.stop_gradient(nll), (targets >= 0).sum(dtype=jnp.float32))
-
-
-@dataclass(frozen=True)
-class RowLoss:
-    """The loss of target positions, one to a row. `size` is the vocabulary's, without padding."""
-
-    size: int
-    transposed: bool
-    smoothing: float
-    execution: Execution
-
-    @replaceable
-    def total(self, weights: tuple, rows: dict, ids: dict) -> tuple[jax.Array, jax.Array]:
-        (kernel, bias), size, smoothing = weights, self.size, self.smoothing
-        logits = vocabulary_logits(rows["states"], kernel, self.transposed, self.execution)
-        if bias is not None:
-            logits += bias
-        words = jnp.arange(logits.shape[-1]) < size
-        shift = -jax.nn.logsumexp(jnp.where(words, logits, -jnp.inf), -1)
-        if "gate" in rows:
-            shift += jax.nn.log_sigmoid(rows["gate"])
-        wanted = jnp.concatenate([ids["targets"][:, None], *([ids["source"]] if "source" in ids else [])], -1)
-        picked = (
-            written(jnp.take_along_axis(logits, jnp.maximum(wanted, 0), -1, mode="clip")) + shift[:, None]
-        )
-        nll = -(jnp.logaddexp(picked[:, 0], rows["copied_target"]) if "gate" in rows else picked[:, 0])
-
-        objective = nll
-        if smoothing:
-            # The sum of log P over the vocabulary. Copying changes it at the source's distinct tokens only.
-            everything = logits.sum(-1) + size * shift  # The padding's logits are zero.
-            if "source" in ids:
-                gain = jax.nn.softplus(rows["copied"] - picked[:, 1:])
-                everything += jnp.where(ids["source"] >= 0, gain, 0).sum(-1)
-            low = smoothing / (size - 1)
-            entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)
-            objective = (1 - smoothing - low) * nll - low * everything - entropy
-        real = ids["targets"] >= 0
-        return jnp.where(real, objective, 0).sum(), jnp.where(real, nll, 0).sum()
+            distinct = (copy.source >= 0) & ~jnp.tril(same, -1).any(-1)
+            gain = jax.nn.softplus(_copied(copy, total) - generated[..., 1:])
+            everything += jnp.where(distinct[:, None], gain, 0).sum(-1)
+        low = smoothing / (size - 1)
+        entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)
+        objective = (1 - smoothing - low) * nll - low * everything - entropy
+    real = targets >= 0
+    total_nll = jax.lax.stop_gradient(jnp.where(real, nll, 0).sum())
+    return Loss(jnp.where(real, objective, 0).sum(), total_nll, real.sum(dtype=jnp.float32))

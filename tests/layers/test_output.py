@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kh_jax.layers import cpu
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
 
@@ -33,20 +32,16 @@ def test_the_mixture_is_the_pointer_generators():
     np.testing.assert_allclose(np.exp(found), plain_probabilities(ARRAYS), atol=1e-6)
 
 
-@pytest.mark.parametrize("real_rows_only", [False, True])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing, real_rows_only, monkeypatch):
-    monkeypatch.setattr(cpu, "_MANY_LOGITS", 0)
-
+def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing):
     def plain(arrays):
         wanted = jnp.where(jax.nn.one_hot(TARGETS, 9), 1 - smoothing, smoothing / 8)
         each = jax.scipy.special.xlogy(wanted, wanted) - wanted * jnp.log(plain_probabilities(arrays))
         return 0.5 * (each.sum(-1) * (TARGETS >= 0)).sum()
 
     def ours(arrays):
-        execution = cpu.CpuExecution() if real_rows_only else Execution()
         loss = vocabulary_loss(
-            arrays["states"], arrays["kernel"], None, TARGETS, smoothing, execution, copy=copy_of(arrays)
+            arrays["states"], arrays["kernel"], None, TARGETS, smoothing, Execution(), copy=copy_of(arrays)
         )
         return 0.5 * loss.objective
 
