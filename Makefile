@@ -19,9 +19,10 @@ test-slow: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-be
 		echo "WARNING: the tpu extra could not be installed, so the tests that compile for TPU are SKIPPED."
 	$(BIN)/pytest -n 2 --dist loadfile -m slow -rfEs
 
-# These two install nothing, so they need no network. They use the environment above if there is one, and else
-# $(PYTHON), which needs jax with CUDA, flax, optax, tokenizers and pytest, and for the peer torch and transformers.
-ON_GPU := PYTHONPATH=build/laid-out$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -P
+# These two install nothing, so they need no network. GPU_PYTHON needs jax with CUDA, flax, optax, etils, filelock,
+# regex, safetensors, tokenizers and pytest, and for the benchmark's peer torch and transformers.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))
+ON_GPU := PYTHONPATH=build/laid-out$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -P
 
 test-gpu: accelerator
 	$(ON_GPU) -m pytest tests/gpu --confcutdir tests/gpu -o pythonpath= -rfEs

@@ -114,7 +114,9 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
     forward = jax.jit(loss, in_shardings=(engine.shardings.weights, engine.layout.sharding, None))
     lowered = forward.lower(engine.abstract_state.weights, batch, np.uint32(0))
     # XLA would send neighbouring collectives as one, which hides their number.
-    apart = {f"xla_gpu_{kind}_combine_threshold_bytes": 0 for kind in ("all_reduce", "all_gather")}
+    apart: dict[str, Any] = {
+        f"xla_gpu_{kind}_combine_threshold_bytes": 0 for kind in ("all_reduce", "all_gather")
+    }
     text = (
         lowered.compile({**(compiling.options(list(engine.mesh.devices.flat)) or {}), **apart}).as_text()
         or ""

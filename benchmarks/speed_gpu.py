@@ -4,6 +4,7 @@
 
 The cases first compile side by side, into the compile cache. Then each is timed with the card to itself, in a
 process of its own. Weights are random and batches are full, so these are rates without padding.
+Name one case at a time if they do not fit on the card together, or to have kernels tuned on a quiet card.
 """
 
 import argparse

@@ -5,7 +5,8 @@ import concurrent.futures
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def ahead(

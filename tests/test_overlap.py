@@ -17,3 +17,10 @@ def test_a_fault_in_the_work_comes_at_its_own_place():
     assert next(results) == 1
     with pytest.raises(ZeroDivisionError):
         next(results)
+
+
+def test_results_come_before_a_fault_in_the_items():
+    results = ahead(str, (1 // number for number in (1, 0)))
+    assert next(results) == "1"
+    with pytest.raises(ZeroDivisionError):
+        next(results)

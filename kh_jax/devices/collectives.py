@@ -80,8 +80,8 @@ def _arrays(types: str) -> Iterator[tuple[tuple[int, ...], float]]:
 
 def _collective(match: re.Match[str], computation: str, group: int, times: int) -> Collective:
     arrays, kind = list(_arrays(match[1])), match[2]
-    if match[3] and kind != "all-reduce":  # The type of a start lists its operand before its result.
-        arrays = arrays[1:2]
+    if match[3] and kind != "all-reduce":  # The type of a start lists its operands before its results.
+        arrays = arrays[1:2] if kind == "collective-permute" else arrays[len(arrays) // 2 :]
     share = (group - 1) / group
     if kind == "all-reduce" and computation.startswith("all-reduce-scatter"):
         kind, factor = "reduce-scatter", share  # The TPU compiler's way to write one.

@@ -18,8 +18,13 @@ def use_cache() -> None:
     """Keeps compiled programs on disk, unless the user has chosen a place for them already. Those used
     longest ago make room for new ones."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        # JAX cannot evict from a folder that was filled without a bound, as "compiled" may have been.
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("programs")))
+        folder = storage.cache_folder("programs")
+        # A kill or a full disk can leave an entry without its time stamp, which would fail every later write.
+        names = set(os.listdir(folder))
+        for name in names:
+            if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
+                (folder / name).unlink(missing_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         if jax.config.values["jax_compilation_cache_max_size"] < 0:
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
@@ -49,5 +54,8 @@ def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, An
 def side_by_side(programs: Iterable[jax.stages.Lowered], chosen: dict[str, Any] | None) -> list[Any]:
     """XLA compiles mostly on one core, and without Python's lock. So each program starts compiling in a
     thread as soon as `programs` has traced it."""
-    with concurrent.futures.ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+    pool = concurrent.futures.ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0))))
+    try:
         return list(pool.map(lambda program: program.compile(chosen), programs))
+    finally:
+        pool.shutdown(cancel_futures=True)

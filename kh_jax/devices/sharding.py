@@ -19,7 +19,7 @@ RULES: dict[str, tuple[str, ...]] = {
 
 # A name for each of an array's axes. None stays whole.
 Axes = tuple[str | None, ...]
-# The number of devices along each of the mesh's axes.
+# The number of devices along each of the mesh's axes. pmap's mesh has only the first.
 Ways = Mapping[str, int]
 
 
@@ -34,7 +34,7 @@ def stored(axes: Axes, shape: Sequence[int], ways: Ways) -> PartitionSpec:
         sides[side] += (axis,) * fits
         return fits
 
-    wanted = [(side, axis) for side in named for axis in RULES[axes[side] or ""] if ways[axis] > 1]
+    wanted = [(side, axis) for side in named for axis in RULES[axes[side] or ""] if ways.get(axis, 1) > 1]
     for axis in [axis for side, axis in wanted if not take(side, axis)]:
         any(take(side, axis) for side in named)
     return PartitionSpec(*(side or None for side in sides))

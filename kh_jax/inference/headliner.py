@@ -12,7 +12,7 @@ from kh_jax import hosts
 from kh_jax.config.sections import Decoding
 from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
-from kh_jax.inference.finders import Finder, default_finder, finds_keyphrases
+from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.settings import changed_settings
@@ -26,6 +26,8 @@ from kh_jax.text.words import words
 MAX_K = 50
 # Articles that are read at a time: for each host, or for each accelerator.
 _CHUNK, _ACCELERATOR_CHUNK = 128, 512
+# Of those, the articles for each device that are made ready at a time.
+_PART = 256
 
 
 class Outcome(NamedTuple):
@@ -95,17 +97,24 @@ class Headliner:
             raise UserError(f"K must be between 1 and {MAX_K}, not {k!r}.")
         records, count, index = iter(records), jax.process_count(), jax.process_index()
         size = _CHUNK * count if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK * jax.device_count()
-        chunks = iter(lambda: _same_on_all_hosts(list(itertools.islice(records, size))), [])
-        # The next chunk is tokenised, and gets its keyphrases, while the devices decode this one.
-        for jobs in ahead(lambda chunk: self._jobs(chunk[index::count], k, decoding), chunks):
-            own = self._outcomes(jobs, k, decoding)
+        while chunk := _same_on_all_hosts(list(itertools.islice(records, size))):
+            own = self._written(chunk[index::count], k, decoding)
             if count == 1:
                 yield from own
                 continue
             shares = hosts.gather([([dataclasses.astuple(h) for h in o.headlines], o.error) for o in own])
-            for number in range(sum(map(len, shares))):
+            for number in range(len(chunk)):
                 rows, error = shares[number % count][number // count]
                 yield Outcome([Headline(*row[:3], tuple(row[3]), tuple(row[4])) for row in rows], error)  # type: ignore[call-arg]
+
+    def _written(self, records: list[Record], k: int, decoding: Decoding) -> list[Outcome]:
+        """The next part is tokenised, and gets its keyphrases, while the devices decode this one. A model
+        that finds keyphrases takes its turn instead: programs from two threads could deadlock the devices."""
+        size = _PART * jax.local_device_count()
+        parts = [records[first : first + size] for first in range(0, len(records), size)]
+        each: Any = ahead if len(parts) > 1 and isinstance(self.finder, TfIdfFinder) else map
+        prepared = each(lambda part: self._jobs(part, k, decoding), parts)
+        return [outcome for jobs in prepared for outcome in self._outcomes(jobs, k, decoding)]
 
     def _jobs(self, records: list[Record], k: int, decoding: Decoding) -> list[Job | str]:
         """Each record's search, or why it has none."""

@@ -31,7 +31,8 @@ class Runner:
         self.vocabulary = vocabulary_of(saved.config, saved.tokenizer)
         self._devices = jax.local_devices()
         mesh = jax.sharding.Mesh(np.reshape(self._devices, (-1, 1, 1)), MESH_AXES, (AxisType.Auto,) * 3)  # type: ignore[arg-type]
-        execution = execution_for(mesh, fused_attention=saved.config.mesh.fused_attention)
+        fused = saved.config.mesh.fused_attention and saved.config.backbone is not None
+        execution = execution_for(mesh, fused_attention=fused)
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))

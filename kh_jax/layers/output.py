@@ -57,15 +57,19 @@ def _log(probability: jax.Array) -> jax.Array:
     return jnp.where(probability > 1e-30, jnp.log(jnp.maximum(probability, 1e-30)), -1e9)
 
 
-def output_log_probs(logits: jax.Array, copy: Copy | None, size: int | None = None) -> jax.Array:
+def output_log_probs(
+    logits: jax.Array, copy: Copy | None, size: int | None = None, one_step: bool = False
+) -> jax.Array:
     """log P for logits [batch, target, vocabulary], of which the first `size` are not padding."""
     shift = -jax.nn.logsumexp(logits[..., :size], -1, keepdims=True)
     if copy is not None:
         # Copying changes a few logits in place. The shift then fuses into whatever reads the result.
         shift += jax.nn.log_sigmoid(copy.gate)[..., None]
         ids = jnp.broadcast_to(copy.source[:, None], copy.weights.shape)
-        # For the few beams of a decoding step this sum is one small kernel, and never writes the matrix out.
-        total = jnp.where(_same(copy.source)[:, None], copy.weights[:, :, None], 0).sum(-1)
+        if one_step:  # For a step's few beams this is one small kernel, which never writes the matrix out.
+            total = jnp.where(_same(copy.source)[:, None], copy.weights[:, :, None], 0).sum(-1)
+        else:
+            total = _by_token(copy)
         mixed = jnp.logaddexp(jnp.take_along_axis(logits, ids, -1), _copied(copy, total) - shift)
         ids = jnp.where(ids >= 0, ids, logits.shape[-1])
         logits = jnp.put_along_axis(logits, ids, mixed, -1, inplace=False, mode="drop")
@@ -75,6 +79,12 @@ def output_log_probs(logits: jax.Array, copy: Copy | None, size: int | None = No
 def _same(source: jax.Array) -> jax.Array:
     """[batch, source, source]: whether two positions hold the same token."""
     return source[:, :, None] == source[:, None, :]
+
+
+def _by_token(copy: Copy) -> jax.Array:
+    """[batch, target, source]: the weight of each position's token, from all positions."""
+    same = _same(copy.source).astype(jnp.float32)
+    return jnp.einsum("bts,bsr->btr", copy.weights, same, precision="highest")
 
 
 def _copied(copy: Copy, total: jax.Array) -> jax.Array:
@@ -124,10 +134,8 @@ def vocabulary_loss(
         # The sum of log P over the vocabulary. Copying changes it at the source's distinct tokens only.
         everything = logits.sum(-1) + size * shift  # The padding's logits are zero.
         if copy is not None:
-            same = _same(copy.source)
-            total = jnp.einsum("bts,bsr->btr", copy.weights, same.astype(jnp.float32), precision="highest")
-            distinct = (copy.source >= 0) & ~jnp.tril(same, -1).any(-1)
-            gain = jax.nn.softplus(_copied(copy, total) - generated[..., 1:])
+            distinct = (copy.source >= 0) & ~jnp.tril(_same(copy.source), -1).any(-1)
+            gain = jax.nn.softplus(_copied(copy, _by_token(copy)) - generated[..., 1:])
             everything += jnp.where(distinct[:, None], gain, 0).sum(-1)
         low = smoothing / (size - 1)
         entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)

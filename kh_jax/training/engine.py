@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from kh_jax.config.sections import Config
 from kh_jax.devices import compiling
-from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Batch, Loss, Shapes, Vocabulary
@@ -41,9 +40,8 @@ class Engine:
     def __init__(self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any]) -> None:
         self.config, training = config, config.training
         self.mesh = make_mesh(config.mesh, devices)
-        execution = execution_for(
-            self.mesh, training.dtype, config.mesh.rematerialize, config.mesh.fused_attention
-        )
+        fused = config.mesh.fused_attention and config.backbone is not None
+        execution = execution_for(self.mesh, training.dtype, config.mesh.rematerialize, fused)
         if self.axis:  # Under pmap, the model sees one device.
             execution = dataclasses.replace(execution, mesh=None)
         self.blueprint = Blueprint(config.model, vocabulary, execution)
@@ -64,7 +62,7 @@ class Engine:
             self.shardings,
         )
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
-        self._per_device = NamedSharding(self.mesh, PartitionSpec(MESH_AXES))
+        self._per_device = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
         self._step = jax.jit(
             self._update_and_vote,
             in_shardings=(self.shardings, self.layout.sharding, self._replicated, self._per_device),
@@ -154,7 +152,7 @@ class PmapEngine(Engine):
     """Data parallelism on one host, written with `jax.pmap`: each device computes on its own rows, and the
     gradients are summed by hand."""
 
-    axis = "devices"
+    axis = "data"
 
     def __init__(self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any]) -> None:
         if jax.process_count() > 1:

@@ -38,6 +38,8 @@ def check_rows(ways: int, microbatches: int, rows: int, setting: str = "batch_si
 
 def make_mesh(config: Mesh, devices: Sequence[Any]) -> jax.sharding.Mesh:
     """Only the data axis crosses slices, whose links are slower than those within one."""
+    if config.pmap:  # The mesh that pmap makes for itself: one program cannot hold two.
+        return jax.sharding.Mesh(devices, ("data",), axis_types=(AxisType.Auto,))
     slices = (
         len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
     )
@@ -78,8 +80,9 @@ class BatchLayout:
     def __init__(
         self, mesh: jax.sharding.Mesh, microbatches: int, rows: int, setting: str = "batch_size"
     ) -> None:
-        check_rows(mesh.shape["data"] * mesh.shape["fsdp"], microbatches, rows // microbatches, setting)
-        self.sharding = NamedSharding(mesh, PartitionSpec(None, sharding.RULES["batch"]))
+        axes = tuple(axis for axis in sharding.RULES["batch"] if axis in mesh.shape)
+        check_rows(math.prod(mesh.shape[axis] for axis in axes), microbatches, rows // microbatches, setting)
+        self.sharding = NamedSharding(mesh, PartitionSpec(None, axes))
         self.microbatches, self.rows = microbatches, rows
         self.own_rows = functools.cache(self._own_rows)
 

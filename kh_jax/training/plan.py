@@ -89,7 +89,7 @@ class _Job:
         size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
         self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
         dtype = "bfloat16" if training.dtype == "auto" else training.dtype
-        self.fuses = config.mesh.fused_attention and dtype == "bfloat16"
+        self.fuses = config.mesh.fused_attention and dtype == "bfloat16" and config.backbone is not None
         execution = (_AsIfFused if self.fuses else Execution)(dtype, config.mesh.rematerialize)
         self.blueprint = Blueprint(config.model, self.vocabulary, execution)
         update = Update(self.blueprint, config)
@@ -184,7 +184,8 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
         if hardware.gpu
         else sizes.peak_memory_in_bytes
     )
-    return _Figures(attention, memory, dict(+traffic))
+    ran_fused = "__cudnn$fmha" in text or "tpu_custom_call" in text
+    return _Figures(attention if ran_fused else "plain", memory, dict(+traffic))
 
 
 def _bytes_wanted(error: str) -> int | None:

@@ -26,4 +26,5 @@ def test_a_restart_compiles_nothing_and_the_cache_is_bounded(corpus, tiny, tmp_p
         return [int(word) for word in done.stdout.split()]
 
     assert train(2)[0] > 1
-    assert train(4) == [0, 4 << 30]
+    (torn := tmp_path / "cache/programs/torn-cache").write_text("half of it")
+    assert train(4) == [0, 4 << 30] and not torn.exists()

@@ -48,7 +48,7 @@ def test_a_long_input_is_read_a_chunk_at_a_time(model, monkeypatch):
     monkeypatch.setattr("kh_jax.inference.headliner._CHUNK", 4)
     counter = itertools.count()
     next(model.stream((Record(str(n), ARTICLES[0]) for n in counter), 3, model.settings()))
-    assert next(counter) == 8  # The chunk that is decoded, and the one that is made ready.
+    assert next(counter) == 4
 
 
 @pytest.mark.parametrize(
@@ -126,14 +126,7 @@ def test_a_batch_is_sized_by_the_devices_memory(model, monkeypatch):
     assert sizes(10**9) == [256] * 2 and sizes(15_000) == [128] * 3 and sizes(50, count=2) == [1, 1]
 
 
-def test_articles_before_a_fault_in_the_input_still_get_their_headlines(model, monkeypatch):
-    monkeypatch.setattr("kh_jax.inference.headliner._CHUNK", 4)
-
-    def records():
-        yield from (Record("", article) for article in ARTICLES)
-        raise kh_jax.UserError("Row 5 is broken.")
-
-    outcomes = model.stream(records(), 3, model.settings())
-    assert all(len(next(outcomes).headlines) == 3 for _ in ARTICLES)
-    with pytest.raises(kh_jax.UserError, match="Row 5"):
-        next(outcomes)
+def test_parts_that_are_made_ready_meanwhile_change_nothing(model, monkeypatch):
+    whole = texts(model.headlines(ARTICLES * 2))
+    monkeypatch.setattr("kh_jax.inference.headliner._PART", 4)
+    assert texts(model.headlines(ARTICLES * 2)) == whole

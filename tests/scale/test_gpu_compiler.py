@@ -90,8 +90,21 @@ def test_two_processes_write_the_same_program_so_the_second_finds_it_in_the_cach
     assert first == second and first[1]
 
 
-def test_plan_compiles_and_writes_its_program(tiny, tmp_path):
+@pytest.mark.parametrize("pmap", [False, True])
+def test_plan_compiles_and_writes_its_program(tiny, tmp_path, pmap):
     words = ["-m", "kh_jax", "plan", "models/add_fuse_key", *tiny, "--gin", "Training.dtype='auto'", "--json"]
-    found = python(*words, "--hardware", "a100-2", "--hlo", tmp_path / "step.txt")
+    found = python(*words, f"--gin=Mesh.pmap={pmap}", "--hardware", "a100-2", "--hlo", tmp_path / "step.txt")
     assert found["method"] == "compiled" and found["fits"] and found["traffic_bytes"]["all-reduce"] > 0
     assert ("__cudnn$fmha" in (tmp_path / "step.txt").read_text()) == (found["attention"] == "cudnn")
+
+
+@needs_cudnn
+def test_without_the_compiler_the_estimate_is_near_its_figure(tiny):
+    sizes = {"width": 256, "heads": 4, "hidden": 1024, "encoder_layers": 3, "positions": 512}
+    bindings = [f"Backbone.{name}={size}" for name, size in sizes.items()]
+    bindings += ["Features.source_length=512", "Training.batch_size=64", "Training.dtype='auto'"]
+    words = ["-m", "kh_jax", "plan", "models/base", *tiny, *(f"--gin={each}" for each in bindings), "--json"]
+    compiled, estimate = (python(*words, "--hardware", "h100-1", compiler=on) for on in (True, False))
+    if not has_gpu_compiler():
+        assert estimate["method"] == "estimate"
+    assert estimate["memory_bytes"] == pytest.approx(compiled["memory_bytes"], rel=0.25)

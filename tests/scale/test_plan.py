@@ -82,7 +82,8 @@ def test_traffic_counts_loops_and_rings():
 }
 ENTRY %main (p: f32[8]) -> f32[8] {
   %w = f32[8] while(%p), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  %s = ((f32[1], f32[2]), (f32[4], f32[8])) all-gather-start(%u, %v), replica_groups=[2,4]<=[8]
   %r = f32[100]{0} all-reduce(%y), replica_groups={{0,1},{2,3},{4,5},{6,7}}
 }"""
-    found = {each.kind: each.received for each in collectives(hlo, 8)}
-    assert found == {"all-gather": 3 * 80 * 3 / 4, "all-reduce": 2 * 400 / 2}
+    found = [(each.kind, each.received) for each in collectives(hlo, 8)]
+    assert found == [("all-gather", 3 * 80 * 3 / 4), ("all-gather", 48 * 3 / 4), ("all-reduce", 2 * 400 / 2)]

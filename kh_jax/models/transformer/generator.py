@@ -152,7 +152,7 @@ class TransformerGenerator(Generator):
         states = states.reshape(len(source), -1, states.shape[-1])
         copy = self._copy(states, weights.reshape(*states.shape[:2], -1), source)
         log_probs = output_log_probs(
-            self._logits(states, memory.words), copy, self.config.backbone.vocabulary_size
+            self._logits(states, memory.words), copy, self.config.backbone.vocabulary_size, one_step=True
         )
         return Step(log_probs.reshape(*tokens.shape, -1), weights.reshape(*tokens.shape, -1), cache)
 

@@ -1,0 +1,32 @@
+"""`make test-gpu` and `make benchmark-gpu`, as far as a CPU can try them."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """The variables of a machine with no network, and none of the libraries that read data and configs."""
+    for name in ("gin", "tensorflow", "tensorflow_datasets", "seqio", "grain", "sumy", "duckdb"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    return os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+
+
+def test_the_device_tests_import_on_a_bare_machine(bare):
+    words = [sys.executable, "-m", "pytest", "tests/gpu", "--confcutdir", "tests/gpu", "--collect-only"]
+    done = subprocess.run(words, cwd=ROOT, env=bare, capture_output=True, text=True)
+    assert done.returncode == 0 and "test_it_learns" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_on_a_bare_machine(bare):
+    words = [sys.executable, "benchmarks/speed_gpu.py", "--small", "train-bert_base", "generate-bert_base"]
+    done = subprocess.run(words, cwd=ROOT, env=bare, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("times the fastest peer") == 3
