@@ -39,5 +39,5 @@ def wide(tree: Any) -> Any:
 
 def written(tree: Any) -> Any:
     """Has these arrays written to memory as they are. Where several kernels read one, the compiler would
-    otherwise skip its rounding, and hand them the float32 that it came from."""
+    otherwise have each compute it again, or hand them the float32 that it was rounded from."""
     return jax.lax.optimization_barrier(tree)

@@ -72,7 +72,7 @@ def output_log_probs(
             total = _by_token(copy)
         mixed = jnp.logaddexp(jnp.take_along_axis(logits, ids, -1), _copied(copy, total) - shift)
         ids = jnp.where(ids >= 0, ids, logits.shape[-1])
-        logits = jnp.put_along_axis(logits, ids, mixed, -1, inplace=False, mode="drop")
+        logits = written(jnp.put_along_axis(logits, ids, written(mixed), -1, inplace=False, mode="drop"))
     return logits[..., :size] + shift
 
 
