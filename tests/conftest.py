@@ -23,6 +23,8 @@ def own_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache. They write token caches in this process, which spares a
     TensorFlow import for each; tests that start the command as a process cover the usual way."""
 
+    from kh_jax.devices import compiling
+
     def write_here(request, folder):
         from kh_jax.tasks.write_cache import write_cache
 
@@ -30,6 +32,8 @@ def own_cache(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KH_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Else the first command would have this process cache each of the tests' own small operations.
+        compiling.use_cache()
         patch.setattr("kh_jax.training.token_cache.write_in_subprocess", write_here)
         yield
 

@@ -14,9 +14,10 @@ _CACHE_BYTES = 4 << 30
 _MOST_AT_ONCE = 8
 
 
-def use_cache() -> None:
+def use_cache(least_seconds: float = 0.3) -> None:
     """Keeps compiled programs on disk, unless the user has chosen a place for them already. Those used
-    longest ago make room for new ones."""
+    longest ago make room for new ones. Each write looks at every entry, so inside a user's own program, with
+    its many small operations, only what took `least_seconds` to compile is kept."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = storage.cache_folder("programs")
         # A kill or a full disk can leave an entry without its time stamp, which would fail every later write.
@@ -25,7 +26,7 @@ def use_cache() -> None:
             if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
                 (folder / name).unlink(missing_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
         if jax.config.values["jax_compilation_cache_max_size"] < 0:
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
