@@ -20,8 +20,9 @@ import jax
 import numpy as np
 from paper_sizes import BEAM, HEADLINES, TOKENS, invented_tokenizer, sized
 
-from kh_jax.config.sections import Config, Decoding
+from kh_jax.config.sections import Config
 from kh_jax.decoding import beam_search, constraints
+from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import make_table
 from kh_jax.devices import compiling
 from kh_jax.devices.absent import absent_devices
@@ -29,7 +30,7 @@ from kh_jax.devices.collectives import collectives
 from kh_jax.devices.hardware import GIB, hardware
 from kh_jax.inference.footprint import search_bytes
 from kh_jax.inference.searcher import search_articles
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.benchmark import batch_shapes
 from kh_jax.training.engine import Engine
@@ -109,7 +110,9 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
     """The forward pass's collectives on activations [row, position, width], by kind and length."""
 
     def loss(weights: Any, batch: Any, seed: jax.Array) -> jax.Array:
-        return engine.blueprint.bind(weights).loss(jax.tree.map(lambda x: x[0], batch), Noise(seed)).objective
+        return (
+            engine.blueprint.bind(weights).loss(jax.tree.map(lambda x: x[0], batch), Dropout(seed)).objective
+        )
 
     forward = jax.jit(loss, in_shardings=(engine.shardings.weights, engine.layout.sharding, None))
     lowered = forward.lower(engine.abstract_state.weights, batch, np.uint32(0))
@@ -169,7 +172,7 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
 
 def shapes(engine: Engine) -> dict[str, Any]:
     """The time to compile a run's default number of shapes."""
-    full, count = batch_shapes(engine.config), engine.config.training.shapes
+    full, count = batch_shapes(engine.config), engine.config.training.length_buckets
     rows, length = full["inputs"]
     engine.compile_ahead(full | {"inputs": (rows, length * n // count)} for n in range(1, count + 1))
     return {"shapes": count, "compile_seconds": round(engine.compile_seconds)}

@@ -23,10 +23,10 @@ import torch
 from t5_peer import Peer
 
 from kh_jax import storage
+from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.corpus.prepare import prepare
-from kh_jax.corpus.record import Record
-from kh_jax.corpus.store import Corpus, is_corpus
+from kh_jax.corpus.store import Corpus
 from kh_jax.devices import precision, process
 from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.inference.finders import model_finder
@@ -36,7 +36,8 @@ from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import best_of_k
 from kh_jax.metrics.significance import compare
-from kh_jax.pretrained.tokenizers import read_tokenizer
+from kh_jax.reading.record import Record
+from kh_jax.stored import is_corpus
 from kh_jax.text.words import contains_phrase
 from kh_jax.training.train import train
 

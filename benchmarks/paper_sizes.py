@@ -25,7 +25,7 @@ _BASE = {
 _SIZES: dict[str, dict[str, Any]] = {
     "bert_base": {
         **_BASE,
-        **_section("Backbone", family="bert", vocabulary_size=30522, hidden=3072, activation="gelu"),
+        **_section("Backbone", family="bert", vocabulary_size=30522, mlp_width=3072, activation="gelu"),
         **_section("Backbone", norm_epsilon=1e-12, positions=512, token_types=2, tied_output=True),
         "Fusion.stages": [["keyphrase"], ["sum"]],
         "Features.source_length": 512,
@@ -33,7 +33,9 @@ _SIZES: dict[str, dict[str, Any]] = {
     },
     "flan_t5_base": {
         **_BASE,
-        **_section("Backbone", family="t5", vocabulary_size=32128, hidden=2048, activation="gated-gelu_new"),
+        **_section(
+            "Backbone", family="t5", vocabulary_size=32128, mlp_width=2048, activation="gated-gelu_new"
+        ),
         **_section(
             "Backbone", norm_epsilon=1e-6, relative_buckets=32, relative_distance=128, tied_output=False
         ),

@@ -27,14 +27,15 @@ from paper_sizes import BEAM, HEADLINES, TOKENS
 from speed_cases import NAMES, Case, read_case, write_cases
 
 from kh_jax.config.bindings import override
-from kh_jax.config.sections import Config, Decoding
+from kh_jax.config.sections import Config
+from kh_jax.data.features import Source
+from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import precision, process
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import Blueprint
-from kh_jax.text.features import Source
 from kh_jax.training.engine import make_engine
 from kh_jax.training.step import Controls
 from kh_jax.training.throughput import peak_flops

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from paper_sizes import HEADLINES
 
-from kh_jax.config.bindings import from_bindings, to_bindings
+from kh_jax.config.bindings import from_json, to_json
 from kh_jax.config.sections import Config
+from kh_jax.data.features import Featurizer, pad_rows
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
-from kh_jax.text.features import Featurizer, pad_rows
 from kh_jax.text.tokenizer import Tokenizer
 
 # Configs, source tokens, rows in a batch, and batches in a round.
@@ -60,11 +60,11 @@ def read_case(folder: Path, name: str) -> Case:
     described = json.loads((folder / f"{name}.json").read_text())
     with np.load(folder / f"{name}.npz") as stored:
         batches = [dict(zip(stored, each, strict=True)) for each in zip(*stored.values(), strict=True)]
-    return Case(from_bindings(described["config"]), Tokenizer(described["tokenizer"]), batches)
+    return Case(from_json(described["config"]), Tokenizer(described["tokenizer"]), batches)
 
 
 def write_case(folder: Path, name: str, case: Case) -> None:
-    described = {"config": to_bindings(case.config), "tokenizer": case.tokenizer.definition}
+    described = {"config": to_json(case.config), "tokenizer": case.tokenizer.definition}
     (folder / f"{name}.json").write_text(json.dumps(described))
     arrays: dict[str, Any] = {
         key: np.stack([batch[key] for batch in case.batches]) for key in case.batches[0]
@@ -76,14 +76,14 @@ def write_cases(location: str, folder: Path, names: Iterable[str], scale: int) -
     from kh_jax.config.gin_files import load_config
     from kh_jax.config.resolve import resolve
     from kh_jax.corpus.store import Corpus
-    from kh_jax.training.data import new_tokenizer
+    from kh_jax.data.loading import new_tokenizer
 
     corpus = Corpus.open(location)
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         configs, source, rows, count = _CASES[name]
         bindings = [f"Features.source_length={source}", f"Training.batch_size={rows * scale}"]
-        bindings += ["Features.target_length=24", "Training.shapes=6"]
+        bindings += ["Features.target_length=24", "Training.length_buckets=6"]
         config = resolve(load_config(configs.split(), bindings))
         tokenizer = new_tokenizer(config, corpus)
         make = _training_batches if name.startswith("train") else _articles
@@ -92,8 +92,9 @@ def write_cases(location: str, folder: Path, names: Iterable[str], scale: int) -
 
 def _training_batches(config: Config, tokenizer: Tokenizer, corpus: Any, count: int) -> list[dict[str, Any]]:
     """The trainer's own length-grouped batches, of their most common shape."""
-    from kh_jax.training.batches import Batches
-    from kh_jax.training.token_cache import CacheRequest, open_cache
+    from kh_jax.data.batches import Batches
+    from kh_jax.data.cache_files import CacheRequest
+    from kh_jax.data.token_cache import open_cache
 
     cache = open_cache(CacheRequest(config.features, tokenizer.definition, corpus.location))
     batches, by_shape = Batches(cache["train"], config), dict[Any, list]()

@@ -31,7 +31,7 @@ _SMALL_BACKBONE = {
     "width": 32,
     "heads": 2,
     "head_width": 16,
-    "hidden": 64,
+    "mlp_width": 64,
     "encoder_layers": 1,
     "decoder_layers": 1,
 }

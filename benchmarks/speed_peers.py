@@ -16,7 +16,7 @@ from paper_sizes import BEAM, HEADLINES, TOKENS
 from speed_cases import Case
 from torch import nn
 
-from kh_jax.text.features import pad_rows
+from kh_jax.data.features import pad_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -71,7 +71,7 @@ def _transformer(case: Case) -> Any:
             vocab_size=size.vocabulary_size,
             d_model=size.width,
             d_kv=size.head_width,
-            d_ff=size.hidden,
+            d_ff=size.mlp_width,
             num_layers=size.encoder_layers,
             num_heads=size.heads,
             dropout_rate=size.dropout or 0.0,
@@ -86,7 +86,7 @@ def _transformer(case: Case) -> Any:
         hidden_size=size.width,
         num_hidden_layers=size.encoder_layers,
         num_attention_heads=size.heads,
-        intermediate_size=size.hidden,
+        intermediate_size=size.mlp_width,
         hidden_dropout_prob=size.dropout or 0.0,
         attention_probs_dropout_prob=size.attention_dropout or 0.0,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from kh_jax.corpus.record import Record
+from kh_jax.reading.record import Record
 
 PROMPT = 'Write a headline with "{}": {}'
 

@@ -1,24 +1,30 @@
-"""News headline generators in JAX. The public Python interface is `load`, `Headline` and `UserError`."""
+"""News headline generators in JAX. The public Python interface is `load`, `Headline` and `UserError`.
+
+`kh_jax.extend` has what code of your own builds on.
+"""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from kh_jax.errors import UserError
+from kh_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.writer import Headline
 
-__version__ = "0.1.0"
 __all__ = ["Headline", "UserError", "load"]
 
 
-def load(path: "str | os.PathLike[str]") -> "Headliner":
-    """Opens a run or an export: `kh_jax.load(path).headlines(articles, k=3)`."""
+def load(path: "str | os.PathLike[str]", imports: "Iterable[str | os.PathLike[str]]" = ()) -> "Headliner":
+    """Opens a run or an export: `kh_jax.load(path).headlines(articles, k=3)`. `imports` names the modules
+    or Python files of a model that was trained with code of its own."""
     from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.saved_model import read_model
+    from kh_jax.own_code import import_named
 
-    return Headliner(read_model(path))
+    return Headliner(read_model(path, imports=import_named(imports)))
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,8 @@
-"""The names of the files that runs and exports have in common, or are told apart by."""
+"""The names of the files that corpora, runs and exports have in common, or are told apart by."""
 
+from kh_jax import storage
+
+CORPUS_MANIFEST = "corpus.json"
 RUN_MANIFEST = "run.json"
 RUN_CONFIG = "config.gin"
 CHECKPOINTS = "checkpoints"
@@ -9,3 +12,8 @@ IDF = "idf.bin"
 # An export of a keyphrase model, inside the run or export that it finds keyphrases for.
 KEYPHRASE_MODEL = "keyphrases"
 EVALUATIONS = "evaluations"
+
+
+def is_corpus(location: storage.PathLike) -> bool:
+    folder = storage.path(location)
+    return folder.is_dir() and (folder / CORPUS_MANIFEST).exists() and (folder / "dataset_info.json").exists()

@@ -14,8 +14,8 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kh_jax import __version__
 from kh_jax.errors import UserError
+from kh_jax.version import __version__
 
 WHEEL = f"kh_jax-{__version__}-py3-none-any.whl"
 FILES = "files"  # The folder that holds the user's files. The job runs in it.

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from kh_jax.devices.machines import Machines
 from kh_jax.errors import UserError
 from kh_jax.launch import bundle
-from kh_jax.launch.machines import Machines
 
 
 @dataclasses.dataclass(frozen=True)

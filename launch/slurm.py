@@ -64,7 +64,7 @@ class SlurmJob:
         return f"{shell.HEADER}job=({job})\nrestarts={self.restarts}\n{_BODY}"
 
     def submission(self) -> shell.Command:
-        # JAX gives a task the GPU with its local rank, so all the node's GPUs must be visible to each
+        # JAX gives a task the GPU with its local rank, so all the node's GPUs must be mask to each
         # task. `--gpus-per-task` would hide the others.
         gpus = [f"--gpus-per-node={self.gpus_per_node}"] if self.gpus_per_node else []
         words = [

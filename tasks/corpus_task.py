@@ -10,12 +10,12 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from kh_jax.corpus.record import Record
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus
+from kh_jax.data.cache_files import FEATURES
+from kh_jax.data.features import Featurizer
+from kh_jax.reading.record import Record
 from kh_jax.tasks.metrics import metric_functions, postprocess, scored_against
 from kh_jax.tasks.vocabulary import TokenizerVocabulary
-from kh_jax.text.features import Featurizer
-from kh_jax.training.token_cache import FEATURES
 
 _BATCH = 256
 

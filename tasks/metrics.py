@@ -7,12 +7,12 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kh_jax.corpus.record import Record
+from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
-from kh_jax.text.features import Features
+from kh_jax.reading.record import Record
 
 Target = dict[str, Any]
 Predictions = Sequence[str | Sequence[str]]

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import seqio
 
-from kh_jax.corpus.record import Record
+from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.derive import from_headline
+from kh_jax.reading.record import Record
 from kh_jax.tasks.corpus_task import in_batches
-from kh_jax.text.features import Featurizer
 
 
 def import_module(module: str) -> None:

@@ -8,13 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from kh_jax.corpus.store import Corpus, import_tfds
-from kh_jax.errors import UserError
-from kh_jax.tasks import user_task
-from kh_jax.tasks.corpus_task import add_corpus_task
-from kh_jax.text.features import Features, Featurizer
-from kh_jax.text.tokenizer import Tokenizer
-from kh_jax.training.token_cache import (
+from kh_jax.config.sections import Features
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.cache_files import (
     CACHED_SPLITS,
     CORPUS_TASK,
     CacheRequest,
@@ -22,6 +18,12 @@ from kh_jax.training.token_cache import (
     write_examples,
     write_manifest,
 )
+from kh_jax.data.features import Featurizer
+from kh_jax.errors import UserError
+from kh_jax.reading.tfds import import_tfds
+from kh_jax.tasks import user_task
+from kh_jax.tasks.corpus_task import add_corpus_task
+from kh_jax.text.tokenizer import Tokenizer
 
 
 def write_cache(request: CacheRequest, folder: Path) -> None:

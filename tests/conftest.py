@@ -34,7 +34,7 @@ def own_cache(tmp_path_factory):
         patch.setenv("KH_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
-        patch.setattr("kh_jax.training.token_cache.write_in_subprocess", write_here)
+        patch.setattr("kh_jax.data.token_cache.write_in_subprocess", write_here)
         yield
 
 

@@ -9,7 +9,7 @@ import shlex
 
 import pytest
 
-from kh_jax.pretrained import hub
+from kh_jax.backbones import hub
 from tests import toy
 
 ROOT = pathlib.Path(__file__).parents[1]

@@ -73,7 +73,7 @@ def size_arguments(folder):
     bindings = [f"Backbone.name={folder!r}", "Backbone.pretrained=False", "Features.source_length=40"]
     bindings += [
         "Training.batch_size=8",
-        "Training.shapes=1",
+        "Training.length_buckets=1",
         "Training.dtype='float32'",
         "Schedule.learning_rate=1e-2",
     ]

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
         args.gin.append("Training.batch_tokens = None")
     config = read_config(args, flags)
 
-    from kh_jax import hosts
+    from kh_jax.devices import hosts
     from kh_jax.training.benchmark import benchmark
     from kh_jax.training.throughput import describe
 

@@ -3,6 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from kh_jax.cli.importing import add_import_argument
+
 if TYPE_CHECKING:
     from kh_jax.config.sections import Config
 
@@ -28,6 +30,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE,...",
         help="settings by Tensor2Tensor's names; may be repeated",
     )
+    add_import_argument(parser)
 
 
 def read_config(args: argparse.Namespace, flags: dict[str, Any] | None = None) -> "Config":

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from kh_jax import storage
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
+from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.printing import as_json
-from kh_jax.corpus.record import SPLITS, Record
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
 from kh_jax.experiments.score_tables import headline_table, keyphrase_table
 from kh_jax.metrics.rouge import Variant
+from kh_jax.reading.record import SPLITS, Record
 from kh_jax.stored import EVALUATIONS, RUN_MANIFEST
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
     parser.add_argument("--json", action="store_true")
     add_decoding_arguments(parser)
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -62,13 +64,12 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--predictions {args.predictions}: its folder does not exist.")
     records = corpus.records(split)[: args.examples]
 
-    from kh_jax import hosts
-    from kh_jax.devices import process
+    from kh_jax.devices import hosts, process
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
 
     process.start()
-    saved = read_model(args.run, args.average)
+    saved = read_model(args.run, args.average, imports=args.imports)
     score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
     scores, table = score(args, saved, corpus, records)
     name = storage.path(corpus.location).name
@@ -122,14 +123,14 @@ def _score_keyphrases(
 def _score_headlines(
     args: argparse.Namespace, saved: "SavedModel", corpus: Corpus, records: Sequence[Record]
 ) -> tuple[dict[str, Any], str]:
-    from kh_jax import hosts
+    from kh_jax.devices import hosts
     from kh_jax.experiments.evaluation import evaluate_headlines
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.headliner import Headliner
 
     variant = Variant(stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes)
     gold = args.keyphrases == "gold"
-    headliner = Headliner(saved, named_finder("tfidf" if gold else args.keyphrases, saved))
+    headliner = Headliner(saved, named_finder("tfidf" if gold else args.keyphrases, saved, args.imports))
     decoding = headliner.settings(**decoding_changes(args))
     source = "none" if not headliner.uses_keyphrases(decoding) else "gold" if gold else headliner.finder.name
     evaluation = evaluate_headlines(

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
+from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keyphrases", metavar="tfidf|RUN", help="a keyphrase model for the export to carry")
     parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
     add_decoding_arguments(parser)
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.inference.saved_model import read_model
     from kh_jax.inference.settings import changed_settings
 
-    saved = read_model(args.run, args.average)
+    saved = read_model(args.run, args.average, imports=args.imports)
     if args.keyphrases:
-        carried = None if args.keyphrases == "tfidf" else read_model(args.keyphrases)
+        carried = None if args.keyphrases == "tfidf" else read_model(args.keyphrases, imports=args.imports)
         if finds_keyphrases(saved) or (carried and not finds_keyphrases(carried)):
             raise UserError(
                 "RUN must be a headline model, and --keyphrases a keyphrase model such as models/slot."

@@ -6,11 +6,12 @@ import itertools
 import logging
 
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
+from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.printing import as_json, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles
-from kh_jax.corpus.record import Record
-from kh_jax.corpus.rows import BadRow
 from kh_jax.errors import UserError
+from kh_jax.reading.record import Record
+from kh_jax.reading.rows import BadRow
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_decoding_arguments(parser)
     add_reading_arguments(parser)
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,8 +47,8 @@ def run(args: argparse.Namespace) -> None:
     if 0 < k < len(args.keyphrase):
         raise UserError(f"{len(args.keyphrase)} keyphrases need -k {len(args.keyphrase)} or more.")
 
-    from kh_jax import hosts, pictures
-    from kh_jax.devices import process
+    from kh_jax import pictures
+    from kh_jax.devices import hosts, process
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.headliner import Headliner, Outcome
     from kh_jax.inference.heat_map import draw_attention
@@ -55,8 +57,8 @@ def run(args: argparse.Namespace) -> None:
     if args.attention:
         pictures.check_path("--attention", args.attention)
     process.start()
-    saved = read_model(args.run)
-    headliner = Headliner(saved, named_finder(args.keyphrases, saved))
+    saved = read_model(args.run, imports=args.imports)
+    headliner = Headliner(saved, named_finder(args.keyphrases, saved, args.imports))
     changes = decoding_changes(args)
     if (args.keyphrase or args.keyphrases) and not saved.config.model.reads_keyphrase:
         changes.setdefault("require_keyphrase", True)

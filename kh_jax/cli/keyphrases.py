@@ -5,13 +5,14 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 
+from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.printing import plain
 from kh_jax.cli.reading import add_reading_arguments, read_articles
-from kh_jax.corpus.record import Record
-from kh_jax.corpus.rows import BadRow
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
+from kh_jax.reading.record import Record
+from kh_jax.reading.rows import BadRow
 
 # Without a run, document frequencies come from this many of the file's first articles.
 _IDF_ARTICLES = 5000
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-k", type=int, default=5, metavar="N", help="keyphrases per article (default: 5)")
     parser.add_argument("--json", action="store_true", help="print one JSON object per article")
     add_reading_arguments(parser)
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         from kh_jax.inference.finders import default_finder
         from kh_jax.inference.saved_model import read_model
 
-        rank = default_finder(read_model(args.run)).rank
+        rank = default_finder(read_model(args.run, imports=args.imports)).rank
     else:
         first = list(itertools.islice(rows, _IDF_ARTICLES))
         idf = Idf.fit(row.article for row in first if isinstance(row, Record))

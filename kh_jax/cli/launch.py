@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 
 from kh_jax.cli.main import COMMANDS
+from kh_jax.devices.machines import machines
 from kh_jax.errors import UserError, suggestion
 from kh_jax.launch import cloud, local, shell, tpu_host
 from kh_jax.launch.gke import GkeLauncher
-from kh_jax.launch.machines import machines
 from kh_jax.launch.queued_resource import QueuedResource, require_gcloud
 from kh_jax.launch.slurm import SlurmJob
 from kh_jax.launch.tpu import TpuLauncher

@@ -9,8 +9,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kh_jax import __version__
 from kh_jax.errors import UserError
+from kh_jax.version import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
 # imported, so that help comes at once.
@@ -60,6 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
+        if "imports" in args:
+            from kh_jax.own_code import import_named
+
+            args.imports = import_named(args.imports)
         status = args.run_command(args) or 0
         sys.stdout.flush()
         return status

@@ -4,11 +4,11 @@ import argparse
 import logging
 from collections.abc import Iterator
 
-from kh_jax.corpus.columns import FLAGS, USUAL_NAMES
-from kh_jax.corpus.locations import find_sources
-from kh_jax.corpus.record import Record
-from kh_jax.corpus.rows import FORMATS, BadRow, ReadOptions, Tally
-from kh_jax.corpus.sources import read_records
+from kh_jax.reading.columns import FLAGS, USUAL_NAMES
+from kh_jax.reading.locations import find_sources
+from kh_jax.reading.record import Record
+from kh_jax.reading.rows import FORMATS, BadRow, ReadOptions, Tally
+from kh_jax.reading.sources import read_records
 
 logger = logging.getLogger(__name__)
 

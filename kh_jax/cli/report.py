@@ -5,6 +5,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from kh_jax import storage
+from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
 from kh_jax.stored import RUN_MANIFEST
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data", metavar="CORPUS", help="score a run on its validation split, for samples")
     parser.add_argument("--examples", type=int, default=200, metavar="N", help="of that split (default: 200)")
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -75,7 +77,7 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
     from kh_jax.metrics.rouge import Variant
     from kh_jax.training.run_folder import read_evaluations, read_run
 
-    result = results.described(folder.name, read_run(folder).config, folder)
+    result = results.described(folder.name, read_run(folder, args.imports).config, folder)
     if not args.data:
         # Each has a table of its own, since their Ks, limits and untrained baselines differ.
         label, tables = "{split} of {corpus}, step {step}, keyphrases: {keyphrases}", []
@@ -88,7 +90,7 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
         raise UserError("--examples must be at least 1.")
     records = Corpus.open(args.data).records("validation")[: args.examples]
     process.start()
-    result |= results.scored(read_model(folder), records, 5, None, Variant(stem=True))
+    result |= results.scored(read_model(folder, imports=args.imports), records, 5, None, Variant(stem=True))
     return (
         result,
         result_tables([result], ""),

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         pictures.check_path("--plot", args.plot)
     label = " ".join(args.configs)
-    if all(binding.name != MODEL for binding in read_statements(args.configs, args.gin)):
+    if all(binding.name != MODEL for binding in read_statements(args.configs, args.gin).bindings):
         args.configs.insert(0, "models/base")
     config = read_config(args, {"Training.steps": args.steps})
     if needs_width(config.schedule) and config.backbone and not config.width:

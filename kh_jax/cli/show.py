@@ -5,11 +5,12 @@ import json
 import logging
 
 from kh_jax.cli.reading import add_reading_arguments, read_articles
-from kh_jax.corpus.locations import own_splits
-from kh_jax.corpus.record import SPLITS, Record
-from kh_jax.corpus.rows import BadRow
-from kh_jax.corpus.store import Corpus, is_corpus
+from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
+from kh_jax.reading.locations import own_splits
+from kh_jax.reading.record import SPLITS, Record
+from kh_jax.reading.rows import BadRow
+from kh_jax.stored import is_corpus
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import logging
 from itertools import tee
 
 from kh_jax.cli.reading import add_reading_arguments, read_articles
-from kh_jax.corpus.rows import BadRow
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all
+from kh_jax.reading.rows import BadRow
 
 _log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 
+from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,15 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--jobs", type=int, default=1, metavar="N", help="runs at a time, for CPUs (default: 1)"
     )
     parser.add_argument("--dry-run", action="store_true", help="check every config, and list the rows")
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise UserError("--jobs must be at least 1.")
-    from kh_jax import hosts
     from kh_jax.config.sweeps import load_sweep
     from kh_jax.corpus.store import Corpus
-    from kh_jax.devices import process
+    from kh_jax.devices import hosts, process
     from kh_jax.experiments.result_tables import result_tables
     from kh_jax.experiments.sweep import check, run_sweep
     from kh_jax.experiments.sweep_folder import SweepFolder

@@ -7,7 +7,7 @@ can hold many, and a binding that nothing uses can be refused.
 import io
 import itertools
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +16,10 @@ from gin import config_parser
 
 import kh_jax.gin_configs
 from kh_jax import storage
-from kh_jax.config.bindings import MODEL, MODELS, check_name, from_bindings, to_bindings
+from kh_jax.config.bindings import MODEL, MODELS, RENAMED, check_name, from_bindings, to_bindings
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError, suggestion
+from kh_jax.own_code import Reference, import_module, is_within, modules_of, references_in, search_also
 
 SHIPPED = Path(kh_jax.gin_configs.__file__).parent
 
@@ -28,9 +29,17 @@ class _Macro:
     name: str
 
 
+@dataclass(frozen=True)
+class _Written:
+    """A reference as it is written, before the imports say what it means."""
+
+    name: str
+    called: bool
+
+
 class _Delegate(config_parser.ParserDelegate):
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
-        return scoped_configurable_name
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> _Written:
+        return _Written(scoped_configurable_name, evaluate)
 
     def macro(self, macro_name: str) -> _Macro:
         return _Macro(macro_name)
@@ -43,58 +52,145 @@ class _Binding(NamedTuple):
     where: str
 
 
+class Import(NamedTuple):
+    """`file` is the gin file that holds the statement, if one does."""
+
+    statement: config_parser.ImportStatement
+    file: str | None
+    where: str
+
+
+class Statements(NamedTuple):
+    """Names are in full and in today's spelling. Nothing has been imported."""
+
+    bindings: list[_Binding]
+    imports: list[Import]
+
+
 def shipped_configs() -> list[str]:
     return sorted(str(file.relative_to(SHIPPED).with_suffix("")) for file in SHIPPED.rglob("*.gin"))
 
 
-def read_statements(configs: Sequence[str], bindings: Sequence[str]) -> list[_Binding]:
-    statements = [binding for name in configs for binding in _read(name, ())]
-    return statements + [binding for text in bindings for binding in _parse(text, f"--gin {text!r}", ())]
+def read_statements(
+    configs: Sequence[str], bindings: Sequence[str], allowed: Collection[str] | None = None
+) -> Statements:
+    """An import holds for all the files and bindings. `allowed` is as in `read_stored_config`."""
+    read = [each for name in configs for each in _read(name, ())]
+    read += [each for text in bindings for each in _parse(text, f"--gin {text!r}", ())]
+    imports = [each for each in read if isinstance(each, Import)]
+    meanings: dict[str, str] = {}
+    for statement, _, where in imports:
+        short = statement.bound_name()
+        meant = statement.module if statement.alias or statement.is_from else short
+        if meanings.setdefault(short, meant) != meant:
+            raise UserError(
+                f"{where}: {short} already stands for {meanings[short]}. Import it `as` another name."
+            )
+
+    def in_full(name: str) -> str:
+        first, dot, rest = name.partition(".")
+        return meanings.get(first, first) + dot + rest if dot else name
+
+    def meaning(value: Any, where: str) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(meaning(item, where) for item in value)
+        if isinstance(value, dict):
+            return {key: meaning(item, where) for key, item in value.items()}
+        if not isinstance(value, _Written):
+            return value
+        if "/" in value.name:
+            raise UserError(
+                f"{where}: scopes do not work. For other bindings, wrap it in a function of its own."
+            )
+        if "." not in value.name:  # One of the package's own models.
+            return value.name
+        name = in_full(value.name)
+        holders = [each.statement.module for each in imports if is_within(name, each.statement.module)]
+        if not holders:
+            raise UserError(f"{where}: @{value.name} needs `import {name.rpartition('.')[0]}`.")
+        module = max(holders, key=len)
+        named = allowed is None or any(is_within(module, each) for each in allowed)
+        return Reference(module, name, value.called, allowed=named)
+
+    found = [
+        each._replace(name=RENAMED.get(each.name, in_full(each.name)), value=meaning(each.value, each.where))
+        for each in read
+        if isinstance(each, _Binding)
+    ]
+    return Statements(found, imports)
+
+
+def import_modules(imports: Iterable[Import]) -> None:
+    """A module may also lie beside the gin file that imports it."""
+    for statement, file, where in imports:
+        if file and not storage.is_remote(file):
+            search_also(Path(file).parent)
+        try:
+            import_module(statement.module)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
 
 
 def load_config(configs: Sequence[str], bindings: Sequence[str] = ()) -> Config:
-    """`configs` are names under gin_configs/, or files. Later ones override earlier, and `bindings` all."""
+    """`configs` are names under gin_configs/, or files. Later ones override earlier, and `bindings` all. The
+    user named them, so what they import is imported."""
     statements = read_statements(configs, bindings)
-    macros = {binding.name: binding.value for binding in statements if "." not in binding.name}
-    statements = [binding for binding in statements if binding.name not in macros]
+    import_modules(statements.imports)
+    config = _to_config(statements)
+    for reference in references_in(config):
+        reference.check()
+    return config
+
+
+def read_stored_config(file: str, imports: Collection[str] = ()) -> Config:
+    """Only references into the modules of `imports` can be followed."""
+    return _to_config(read_statements([file], [], imports))
+
+
+def _to_config(read: Statements) -> Config:
+    macros = {binding.name: binding.value for binding in read.bindings if "." not in binding.name}
+    statements = [binding for binding in read.bindings if binding.name not in macros]
+    used: set[str] = set()
+    values = [(binding, _expand(binding.value, macros, used, ())) for binding in statements]
+    model = {binding.name: value for binding, value in values}.get(MODEL)
+    own_model = model if isinstance(model, Reference) else None
     for binding in statements:
         if binding.name.startswith("Sweep."):
             raise UserError(f"{binding.where}: this belongs to a sweep. Run it with `kh-jax sweep`.")
-        check_name(binding.name, binding.where)
+        if not any(is_within(binding.name, each.statement.module) for each in read.imports):
+            check_name(binding.name, binding.where, own_model)
+    for name in sorted(macros.keys() - used):
+        check_name(name, "Nothing uses this macro, and")
 
     rates = [binding.source for binding in statements if binding.name == "Schedule.learning_rate"]
     for earlier, later in itertools.pairwise(rates):
         if earlier.startswith("schedules/") and later.startswith("sizes/"):
             raise UserError(f"{later} would replace the learning rate of {earlier}. Name the size first.")
 
-    used: set[str] = set()
-    values = [(binding, _expand(binding.value, macros, used, ())) for binding in statements]
-    for name in sorted(macros.keys() - used):
-        check_name(name, "Nothing uses this macro, and")
-
     # One file may give sizes for several models. Only the chosen model's then apply.
-    model = {binding.name: value for binding, value in values}.get(MODEL)
     serving = {binding.source for binding in statements if binding.name.startswith(f"{model}.")}
     return from_bindings(
         {
             binding.name: value
             for binding, value in values
-            if not (binding.source in serving and binding.name.split(".")[0] in MODELS.keys() - {model})
+            if not (binding.source in serving and binding.name.split(".")[0] in MODELS.keys() - {str(model)})
         }
     )
 
 
 def to_gin(config: Config) -> str:
     bindings = to_bindings(config)
-    lines = [f"{MODEL} = @{bindings.pop(MODEL)}()"]
-    for name in sorted(bindings, key=lambda name: name.split(".")[0]):
-        if not lines[-1].startswith(name.split(".")[0] + "."):
+    model = bindings.pop(MODEL)
+    imports = [f"import {module}" for module in modules_of(config)]
+    lines = [*imports, *[""] * bool(imports), f"{MODEL} = {model if config.own_model else f'@{model}()'}"]
+    for name in sorted(bindings, key=lambda name: name.rpartition(".")[0]):
+        if not lines[-1].startswith(name.rpartition(".")[0] + "."):
             lines.append("")
         lines.append(f"{name} = {bindings[name]!r}")
     return "\n".join(lines) + "\n"
 
 
-def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding]:
+def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import]:
     beside = [storage.path(including[-1]).parent / name] if including and not storage.is_remote(name) else []
     for file in (*beside, storage.path(name), SHIPPED / name, SHIPPED / f"{name}.gin"):
         if file.exists() and not file.is_dir():
@@ -106,7 +202,7 @@ def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding]:
     raise UserError(f"There is no config or file {name!r}.{suggestion(name, shipped_configs())}")
 
 
-def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Binding]:
+def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Binding | Import]:
     try:
         statements = list(config_parser.ConfigParser(text, _Delegate()))
     except (SyntaxError, tokenize.TokenError, ValueError) as error:
@@ -121,7 +217,8 @@ def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Bind
         if isinstance(statement, config_parser.IncludeStatement):
             yield from _read(statement.filename, including)
         elif isinstance(statement, config_parser.ImportStatement):
-            raise UserError(f"{where}: a config imports nothing. For a Task of your own, use --task-module.")
+            if not is_within(statement.module, "__gin__"):  # Registration is always dynamic here.
+                yield Import(statement, including[-1] if including else None, where)
         elif isinstance(statement, config_parser.BindingStatement):
             name = ".".join(filter(None, (statement.selector, statement.arg_name)))
             yield _Binding(f"{statement.scope}/{name}".lstrip("/"), statement.value, source, where)
@@ -144,6 +241,8 @@ def _refuse_repeated_keys(text: str, source: str) -> None:
 def _expand(value: Any, macros: dict[str, Any], used: set[str], within: tuple[str, ...]) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_expand(item, macros, used, within) for item in value)
+    if isinstance(value, dict):
+        return {key: _expand(item, macros, used, within) for key, item in value.items()}
     if not isinstance(value, _Macro):
         return value
     if value.name not in macros or value.name in within:

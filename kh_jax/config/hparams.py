@@ -28,7 +28,7 @@ _SETTINGS = {
     "optimizer_adam_epsilon": "Optimizer.epsilon",
     "clip_grad_norm": "Optimizer.clip_norm",
     "hidden_size": "Backbone.width",
-    "filter_size": "Backbone.hidden",
+    "filter_size": "Backbone.mlp_width",
     "num_heads": "Backbone.heads",
     "num_hidden_layers": "Backbone.encoder_layers Backbone.decoder_layers",
     "num_encoder_layers": "Backbone.encoder_layers",

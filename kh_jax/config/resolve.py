@@ -2,12 +2,12 @@
 
 import dataclasses
 
+from kh_jax.backbones import shapes
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.models.recurrent.configs import CoarseToFine, PointerGenerator
 from kh_jax.models.transformer.tagger import Slot
-from kh_jax.pretrained import shapes
 from kh_jax.text.tokenizer import Tokenizer
 
 

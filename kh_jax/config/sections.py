@@ -1,12 +1,14 @@
 """Every setting of a run, as frozen dataclasses. A class's name is its name in gin."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.decoding.settings import Decoding
+from kh_jax.devices.mesh import Mesh
+from kh_jax.errors import UserError, require_between, suggestion
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.text.features import Features
+from kh_jax.own_code import Reference
 
 FACTORS = (
     "constant",
@@ -23,12 +25,44 @@ FACTORS = (
 )
 
 
-def _require(section: Any, names: str, least: float, most: float = float("inf")) -> None:
-    for name in names.split():
-        value = getattr(section, name)
-        if value is not None and not least <= value <= most:
-            bounds = f"at least {least}" if most == float("inf") else f"between {least} and {most}"
-            raise UserError(f"{type(section).__name__}.{name} must be {bounds}, not {value}.")
+@dataclass(frozen=True)
+class Features:
+    """What a model reads and writes. Lengths count tokens, opening and closing ones included.
+
+    The sources `sentences` and `extracts` are up to `segments` sequences of `source_length` each.
+    `chosen_sentences` is the article if it fits, and else the sentences that the summarisers pick.
+    """
+
+    source: Literal[
+        "article", "chosen_sentences", "first_sentence", "sentences", "extracts", "joined_extracts"
+    ] = "article"
+    target: Literal["headline", "keyphrase", "span"] = "headline"
+    source_length: int = 512
+    target_length: int = 48
+    keyphrase_length: int = 16
+    segments: int = 7
+    source_prefix: str = ""
+    keyphrase_template: str = "{}"
+    first_pieces_only: bool = False
+    extended_vocabulary: bool = False
+
+    def __post_init__(self) -> None:
+        least = {"source_length": 4, "target_length": 2, "keyphrase_length": 1, "segments": 1}
+        for name, value in least.items():
+            if getattr(self, name) < value:
+                raise UserError(f"Features.{name} must be at least {value}.")
+        if self.keyphrase_template.count("{}") != 1:
+            raise UserError("Features.keyphrase_template must hold {} once, where the keyphrase goes.")
+        if self.target == "span" and (self.source != "article" or self.source_prefix):
+            raise UserError("A span is a place in the article: Features.source and its prefix cannot change.")
+
+    @property
+    def hierarchical(self) -> bool:
+        return self.source in ("sentences", "extracts")
+
+    @property
+    def needs_extracts(self) -> bool:
+        return self.source in ("extracts", "joined_extracts")
 
 
 @dataclass(frozen=True)
@@ -40,13 +74,16 @@ class WordVocabulary:
     glove: str = ""
 
     def __post_init__(self) -> None:
-        _require(self, "size", 4)
+        require_between(self, "size", 4)
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """`beta1` is also momentum, and `beta2` the decay of any squared-gradient average. Weight decay spares
-    biases and norms. `frozen` holds patterns of weights that are not trained, such as "encoder/*"."""
+    biases and norms. `frozen` holds patterns of weights that are not trained, such as "encoder/*".
+
+    `factory` makes an Optax optimiser of `learning_rate`. It takes the place of `name`, and of the settings
+    down to `centered`."""
 
     name: Literal["adamw", "bert_adam", "adafactor", "adagrad", "adadelta", "rmsprop", "sgd"] = "adamw"
     beta1: float = 0.9
@@ -58,11 +95,12 @@ class Optimizer:
     clip_norm: float | None = 1.0
     clip_each_microbatch: bool = False
     frozen: tuple[str, ...] = ()
+    factory: Reference | None = None
 
     def __post_init__(self) -> None:
-        _require(self, "beta1 beta2", 0, 1)
-        _require(self, "epsilon weight_decay initial_accumulator", 0)
-        _require(self, "clip_norm", 1e-12)
+        require_between(self, "beta1 beta2", 0, 1)
+        require_between(self, "epsilon weight_decay initial_accumulator", 0)
+        require_between(self, "clip_norm", 1e-12)
 
 
 @dataclass(frozen=True)
@@ -71,7 +109,9 @@ class Schedule:
     run, then a decay. `halve_after` halves the rate after that many validations without a new best.
 
     `factors` is a Tensor2Tensor schedule string, which takes the place of `decay`; `learning_rate` is
-    then its constant. Pretrained weights get `pretrained_scale` times the rate."""
+    then its constant. Pretrained weights get `pretrained_scale` times the rate.
+
+    `function` takes the number of updates done, and gives the rate, in place of the warm-up and the decay."""
 
     learning_rate: float = 3e-4
     warmup_steps: int | None = None
@@ -83,18 +123,21 @@ class Schedule:
     decay_rate: float = 1.0
     staircase: bool = False
     pretrained_scale: float = 1.0
+    function: Reference | None = None
 
     @property
     def factor_names(self) -> list[str]:
         return [name.strip() for name in self.factors.split("*") if name.strip()]
 
     def __post_init__(self) -> None:
+        if self.function and self.factors:
+            raise UserError("Schedule.function and Schedule.factors each give the rate. Bind only one.")
         for name in self.factor_names:
             if name not in FACTORS:
                 raise UserError(f"Schedule.factors: there is no factor {name!r}.{suggestion(name, FACTORS)}")
-        _require(self, "learning_rate warmup_steps pretrained_scale", 0)
-        _require(self, "warmup_share decay_rate", 0, 1)
-        _require(self, "halve_after decay_steps", 1)
+        require_between(self, "learning_rate warmup_steps pretrained_scale", 0)
+        require_between(self, "warmup_share decay_rate", 0, 1)
+        require_between(self, "halve_after decay_steps", 1)
 
 
 @dataclass(frozen=True)
@@ -102,7 +145,8 @@ class Training:
     """`batch_size` counts the examples of one update, over all devices and microbatches. `batch_tokens`
     takes its place, and gives short examples more rows, in multiples of `row_multiple`. Tensor2Tensor counts
     tokens per device, so `--hparams` multiplies its batch size by `stands_for_devices`. `epochs` sets the
-    run's length if `steps` is None. Batches take at most `shapes` shapes, each compiled once."""
+    run's length if `steps` is None. Batches take at most `length_buckets` shapes, each compiled
+    once."""
 
     steps: int | None = None
     epochs: float = 3.0
@@ -111,7 +155,7 @@ class Training:
     row_multiple: int = 8
     stands_for_devices: int = 1
     microbatches: int = 1
-    shapes: int = 4
+    length_buckets: int = 4
     seed: int = 0
     label_smoothing: float = 0.1
     keyphrase_choice: Literal["first", "random"] = "first"
@@ -121,15 +165,20 @@ class Training:
     keep_checkpoints: int = 2
     validate_every: int = 500
     validation_examples: int | None = None
+    decode_examples: int = 0
     patience: int | None = None
     max_bad_steps: int = 10
 
     def __post_init__(self) -> None:
-        _require(self, "batch_size microbatches shapes log_every save_every validate_every max_bad_steps", 1)
-        _require(self, "validation_examples patience batch_tokens row_multiple stands_for_devices", 1)
-        _require(self, "keep_checkpoints", 2)
-        _require(self, "steps epochs seed", 0)
-        _require(self, "label_smoothing", 0, 0.99)
+        require_between(
+            self,
+            "batch_size microbatches length_buckets log_every save_every validate_every max_bad_steps",
+            1,
+        )
+        require_between(self, "validation_examples patience batch_tokens row_multiple stands_for_devices", 1)
+        require_between(self, "keep_checkpoints", 2)
+        require_between(self, "steps epochs seed decode_examples", 0)
+        require_between(self, "label_smoothing", 0, 0.99)
         setting = "row_multiple" if self.batch_tokens else "batch_size"
         if getattr(self, setting) % self.microbatches:
             raise UserError(f"Training.{setting} must be a multiple of Training.microbatches.")
@@ -142,68 +191,16 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Mesh:
-    """Devices along each axis. The data axis takes those that are left, and spans the slices.
-    `fused_attention` allows cuDNN's or Pallas's kernel where the device has one. `deterministic` makes a
-    GPU give the same bits for the same seed, as other devices do. `scan_layers` has no effect, and stays for
-    the configs that bind it."""
+class Evaluation:
+    """Each of `metrics` takes `targets` and `predictions`, as in seqio, and gives numbers by name."""
 
-    fsdp: int = 1
-    tensor: int = 1
-    rematerialize: bool = False
-    scan_layers: bool = False
-    pmap: bool = False
-    fused_attention: bool = True
-    deterministic: bool = False
-
-    def __post_init__(self) -> None:
-        _require(self, "fsdp tensor", 1)
-        if self.pmap and self.fsdp * self.tensor > 1:
-            raise UserError("Mesh.pmap is pure data parallelism: Mesh.fsdp and Mesh.tensor must be 1.")
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """A run's defaults for `generate` and `evaluate`. `top_p` turns search into nucleus sampling."""
-
-    beam: int = 4
-    length_penalty: float = 1.0
-    max_tokens: int = 32
-    min_words: int = 1
-    max_words: int | None = None
-    max_characters: int | None = None
-    no_repeat_ngram: int = 3
-    require_keyphrase: bool = False
-    polish: bool = False
-    allow_new_numbers: bool = False
-    refill_digits: bool = True
-    diversity: float = 0.0
-    carry_diversity: bool = True
-    top_p: float | None = None
-    seed: int = 0
-    lead_bias: float = 0.0
-
-    def __post_init__(self) -> None:
-        _require(self, "beam", 1, 128)
-        _require(self, "max_tokens", 2, 512)
-        _require(self, "length_penalty", 0, 10)
-        _require(self, "min_words no_repeat_ngram diversity lead_bias", 0)
-        _require(self, "seed", 0, 2**32 - 1)
-        _require(self, "max_words max_characters", 1, 10_000)
-        _require(self, "top_p", 1e-6, 1)
-        if self.min_words > (self.max_words or self.min_words):
-            raise UserError(
-                f"The minimum of {self.min_words} words is above the maximum of {self.max_words}."
-            )
-        if self.min_words >= self.max_tokens:
-            raise UserError(f"{self.min_words} words do not fit in Decoding.max_tokens = {self.max_tokens}.")
-        if 2 * self.min_words - 1 > (self.max_characters or 2 * self.min_words):
-            raise UserError(f"{self.min_words} words do not fit in {self.max_characters} characters.")
+    metrics: tuple[Reference, ...] = ()
 
 
 @dataclass(frozen=True)
 class Config:
-    """`words` is None for a model with a backbone, whose tokenizer it uses."""
+    """`words` is None for a model with a backbone, whose tokenizer it uses. `own_model` names the class of a
+    `model` from outside the package."""
 
     model: ModelConfig
     words: WordVocabulary | None = None
@@ -213,6 +210,8 @@ class Config:
     training: Training = field(default_factory=Training)
     mesh: Mesh = field(default_factory=Mesh)
     decoding: Decoding = field(default_factory=Decoding)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    own_model: Reference | None = None
 
     @property
     def backbone(self) -> Backbone | None:

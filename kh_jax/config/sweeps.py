@@ -1,5 +1,6 @@
 """A sweep's gin file, and the runs that it stands for."""
 
+import functools
 import hashlib
 import itertools
 import logging
@@ -10,21 +11,24 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kh_jax import storage
-from kh_jax.config.bindings import MODEL, checked
-from kh_jax.config.gin_files import load_config, read_statements
+from kh_jax.config.bindings import FIRST_NAMES, MODEL, checked
+from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.sections import Config
+from kh_jax.devices.mesh import Mesh
 from kh_jax.errors import UserError, suggestion
+from kh_jax.own_code import references_in
 from kh_jax.stored import CHECKPOINTS, EXPORT_MANIFEST, RUN_CONFIG, RUN_MANIFEST
 
 _MOST_ROWS = 1000
 # These change neither the weights nor which checkpoint is the best.
 _NOT_TRAINING = (
     "Mesh.",
-    "Decoding.",
     "Training.log_every",
     "Training.save_every",
     "Training.keep_checkpoints",
 )
+# Nor do these, unless validation decodes.
+_SCORING = ("Decoding.", "Evaluation.")
 
 log = logging.getLogger(__name__)
 
@@ -94,28 +98,41 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
     hints, values, own, others = typing.get_type_hints(Sweep), {}, list[str](), list[str]()
     for text in bindings:
         (own if text.lstrip().startswith("Sweep.") else others).append(text)
-    for binding in read_statements([file], own):
+    read = read_statements([file], [*own, *filter(_is_import, others)])
+    import_modules(read.imports)
+    # The sweep's imports hold for every run. The grid's references come back in full.
+    imports = [f"import {each.statement.module}" for each in read.imports]
+    imports += [each.statement.format() for each in read.imports]
+    for binding in read.bindings:
         section, _, name = binding.name.partition(".")
         if section != "Sweep" or name not in hints:
             hint = suggestion(name, hints) if section == "Sweep" else " Put a run's settings in Sweep.common."
             raise UserError(f"{binding.where}: a sweep has no setting {binding.name!r}.{hint}")
         values[name] = checked(binding.name, binding.value, hints[name])
-    sweep, runs = Sweep(**values), dict[str, str]()
+    sweep, runs, meshes = Sweep(**values), dict[str, str](), dict[str, Mesh]()
     for item in itertools.chain(others, sweep.common, *sweep.variants.values(), sweep.grid):
         if item.partition("=")[0].strip() == "Training.seed":
             raise UserError("A sweep binds Training.seed itself. List the seeds in Sweep.seeds.")
 
     def row(variant: str, system: str, recipes: list[Sequence[str]], last: list[str], scoring: Any) -> Row:
         items = [item for recipe in recipes for item in recipe]
-        given = [*filter(_is_binding, items), *others, *last]
+        given = [*imports, *filter(_is_binding, items), *others, *last]
         try:
-            configs = sorted((_beside(file, item) for item in items if not _is_binding(item)), key=_turn)
+            configs = [_beside(file, item) for item in items if not _is_binding(item)]
+            imported = [each.statement.format() for each in read_statements(configs, given).imports]
+            configs.sort(key=functools.partial(_turn, imports=imported))
             config = load_config(configs, given)
         except UserError as error:
             raise UserError(f"{system}: {error}") from None
-        bound = {each.name: each.value for each in read_statements(configs, given)}
-        trained = _digest(fingerprint, sorted(p for p in bound.items() if not p[0].startswith(_NOT_TRAINING)))
-        decoded = sorted(pair for pair in bound.items() if pair[0].startswith("Decoding."))
+        bound = {FIRST_NAMES.get(b.name, b.name): b.value for b in read_statements(configs, given).bindings}
+        scores = (*_SCORING, *(f"{metric.name}." for metric in references_in(config.evaluation)))
+        decoded = sorted(pair for pair in bound.items() if pair[0].startswith(scores))
+        ignored = _NOT_TRAINING + scores * (not config.training.decode_examples)
+        trained = _digest(fingerprint, sorted(p for p in bound.items() if not p[0].startswith(ignored)))
+        # A whole sweep may move to another mesh and go on. Rows that differ in theirs are an ablation of it.
+        first = vars(meshes.setdefault(trained, config.mesh))
+        if ablated := [pair for pair in vars(config.mesh).items() if pair not in first.items()]:
+            trained = _digest(trained, ablated)
         slug = re.sub(r"[^a-z0-9.]+", "-", system.lower()).strip("-.")[:60] + f"-seed{config.training.seed}"
         run = runs.setdefault(trained, f"{slug}-{trained}")
         return Row(variant, system, config, run, f"{slug}-{_digest(system, trained, decoded, scoring)}")
@@ -148,9 +165,9 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
     return Plan(sweep, tuple(rows), finder)
 
 
-def _turn(config: str) -> int:
+def _turn(config: str, imports: Sequence[str]) -> int:
     """A model comes before a size, and a size before a schedule, whichever recipe names it."""
-    if any(binding.name == MODEL for binding in read_statements([config], [])):
+    if any(binding.name == MODEL for binding in read_statements([config], imports).bindings):
         return 0
     return 1 if config.startswith("sizes/") else 2
 
@@ -175,7 +192,11 @@ def _warn_of_twins(rows: Sequence[Row]) -> None:
 
 
 def _is_binding(item: str) -> bool:
-    return bool(re.match(r"\s*[\w.]+\s*=", item))
+    return _is_import(item) or bool(re.match(r"\s*[\w.]+\s*=", item))
+
+
+def _is_import(item: str) -> bool:
+    return bool(re.match(r"\s*(import|from)\s", item))
 
 
 def _beside(sweep_file: str, config: str) -> str:

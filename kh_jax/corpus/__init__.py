@@ -1,1 +1,1 @@
-"""From a user's files to a stored corpus."""
+"""From records to a stored corpus."""

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from kh_jax.corpus.cleaning import clean_line
-from kh_jax.corpus.fields import as_list, as_text, to_record
 from kh_jax.corpus.filters import misalignment
-from kh_jax.corpus.record import Record
-from kh_jax.corpus.rows import BadRow, Row, Tally
 from kh_jax.errors import UserError
+from kh_jax.reading.cleaning import clean_line
+from kh_jax.reading.fields import as_list, as_text, to_record
+from kh_jax.reading.record import Record
+from kh_jax.reading.rows import BadRow, Row, Tally
 from kh_jax.text.words import STOP_WORDS, words
 
 NO_SHARED_PHRASE = "no phrase is shared by two queries"

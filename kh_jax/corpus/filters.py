@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from kh_jax.corpus.record import Record
+from kh_jax.reading.record import Record
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import find_phrase, fold, word_parts
 

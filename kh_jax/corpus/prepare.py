@@ -11,20 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax import __version__, storage
+from kh_jax import storage
 from kh_jax.corpus import runners, store, writing
 from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
-from kh_jax.corpus.locations import Source, find_sources, own_splits
-from kh_jax.corpus.record import SPLITS, Record
-from kh_jax.corpus.rows import ReadOptions, Row, Tally
-from kh_jax.corpus.sources import read_rows
 from kh_jax.corpus.splits import KEY, TEST, TRAIN, VALIDATION, assign_splits
 from kh_jax.corpus.staging import FinishJob, Spool, StageJob, finish, read_spool, stage
 from kh_jax.corpus.statistics import describe
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.reading.locations import Source, find_sources, own_splits
+from kh_jax.reading.record import SPLITS, Record
+from kh_jax.reading.rows import ReadOptions, Row, Tally
+from kh_jax.reading.sources import read_rows
+from kh_jax.stored import CORPUS_MANIFEST
+from kh_jax.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +84,7 @@ def prepare(
     mining = (mining or Mining()) if keyphrases == "clicks" else None
     filter = filter or ("keyaware" if mining else "none")
 
-    with storage.new_folder(out, last=store.MANIFEST) as folder, _work_folder(folder, out, beam) as work:
+    with storage.new_folder(out, last=CORPUS_MANIFEST) as folder, _work_folder(folder, out, beam) as work:
 
         def run(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int) -> list[Any]:
             if beam is not None:
@@ -145,7 +147,7 @@ def prepare(
             "shards": _move_shards(shards, storage.path(out) if storage.is_remote(work) else folder),
         }
         writing.write_metadata(shards, folder)
-        storage.write_json(folder / store.MANIFEST, manifest)
+        storage.write_json(folder / CORPUS_MANIFEST, manifest)
     return Corpus.open(out)
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import numpy as np
 
-from kh_jax.corpus.record import SPLITS, Record
 from kh_jax.errors import UserError
+from kh_jax.reading.record import SPLITS, Record
 
 TRAIN, VALIDATION, TEST = range(3)
 DROPPED = -1

@@ -16,15 +16,15 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.corpus import filters
 from kh_jax.corpus.clicks import Mining, mine
-from kh_jax.corpus.locations import Source
-from kh_jax.corpus.record import SPLITS, Record
-from kh_jax.corpus.rows import BadRow, ReadOptions, Tally
-from kh_jax.corpus.sources import read_records, read_rows
 from kh_jax.corpus.splits import record_key
 from kh_jax.corpus.store import LIST_FIELDS
 from kh_jax.corpus.writing import Shard, write_shards
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
+from kh_jax.reading.locations import Source
+from kh_jax.reading.record import SPLITS, Record
+from kh_jax.reading.rows import BadRow, ReadOptions, Tally
+from kh_jax.reading.sources import read_records, read_rows
 
 SPOOL_ROWS = 10_000
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kh_jax.corpus.record import Record
+from kh_jax.reading.record import Record
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import fold, words
 

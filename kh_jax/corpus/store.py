@@ -7,34 +7,20 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, overload
 
 from kh_jax import storage
-from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
+from kh_jax.reading.record import Record
+from kh_jax.stored import CORPUS_MANIFEST
 
 if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf
 
 FORMAT_VERSION = 1
-MANIFEST = "corpus.json"
 IDF_FILE = "idf.bin"
 TEXT_FIELDS = ("id", "article", "headline")
 LIST_FIELDS = ("references", "keyphrases", "queries", "extracts")
-
-
-def import_tfds() -> ModuleType:
-    """TFDS, kept from looking for its public bucket. It loads TensorFlow only when asked to."""
-    import tensorflow_datasets as tfds
-
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    return tfds
-
-
-def is_corpus(location: storage.PathLike) -> bool:
-    folder = storage.path(location)
-    return folder.is_dir() and (folder / MANIFEST).exists() and (folder / "dataset_info.json").exists()
 
 
 @dataclass(frozen=True)
@@ -55,9 +41,9 @@ class Corpus:
     def open(cls, location: storage.PathLike) -> "Corpus":
         folder = storage.path(location)
         try:
-            manifest = storage.read_manifest(folder / MANIFEST, "corpus", FORMAT_VERSION)
+            manifest = storage.read_manifest(folder / CORPUS_MANIFEST, "corpus", FORMAT_VERSION)
         except UserError as error:
-            if folder.is_dir() and (folder / MANIFEST).exists():
+            if folder.is_dir() and (folder / CORPUS_MANIFEST).exists():
                 raise
             raise UserError(f"{error} Make one with `kh-jax prepare FILE --out CORPUS`.") from None
         try:
@@ -72,7 +58,7 @@ class Corpus:
                 manifest=manifest,
             )
         except KeyError as error:
-            raise UserError(f"{folder / MANIFEST} lacks {error}. Prepare the corpus again.") from None
+            raise UserError(f"{folder / CORPUS_MANIFEST} lacks {error}. Prepare the corpus again.") from None
 
     def records(self, split: str) -> Sequence[Record]:
         if split not in self.splits:

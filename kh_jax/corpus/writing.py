@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kh_jax import storage
-from kh_jax.corpus.record import Record
-from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, import_tfds
+from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS
+from kh_jax.reading.record import Record
+from kh_jax.reading.tfds import import_tfds
 
 _NAME = "corpus"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kh_jax.config.sections import Decoding
 from kh_jax.decoding import constraints
 from kh_jax.decoding.constraints import Phrases, Tally
+from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import TokenTable
 from kh_jax.models.interface import PAD, Shared, Step, Tree, Vocabulary
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kh_jax.config.sections import Decoding
+from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import SPACE, TokenTable
 
 # A keyphrase may be written in this many ways, which differ in their capitals.

@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from kh_jax.devices.machines import machines
 from kh_jax.errors import UserError
-from kh_jax.launch.machines import machines
 
 GIB = 2**30
 MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"

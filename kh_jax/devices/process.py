@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from kh_jax import hosts
-from kh_jax.devices import compiling
+from kh_jax.devices import compiling, hosts
 from kh_jax.errors import UserError
 
 

@@ -8,7 +8,6 @@ import jax
 
 from kh_jax import storage
 from kh_jax.config.gin_files import load_config
-from kh_jax.corpus.record import Record
 from kh_jax.corpus.store import Corpus
 from kh_jax.devices import precision, process
 from kh_jax.errors import UserError
@@ -17,6 +16,7 @@ from kh_jax.experiments.evaluation import Evaluation, evaluate_headlines
 from kh_jax.inference.export import write_export
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.saved_model import read_model
+from kh_jax.reading.record import Record
 from kh_jax.stored import KEYPHRASE_MODEL
 from kh_jax.training.loop import Ending
 from kh_jax.training.train import train

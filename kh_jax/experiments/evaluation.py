@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from kh_jax import hosts
-from kh_jax.config.sections import Decoding
-from kh_jax.corpus.record import Record
+from kh_jax.decoding.settings import Decoding
+from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.inference.finders import Finder
 from kh_jax.inference.headliner import Headliner, Outcome
@@ -21,6 +20,7 @@ from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant, rouge
+from kh_jax.reading.record import Record
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import contains_phrase, words
 

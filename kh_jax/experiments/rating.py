@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from kh_jax import storage
-from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
 from kh_jax.escaping import for_spreadsheet
+from kh_jax.reading.record import Record
 
 log = logging.getLogger(__name__)
 

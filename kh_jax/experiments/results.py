@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from kh_jax import storage
-from kh_jax.config.bindings import to_bindings
+from kh_jax.config.bindings import to_json
 from kh_jax.config.sections import Config
-from kh_jax.corpus.record import Record
 from kh_jax.experiments import evaluation
 from kh_jax.inference.finders import TfIdfFinder, finds_keyphrases, model_finder, named_finder
 from kh_jax.inference.headliner import Headliner
@@ -17,6 +16,7 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.headlines import best_of_k
 from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.rouge import Variant, rouge
+from kh_jax.reading.record import Record
 from kh_jax.training.logs import read_metrics
 
 _SAMPLES, _SAMPLE_CHARACTERS, _CURVE_POINTS = 3, 700, 200
@@ -35,7 +35,7 @@ def described(system: str, config: Config, run: storage.PathLike) -> dict[str, A
             (r["step"], r["validation_loss"]) for r in rows if r.get("validation_loss") is not None
         ],
     }
-    return {"system": system, "config": to_bindings(config), "curves": curves}
+    return {"system": system, "config": to_json(config), "curves": curves}
 
 
 def scored(

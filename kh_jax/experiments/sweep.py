@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import hosts, storage
+from kh_jax import storage
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sweeps import Plan, Row
 from kh_jax.corpus.store import Corpus
-from kh_jax.devices import process
+from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
 from kh_jax.experiments.sweep_folder import SweepFolder

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from kh_jax import __version__, storage
-from kh_jax.config.bindings import to_bindings
+from kh_jax import storage
+from kh_jax.config.bindings import to_json
 from kh_jax.escaping import for_markdown
 from kh_jax.inference.saved_model import EXPORT_FORMAT_VERSION, WEIGHTS, SavedModel
+from kh_jax.own_code import modules_of
 from kh_jax.stored import EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, TOKENIZER
+from kh_jax.version import __version__
 
 
 def write_export(saved: SavedModel, out: storage.PathLike) -> None:
@@ -26,7 +28,7 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
     (folder / "README.md").write_text(model_card(saved), "utf-8")
     manifest = {"format_version": EXPORT_FORMAT_VERSION, "kh_jax": __version__}
     storage.write_json(
-        folder / EXPORT_MANIFEST, manifest | {"config": to_bindings(saved.config), "history": saved.history}
+        folder / EXPORT_MANIFEST, manifest | {"config": to_json(saved.config), "history": saved.history}
     )
     if saved.keyphrase_model:
         (folder / KEYPHRASE_MODEL).mkdir()
@@ -62,6 +64,7 @@ def model_card(saved: SavedModel) -> str:
         if headlines
         else "kh-jax keyphrases articles.csv --run THIS_FOLDER"
     )
+    usage += "".join(f" --import {module}" for module in modules_of((config.model, config.own_model)))
     lines = [
         f"# A {'headline' if headlines else 'keyphrase'} model trained with kh_jax",
         "",

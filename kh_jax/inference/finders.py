@@ -1,13 +1,12 @@
 """The three ways to find an article's keyphrases: TF-IDF, the SLOT tagger and SEQ2SEQ."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
 from kh_jax.inference.footprint import reading_bytes
 from kh_jax.inference.runner import Runner
@@ -16,7 +15,8 @@ from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.writer import write
 from kh_jax.keyphrases.spans import rank_spans
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
+from kh_jax.reading.record import Record
 from kh_jax.text.words import find_phrase
 
 # SEQ2SEQ writes at least this many phrases, so that some are left when near-copies are passed over.
@@ -46,7 +46,7 @@ class SlotFinder:
 
     def __init__(self, saved: SavedModel) -> None:
         self._runner = Runner(saved)
-        self._log_probs = self._runner.jit(lambda model, inputs: model.span_log_probs(inputs, Noise()))
+        self._log_probs = self._runner.jit(lambda model, inputs: model.span_log_probs(inputs, Dropout()))
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         sources = self._runner.featurizer.sources(records)
@@ -103,10 +103,10 @@ def default_finder(saved: SavedModel) -> Finder:
     return TfIdfFinder(saved.idf, saved.config.decoding.lead_bias)
 
 
-def named_finder(name: str | None, saved: SavedModel) -> Finder:
+def named_finder(name: str | None, saved: SavedModel, imports: Collection[str] = ()) -> Finder:
     """`name` is "tfidf", the place of a keyphrase model, or None for the model's default."""
     if name is None:
         return default_finder(saved)
     if name == "tfidf":
         return TfIdfFinder(saved.idf, saved.config.decoding.lead_bias)
-    return model_finder(read_model(name))
+    return model_finder(read_model(name, imports=imports))

@@ -6,19 +6,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from kh_jax.config.sections import Features
 from kh_jax.models.parameters import Blueprint
-from kh_jax.text.features import Features
 
 # What does not grow with the batch, such as the padded output table, is spread over this many articles.
 _ARTICLES = 64
 # Float32 arrays over the vocabulary that a beam's step holds at once.
 _DISTRIBUTIONS = 4
+# For a user's model whose weights do not name their axes.
+_UNNAMED_WIDTH = 2048
 
 
 def reading_bytes(blueprint: Blueprint, features: Features) -> int:
     """What one layer of an encoder holds for one sequence: its widest activations, and its scores."""
     tokens = features.source_length * (features.segments if features.hierarchical else 1)
-    widest = max(shape.shape[1] for name, shape in blueprint.shapes.items() if _is_inner(name, blueprint))
+    inner = [shape.shape[1] for name, shape in blueprint.shapes.items() if _is_inner(name, blueprint)]
+    widest = max(inner, default=_UNNAMED_WIDTH)
     heads = backbone.heads if (backbone := getattr(blueprint.config, "backbone", None)) else 0
     return 4 * tokens * (3 * widest + 2 * heads * tokens)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import hosts
-from kh_jax.config.sections import Decoding
-from kh_jax.corpus.record import Record
+from kh_jax.data.features import Source
+from kh_jax.decoding.settings import Decoding
+from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
 from kh_jax.inference.saved_model import SavedModel
@@ -20,7 +20,7 @@ from kh_jax.inference.writer import Headline, write
 from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.overlap import ahead
-from kh_jax.text.features import Source
+from kh_jax.reading.record import Record
 from kh_jax.text.words import words
 
 MAX_K = 50

@@ -8,12 +8,12 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from kh_jax.config.resolve import vocabulary_of
+from kh_jax.data.features import Featurizer, Source, pad_rows
 from kh_jax.devices import compiling
 from kh_jax.devices.sharding import MESH_AXES, RULES
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.parameters import Blueprint
-from kh_jax.text.features import Featurizer, Source, pad_rows
 
 # What one device takes at once: beams on a CPU, and on an accelerator articles, as far as its memory allows.
 _CPU_BEAMS, _MOST_ARTICLES = 128, 256

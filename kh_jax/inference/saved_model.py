@@ -1,5 +1,6 @@
 """A trained model in memory, read from a run or an export."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import safetensors
 import safetensors.numpy
 
 from kh_jax import storage
-from kh_jax.config.bindings import from_bindings
+from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
@@ -33,8 +34,11 @@ class SavedModel:
     keyphrase_model: "SavedModel | None"
 
 
-def read_model(location: storage.PathLike, average: int | None = None) -> SavedModel:
-    """From a run, the checkpoint with the lowest validation loss, or the mean of the last `average`."""
+def read_model(
+    location: storage.PathLike, average: int | None = None, imports: Collection[str] = ()
+) -> SavedModel:
+    """From a run, the checkpoint with the lowest validation loss, or the mean of the last `average`.
+    `imports` are the modules that the user has named."""
     folder = storage.path(location)
     if not folder.exists():
         raise UserError(f"There is no run or export at {folder}.")
@@ -45,11 +49,18 @@ def read_model(location: storage.PathLike, average: int | None = None) -> SavedM
         )
     if is_export and average is not None:
         raise UserError(f"{folder} is an export, which holds one set of weights. --average needs a run.")
-    config, tokenizer, weights, history = _read_export(folder) if is_export else _read_run(folder, average)
+    config, tokenizer, weights, history = (
+        _read_export(folder, imports) if is_export else _read_run(folder, average, imports)
+    )
     carried = folder / KEYPHRASE_MODEL
     idf = Idf.from_bytes((folder / IDF).read_bytes())
     return SavedModel(
-        config, tokenizer, idf, weights, history, read_model(carried) if carried.exists() else None
+        config,
+        tokenizer,
+        idf,
+        weights,
+        history,
+        read_model(carried, imports=imports) if carried.exists() else None,
     )
 
 
@@ -57,12 +68,12 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
     return Blueprint(config.model, vocabulary_of(config, tokenizer), Execution()).shapes
 
 
-def _read_export(folder: Any) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
+def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     """An export is JSON and arrays alone, so reading one runs no code of its maker's."""
     manifest = storage.read_manifest(folder / EXPORT_MANIFEST, "export", EXPORT_FORMAT_VERSION)
     tokenizer = Tokenizer((folder / TOKENIZER).read_text())
     try:
-        config, history = from_bindings(manifest["config"]), manifest["history"]
+        config, history = from_json(manifest["config"], imports), manifest["history"]
         file = folder / WEIGHTS
         weights = (
             safetensors.numpy.load(file.read_bytes())
@@ -78,12 +89,14 @@ def _read_export(folder: Any) -> tuple[Config, Tokenizer, Weights, dict[str, Any
     return config, tokenizer, weights, history
 
 
-def _read_run(folder: Any, average: int | None) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
+def _read_run(
+    folder: Any, average: int | None, imports: Collection[str]
+) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     # Imported here, so that serving an export loads neither gin nor Orbax.
     from kh_jax.training.checkpoints import read_weights
     from kh_jax.training.run_folder import read_evaluations, read_run
 
-    run = read_run(folder)
+    run = read_run(folder, imports)
     weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average)
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
     evaluations = {

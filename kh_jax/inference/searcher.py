@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kh_jax.config.sections import Decoding
+from kh_jax.data.features import Source, pad_rows
 from kh_jax.decoding import beam_search, constraints
+from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import TokenTable, make_table
 from kh_jax.errors import UserError
 from kh_jax.inference.footprint import search_bytes
@@ -19,7 +20,6 @@ from kh_jax.metrics.faithfulness import article_numbers
 from kh_jax.models.interface import Generator, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.text.detokenize import refill_digits, restore
-from kh_jax.text.features import Source, pad_rows
 
 
 class Hypothesis(NamedTuple):

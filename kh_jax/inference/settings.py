@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kh_jax.config.bindings import override
-from kh_jax.config.sections import Config, Decoding
+from kh_jax.config.sections import Config
+from kh_jax.decoding.settings import Decoding
 from kh_jax.errors import UserError, suggestion
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kh_jax.config.sections import Decoding
 from kh_jax.decoding.beam_search import LEAST_CONSTRAINED_BEAMS
+from kh_jax.decoding.settings import Decoding
 from kh_jax.inference.searcher import Hypothesis, Job, Searcher
 from kh_jax.metrics.faithfulness import unsupported_names, unsupported_numbers
 from kh_jax.text.words import STOP_WORDS, contains_phrase, fold, word_parts, words

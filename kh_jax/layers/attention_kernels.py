@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from kh_jax.devices import sharding
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution, replaceable
 from kh_jax.layers.linear import add_to_each, einsum
 
@@ -18,7 +18,7 @@ AXES = ("batch", "heads", None, None)
 _TPU_LANES, _TPU_BLOCK = 128, 512
 
 
-class Visible(NamedTuple):
+class AttentionMask(NamedTuple):
     """`real` [batch, key] is false for padding, which comes last. `bias` [head, query, key], or in decoding
     [batch, head or 1, query, key], is added to the scores. `causal` hides a query's later keys."""
 
@@ -41,22 +41,22 @@ def attend(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
-    visible: Visible,
-    noise: Noise,
+    mask: AttentionMask,
+    dropout: Dropout,
     return_weights: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The result, and if asked for the float32 weights [batch, head, query, key] before dropout."""
-    if not return_weights and _suits(scoring.execution.attention, queries, keys, visible):
-        return _fused(queries, keys, values, visible, noise, scoring), None
+    if not return_weights and _suits(scoring.execution.attention, queries, keys, mask):
+        return _fused(queries, keys, values, mask, dropout, scoring), None
     scores = scoring.scale * einsum("bhqd,bhkd->bhqk", queries, keys, scoring.execution, wide=True)
-    if visible.bias is not None:
-        scores = add_to_each(scores, visible.bias, scoring.execution)
-    if visible.causal:
+    if mask.bias is not None:
+        scores = add_to_each(scores, mask.bias, scoring.execution)
+    if mask.causal:
         scores += _causal_bias(queries.shape[2])
-    if visible.real is not None:
-        scores += jnp.where(visible.real, 0.0, MASKED)[:, None, None]
+    if mask.real is not None:
+        scores += jnp.where(mask.real, 0.0, MASKED)[:, None, None]
     weights = jax.nn.softmax(scores)
-    dropped = noise.dropout(weights, scoring.dropout).astype(values.dtype)
+    dropped = dropout(weights, scoring.dropout).astype(values.dtype)
     return einsum("bhqk,bhkd->bhqd", dropped, values, scoring.execution), weights if return_weights else None
 
 
@@ -64,26 +64,31 @@ def _causal_bias(length: int) -> jax.Array:
     return jnp.where(jnp.tri(length, dtype=bool), 0.0, MASKED)
 
 
-def _suits(kernel: str, queries: jax.Array, keys: jax.Array, visible: Visible) -> bool:
+def _suits(kernel: str, queries: jax.Array, keys: jax.Array, mask: AttentionMask) -> bool:
     lengths, width = (queries.shape[2], keys.shape[2]), queries.shape[3]
     if kernel == "cudnn":
-        takes_bias = visible.bias is None or not any(length % 2 for length in lengths)
+        takes_bias = mask.bias is None or not any(length % 2 for length in lengths)
         return takes_bias and width % 8 == 0 and width <= 128 and min(lengths) > 1
     # The TPU kernel would need a bias written out for each example, which is what it is meant to spare.
-    return kernel == "pallas" and visible.bias is None and width <= 128 and min(lengths) >= _TPU_LANES
+    return kernel == "pallas" and mask.bias is None and width <= 128 and min(lengths) >= _TPU_LANES
 
 
 def _fused(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, visible: Visible, noise: Noise, scoring: Scoring
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: AttentionMask,
+    dropout: Dropout,
+    scoring: Scoring,
 ) -> jax.Array:
     """Never holds the weights, so dropout masks each head's values in their place. One query's result is
     distributed as in plain attention, but the queries of a head share their mask."""
-    values = noise.dropout(values, scoring.dropout, whole_rows=True)
-    bias = visible.bias
+    values = dropout(values, scoring.dropout, whole_rows=True)
+    bias = mask.bias
     if bias is not None and bias.ndim == 3:
         bias = bias[None]
     kernel = _cudnn if scoring.execution.attention == "cudnn" else _pallas
-    run = functools.partial(kernel, causal=visible.causal, scale=scoring.scale)
+    run = functools.partial(kernel, causal=mask.causal, scale=scoring.scale)
     if mesh := scoring.execution.mesh:
         # Each device runs the kernel on its own examples and heads. cuDNN's own partitioning rule could do
         # that too, but it writes an address into the program, which then never comes from the compile cache.
@@ -91,7 +96,7 @@ def _fused(
         of_bias = None if bias is None else sharding.activation(AXES, bias.shape, mesh.shape)
         specs = own, own, own, PartitionSpec(own[0]), of_bias
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)
-    return run(queries, keys, values, visible.real, bias)
+    return run(queries, keys, values, mask.real, bias)
 
 
 def _cudnn(

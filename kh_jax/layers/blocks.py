@@ -11,8 +11,8 @@ from flax import nnx
 
 from kh_jax.devices.precision import wide
 from kh_jax.devices.sharding import Axes
-from kh_jax.layers.attention_kernels import AXES, Scoring, Visible, attend
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.attention_kernels import AXES, AttentionMask, Scoring, attend
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear, Projection, fan_out
 from kh_jax.layers.norm import normalize
@@ -26,14 +26,14 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 @dataclass(frozen=True)
-class Style:
+class BlockConfig:
     """What the blocks of one stack have in common. `t5` means no biases, RMS norm and unscaled scores.
     `output_scale` multiplies the first weights of each sub-layer's last projection."""
 
     width: int
     heads: int
     head_width: int
-    hidden: int
+    mlp_width: int
     activation: str
     gated: bool
     t5: bool
@@ -62,7 +62,7 @@ class Style:
 
 
 class Norm(nnx.Module):
-    def __init__(self, style: Style) -> None:
+    def __init__(self, style: BlockConfig) -> None:
         self.epsilon, self.first = style.epsilon, style.norm_first
         self.scale = nnx.Param(jnp.ones(style.width))
         self.bias = None if style.t5 else nnx.Param(jnp.zeros(style.width))
@@ -89,7 +89,7 @@ class KeysValues(NamedTuple):
 class Attention(nnx.Module):
     """Multi-head attention. A `silent` one starts with a zero output."""
 
-    def __init__(self, style: Style, rngs: nnx.Rngs, silent: bool = False) -> None:
+    def __init__(self, style: BlockConfig, rngs: nnx.Rngs, silent: bool = False) -> None:
         self.style, self.execution = style, style.execution
         inner = style.heads * style.head_width
         linear = functools.partial(style.linear, rngs=rngs, bias=style.attention_bias)
@@ -148,9 +148,9 @@ class Attention(nnx.Module):
         queries, keys, values = map(self._split, (self.query(for_queries), keys, self.value(for_values)))
         return queries, KeysValues(keys, values), x
 
-    def mix(self, queries: jax.Array, own: KeysValues, visible: Visible, noise: Noise) -> jax.Array:
+    def mix(self, queries: jax.Array, own: KeysValues, mask: AttentionMask, dropout: Dropout) -> jax.Array:
         """Self-attention, from the projections to [batch, position, width]."""
-        return self._merge(attend(self._scoring, queries, *own, visible, noise)[0])
+        return self._merge(attend(self._scoring, queries, *own, mask, dropout)[0])
 
     def keys_values(self, memory: jax.Array) -> KeysValues:
         """Projects memory [batch, position, width]."""
@@ -161,8 +161,8 @@ class Attention(nnx.Module):
         self,
         x: jax.Array,
         memory: jax.Array | KeysValues,
-        visible: Visible,
-        noise: Noise,
+        mask: AttentionMask,
+        dropout: Dropout,
         return_weights: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Attention from x [row, query, width] to a memory: the output, and if asked for the heads' mean
@@ -178,25 +178,25 @@ class Attention(nnx.Module):
             queries = jnp.repeat(queries, batch // len(x), axis=0)
         shape = (*queries.shape[:2], -1)
         queries = self._split(queries.reshape(batch, -1, queries.shape[-1]))
-        mixed, weights = attend(self._scoring, queries, *memory, visible, noise, return_weights)
+        mixed, weights = attend(self._scoring, queries, *memory, mask, dropout, return_weights)
         return self._merge(mixed).reshape(shape), None if weights is None else weights.mean(1).reshape(shape)
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, style: Style, rngs: nnx.Rngs) -> None:
+    def __init__(self, style: BlockConfig, rngs: nnx.Rngs) -> None:
         self.style = style
-        widen = functools.partial(style.linear, style.width, style.hidden, ("width", "units"), rngs)
+        widen = functools.partial(style.linear, style.width, style.mlp_width, ("width", "units"), rngs)
         self.expand = widen()
         self.gate = widen() if style.gated else None
-        self.output = style.linear(style.hidden, style.width, ("units", "width"), rngs, style.output_scale)
+        self.output = style.linear(style.mlp_width, style.width, ("units", "width"), rngs, style.output_scale)
 
-    def __call__(self, x: jax.Array, noise: Noise) -> jax.Array:
+    def __call__(self, x: jax.Array, dropout: Dropout) -> jax.Array:
         # These are a block's widest activations. The backward pass keeps the first, and makes the rest again.
         # Named one by one, only these two are held apart from the forward pass, and the weight is cast once.
         @functools.partial(jax.checkpoint, prevent_cse=(True, True))
         def narrow(expanded: jax.Array, gate: jax.Array | None) -> jax.Array:
             hidden = ACTIVATIONS[self.style.activation](wide(expanded))
             hidden = hidden if gate is None else hidden * gate
-            return self.output(noise.dropout(hidden, self.style.activation_dropout).astype(x.dtype))
+            return self.output(dropout(hidden, self.style.activation_dropout).astype(x.dtype))
 
         return narrow(self.expand(x), None if self.gate is None else self.gate(x))

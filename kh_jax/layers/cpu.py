@@ -14,7 +14,7 @@ from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from kh_jax.devices.precision import wide
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, lookup
 from kh_jax.layers.lstm import LSTM, gates
@@ -71,23 +71,23 @@ def _read_longest_first(
     cells: Sequence[LSTM],
     words: nnx.Param,
     inputs: jax.Array,
-    noise: Noise,
-    dropout: float,
+    dropout: Dropout,
+    rate: float,
 ) -> tuple[jax.Array, State]:
     """Sorts the sequences by length, so that each step can leave out those that have ended. Without dropout,
     it also reads an article's equal extracts only once."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     if len(rows) * cells[0].width < _MANY_UNITS:
-        return usual(execution, cells, words, inputs, noise, dropout)
+        return usual(execution, cells, words, inputs, dropout, rate)
     own = first = jnp.arange(len(rows)).reshape(inputs.shape[:-1])
-    if inputs.ndim == 3 and (noise.seed is None or not dropout):
+    if inputs.ndim == 3 and (dropout.seed is None or not rate):
         first = own[:, :1] + (inputs[:, :, None] == inputs[:, None]).all(-1).argmax(-1)
     rows = jnp.where((first == own).reshape(-1, 1), rows, -1)
     order = jnp.argsort((rows < 0).sum(-1))
     ids = rows[order].T
     x = lookup(words, ids, execution)
     for number, cell in enumerate(cells):
-        x, last = _read_sorted(execution, cell, noise.fold(number).dropout(x, dropout), ids >= 0)
+        x, last = _read_sorted(execution, cell, dropout.fold(number)(x, rate), ids >= 0)
     place = jnp.argsort(order)[first]
     return x.swapaxes(0, 1)[place], tuple(part[place] for part in last)
 

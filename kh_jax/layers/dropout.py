@@ -24,22 +24,22 @@ def _scramble(x: jax.Array) -> jax.Array:
 
 
 @struct.dataclass
-class Noise:
-    """A source of dropout masks. `Noise()` drops nothing. Give each use its own `fold`."""
+class Dropout:
+    """A source of dropout masks. `Dropout()` drops nothing. Give each use its own `fold`."""
 
     seed: jax.Array | None = None
 
     @classmethod
-    def from_key(cls, key: jax.Array) -> "Noise":
+    def from_key(cls, key: jax.Array) -> "Dropout":
         return cls(jax.random.bits(key, dtype=jnp.uint32))
 
-    def fold(self, label: str | int | jax.Array) -> "Noise":
+    def fold(self, label: str | int | jax.Array) -> "Dropout":
         if self.seed is None:
             return self
         number = np.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
-        return Noise(_scramble(self.seed + np.uint32(0x9E3779B9) * (jnp.uint32(number) + 1)))
+        return Dropout(_scramble(self.seed + np.uint32(0x9E3779B9) * (jnp.uint32(number) + 1)))
 
-    def dropout(self, x: jax.Array, rate: float, whole_rows: bool = False) -> jax.Array:
+    def __call__(self, x: jax.Array, rate: float, whole_rows: bool = False) -> jax.Array:
         """With `whole_rows`, the elements along the last axis share their fate."""
         if self.seed is None or rate == 0:
             return x

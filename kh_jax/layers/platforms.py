@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kh_jax import hosts
+from kh_jax.devices import hosts
 from kh_jax.devices.precision import compute_dtype, wide
-from kh_jax.layers.attention_kernels import Scoring, Visible, attend
+from kh_jax.layers.attention_kernels import AttentionMask, Scoring, attend
 from kh_jax.layers.cpu import CpuExecution
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution, Kernel
 
 _KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "pallas"}
@@ -37,7 +37,7 @@ def execution_for(
     return kind(dtype, rematerialize, kernel, mesh if len(devices) > 1 else None)
 
 
-def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, Visible]]:
+def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, AttentionMask]]:
     """Each use that the models make of a kernel: its name, queries, keys and mask."""
 
     def padded(keys: int) -> jax.Array:
@@ -46,36 +46,36 @@ def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, Visible]]:
     def bias(length: int) -> jax.Array:
         return jnp.asarray(np.random.default_rng(0).standard_normal((2, length, length), np.float32))
 
-    yield "padding", 200, 200, Visible(padded(200))
-    yield "a causal mask", 136, 136, Visible(causal=True)
+    yield "padding", 200, 200, AttentionMask(padded(200))
+    yield "a causal mask", 136, 136, AttentionMask(causal=True)
     if kernel == "cudnn":
-        yield "a bias", 200, 200, Visible(padded(200), bias(200))
-        yield "a causal bias", 24, 24, Visible(None, bias(24), causal=True)
-        yield "a bias for each example", 4, 24, Visible(None, bias(24)[0, :12].reshape(3, 1, 4, 24))
-        yield "a few queries", 5, 200, Visible(padded(200))
-        yield "a few keys", 200, 12, Visible(padded(12))
+        yield "a bias", 200, 200, AttentionMask(padded(200), bias(200))
+        yield "a causal bias", 24, 24, AttentionMask(None, bias(24), causal=True)
+        yield "a bias for each example", 4, 24, AttentionMask(None, bias(24)[0, :12].reshape(3, 1, 4, 24))
+        yield "a few queries", 5, 200, AttentionMask(padded(200))
+        yield "a few keys", 200, 12, AttentionMask(padded(12))
 
 
 @functools.cache
 def kernel_fault(kernel: Kernel) -> str:
     """Runs the kernel beside plain attention, forwards and backwards. Returns what went wrong, or ""."""
 
-    def results(attention: Kernel, queries: int, keys: int, visible: Visible) -> list[jax.Array]:
+    def results(attention: Kernel, queries: int, keys: int, mask: AttentionMask) -> list[jax.Array]:
         random = np.random.default_rng(0)
         arrays = [
             jnp.asarray(random.standard_normal((3, 2, n, 64)), "bfloat16") for n in (queries, keys, keys)
         ]
         scoring = Scoring(0.125, 0.0, Execution("bfloat16", attention=attention))
         # A row with no keys may give any finite result.
-        counts = 1 if visible.real is None else visible.real[:, :1, None, None]
+        counts = 1 if mask.real is None else mask.real[:, :1, None, None]
 
         def total(arrays: list[jax.Array], bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-            mixed = wide(attend(scoring, *arrays, visible._replace(bias=bias), Noise())[0]) * counts
+            mixed = wide(attend(scoring, *arrays, mask._replace(bias=bias), Dropout())[0]) * counts
             return jnp.square(mixed).sum(), mixed
 
         if queries < 8:  # Beams, which are never trained.
-            return [total(arrays, visible.bias)[1]]
-        return jax.tree.leaves(wide(jax.grad(total, (0, 1), has_aux=True)(arrays, visible.bias)))
+            return [total(arrays, mask.bias)[1]]
+        return jax.tree.leaves(wide(jax.grad(total, (0, 1), has_aux=True)(arrays, mask.bias)))
 
     def errors() -> dict[str, jax.Array]:
         found = {}

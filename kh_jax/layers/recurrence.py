@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution, replaceable
 from kh_jax.layers.linear import Linear, lookup
 from kh_jax.layers.time_loop import scan
@@ -53,13 +53,18 @@ class Cell(nnx.Module, abc.ABC):
 
 @replaceable
 def read_sequences(
-    execution: Execution, cells: Sequence[Any], words: nnx.Param, ids: jax.Array, noise: Noise, dropout: float
+    execution: Execution,
+    cells: Sequence[Any],
+    words: nnx.Param,
+    ids: jax.Array,
+    dropout: Dropout,
+    rate: float,
 ) -> tuple[jax.Array, State]:
     """Stacked LSTMs read ids [..., word]: the top one's outputs [..., word, width], and its last state."""
     ids = jnp.moveaxis(ids, -1, 0)
     x = lookup(words, ids, execution)
     for number, cell in enumerate(cells):
-        x, last = cell(noise.fold(number).dropout(x, dropout), ids >= 0)
+        x, last = cell(dropout.fold(number)(x, rate), ids >= 0)
     return jnp.moveaxis(x, 0, -2), last
 
 

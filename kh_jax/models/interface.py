@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from kh_jax.layers.dropout import Noise
+from kh_jax.devices.mesh import Shapes
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.output import Loss
 
 PAD = -1
 
 Batch = Mapping[str, jax.Array]
-Shapes = Mapping[str, tuple[int, ...]]
 Tree = Any
 
 
@@ -55,7 +55,7 @@ class Shared(NamedTuple):
 
 class Trainable(nnx.Module, abc.ABC):
     @abc.abstractmethod
-    def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss: ...
+    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss: ...
 
     @abc.abstractmethod
     def flops(self, shapes: Shapes) -> float:

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from kh_jax.devices.sharding import Axes
+from kh_jax.errors import UserError
 from kh_jax.layers.execution import Execution
 from kh_jax.models.interface import ModelConfig, Vocabulary
 
@@ -21,6 +22,12 @@ class Blueprint:
         self._graph, state = nnx.split(
             nnx.eval_shape(lambda: config.build(vocabulary, execution, nnx.Rngs(0)))
         )
+        for path, variable in nnx.to_flat_state(state):
+            if not isinstance(variable, nnx.Param):
+                raise UserError(
+                    f"The model holds {'/'.join(map(str, path))}, which is not an nnx.Param. A model keeps "
+                    "no state but its weights: for dropout, use the `dropout` that it is handed."
+                )
         self._structure = jax.tree.structure(state)
         self.shapes: dict[str, jax.ShapeDtypeStruct] = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in _by_name(state).items()

@@ -1,1 +1,1 @@
-"""Batches, the step, the loop and its checkpoints."""
+"""The step, the loop, and the run that they write."""

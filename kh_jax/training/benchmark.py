@@ -10,10 +10,10 @@ import numpy as np
 
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
+from kh_jax.data.batches import PREFETCH, Batches, HostBatch, full_rows
 from kh_jax.devices import process
 from kh_jax.models.interface import Shapes, Vocabulary
 from kh_jax.overlap import ahead
-from kh_jax.training.batches import PREFETCH, Batches, HostBatch, full_rows
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import Controls
 from kh_jax.training.throughput import Meter
@@ -66,8 +66,9 @@ def _random_batches(config: Config) -> tuple[Engine, Callable[[int], HostBatch],
 
 def _corpus_batches(config: Config, data: str) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
     from kh_jax.corpus.store import Corpus
-    from kh_jax.training.data import check_corpus, new_tokenizer
-    from kh_jax.training.token_cache import CacheRequest, open_cache
+    from kh_jax.data.cache_files import CacheRequest
+    from kh_jax.data.loading import check_corpus, new_tokenizer
+    from kh_jax.data.token_cache import open_cache
 
     corpus = Corpus.open(data)
     check_corpus(config, corpus)

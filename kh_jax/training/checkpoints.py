@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from kh_jax import hosts, storage
+from kh_jax import storage
+from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.models.parameters import Weights
 from kh_jax.stored import CHECKPOINTS

@@ -11,13 +11,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kh_jax.config.sections import Config
+from kh_jax.data.batches import validation_rows
 from kh_jax.devices import compiling
+from kh_jax.devices.mesh import BatchLayout, make_mesh, send, state_specs
 from kh_jax.errors import UserError
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Batch, Loss, Shapes, Vocabulary
 from kh_jax.models.parameters import Blueprint, Weights
-from kh_jax.training.batches import validation_rows
-from kh_jax.training.mesh import BatchLayout, make_mesh, send, state_specs
 from kh_jax.training.step import Controls, Report, State, Update
 
 
@@ -54,7 +54,7 @@ class Engine:
         shapes = State(
             self.blueprint.shapes, jax.eval_shape(self.update.initial_optimizer, self.blueprint.shapes)
         )
-        specs = state_specs(shapes, self.blueprint, self.mesh.shape)
+        specs = state_specs(shapes, self.blueprint.shapes, self.blueprint.axes, self.mesh.shape)
         self.shardings: State = jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
         self.abstract_state: State = jax.tree.map(
             lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),

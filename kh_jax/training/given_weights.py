@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kh_jax.backbones.weights import read_weights
 from kh_jax.config.sections import Config
 from kh_jax.models.parameters import Weights
-from kh_jax.pretrained.weights import read_weights
 from kh_jax.text.glove import check_glove, load_glove
 from kh_jax.text.tokenizer import Tokenizer
 

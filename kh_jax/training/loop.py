@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import hosts, signals
+from kh_jax import signals
+from kh_jax.data.batches import PREFETCH, Batches, ValidationBatches
+from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
 from kh_jax.overlap import ahead
-from kh_jax.training.batches import PREFETCH, Batches, ValidationBatches
 from kh_jax.training.checkpoints import Checkpoints, Progress
 from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog

@@ -1,6 +1,8 @@
-"""Optimisers, as the direction of an update. The step scales it by the learning rate."""
+"""Optimisers. The learning rate is an argument of the step, so each is made there, of that rate."""
 
+import dataclasses
 import fnmatch
+import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -8,9 +10,71 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from kh_jax.backbones.weights import stored_name
 from kh_jax.config.sections import Config, Optimizer
 from kh_jax.errors import UserError, suggestion
-from kh_jax.pretrained.weights import stored_name
+from kh_jax.models.parameters import Weights
+
+_READS = {
+    "adamw": "beta1 beta2 epsilon",
+    "bert_adam": "beta1 beta2 epsilon",
+    "adafactor": "",
+    "adagrad": "initial_accumulator epsilon",
+    "adadelta": "beta2 epsilon",
+    "rmsprop": "beta1 beta2 epsilon initial_accumulator centered",
+    "sgd": "beta1",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Rule:
+    """How gradients change the weights. `scales` are the weights' shares of the learning rate."""
+
+    def __init__(self, config: Optimizer, scales: dict[str, float]) -> None:
+        self._config, self._scales = config, scales
+        if factory := config.factory:
+            if "learning_rate" in dict(factory.bindings):
+                raise UserError(f"{factory.name}.learning_rate is bound, but the rate is the Schedule's.")
+            factory.require("Optimizer.factory", learning_rate=1.0)
+            if not isinstance(factory(learning_rate=1.0), optax.GradientTransformation):
+                raise UserError(f"Optimizer.factory: {factory!r} must return an Optax optimiser.")
+
+    def init(self, weights: Weights) -> Any:
+        factory = self._config.factory
+        return (factory(learning_rate=1.0) if factory else direction(self._config)).init(weights)
+
+    def apply(self, gradients: Weights, state: Any, weights: Weights, rate: jax.Array) -> tuple[Weights, Any]:
+        if factory := self._config.factory:
+            updates, state = factory(learning_rate=rate).update(gradients, state, weights)
+            return jax.tree.map(lambda w, u, scale: w + scale * u, weights, updates, self._scales), state
+        updates, state = direction(self._config).update(gradients, state, weights)
+        return jax.tree.map(lambda w, u, scale: w - rate * scale * u, weights, updates, self._scales), state
+
+
+def warn_of_unread(config: Config) -> None:
+    """Not an error: a recipe's settings stay bound when a later binding chooses another optimiser."""
+    optimizer, schedule = config.optimizer, config.schedule
+    unread = {"name", "weight_decay", *_READS["rmsprop"].split()}
+    if factory := optimizer.factory:
+        _warn(optimizer, unread, f"{factory!r}. Bind its own parameters, as {factory.name}.NAME")
+    else:
+        advice = (
+            f"{optimizer.name}. Optimizer.factory takes any of Optax's optimisers, with all its parameters"
+        )
+        _warn(optimizer, unread - {"name", "weight_decay", *_READS[optimizer.name].split()}, advice)
+    if schedule.function:
+        shape = {"learning_rate", "warmup_steps", "warmup_share", "decay"}
+        _warn(schedule, shape, f"{schedule.function!r}, which gives the rate itself")
+
+
+def _warn(section: Any, unread: set[str], reason: str) -> None:
+    if bound := [
+        f"{type(section).__name__}.{field.name}"
+        for field in dataclasses.fields(section)
+        if field.name in unread and getattr(section, field.name) != field.default
+    ]:
+        log.warning("%s: no effect with %s.", ", ".join(bound), reason)
 
 
 def direction(config: Optimizer) -> optax.GradientTransformation:

@@ -15,19 +15,19 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
+from kh_jax.data.batches import full_rows
 from kh_jax.devices.absent import absent_devices, has_gpu_compiler
 from kh_jax.devices.collectives import collectives
 from kh_jax.devices.hardware import MEMORY_SHARE, Hardware
+from kh_jax.devices.mesh import check_rows, mesh_shape, state_specs
 from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import attend
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
-from kh_jax.training.batches import full_rows
 from kh_jax.training.benchmark import batch_shapes
 from kh_jax.training.engine import make_engine
-from kh_jax.training.mesh import check_rows, mesh_shape, state_specs
 from kh_jax.training.step import Update
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,11 @@ class _Job:
                 * leaf.dtype.itemsize
             )
 
-        return sum(jax.tree.leaves(jax.tree.map(share, tree, state_specs(tree, self.blueprint, ways))))
+        return sum(
+            jax.tree.leaves(
+                jax.tree.map(share, tree, state_specs(tree, self.blueprint.shapes, self.blueprint.axes, ways))
+            )
+        )
 
 
 def plan(config: Config, hardware: Hardware, hlo: storage.PathLike | None = None) -> Plan:
@@ -204,7 +208,7 @@ def _estimated(job: _Job) -> _Figures:
         def pullback(weights: Any, batch: Any, seed: Any) -> Any:
             def objective(trained: Any) -> jax.Array:
                 model = job.blueprint.bind(weights | trained)
-                return model.loss(batch, Noise(seed), training.label_smoothing).objective
+                return model.loss(batch, Dropout(seed), training.label_smoothing).objective
 
             return jax.tree.leaves(jax.vjp(objective, {name: weights[name] for name in job.trained})[1])
 

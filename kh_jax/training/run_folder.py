@@ -5,18 +5,21 @@ import json
 import logging
 import platform
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kh_jax import __version__, storage
+from kh_jax import storage
 from kh_jax.config.bindings import to_bindings
-from kh_jax.config.gin_files import load_config, to_gin
+from kh_jax.config.gin_files import read_stored_config, to_gin
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.own_code import NotNamed, modules_of
 from kh_jax.stored import EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER
 from kh_jax.text.tokenizer import Tokenizer
+from kh_jax.version import __version__
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
@@ -55,11 +58,22 @@ def check_is_free(location: storage.PathLike) -> None:
         raise UserError(f"{folder} already exists and is not a run. Choose another --out, or remove it.")
 
 
-def read_run(location: storage.PathLike) -> Run:
+def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
+    """`imports` are the modules that the user has named."""
     folder = storage.path(location)
     manifest = storage.read_manifest(folder / RUN_MANIFEST, "run", FORMAT_VERSION)
     tokenizer = Tokenizer((folder / TOKENIZER).read_text())
-    return Run(load_config([str(folder / RUN_CONFIG)]), tokenizer, manifest["data"])
+    return Run(read_stored_config(str(folder / RUN_CONFIG), imports), tokenizer, manifest["data"])
+
+
+def read_to_resume(location: storage.PathLike, config: Config) -> Run:
+    try:
+        return read_run(location, modules_of(config))
+    except NotNamed:
+        raise UserError(
+            f"{storage.path(location)} cannot resume with other settings: Config.model was from a module "
+            f"that this config does not use. Train with its own {RUN_CONFIG}, or choose another --out."
+        ) from None
 
 
 def read_evaluations(location: storage.PathLike) -> list[dict[str, Any]]:

@@ -14,7 +14,8 @@ from typing import Any
 import filelock
 import tensorstore
 
-from kh_jax import hosts, storage
+from kh_jax import storage
+from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.training.run_folder import LOCK
 

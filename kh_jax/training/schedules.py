@@ -2,8 +2,12 @@
 
 import math
 
+import jax
+import numpy as np
+
 from kh_jax.config.sections import Config, Schedule
 from kh_jax.errors import UserError
+from kh_jax.own_code import Reference
 
 _NEED_WIDTH = {"rsqrt_hidden_size", "legacy"}
 _NEED_LENGTH = {"linear_decay", "single_cycle_cos_decay"}
@@ -19,8 +23,8 @@ def needs_width(schedule: Schedule) -> bool:
 
 def needs_length(schedule: Schedule) -> bool:
     """Whether the rates depend on how long the run is."""
-    if schedule.warmup_steps is None:
-        return True
+    if schedule.function or schedule.warmup_steps is None:
+        return not schedule.function
     names = schedule.factor_names
     return not _NEED_LENGTH.isdisjoint(names) if names else schedule.decay in ("linear", "cosine")
 
@@ -28,6 +32,8 @@ def needs_length(schedule: Schedule) -> bool:
 def learning_rate(config: Config, done: int) -> float:
     """The rate of the update that follows `done` earlier ones."""
     schedule, steps = config.schedule, config.training.steps or 0
+    if schedule.function:
+        return _own_rate(schedule.function, done)
     warmup = warmup_steps(schedule, steps)
     if schedule.factor_names:
         return math.prod(_factor(name, config, done, warmup, steps) for name in schedule.factor_names)
@@ -41,6 +47,19 @@ def learning_rate(config: Config, done: int) -> float:
         "constant": 1.0,
     }
     return schedule.learning_rate * decays[schedule.decay]
+
+
+def _own_rate(function: Reference, done: int) -> float:
+    """On the host: an Optax schedule would else wait on the accelerator for the step in flight."""
+    if not done:
+        function.require("Schedule.function", "step")
+    with jax.default_device("cpu"), jax.transfer_guard("allow"):
+        rate = function(done)
+        if callable(rate):
+            raise UserError(f"Schedule.function: {function!r} makes a schedule. Write {function!r}().")
+        if np.shape(rate) or np.asarray(rate).dtype.kind not in "iufV" or not 0 <= float(rate) < math.inf:
+            raise UserError(f"Schedule.function gave {rate!r} for step {done}, which is no learning rate.")
+        return float(rate)
 
 
 def _half_cosine(share: float) -> float:

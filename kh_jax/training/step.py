@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from kh_jax.config.sections import Config
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Batch, Loss
 from kh_jax.models.parameters import Blueprint, Weights
 from kh_jax.training import optimizers
@@ -24,7 +24,7 @@ class Controls(NamedTuple):
     for every seed and schedule."""
 
     learning_rate: Any
-    noise_seed: Any
+    dropout_seed: Any
 
     @classmethod
     def at(cls, seed: int, step: int, learning_rate: float) -> "Controls":
@@ -48,24 +48,23 @@ class Update:
 
     def __init__(self, blueprint: Blueprint, config: Config, axis: str | None = None) -> None:
         self.blueprint, self.config, self.axis = blueprint, config, axis
-        self._direction = optimizers.direction(config.optimizer)
         self._frozen = optimizers.frozen_names(config.optimizer, blueprint.shapes)
-        self._scales = optimizers.rate_scales(config, self.trained(blueprint.shapes))
+        scales = optimizers.rate_scales(config, self.trained(blueprint.shapes))
+        self._rule = optimizers.Rule(config.optimizer, scales)
 
     def trained(self, weights: Weights) -> Weights:
         return {name: weight for name, weight in weights.items() if name not in self._frozen}
 
     def initial_optimizer(self, weights: Weights) -> Any:
-        return self._direction.init(self.trained(weights))
+        return self._rule.init(self.trained(weights))
 
     def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Report]:
         """`batch` is [microbatch, row, ...]."""
         trained = self.trained(state.weights)
-        gradients, loss = self._gradients(state.weights, batch, Noise(controls.noise_seed))
+        gradients, loss = self._gradients(state.weights, batch, Dropout(controls.dropout_seed))
         norm = optax.tree.norm(gradients)
-        updates, optimizer = self._direction.update(self._clipped(gradients, norm), state.optimizer, trained)
-        stepped = jax.tree.map(
-            lambda w, u, scale: w - controls.learning_rate * scale * u, trained, updates, self._scales
+        stepped, optimizer = self._rule.apply(
+            self._clipped(gradients, norm), state.optimizer, trained, controls.learning_rate
         )
 
         finite = jnp.isfinite(norm) & jnp.isfinite(loss.objective)
@@ -78,7 +77,7 @@ class Update:
 
     def validate(self, weights: Weights, batch: Batch) -> Loss:
         """`batch` is one microbatch, [1, row, ...]."""
-        return self._total(self.blueprint.bind(weights).loss(jax.tree.map(lambda x: x[0], batch), Noise()))
+        return self._total(self.blueprint.bind(weights).loss(jax.tree.map(lambda x: x[0], batch), Dropout()))
 
     def _total(self, tree: Any) -> Any:
         return jax.lax.psum(tree, self.axis) if self.axis else tree
@@ -87,12 +86,12 @@ class Update:
         limit = self.config.optimizer.clip_norm
         return gradients if limit is None else optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
 
-    def _gradients(self, weights: Weights, batch: Batch, noise: Noise) -> tuple[Weights, Loss]:
+    def _gradients(self, weights: Weights, batch: Batch, dropout: Dropout) -> tuple[Weights, Loss]:
         """The gradient of the mean loss over all the batch's targets, however microbatches divide them."""
         microbatches = len(batch["targets"])
         clip_each = self.config.optimizer.clip_each_microbatch and microbatches > 1
         if self.axis:
-            noise = noise.fold(jax.lax.axis_index(self.axis))
+            dropout = dropout.fold(jax.lax.axis_index(self.axis))
 
         def targets(batch: Batch) -> jax.Array:
             return jnp.maximum(self._total((batch["targets"] >= 0).sum()), 1)
@@ -102,7 +101,7 @@ class Update:
 
             def objective(trained: Weights) -> tuple[jax.Array, Loss]:
                 model = self.blueprint.bind(weights | trained)
-                loss = model.loss(rows, noise.fold(index), self.config.training.label_smoothing)
+                loss = model.loss(rows, dropout.fold(index), self.config.training.label_smoothing)
                 return loss.objective / targets(rows if clip_each else batch), loss
 
             gradients, loss = self._total(jax.grad(objective, has_aux=True)(self.trained(weights)))

@@ -104,8 +104,10 @@ class Meter:
 
 
 def describe(summary: Mapping[str, Any]) -> str:
+    share = ", at {utilisation:.0%} of the peak FLOP rate" * math.isfinite(summary["utilisation"])
     return (
-        "{examples_per_second:,.1f} examples/s and {tokens_per_second:,.0f} real tokens/s, at "
-        "{utilisation:.0%} of the peak FLOP rate. Padding {padding_share:.1%}, input wait "
+        "{examples_per_second:,.1f} examples/s and {tokens_per_second:,.0f} real tokens/s"
+        + share
+        + ". Padding {padding_share:.1%}, input wait "
         "{input_wait_share:.1%}, compiling {compile_seconds:.0f} s, peak memory {gib:.1f} GiB."
     ).format(**summary, gib=summary["peak_memory_bytes"] / 2**30)

@@ -10,23 +10,24 @@ from typing import Any
 
 import jax
 
-from kh_jax import hosts, storage
+from kh_jax import storage
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
-from kh_jax.devices import process
+from kh_jax.data.batches import Batches, ValidationBatches
+from kh_jax.data.cache_files import CORPUS_TASK, CacheRequest, Examples
+from kh_jax.data.loading import check_corpus, new_tokenizer, shared_examples
+from kh_jax.devices import hosts, process
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.training import run_folder, run_lock
-from kh_jax.training.batches import Batches, ValidationBatches
 from kh_jax.training.checkpoints import Checkpoints, Progress
-from kh_jax.training.data import check_corpus, new_tokenizer, shared_examples
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.given_weights import given_weights
 from kh_jax.training.logs import RunLog
 from kh_jax.training.loop import Ending, Loop
+from kh_jax.training.optimizers import warn_of_unread
 from kh_jax.training.schedules import learning_rate, warmup_steps
 from kh_jax.training.throughput import describe
-from kh_jax.training.token_cache import CORPUS_TASK, CacheRequest, Examples
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def train(
 
         resuming = hosts.on_first(claim)
         run_lock.check_all_hosts_see(out)
-        stored = run_folder.read_run(out) if resuming else None
+        stored = run_folder.read_to_resume(out, config) if resuming else None
         if stored:
             if config.training.steps is None:
                 config = _with_steps(config, stored.config.training.steps)
@@ -89,6 +90,7 @@ def train(
         if config.training.steps is None:
             steps = math.ceil(config.training.epochs * batches.epoch_steps)
             engine.config = config = _with_steps(config, steps)
+        warn_of_unread(config)
         learning_rate(config, 0)  # A schedule that cannot work is refused before the run is written.
         _report(config, splits["train"], batches, validation, engine)
 
@@ -154,7 +156,7 @@ def _report(
         log.info("Mesh.scan_layers has no effect: a stack's block is always traced only once.")
     if not validation.examples:
         log.warning("There is no validation split, so the latest checkpoint counts as the best.")
-    if (warmup := warmup_steps(config.schedule, steps)) > steps:
+    if not config.schedule.function and (warmup := warmup_steps(config.schedule, steps)) > steps:
         log.warning(
             "The warm-up of %d steps outlasts the run, so the learning rate never reaches its peak. Lower "
             "Schedule.warmup_steps, or raise --steps.",

@@ -51,7 +51,7 @@ def test_later_files_bindings_includes_and_macros(tmp_path):
         ("Optimizer.frozen = 'encoder/*'", "must be a list"),
         ("Training.steps = %STEPS", "has no value"),
         ("Config.model = @Transformr()", "Did you mean 'Transformer'"),
-        ("import os", "imports nothing"),
+        ("import no_such_module", "There is no module"),
         ("Training.steps = (", "not valid gin"),
     ],
 )

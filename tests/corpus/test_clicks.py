@@ -2,8 +2,8 @@ import pytest
 
 from kh_jax.corpus import clicks
 from kh_jax.corpus.clicks import Mining, mine
-from kh_jax.corpus.rows import BadRow, Row, Tally
 from kh_jax.errors import UserError
+from kh_jax.reading.rows import BadRow, Row, Tally
 
 TEXT = "The red river dam burst, and the blue lake rose. Police named the 10 most wanted."
 

@@ -1,8 +1,8 @@
 import pytest
 
 from kh_jax.corpus import filters
-from kh_jax.corpus.record import Record
 from kh_jax.corpus.statistics import describe
+from kh_jax.reading.record import Record
 
 
 def sized(article, headline):

@@ -10,10 +10,12 @@ import pytest
 from kh_jax.corpus import prepare as prepare_module
 from kh_jax.corpus import runners, staging
 from kh_jax.corpus.prepare import prepare
-from kh_jax.corpus.store import MANIFEST, Corpus, import_tfds
+from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
 from kh_jax.extractive.methods import extract
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.reading.tfds import import_tfds
+from kh_jax.stored import CORPUS_MANIFEST
 
 
 def story(number, **more):
@@ -162,7 +164,7 @@ def test_damaged_absent_and_newer_corpora_are_refused(write, tmp_path):
         corpus.records("train")[0]
     with pytest.raises(UserError, match="kh-jax prepare"):
         Corpus.open(tmp_path / "a.jsonl")
-    (tmp_path / "corpus" / MANIFEST).write_text(json.dumps({**corpus.manifest, "format_version": 2}))
+    (tmp_path / "corpus" / CORPUS_MANIFEST).write_text(json.dumps({**corpus.manifest, "format_version": 2}))
     with pytest.raises(UserError, match="format version 2"):
         Corpus.open(tmp_path / "corpus")
 

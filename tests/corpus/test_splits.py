@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kh_jax.corpus.record import Record
 from kh_jax.corpus.splits import DROPPED, KEY, TEST, TRAIN, VALIDATION, assign_splits, record_key
 from kh_jax.errors import UserError
+from kh_jax.reading.record import Record
 
 
 def assign(articles, origins=None, sizes=None, dropped=None):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kh_jax.config.sections import Decoding
 from kh_jax.decoding.beam_search import DEAD, Request, length_penalty, search, top_k
 from kh_jax.decoding.constraints import pack_phrases
+from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import WORD, TokenTable
 from kh_jax.models.interface import Step, Vocabulary
 

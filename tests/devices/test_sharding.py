@@ -7,9 +7,9 @@ from paper_sizes import sized
 
 from kh_jax.config.gin_files import load_config
 from kh_jax.devices import sharding
+from kh_jax.devices.mesh import state_specs
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
-from kh_jax.training.mesh import state_specs
 from kh_jax.training.step import Update
 
 WAYS = {"data": 1, "fsdp": 2, "tensor": 4}
@@ -44,7 +44,8 @@ def test_every_large_weight_and_its_optimiser_state_lie_in_eight_pieces(name):
     pieces = {
         array.size // math.prod(jax.NamedSharding(mesh, spec).shard_shape(array.shape))
         for array, spec in zip(
-            *map(jax.tree.leaves, (state, state_specs(state, blueprint, WAYS))), strict=True
+            *map(jax.tree.leaves, (state, state_specs(state, blueprint.shapes, blueprint.axes, WAYS))),
+            strict=True,
         )
         if array.size > 500_000
     }

@@ -3,9 +3,9 @@ import dataclasses
 
 import pytest
 
-from kh_jax.corpus.record import Record
 from kh_jax.errors import UserError
 from kh_jax.experiments.rating import Item, draw_items, score_sheets, write_sheet
+from kh_jax.reading.record import Record
 
 RECORDS = [Record(str(n), f"Article {n}.", f"Real {n}") for n in range(20)]
 SYSTEMS = {

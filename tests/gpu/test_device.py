@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from paper_sizes import invented_tokenizer, sized
 
-from kh_jax.config.sections import Decoding
+from kh_jax.data.features import Source
+from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import process
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.layers.platforms import kernel_fault
 from kh_jax.models.interface import Vocabulary
-from kh_jax.text.features import Source
 from kh_jax.training.engine import make_engine
 from kh_jax.training.step import Controls
 
@@ -30,7 +30,7 @@ _BACKBONE = {
     "width": 64,
     "heads": 2,
     "head_width": 32,
-    "hidden": 128,
+    "mlp_width": 128,
     "encoder_layers": 1,
     "decoder_layers": 2,
 }

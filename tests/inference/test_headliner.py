@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 import kh_jax
-from kh_jax.corpus.record import Record
 from kh_jax.inference.searcher import Hypothesis, Job
 from kh_jax.inference.writer import write
+from kh_jax.reading.record import Record
 from tests import toy
 
 STORIES = toy.stories(63)[-4:]

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from kh_jax.cli.main import main
+from kh_jax.devices.machines import machines
 from kh_jax.launch import tpu, tpu_host
 from kh_jax.launch.cloud import CloudJob
-from kh_jax.launch.machines import machines
 
 PLACE = ["launch", "tpu", "--name", "job", "--zone", "us-east5-b", "--project", "p"]
 # Two hosts. The variable is emptied because cluster detection asks a cloud's metadata server.

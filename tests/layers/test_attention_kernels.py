@@ -13,8 +13,8 @@ from jax.experimental.pallas import tpu as pallas_tpu
 
 from kh_jax.devices import compiling
 from kh_jax.layers import attention_kernels, platforms
-from kh_jax.layers.attention_kernels import Scoring, Visible, attend
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.attention_kernels import AttentionMask, Scoring, attend
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution
 from tests.models.transformer.test_generator import (
     BACKBONES,
@@ -59,8 +59,10 @@ def batch():
     return {"inputs": ids, "keyphrases": ids[:, :4], "targets": ids[:, :6]}
 
 
-def gradient(blueprint, noise=Noise()):  # noqa: B008
-    return jax.jit(jax.value_and_grad(lambda weights: blueprint.bind(weights).loss(batch(), noise).objective))
+def gradient(blueprint, dropout=Dropout()):  # noqa: B008
+    return jax.jit(
+        jax.value_and_grad(lambda weights: blueprint.bind(weights).loss(batch(), dropout).objective)
+    )
 
 
 @pytest.mark.slow
@@ -81,7 +83,7 @@ def test_lowered_for_cuda_all_attention_but_the_copied_one_is_cudnn(family, monk
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
     blueprint = wide(family, Execution("bfloat16", attention="cudnn"))
-    traced = gradient(blueprint, Noise(np.uint32(1))).trace(blueprint.shapes)
+    traced = gradient(blueprint, Dropout(np.uint32(1))).trace(blueprint.shapes)
     # One in the encoder, the filter, and three in each of two decoder blocks, less one.
     assert len(re.findall(r"= dot_product_attention_fwd_wrapper", str(traced.jaxpr))) == 7
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -113,7 +115,12 @@ def test_fused_dropout_has_the_mean_and_spread_of_plain_dropout(xla_for_cudnn):
 
     def both(seed):
         return [
-            attend(Scoring(1.0, 0.3, Execution(attention=kernel)), *arrays, Visible(), Noise(seed).fold(0))[0]
+            attend(
+                Scoring(1.0, 0.3, Execution(attention=kernel)),
+                *arrays,
+                AttentionMask(),
+                Dropout(seed).fold(0),
+            )[0]
             for kernel in ("cudnn", "plain")
         ]
 
@@ -146,7 +153,7 @@ def test_every_bucket_from_128_tokens_on_gets_the_tpu_kernel(length, padded):
     scoring = Scoring(0.125, 0.0, Execution("bfloat16", attention="pallas"))
 
     def total(x):
-        return attend(scoring, x, x, x, Visible(np.ones((2, length), bool)), Noise())[0].sum()
+        return attend(scoring, x, x, x, AttentionMask(np.ones((2, length), bool)), Dropout())[0].sum()
 
     traced = jax.jit(jax.grad(total)).trace(jax.ShapeDtypeStruct((2, 4, length, 64), "bfloat16"))
     calls = [

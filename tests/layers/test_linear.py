@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kh_jax.layers.cpu import CpuExecution
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import add_to_each, einsum, fan_out
 
@@ -60,18 +60,18 @@ def test_fanning_out_adds_the_copies_gradients():
 
 def test_dropouts_gradient_has_the_same_mask():
     ones = jnp.ones((30, 30))
-    dropped, pull = jax.vjp(lambda x: Noise(jnp.uint32(7)).dropout(x, 0.25), ones)
+    dropped, pull = jax.vjp(lambda x: Dropout(jnp.uint32(7))(x, 0.25), ones)
     assert 0 < (dropped == 0).sum() < 450 and (pull(ones)[0] == dropped).all()
 
 
 def test_dropout_keeps_the_mean_and_its_masks_are_independent():
-    noise, ones = Noise(jnp.uint32(7)), jnp.ones((300, 300))
-    first, second = (np.asarray(noise.fold(label).dropout(ones, 0.25)) for label in ("a", "b"))
+    dropout, ones = Dropout(jnp.uint32(7)), jnp.ones((300, 300))
+    first, second = (np.asarray(dropout.fold(label)(ones, 0.25)) for label in ("a", "b"))
     assert (first == 0).mean() == pytest.approx(0.25, abs=0.01)
     assert first.mean() == pytest.approx(1, abs=0.01)
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02
-    assert Noise().dropout(ones, 0.25) is ones
+    assert Dropout()(ones, 0.25) is ones
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (5,), (3, 4, 5)])

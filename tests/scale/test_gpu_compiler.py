@@ -100,7 +100,7 @@ def test_plan_compiles_and_writes_its_program(tiny, tmp_path, pmap):
 
 @needs_cudnn
 def test_without_the_compiler_the_estimate_is_near_its_figure(tiny):
-    sizes = {"width": 256, "heads": 4, "hidden": 1024, "encoder_layers": 3, "positions": 512}
+    sizes = {"width": 256, "heads": 4, "mlp_width": 1024, "encoder_layers": 3, "positions": 512}
     bindings = [f"Backbone.{name}={size}" for name, size in sizes.items()]
     bindings += ["Features.source_length=512", "Training.batch_size=64", "Training.dtype='auto'"]
     words = ["-m", "kh_jax", "plan", "models/base", *tiny, *(f"--gin={each}" for each in bindings), "--json"]

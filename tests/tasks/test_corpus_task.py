@@ -2,10 +2,11 @@ from collections import Counter
 
 import pytest
 
+from kh_jax.backbones.tokenizers import read_tokenizer
+from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
-from kh_jax.pretrained.tokenizers import read_tokenizer
+from kh_jax.data.features import Featurizer
 from kh_jax.tasks.corpus_task import add_corpus_task
-from kh_jax.text.features import Features, Featurizer
 
 
 @pytest.mark.parametrize(("target", "metric"), [("headline", "rouge2@1"), ("keyphrase", "em@1")])

@@ -143,7 +143,7 @@ def test_a_run_applies_the_rate_that_it_logs_and_averages_its_checkpoints(
         "Optimizer.beta1=0",
         "Training.save_every=1",
     ]
-    gin += [f"Training.microbatches={microbatches}", "Training.shapes=1"]
+    gin += [f"Training.microbatches={microbatches}", "Training.length_buckets=1"]
     done = kh(
         *["train", "models/base", "sizes/transformer_base_v1", "schedules/transformer_base"],
         *[

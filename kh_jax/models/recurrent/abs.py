@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.devices.precision import wide
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.models.interface import Execution, Shapes, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention
@@ -59,14 +59,14 @@ class AbsModel(RecurrentGenerator):
         self.hidden = linear(config.context * config.embedding_width, config.width)
         self.output = linear(config.width + encoder, vocabulary.size, axes=OUTPUT_AXES)
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Source:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Source:
         x, mask = _capped(self.source_words(inputs)), inputs >= 0
         return Source(x, jnp.stack(neighbours(x, mask, self.config.window)).mean(0), mask)
 
     def first_state(self, memory: Source) -> jax.Array:
         return jnp.full((len(memory.mask), self.config.context), self.vocabulary.start, jnp.int32)
 
-    def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, dropout: Dropout) -> Decoded:
         words = jnp.concatenate([jnp.moveaxis(state, -1, 0), tokens])
         contexts = jnp.stack([words[1 + i : 1 + i + len(tokens)] for i in range(self.config.context)], -1)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.errors import UserError
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.recurrence import State, read_sequences
@@ -112,9 +112,9 @@ class CoarseToFineModel(RecurrentGenerator):
         """The units that make attention weights, and those that predict words."""
         return states[..., -self.config.key_width :], states[..., : -self.config.key_width]
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Memory:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         states, last = read_sequences(
-            self.execution, self.encoder, self.words.embedding, inputs, noise, self.config.dropout
+            self.execution, self.encoder, self.words.embedding, inputs, dropout, self.config.dropout
         )
         words = Source(*self._split(states), inputs >= 0)
         if self.control is None:
@@ -129,16 +129,16 @@ class CoarseToFineModel(RecurrentGenerator):
         layers = [memory.article if self.first_input is None else layer.zeros(rows) for layer in self.decoder]
         return layers, jnp.ones(rows, bool)
 
-    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         layers, fresh = state
         x = self.words(tokens)
         if self.first_input is not None:
             x = x.at[0].set(jnp.where(fresh[..., None], self.first_input(memory.article[0])[:, None], x[0]))
         layers = list(layers)
         for number, cell in enumerate(self.decoder):
-            x, layers[number] = cell(noise.fold(number).dropout(x, self.config.dropout), None, layers[number])
+            x, layers[number] = cell(dropout.fold(number)(x, self.config.dropout), None, layers[number])
         features, weights = self._attend(memory, x)
-        features = noise.fold("features").dropout(features, self.config.dropout)
+        features = dropout.fold("features")(features, self.config.dropout)
         if self.config.tie_embeddings:
             features = self.output(features)
         return Decoded(features, weights, (layers, jnp.zeros_like(fresh)))

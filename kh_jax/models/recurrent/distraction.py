@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Bidirectional
@@ -75,7 +75,7 @@ class DistractionModel(RecurrentGenerator):
         self.readout = linear(3 * width + embedding, embedding)
         self.output = linear(embedding, vocabulary.size, init=_OUTPUT_INIT, axes=OUTPUT_AXES)
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Memory:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         mask = inputs >= 0
         states, _, _ = self.encoder(self.words(inputs), mask)
         mean = states.sum(1, "float32", where=mask[..., None]) / jnp.maximum(mask.sum(1, keepdims=True), 1)
@@ -86,7 +86,7 @@ class DistractionModel(RecurrentGenerator):
         source = memory.source
         return (memory.first,), jnp.zeros_like(source.values[:, 0]), jnp.zeros(source.mask.shape)
 
-    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(carry: Tree, word: jax.Array, *layers: Callable) -> tuple[Tree, Tree]:
             word_recurrent, query, context_input, context_recurrent = layers
             gru, past, paid = carry

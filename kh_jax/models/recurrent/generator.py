@@ -15,7 +15,7 @@ from flax import nnx
 
 from kh_jax.devices.precision import wide
 from kh_jax.errors import UserError
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, lookup, table
 from kh_jax.layers.output import vocabulary_logits, vocabulary_loss
 from kh_jax.models.interface import Batch, Execution, Generator, Loss, ModelConfig, Step, Tree, Vocabulary
@@ -66,7 +66,7 @@ class RecurrentGenerator(Generator):
         self.execution = execution
 
     @abc.abstractmethod
-    def read(self, inputs: jax.Array, noise: Noise) -> Tree:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Tree:
         """The memory of a batch of articles."""
 
     @abc.abstractmethod
@@ -74,7 +74,7 @@ class RecurrentGenerator(Generator):
         """The decoder's state before its first word. Every leaf is [batch, ...]."""
 
     @abc.abstractmethod
-    def decode(self, memory: Tree, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Tree, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         """Reads tokens [time, batch, beam], from a state whose leaves are [batch, beam, ...]."""
 
     def output_weights(self) -> tuple[jax.Array, jax.Array | None]:
@@ -89,23 +89,23 @@ class RecurrentGenerator(Generator):
         logits = logits.reshape(*leading, -1)
         return jax.nn.log_softmax(logits if bias is None else logits + bias)
 
-    def teacher_force(self, batch: Batch, noise: Noise) -> tuple[Tree, Decoded]:
-        memory = self.read(batch["inputs"], noise.fold("encoder"))
+    def teacher_force(self, batch: Batch, dropout: Dropout) -> tuple[Tree, Decoded]:
+        memory = self.read(batch["inputs"], dropout.fold("encoder"))
         previous = jnp.pad(batch["targets"][:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
         state = jax.tree.map(lambda leaf: leaf[:, None], self.first_state(memory))
-        return memory, self.decode(memory, state, previous.T[..., None], noise.fold("decoder"))
+        return memory, self.decode(memory, state, previous.T[..., None], dropout.fold("decoder"))
 
-    def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss:
-        _, decoded = self.teacher_force(batch, noise)
+    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+        _, decoded = self.teacher_force(batch, dropout)
         states = batch_major(decoded.features)
         kernel, bias = self.output_weights()
         return vocabulary_loss(states, kernel, bias, batch["targets"], label_smoothing, self.execution)
 
     def log_probs(self, batch: Batch) -> jax.Array:
-        return batch_major(self.distribution(*self.teacher_force(batch, Noise())))
+        return batch_major(self.distribution(*self.teacher_force(batch, Dropout())))
 
     def encode(self, inputs: jax.Array) -> Tree:
-        return self.read(inputs, Noise())
+        return self.read(inputs, Dropout())
 
     def start(self, memory: Tree, groups: int, beams: int, length: int) -> Tree:
         return jax.tree.map(
@@ -120,7 +120,7 @@ class RecurrentGenerator(Generator):
         def merge(x: jax.Array) -> jax.Array:
             return x.reshape(batch, groups * beams, *x.shape[3:])
 
-        decoded = self.decode(memory, jax.tree.map(merge, cache), merge(tokens)[None], Noise())
+        decoded = self.decode(memory, jax.tree.map(merge, cache), merge(tokens)[None], Dropout())
         merged = Step(self.distribution(memory, decoded)[0], decoded.attention[0], decoded.state)
         return jax.tree.map(lambda x: x.reshape(batch, groups, beams, *x.shape[2:]), merged)
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.scipy.special import xlogy
 
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
@@ -87,7 +87,7 @@ class PointerGeneratorModel(RecurrentGenerator):
     def _embed(self, ids: jax.Array) -> jax.Array:
         return self.words(jnp.where(ids < self.vocabulary.size, ids, self.vocabulary.unknown))
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Memory:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         states, at_last, at_first = self.encoder(self._embed(inputs), inputs >= 0)
         first = tuple(
             jax.nn.relu(layer(join(ahead, behind)))
@@ -99,7 +99,7 @@ class PointerGeneratorModel(RecurrentGenerator):
         """The LSTM's state, the last context, and the attention paid so far."""
         return memory.first, jnp.zeros_like(memory.source.values[:, 0]), jnp.zeros(memory.ids.shape)
 
-    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(carry: Tree, word: jax.Array, *layers: Callable) -> tuple[Tree, Tree]:
             from_context, cell_input, recurrent, query = layers
             lstm, context, paid = carry
@@ -128,8 +128,8 @@ class PointerGeneratorModel(RecurrentGenerator):
         log_probs = output_log_probs(logits, Copy(gate[..., 0], weights, memory.ids))
         return log_probs.reshape(batch, time, beams, -1).swapaxes(0, 1)
 
-    def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss:
-        memory, decoded = self.teacher_force(batch, noise)
+    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+        memory, decoded = self.teacher_force(batch, dropout)
         (readout, gate), weights = jax.tree.map(batch_major, (decoded.features, decoded.attention))
         targets, source = batch["targets"], memory.ids.shape[1]
         kernel, bias = self.output_weights()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.devices.precision import wide
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, lookup, table
 from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
@@ -56,7 +56,7 @@ class RasElmanModel(RecurrentGenerator):
         self.recurrent = linear(2 * width, width, bias=False)
         self.output = linear(2 * width, vocabulary.size, axes=OUTPUT_AXES)
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Source:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Source:
         x, mask = self.source_words(inputs), inputs >= 0
         placed = x + lookup(self.positions, jnp.arange(inputs.shape[1]), self.execution)
         return Source(self.convolution(join(*neighbours(placed, mask, self.config.window))), x, mask)
@@ -64,7 +64,7 @@ class RasElmanModel(RecurrentGenerator):
     def first_state(self, memory: Source) -> jax.Array:
         return jnp.zeros_like(memory.values[:, 0])
 
-    def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(hidden: jax.Array, word: jax.Array, recurrent: Callable) -> tuple[jax.Array, Tree]:
             (context,), (weights,) = dot_attention(hidden[None], memory, self.execution)
             hidden = jax.nn.sigmoid(wide(word) + recurrent(join(hidden, context)))

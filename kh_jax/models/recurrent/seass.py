@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.errors import UserError
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.gru import GRU
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Bidirectional
@@ -71,7 +71,7 @@ class SeassModel(RecurrentGenerator):
         self.readout = linear(embedding + 2 * width, width)
         self.output = linear(width // 2, vocabulary.size, axes=OUTPUT_AXES)
 
-    def read(self, inputs: jax.Array, noise: Noise) -> Memory:
+    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         states, (at_last,), (at_first,) = self.encoder(self.source_words(inputs), inputs >= 0)
         gate = jax.nn.sigmoid(
             self.gate_word(states) + self.gate_sentence(join(at_last, at_first), wide=True)[:, None]
@@ -85,7 +85,7 @@ class SeassModel(RecurrentGenerator):
         """The GRU's output, and the last context."""
         return memory.first, jnp.zeros_like(memory.first)
 
-    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, noise: Noise) -> Decoded:
+    def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(
             carry: Tree, word: jax.Array, from_context: Callable, recurrent: Callable, query: Callable
         ) -> tuple[Tree, Tree]:
@@ -98,7 +98,7 @@ class SeassModel(RecurrentGenerator):
         layers = [self.from_context, self.decoder.recurrent, self.attention.query]
         state, (outputs, contexts, weights) = scan(step, state, self.decoder.input(words), layers)
         maxout = jnp.maximum(*jnp.split(self.readout(join(words, outputs, contexts)), 2, axis=-1))
-        return Decoded(noise.dropout(maxout, self.config.dropout), weights, state)
+        return Decoded(dropout(maxout, self.config.dropout), weights, state)
 
     def flops(self, shapes: Shapes) -> float:
         (batch, source), target = shapes["inputs"], shapes["targets"][1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kh_jax.errors import UserError
-from kh_jax.layers.blocks import ACTIVATIONS, Style
+from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig
 from kh_jax.layers.execution import Execution
 
 
@@ -22,7 +22,7 @@ class Backbone:
     width: int = 0
     heads: int = 0
     head_width: int = 0
-    hidden: int = 0
+    mlp_width: int = 0
     encoder_layers: int = 0
     decoder_layers: int = 0
     activation: str = ""
@@ -42,17 +42,17 @@ class Backbone:
     def is_t5(self) -> bool:
         return self.family == "t5"
 
-    def encoder_style(self, execution: Execution) -> Style:
+    def encoder_style(self, execution: Execution) -> BlockConfig:
         activation = self.activation.removeprefix("gated-")
         if activation not in ACTIVATIONS:
             raise UserError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
         dropout = self.dropout or 0.0
         inner_dropout = dropout * self.is_t5 if self.activation_dropout is None else self.activation_dropout
-        return Style(
+        return BlockConfig(
             width=self.width,
             heads=self.heads,
             head_width=self.head_width,
-            hidden=self.hidden,
+            mlp_width=self.mlp_width,
             activation=activation,
             gated=activation != self.activation,
             t5=self.is_t5,
@@ -65,7 +65,7 @@ class Backbone:
             execution=execution,
         )
 
-    def decoder_style(self, execution: Execution) -> Style:
+    def decoder_style(self, execution: Execution) -> BlockConfig:
         style = self.encoder_style(execution)
         if self.family == "bert":
             # New sub-layers start quiet. At full scale they drown the pretrained embeddings, and the model
@@ -90,4 +90,4 @@ class Backbone:
     def block_flops(self, length: int) -> float:
         """Self-attention and the feed-forward layer, on one sequence."""
         matrices = 3 if self.activation.startswith("gated-") else 2
-        return self.attention_flops(length, length) + 2.0 * matrices * length * self.width * self.hidden
+        return self.attention_flops(length, length) + 2.0 * matrices * length * self.width * self.mlp_width

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.attention_kernels import MASKED, Visible
-from kh_jax.layers.blocks import Attention, FeedForward, KeysValues, Norm, Style
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.attention_kernels import MASKED, AttentionMask
+from kh_jax.layers.blocks import Attention, BlockConfig, FeedForward, KeysValues, Norm
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Projection
 from kh_jax.layers.positions import RelativeBias
@@ -36,7 +36,7 @@ class Cache(NamedTuple):
 
 
 class DecoderBlock(nnx.Module):
-    def __init__(self, fusion: Fusion, style: Style, pretrained: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, fusion: Fusion, style: BlockConfig, pretrained: bool, rngs: nnx.Rngs) -> None:
         self.style = style
         self.attention, self.attention_norm = Attention(style, rngs), Norm(style)
         self.cross = CrossAttention(fusion, style, pretrained, rngs)
@@ -50,19 +50,19 @@ class DecoderBlock(nnx.Module):
         x: jax.Array,
         queries: jax.Array,
         own: KeysValues,
-        visible: Visible,
+        mask: AttentionMask,
         memories: Mapping[str, jax.Array | KeysValues],
         ids: Mapping[str, jax.Array],
-        noise: Noise,
+        dropout: Dropout,
         return_weights: bool,
     ) -> tuple[jax.Array, Any]:
         """`queries` and `own` come from `project`. In decoding, `own` holds the earlier positions too."""
         rate = self.style.dropout
-        y = self.attention.mix(queries, own, visible, noise.fold("weights"))
-        x = self.attention_norm.after(x + noise.fold("attention").dropout(y, rate))
-        x, weights = self.cross(x, memories, ids, noise, return_weights)
-        y = self.feed_forward(self.feed_forward_norm.before(x), noise.fold("hidden"))
-        return self.feed_forward_norm.after(x + noise.fold("feed_forward").dropout(y, rate)), weights
+        y = self.attention.mix(queries, own, mask, dropout.fold("weights"))
+        x = self.attention_norm.after(x + dropout.fold("attention")(y, rate))
+        x, weights = self.cross(x, memories, ids, dropout, return_weights)
+        y = self.feed_forward(self.feed_forward_norm.before(x), dropout.fold("hidden"))
+        return self.feed_forward_norm.after(x + dropout.fold("feed_forward")(y, rate)), weights
 
 
 class Decoder(nnx.Module):
@@ -83,28 +83,29 @@ class Decoder(nnx.Module):
         return self.norm(x) if self.style.norm_first else x
 
     def __call__(
-        self, x: jax.Array, memories: Mapping[str, Memory], noise: Noise, copies: bool
+        self, x: jax.Array, memories: Mapping[str, Memory], dropout: Dropout, copies: bool
     ) -> tuple[jax.Array, Any]:
         """From embeddings [batch, target, width] to states, and if the model `copies` its copy weights
         [batch, target, source]."""
-        visible = Visible(bias=self.relative(x.shape[1]) if self.style.t5 else None, causal=True)
+        mask = AttentionMask(bias=self.relative(x.shape[1]) if self.style.t5 else None, causal=True)
         states = {name: memory.states for name, memory in memories.items()}
         ids = {name: memory.ids for name, memory in memories.items()}
 
         def apply(block: DecoderBlock, index: Any, x: jax.Array, return_weights: bool = False) -> tuple:
-            return block(x, *block.project(x), visible, states, ids, noise.fold(index), return_weights)
+            read = states | block.cross.prepare_own(memories)
+            return block(x, *block.project(x), mask, read, ids, dropout.fold(index), return_weights)
 
         # Only the last block gives weights, since a fused kernel has none to give.
         blocks, weights = list(self.blocks), None
         before = len(blocks) - copies
-        x = noise.fold("input").dropout(x, self.style.dropout)
+        x = dropout.fold("input")(x, self.style.dropout)
         x = self.execution.run_layers(blocks[:before], lambda *arguments: apply(*arguments)[0], x)
         if copies:
             x, weights = self.execution.run_layers(
                 blocks[-1:], lambda last, _, x: apply(last, before, x, True), x
             )
         x = self._closed(x)
-        return (noise.fold("output").dropout(x, self.style.dropout) if self.style.t5 else x), weights
+        return (dropout.fold("output")(x, self.style.dropout) if self.style.t5 else x), weights
 
     def prepare(self, memories: Mapping[str, Memory]) -> list[Prepared]:
         return [
@@ -135,7 +136,7 @@ class Decoder(nnx.Module):
         if self.style.t5:
             bias = jax.lax.dynamic_slice_in_dim(self.relative(length), position, 1, axis=1)
         bias = jnp.repeat(jnp.where(jnp.arange(length) <= position, bias, MASKED), beams, -1)
-        visible = Visible(bias=jnp.where(inherited, bias, MASKED))
+        mask = AttentionMask(bias=jnp.where(inherited, bias, MASKED))
         written = []
         for block, past, (joined, memories) in zip(self.blocks, cache.written.tree, prepared, strict=True):
             queries, new = block.project(x, joined)
@@ -145,7 +146,5 @@ class Decoder(nnx.Module):
                 new,
             )
             written.append(own)
-            x, weights = block(
-                x, queries, own, visible, memories, ids, Noise(), len(written) == len(prepared)
-            )
+            x, weights = block(x, queries, own, mask, memories, ids, Dropout(), len(written) == len(prepared))
         return self._closed(x), weights, Cache(Shared(written), ancestors)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.devices.precision import wide
-from kh_jax.layers.attention_kernels import Visible
-from kh_jax.layers.blocks import Attention, FeedForward, Norm, Style
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.attention_kernels import AttentionMask
+from kh_jax.layers.blocks import Attention, BlockConfig, FeedForward, Norm
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import add_to_each, lookup, table
 from kh_jax.layers.positions import RelativeBias, sinusoids
@@ -49,19 +49,19 @@ class Embeddings(nnx.Module):
 
 
 class EncoderBlock(nnx.Module):
-    def __init__(self, style: Style, rngs: nnx.Rngs) -> None:
+    def __init__(self, style: BlockConfig, rngs: nnx.Rngs) -> None:
         self.style = style
         self.attention, self.attention_norm = Attention(style, rngs), Norm(style)
         self.feed_forward, self.feed_forward_norm = FeedForward(style, rngs), Norm(style)
 
-    def __call__(self, x: jax.Array, visible: Visible, noise: Noise) -> jax.Array:
+    def __call__(self, x: jax.Array, mask: AttentionMask, dropout: Dropout) -> jax.Array:
         rate = self.style.dropout
         queries, own, read = self.attention.project_long(self.attention_norm.before(x))
-        y = self.attention.mix(queries, own, visible, noise.fold("weights"))
+        y = self.attention.mix(queries, own, mask, dropout.fold("weights"))
         x = x if self.style.norm_first else read
-        x = self.attention_norm.after(x + noise.fold("attention").dropout(y, rate))
-        y = self.feed_forward(self.feed_forward_norm.before(x), noise.fold("hidden"))
-        return self.feed_forward_norm.after(x + noise.fold("feed_forward").dropout(y, rate))
+        x = self.attention_norm.after(x + dropout.fold("attention")(y, rate))
+        y = self.feed_forward(self.feed_forward_norm.before(x), dropout.fold("hidden"))
+        return self.feed_forward_norm.after(x + dropout.fold("feed_forward")(y, rate))
 
 
 class Encoder(nnx.Module):
@@ -75,10 +75,10 @@ class Encoder(nnx.Module):
         if self.style.norm_first:
             self.norm = Norm(self.style)
 
-    def __call__(self, embeddings: Embeddings, ids: jax.Array, noise: Noise) -> jax.Array:
+    def __call__(self, embeddings: Embeddings, ids: jax.Array, dropout: Dropout) -> jax.Array:
         """Hidden states [batch, source, width] of ids [batch, source]."""
-        x = noise.fold("input").dropout(embeddings(ids, jnp.arange(ids.shape[1])), self.style.dropout)
-        visible = Visible(ids >= 0, self.relative(ids.shape[1]) if self.style.t5 else None)
-        x = self.execution.run_layers(self.blocks, lambda block, i, x: block(x, visible, noise.fold(i)), x)
+        x = dropout.fold("input")(embeddings(ids, jnp.arange(ids.shape[1])), self.style.dropout)
+        mask = AttentionMask(ids >= 0, self.relative(ids.shape[1]) if self.style.t5 else None)
+        x = self.execution.run_layers(self.blocks, lambda block, i, x: block(x, mask, dropout.fold(i)), x)
         x = self.norm(x) if self.style.norm_first else x
-        return noise.fold("output").dropout(x, self.style.dropout) if self.style.t5 else x
+        return dropout.fold("output")(x, self.style.dropout) if self.style.t5 else x

@@ -18,23 +18,26 @@ another. The memories of one stage are read side by side, and their results are 
     key, *_key      [keyphrase], then as above
 
 The last memory of the last stage is the main one. The copy distribution is the last block's attention to it.
+In a memory's place a stage may hold a `Stage`, which is a sub-layer of the user's own.
 """
 
+import abc
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.errors import UserError
-from kh_jax.layers.attention_kernels import Visible
-from kh_jax.layers.blocks import Attention, KeysValues, Norm, Style
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.attention_kernels import AttentionMask
+from kh_jax.layers.blocks import Attention, BlockConfig, KeysValues, Norm
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import add_to_each, lookup, table
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.encoder import Embeddings
+from kh_jax.own_code import Reference
 
 MemoryName = Literal["article", "keyphrase", "filtered", "sum"]
 _KEYPHRASE_POSITIONS = 32
@@ -46,7 +49,7 @@ class Fusion:
     ParallelFuse+KEY. `printed_filter` follows Eq. 2 as printed: the keyphrase attends to the article, which
     leaves one state per keyphrase token, so that the result can be neither added nor copied from."""
 
-    stages: tuple[tuple[MemoryName, ...], ...] = (("article",),)
+    stages: tuple[tuple[MemoryName | Reference, ...], ...] = (("article",),)
     deferred: tuple[MemoryName, ...] = ()
     printed_filter: bool = False
     keyphrase_positions: bool = True
@@ -56,6 +59,14 @@ class Fusion:
             raise UserError("Fusion.stages needs at least one memory in each stage, and no memory twice.")
         if self.main == "keyphrase":
             raise UserError("The last memory of Fusion.stages is copied from, so it cannot be the keyphrase.")
+        if isinstance(self.main, Reference):
+            raise UserError(
+                f'Fusion.stages ends with the memory to copy from. Put ["article"] after {self.main}.'
+            )
+        if len(self.own) + len(self.memories) < sum(map(len, self.stages)):
+            raise UserError(
+                "Fusion.stages holds two stages of one name, whose weights could not be told apart."
+            )
         if not set(self.deferred) <= set(self.memories):
             raise UserError("Fusion.deferred names a memory that is not in Fusion.stages.")
         if self.printed_filter and (self.main != "article" or "filtered" not in self.memories):
@@ -63,15 +74,28 @@ class Fusion:
 
     @property
     def memories(self) -> tuple[MemoryName, ...]:
-        return tuple(name for stage in self.stages for name in stage)
+        return tuple(name for stage in self.stages for name in stage if isinstance(name, str))
 
     @property
-    def main(self) -> MemoryName:
+    def own(self) -> dict[str, Reference]:
+        """The user's stages, by the names of their weights."""
+        return {_name(each): each for stage in self.stages for each in stage if isinstance(each, Reference)}
+
+    @property
+    def reads_keyphrase(self) -> bool:
+        return self.stages != (("article",),)
+
+    @property
+    def main(self) -> Any:
         return self.stages[-1][-1]
 
     @property
     def filters(self) -> bool:
         return "filtered" in self.memories or "sum" in self.memories
+
+
+def _name(entry: str | Reference) -> str:
+    return entry if isinstance(entry, str) else entry.name.rpartition(".")[2]
 
 
 class Memory(NamedTuple):
@@ -81,10 +105,23 @@ class Memory(NamedTuple):
     ids: jax.Array
 
 
+class Stage(nnx.Module, abc.ABC):
+    """A sub-layer of your own in every decoder block, made as `Stage(block, rngs, **bindings)`. The block
+    puts the norm, the dropout and the residual connection around it."""
+
+    @abc.abstractmethod
+    def prepare(self, memories: Mapping[str, Memory]) -> Any:
+        """Any arrays that no step changes. Each memory has a row for each pair of article and keyphrase."""
+
+    @abc.abstractmethod
+    def __call__(self, x: jax.Array, prepared: Any, dropout: Dropout) -> jax.Array:
+        """What to add to x [row, position, width]. Treat each position alone: in decoding, they are beams."""
+
+
 class KeyphraseMemories(nnx.Module):
     """Makes the memories that depend on the keyphrase, once, outside the decoder."""
 
-    def __init__(self, fusion: Fusion, backbone: Backbone, style: Style, rngs: nnx.Rngs) -> None:
+    def __init__(self, fusion: Fusion, backbone: Backbone, style: BlockConfig, rngs: nnx.Rngs) -> None:
         self.fusion, self.style = fusion, style
         if backbone.is_t5:  # T5's embeddings come with neither a norm nor positions.
             self.keyphrase_norm = Norm(style)
@@ -98,7 +135,7 @@ class KeyphraseMemories(nnx.Module):
                 self.filter.start_as_lookup(0.5)
 
     def __call__(
-        self, embeddings: Embeddings, article: Memory, ids: jax.Array, noise: Noise
+        self, embeddings: Embeddings, article: Memory, ids: jax.Array, dropout: Dropout
     ) -> dict[str, Memory]:
         """Keyphrase `ids` are [batch * group, phrase]: each article may have several."""
         positions = jnp.arange(ids.shape[1]) if self.fusion.keyphrase_positions else None
@@ -108,13 +145,13 @@ class KeyphraseMemories(nnx.Module):
             if positions is not None:
                 execution = self.style.execution
                 states = add_to_each(states, lookup(self.positions, positions, execution), execution)
-        keyphrase = Memory(noise.fold("keyphrase").dropout(states, self.style.dropout), ids)
+        keyphrase = Memory(dropout.fold("keyphrase")(states, self.style.dropout), ids)
         if not self.fusion.filters:
             return {"keyphrase": keyphrase}
 
         reader, read = (keyphrase, article) if self.fusion.printed_filter else (article, keyphrase)
         filtered, _ = self.filter(
-            self.filter_norm(reader.states), read.states, Visible(read.ids >= 0), noise.fold("filter")
+            self.filter_norm(reader.states), read.states, AttentionMask(read.ids >= 0), dropout.fold("filter")
         )
         reader_ids = jnp.repeat(reader.ids, len(ids) // len(reader.ids), axis=0)
         memories = {"keyphrase": keyphrase, "filtered": Memory(filtered, reader_ids)}
@@ -129,11 +166,12 @@ class CrossAttention(nnx.Module):
     """One block's stages. The main memory's sub-layer is named `main`; it takes a T5's pretrained weights,
     and the others then start silent."""
 
-    def __init__(self, fusion: Fusion, style: Style, pretrained: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, fusion: Fusion, style: BlockConfig, pretrained: bool, rngs: nnx.Rngs) -> None:
         self.fusion, self.style = fusion, style
         names = [self._layer(memory) for memory in fusion.memories]
-        self.norms = nnx.Dict({name: Norm(style) for name in names})
+        self.norms = nnx.Dict({name: Norm(style) for name in (*names, *fusion.own)})
         self.reads = nnx.Dict({name: Attention(style, rngs, pretrained and name != "main") for name in names})
+        self.own = nnx.Dict({name: _own_stage(stage, style, rngs) for name, stage in fusion.own.items()})
 
         if "keyphrase" in names and not style.t5:
             self.reads["keyphrase"].start_as_lookup(style.output_scale)
@@ -141,37 +179,51 @@ class CrossAttention(nnx.Module):
     def _layer(self, memory: str) -> str:
         return "main" if memory == self.fusion.main else memory
 
-    def keys_values(self, memories: Mapping[str, Memory]) -> dict[str, KeysValues]:
-        return {
+    def keys_values(self, memories: Mapping[str, Memory]) -> dict[str, Any]:
+        """What each sub-layer reads at every step of decoding."""
+        return self.prepare_own(memories) | {
             name: self.reads[self._layer(name)].keys_values(memories[name].states)
             for name in self.fusion.memories
         }
+
+    def prepare_own(self, memories: Mapping[str, Memory]) -> dict[str, Any]:
+        if not self.fusion.own:
+            return {}
+        rows = len(memories["keyphrase"].ids)
+        by_row = jax.tree.map(lambda x: jnp.repeat(x, rows // len(x), axis=0), dict(memories))
+        return {name: stage.prepare(by_row) for name, stage in self.own.items()}
 
     def __call__(
         self,
         x: jax.Array,
         memories: Mapping[str, jax.Array | KeysValues],
         ids: Mapping[str, jax.Array],
-        noise: Noise,
+        dropout: Dropout,
         return_weights: bool,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Returns the new x [..., width], and if `return_weights` the main memory's weights [..., source]."""
         late = []
         for stage in self.fusion.stages:
             results = []
-            for name in stage:
+            for name in map(_name, stage):
                 layer = self._layer(name)
-                y, weights = self.reads[layer](
-                    self.norms[layer].before(x),
-                    memories[name],
-                    Visible(ids[name] >= 0),
-                    noise.fold(name),
-                    return_weights and layer == "main",
-                )
-                y = noise.fold(f"{name} output").dropout(y, self.style.dropout)
+                normed = self.norms[layer].before(x)
+                if name in self.own:
+                    y = self.own[name](normed, memories[name], dropout.fold(name)).astype(x.dtype)
+                else:
+                    mask, wanted = AttentionMask(ids[name] >= 0), return_weights and layer == "main"
+                    y, weights = self.reads[layer](normed, memories[name], mask, dropout.fold(name), wanted)
+                y = dropout.fold(f"{name} output")(y, self.style.dropout)
                 if name in self.fusion.deferred:
                     late.append(y)
                 else:
                     results.append(y)
             x = self.norms[layer].after(sum(results, x))
         return sum(late, x), weights
+
+
+def _own_stage(reference: Reference, block: BlockConfig, rngs: nnx.Rngs) -> Stage:
+    reference.require("A stage in Fusion.stages", "block", "rngs")
+    if not isinstance(stage := reference(block, rngs), Stage):
+        raise UserError(f"Fusion.stages: {reference!r} must be a class that extends kh_jax.extend.Stage.")
+    return stage

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.devices.precision import wide
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import table
 from kh_jax.layers.output import (
@@ -43,7 +43,7 @@ class Transformer(ModelConfig):
 
     @property
     def reads_keyphrase(self) -> bool:
-        return self.prompt or self.fusion.memories != ("article",)
+        return self.prompt or self.fusion.reads_keyphrase
 
 
 class Projected(NamedTuple):
@@ -65,7 +65,7 @@ class TransformerGenerator(Generator):
         self.embeddings = Embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.decoder = Decoder(config.fusion, backbone, execution, rngs)
-        if config.fusion.memories != ("article",):
+        if config.fusion.reads_keyphrase:
             self.keyphrase = KeyphraseMemories(config.fusion, backbone, self.decoder.style, rngs)
         if not backbone.tied_output:
             shape = (backbone.vocabulary_size, backbone.width)
@@ -74,29 +74,29 @@ class TransformerGenerator(Generator):
             self.gate_weights = nnx.Param(jnp.zeros(backbone.width))
             self.gate_bias = nnx.Param(jnp.full(1, _NEARLY_SHUT * (backbone.is_t5 and backbone.pretrained)))
 
-    def _encode(self, inputs: jax.Array, noise: Noise) -> Memory:
-        return Memory(self.encoder(self.embeddings, inputs, noise.fold("encoder")), inputs)
+    def _encode(self, inputs: jax.Array, dropout: Dropout) -> Memory:
+        return Memory(self.encoder(self.embeddings, inputs, dropout.fold("encoder")), inputs)
 
-    def _memories(self, encoding: Tree, keyphrases: jax.Array, noise: Noise) -> dict[str, Memory]:
+    def _memories(self, encoding: Tree, keyphrases: jax.Array, dropout: Dropout) -> dict[str, Memory]:
         """`encoding` is a prompt model's ids, or else the encoded article. `keyphrases` are [row, phrase]."""
         if self.config.prompt:
             joined = jnp.concatenate(
                 [keyphrases, jnp.repeat(encoding, len(keyphrases) // len(encoding), 0)], 1
             )
             joined = jnp.take_along_axis(joined, jnp.argsort(joined < 0, stable=True), 1)
-            encoding = self._encode(joined, noise)
+            encoding = self._encode(joined, dropout)
         memories = {"article": encoding}
-        if self.config.fusion.memories != ("article",):
-            memories |= self.keyphrase(self.embeddings, encoding, keyphrases, noise.fold("keyphrase"))
+        if self.config.fusion.reads_keyphrase:
+            memories |= self.keyphrase(self.embeddings, encoding, keyphrases, dropout.fold("keyphrase"))
         return memories
 
-    def _teacher_forced(self, batch: Batch, noise: Noise) -> tuple[jax.Array, Copy | None]:
+    def _teacher_forced(self, batch: Batch, dropout: Dropout) -> tuple[jax.Array, Copy | None]:
         inputs, targets = batch["inputs"], batch["targets"]
-        encoding = inputs if self.config.prompt else self._encode(inputs, noise)
-        memories = self._memories(encoding, batch.get("keyphrases", inputs[:, :0]), noise)
+        encoding = inputs if self.config.prompt else self._encode(inputs, dropout)
+        memories = self._memories(encoding, batch.get("keyphrases", inputs[:, :0]), dropout)
         previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
         x = self.embeddings(previous, jnp.arange(previous.shape[1]))
-        states, weights = self.decoder(x, memories, noise.fold("decoder"), self.config.copy)
+        states, weights = self.decoder(x, memories, dropout.fold("decoder"), self.config.copy)
         return states, self._copy(states, weights, memories[self.config.fusion.main].ids)
 
     def _copy(self, states: jax.Array, weights: jax.Array, source: jax.Array) -> Copy | None:
@@ -120,25 +120,25 @@ class TransformerGenerator(Generator):
 
     def logits(self, batch: Batch) -> jax.Array:
         """[batch, target, vocabulary], before the softmax and copying."""
-        return self._logits(self._teacher_forced(batch, Noise())[0], self._words())
+        return self._logits(self._teacher_forced(batch, Dropout())[0], self._words())
 
     def log_probs(self, batch: Batch) -> jax.Array:
-        states, copy = self._teacher_forced(batch, Noise())
+        states, copy = self._teacher_forced(batch, Dropout())
         return output_log_probs(self._logits(states, self._words()), copy)
 
-    def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss:
-        states, copy = self._teacher_forced(batch, noise)
+    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+        states, copy = self._teacher_forced(batch, dropout)
         states, targets = self._scaled(states), batch["targets"]
         return vocabulary_loss(
             states, self._words(), None, targets, label_smoothing, self.execution, copy=copy, transposed=True
         )
 
     def encode(self, inputs: jax.Array) -> Tree:
-        return inputs if self.config.prompt else self._encode(inputs, Noise())
+        return inputs if self.config.prompt else self._encode(inputs, Dropout())
 
     def condition(self, encoding: Tree, keyphrases: jax.Array) -> Projected:
         rows = keyphrases.reshape(keyphrases.shape[0] * keyphrases.shape[1], keyphrases.shape[2])
-        memories = self._memories(encoding, rows, Noise())
+        memories = self._memories(encoding, rows, Dropout())
         ids = {name: memory.ids for name, memory in memories.items()}
         return Projected(self.decoder.prepare(memories), ids, padded_vocabulary(self._words()), keyphrases)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.layers.attention_kernels import MASKED
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.output import Loss
@@ -38,14 +38,14 @@ class SpanTagger(Trainable):
             axes=("width", None),
         )
 
-    def span_log_probs(self, inputs: jax.Array, noise: Noise) -> jax.Array:
+    def span_log_probs(self, inputs: jax.Array, dropout: Dropout) -> jax.Array:
         """[batch, 2, source]: where the span starts, and where it ends."""
-        logits = self.span(self.encoder(self.embeddings, inputs, noise), wide=True).swapaxes(1, 2)
+        logits = self.span(self.encoder(self.embeddings, inputs, dropout), wide=True).swapaxes(1, 2)
         return jax.nn.log_softmax(jnp.where(inputs[:, None] >= 0, logits, MASKED))
 
-    def loss(self, batch: Batch, noise: Noise, label_smoothing: float = 0.0) -> Loss:
+    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
         inputs, targets = batch["inputs"], batch["targets"]
-        log_probs = self.span_log_probs(inputs, noise)
+        log_probs = self.span_log_probs(inputs, dropout)
         nll = -jnp.take_along_axis(log_probs, jnp.maximum(targets, 0)[..., None], -1)[..., 0]
         present = inputs[:, None] >= 0
         uniform = -jnp.where(present, log_probs, 0).sum(-1) / jnp.maximum(present.sum(-1), 1)

@@ -4,7 +4,7 @@ import optax
 import scipy.stats
 from flax import nnx
 
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.recurrent.configs import Distraction
 
@@ -20,7 +20,7 @@ def test_it_learns_more_than_how_common_words_are_from_a_large_vocabulary():
     @jax.jit
     def step(weights, state, words):
         batch = {"inputs": np.full((16, 2), 5, np.int32), "targets": words.repeat(6, 1)}
-        loss, gradient = jax.value_and_grad(lambda w: nnx.merge(graph, w).loss(batch, Noise())[0] / 96)(
+        loss, gradient = jax.value_and_grad(lambda w: nnx.merge(graph, w).loss(batch, Dropout())[0] / 96)(
             weights
         )
         change, state = adam.update(gradient, state)

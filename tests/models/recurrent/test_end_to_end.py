@@ -36,7 +36,7 @@ Distraction.width = 16
 Distraction.attention_width = 8
 Features.source_length = 12
 Training.batch_size = 8
-Training.shapes = 1
+Training.length_buckets = 1
 Decoding.max_tokens = 8
 Decoding.beam = 2
 """

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 from kh_jax.errors import UserError
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import PAD, Execution, Vocabulary
 from kh_jax.models.recurrent.configs import (
     CONFIGS,
@@ -91,7 +91,7 @@ def forward(name):
 
 def loss_and_gradient(model, batch):
     def objective(model):
-        loss = model.loss(batch, Noise())
+        loss = model.loss(batch, Dropout())
         return loss.objective, loss
 
     (_, loss), gradient = run(jax.value_and_grad(objective, has_aux=True), model)
@@ -161,7 +161,7 @@ def matrix_flops(jaxpr):
 @each_model
 def test_flops_equal_those_of_the_traced_loss(name):
     model, batch = abstract(name), examples(name)
-    traced = matrix_flops(jax.make_jaxpr(lambda model: model.loss(batch, Noise()))(model))
+    traced = matrix_flops(jax.make_jaxpr(lambda model: model.loss(batch, Dropout()))(model))
     # The loss pads the vocabulary to 64, which is not work the model needs.
     traced -= (
         2 * batch["targets"].size * len(jax.eval_shape(lambda m: m.output_weights()[0], model)) * (64 - 14)
@@ -180,7 +180,7 @@ def test_word_tables_are_named_for_glove(name):
 @pytest.mark.parametrize("name", ["hierarchical", "seass"])
 def test_dropout_follows_the_seed(name):
     def losses(model):
-        return jax.lax.map(lambda seed: model.loss(examples(name), Noise(seed)).nll, jnp.uint32([1, 1, 2]))
+        return jax.lax.map(lambda seed: model.loss(examples(name), Dropout(seed)).nll, jnp.uint32([1, 1, 2]))
 
     first, again, other = np.asarray(run(losses, random_model(name)))
     assert first == again != other
@@ -206,7 +206,7 @@ def test_memorises_a_few_examples(name):
     def train():
         def update(carry, seed):
             model, state = carry
-            gradient = jax.grad(lambda model: model.loss(batch, Noise(seed)).objective)(model)
+            gradient = jax.grad(lambda model: model.loss(batch, Dropout(seed)).objective)(model)
             updates, state = optimizer.update(gradient, state)
             return (optax.apply_updates(model, updates), state), None
 
@@ -229,7 +229,7 @@ def test_pt_gen_objective_adds_coverage_to_the_smoothed_loss():
     batch = examples(name)
 
     def both(model):
-        return model.loss(batch, Noise(), smoothing), model.teacher_force(batch, Noise())[1].attention
+        return model.loss(batch, Dropout(), smoothing), model.teacher_force(batch, Dropout())[1].attention
 
     loss, attention = run(both, random_model(name))
     attention, expected = np.asarray(attention)[:, :, 0], 0

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kh_jax.layers import cpu
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.models.recurrent import coarse_to_fine
@@ -30,7 +30,7 @@ def test_reading_sorted_rows_changes_neither_loss_nor_gradients(attention, monke
             name: drawn.normal(0, 0.5, x.shape).astype("float32") for name, x in blueprint.shapes.items()
         }
         traced = jax.jit(
-            jax.value_and_grad(lambda w: blueprint.bind(w).loss(batch, Noise()).objective)
+            jax.value_and_grad(lambda w: blueprint.bind(w).loss(batch, Dropout()).objective)
         ).trace(weights)
         assert ("cond[" in str(traced.jaxpr)) == sorted_
         return traced.lower().compile()(weights)

@@ -8,7 +8,7 @@ import pytest
 from kh_jax.config.gin_files import load_config
 from kh_jax.decoding.beam_search import reordered
 from kh_jax.errors import UserError
-from kh_jax.layers.dropout import Noise
+from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.models.transformer.backbone import Backbone
@@ -17,7 +17,14 @@ from kh_jax.models.transformer.fusion import Fusion
 VARIANTS = ["base", "key", "filter", "add_fuse", "stack_fuse", "parallel_fuse"]
 VARIANTS += ["add_fuse_key", "stack_fuse_key", "parallel_fuse_key", "prompt"]
 VOCABULARY = Vocabulary(size=24, start=1, end=2, unknown=3)
-SHAPES = {"vocabulary_size": 24, "width": 8, "heads": 2, "head_width": 4, "hidden": 16, "norm_epsilon": 1e-6}
+SHAPES = {
+    "vocabulary_size": 24,
+    "width": 8,
+    "heads": 2,
+    "head_width": 4,
+    "mlp_width": 16,
+    "norm_epsilon": 1e-6,
+}
 SHAPES |= {"encoder_layers": 1, "decoder_layers": 2, "dropout": 0.1, "attention_dropout": 0.1}
 BACKBONES = {
     "bert": Backbone(
@@ -143,7 +150,7 @@ def test_rematerialising_changes_no_gradient_and_empty_rows_add_no_nan(family):
         blueprint = blueprint_of("stack_fuse_key", family, execution)
 
         def loss(weights):
-            return blueprint.bind(weights).loss(one_row_per_beam(1), Noise(jnp.uint32(3)), 0.1).objective
+            return blueprint.bind(weights).loss(one_row_per_beam(1), Dropout(jnp.uint32(3)), 0.1).objective
 
         return jax.jit(jax.grad(loss))(random_weights(blueprint))
 
@@ -159,7 +166,7 @@ def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weig
     batch, weights = one_row_per_beam(), random_weights(blueprint)
 
     def kept(weights):
-        return jax.vjp(lambda w: blueprint.bind(w).loss(batch, Noise(jnp.uint32(3))).objective, weights)[1]
+        return jax.vjp(lambda w: blueprint.bind(w).loss(batch, Dropout(jnp.uint32(3))).objective, weights)[1]
 
     # Activations are [12 rows, position, width or units].
     arrays = [x for x in jax.tree.leaves(jax.eval_shape(kept, weights)) if x.ndim == 3 and len(x) == 12]
@@ -174,7 +181,9 @@ def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weig
 
 
 def test_the_flop_count_is_near_the_compilers():
-    wide = dataclasses.replace(BACKBONES["bert"], width=256, head_width=128, hidden=512, vocabulary_size=1000)
+    wide = dataclasses.replace(
+        BACKBONES["bert"], width=256, head_width=128, mlp_width=512, vocabulary_size=1000
+    )
     blueprint = Blueprint(
         dataclasses.replace(load_config(["models/stack_fuse_key"]).model, backbone=wide),
         VOCABULARY,

@@ -29,7 +29,7 @@ def test_the_weights_are_those_of_tensor2tensor(tiny_bert, size, width, closing_
 def test_first_weights_and_embeddings(tiny_bert):
     small = [
         "Backbone.width=64",
-        "Backbone.hidden=256",
+        "Backbone.mlp_width=256",
         "Backbone.encoder_layers=1",
         "Backbone.decoder_layers=1",
     ]

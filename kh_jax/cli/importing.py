@@ -1,0 +1,14 @@
+"""The flag that names a user's own modules. `main` imports them before the command runs."""
+
+import argparse
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file of your own that a stored model may use; may be repeated",
+    )

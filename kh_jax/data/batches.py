@@ -1,0 +1,211 @@
+"""Length-bucketed batches. Batch n is a pure function of the seed and n, whatever the number of hosts."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kh_jax.config.sections import Config
+from kh_jax.data.cache_files import Examples
+from kh_jax.data.features import pad_rows, split_segments
+from kh_jax.errors import UserError
+from kh_jax.models.interface import Shapes
+
+HostBatch = dict[str, np.ndarray]
+
+# A Mixture's Tasks take their shares of each block of this many steps.
+_BLOCK = 1000
+# A target token costs about as much as two source tokens: it passes the decoder and the vocabulary.
+_TARGET_COST = 2
+# Another shape has to save this share of the work to be worth compiling.
+_LEAST_SAVING = 0.02
+# Batches that are made, and sent to the devices, before their step.
+PREFETCH = 3
+_EPOCH, _MIXTURE, _KEYPHRASE = range(3)
+
+
+class Shape(NamedTuple):
+    segments: int
+    source: int
+    keyphrase: int
+    target: int
+
+
+def _cost(shapes: np.ndarray) -> np.ndarray:
+    return shapes[..., 0] * shapes[..., 1] + _TARGET_COST * shapes[..., 3]
+
+
+def choose_shapes(lengths: np.ndarray, most: int, config: Config) -> np.ndarray:
+    """[shape, 4], cheapest first. The last fits every example; each other is the one that saves most."""
+    features = config.features
+    limits = [features.segments, features.source_length, features.keyphrase_length, features.target_length]
+    multiples = np.array([1, 8, 4, 2 if features.target == "span" else 4])
+    lengths = np.minimum(-(-np.maximum(lengths, 1) // multiples) * multiples, limits)
+    largest = lengths.max(0)
+    sample = lengths[:: max(1, len(lengths) // 20_000)].copy()
+    sample[:, 2] = largest[2]
+    distinct, counts = np.unique(sample, axis=0, return_counts=True)
+    grid = [np.unique(np.quantile(axis, np.linspace(0.1, 1, 19), method="higher")) for axis in sample.T]
+    candidates = np.array(list(itertools.product(*grid)))
+    fits = (distinct[None] <= candidates[:, None]).all(-1)
+
+    chosen, paid = [largest], np.full(len(distinct), _cost(largest))
+    while len(chosen) < most:
+        costs = np.where(fits, np.minimum(paid, _cost(candidates)[:, None]), paid)
+        best = (costs @ counts).argmin()
+        if costs[best] @ counts > (1 - _LEAST_SAVING) * (paid @ counts):
+            break
+        chosen.append(candidates[best])
+        paid = costs[best]
+    return np.array(sorted(chosen, key=_cost))
+
+
+def _cheapest(lengths: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+    return (lengths[..., None, :] <= shapes).all(-1).argmax(-1)
+
+
+def collate(
+    examples: Examples, rows: np.ndarray, shape: Shape, draws: np.ndarray, config: Config
+) -> HostBatch:
+    """Rows of -1 come last, and are all padding. `draws` in [0, 1) pick each row's keyphrase."""
+    size, rows = len(rows), rows[rows >= 0]
+    source = (shape.segments, shape.source) if config.features.hierarchical else (shape.source,)
+    batch = {
+        "inputs": pad_rows(examples.rows("inputs", rows), (size, *source)),
+        "targets": pad_rows(examples.rows("targets", rows), (size, shape.target)),
+    }
+    if config.model.reads_keyphrase:
+        choices = map(split_segments, examples.rows("keyphrases", rows))
+        picked = [phrases[int(draw * len(phrases))] for phrases, draw in zip(choices, draws, strict=False)]
+        batch["keyphrases"] = pad_rows(picked, (size, shape.keyphrase))
+    return batch
+
+
+class Batches:
+    """An epoch shows each example of a Task once. A batch that it cannot fill gets empty rows."""
+
+    def __init__(self, tasks: Sequence[Examples], config: Config) -> None:
+        self._tasks = [task for task in tasks if len(task) and task.rate > 0]
+        if not self._tasks:
+            raise UserError(
+                "There is no training example. A keyphrase model needs a corpus with keyphrases, and every "
+                "other model one with headlines, in a split named train."
+            )
+        lengths = np.concatenate([task.lengths for task in self._tasks])
+        if config.model.reads_keyphrase and not lengths[:, 2].any():
+            raise UserError(
+                "This model reads a keyphrase, and the data has none. Prepare the corpus with "
+                "`--keyphrases headline`, or train models/base."
+            )
+        self._config, self._seed = config, config.training.seed
+        self._shapes = choose_shapes(lengths, config.training.length_buckets, config)
+        self._buckets = [_cheapest(task.lengths, self._shapes) for task in self._tasks]
+        rates = np.array([task.rate for task in self._tasks])
+        self._shares = np.maximum(1, np.round(_BLOCK * rates / rates.sum())).astype(int)
+        self._epoch = functools.lru_cache(2 * len(self._tasks))(self._plan_epoch)
+        self._epoch_steps = [len(self._epoch(task, 0)) for task in range(len(self._tasks))]
+        self.examples, self.epoch_steps = len(lengths), sum(self._epoch_steps)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [Shape(*shape) for shape in self._shapes.tolist()]
+
+    def _plan_epoch(self, task: int, epoch: int) -> list[tuple[np.ndarray, Shape]]:
+        """Each batch's examples and shape. Examples are shuffled within their buckets. Where all batches
+        have the same number of rows, a bucket's remainder joins the next."""
+        random = np.random.default_rng([self._seed, _EPOCH, task, epoch])
+        buckets, lengths, shapes = self._buckets[task], self._tasks[task].lengths, self.shapes
+        order = random.permutation(len(buckets))
+        order = order[np.argsort(buckets[order], kind="stable")]
+        if self._config.training.batch_tokens:
+            planned = [
+                (rows, shape)
+                for bucket, shape in enumerate(shapes)
+                for rows in _in_batches(order[buckets[order] == bucket], self._rows(shape))
+            ]
+        else:
+            grid = _in_batches(order, self._config.training.batch_size)
+            longest = np.where(grid[..., None] >= 0, lengths[grid], 0).max(1)
+            planned = [
+                (rows, shapes[n]) for rows, n in zip(grid, _cheapest(longest, self._shapes), strict=True)
+            ]
+        return [planned[place] for place in random.permutation(len(planned))]
+
+    def _rows(self, shape: Shape) -> int:
+        return self._config.training.rows(max(shape.segments * shape.source, shape.target))
+
+    def _turn(self, step: int) -> tuple[int, int]:
+        """The Task that gives this step's batch, and how many batches it has given before."""
+        if len(self._tasks) == 1:
+            return 0, step
+        block, place = divmod(step, self._shares.sum())
+        turns = np.repeat(np.arange(len(self._tasks)), self._shares)
+        np.random.default_rng([self._seed, _MIXTURE, block]).shuffle(turns)
+        task = turns[place]
+        return int(task), int(block * self._shares[task] + (turns[:place] == task).sum())
+
+    def _planned(self, step: int) -> tuple[Examples, np.ndarray, Shape]:
+        task, turn = self._turn(step)
+        epoch, place = divmod(turn, self._epoch_steps[task])
+        return self._tasks[task], *self._epoch(task, epoch)[place]
+
+    def array_shapes(self, steps: range) -> list[Shapes]:
+        """The different shapes of these steps' whole batches."""
+        one_each = {self._planned(step)[2]: step for step in steps}
+        return [
+            {
+                name: (self._rows(shape), *ids.shape[1:])
+                for name, ids in self.batch(step, lambda _: slice(0)).items()
+            }
+            for shape, step in one_each.items()
+        ]
+
+    def batch(self, step: int, own_rows: Callable[[int], np.ndarray | slice] = np.arange) -> HostBatch:
+        """The batch of the update that follows `step` earlier ones. Only `own_rows(its size)` are read."""
+        examples, rows, shape = self._planned(step)
+        draws = np.zeros(len(rows))
+        if self._config.training.keyphrase_choice == "random":
+            draws = np.random.default_rng([self._seed, _KEYPHRASE, step]).random(len(rows))
+        own = own_rows(len(rows))
+        return collate(examples, rows[own], shape, draws[own], self._config)
+
+
+def _in_batches(examples: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(examples, (0, -len(examples) % size), constant_values=-1).reshape(-1, size)
+
+
+def full_rows(config: Config) -> int:
+    """The rows of a batch at `Features`' full lengths."""
+    features = config.features
+    source = features.source_length * (features.segments if features.hierarchical else 1)
+    return config.training.rows(max(source, features.target_length))
+
+
+def validation_rows(config: Config) -> int:
+    return full_rows(config) // config.training.microbatches
+
+
+class ValidationBatches:
+    """Each example once, with its first keyphrase, in batches of one shape."""
+
+    def __init__(self, tasks: Sequence[Examples], config: Config) -> None:
+        training = config.training
+        self._config, self._size = config, validation_rows(config)
+        self._counts = [(task, min(len(task), training.validation_examples or len(task))) for task in tasks]
+        self.examples = sum(count for _, count in self._counts)
+        if self.examples:
+            lengths = np.concatenate([task.lengths[:count] for task, count in self._counts])
+            self._shape = Shape(*choose_shapes(lengths, 1, config)[0].tolist())
+
+    def array_shapes(self) -> list[Shapes]:
+        """The shapes of a whole batch, if there is one."""
+        first = itertools.islice(self.batches(np.arange(0)), 1)
+        return [{name: (self._size, *ids.shape[1:]) for name, ids in batch.items()} for batch in first]
+
+    def batches(self, own_rows: np.ndarray) -> Iterator[HostBatch]:
+        for task, count in self._counts:
+            for first in range(0, count, self._size):
+                rows = np.where(first + own_rows < count, first + own_rows, -1)
+                yield collate(task, rows, self._shape, np.zeros(len(rows)), self._config)

@@ -1,0 +1,60 @@
+"""From a corpus or a Task to the tokenizer and the cached examples that a run trains on."""
+
+import logging
+
+import jax
+
+from kh_jax import storage
+from kh_jax.backbones.tokenizers import read_tokenizer
+from kh_jax.config.sections import Config
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.cache_files import CacheRequest, Examples
+from kh_jax.data.token_cache import is_cached, open_cache
+from kh_jax.devices import hosts
+from kh_jax.errors import UserError
+from kh_jax.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def check_corpus(config: Config, corpus: Corpus | None) -> None:
+    if corpus is None:
+        return
+    corpus.records("train")
+    features = config.features
+    if features.needs_extracts and not corpus.has_extracts:
+        log.info(
+            "The corpus has no extracts, so they are made now. `prepare --extracts` does it on all cores."
+        )
+    if (features.needs_extracts or features.hierarchical) and corpus.one_sentence_share > 0.5:
+        log.warning(
+            "This model reads whole documents, and %.0f%% of the articles are one sentence. It needs full "
+            "articles to do better than a first-sentence model.",
+            100 * corpus.one_sentence_share,
+        )
+
+
+def new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
+    if config.words is None:
+        return read_tokenizer(config.backbone.name)  # type: ignore[union-attr]
+    if corpus is None:
+        raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
+    from kh_jax.text.word_vocabulary import build_word_tokenizer
+
+    words = config.words
+    texts = (text for record in corpus.records("train") for text in (record.article, record.headline))
+    return Tokenizer(
+        hosts.on_first(lambda: build_word_tokenizer(texts, words.size, words.mask_digits).to_str())
+    )
+
+
+def shared_examples(request: CacheRequest, out: storage.PathLike) -> dict[str, list[Examples]]:
+    """The first host builds the cache. The run keeps a copy for hosts that lack it, and a run in an object
+    store always does, since the machines that resume it may be new."""
+    shared = storage.path(out) / "tokens"
+    if storage.is_remote(out) or jax.process_count() > 1:
+        hosts.on_first(lambda: bool(open_cache(request, shared if storage.is_remote(out) else None)))
+        if not all(hosts.together(lambda: is_cached(request))):
+            hosts.on_first(lambda: bool(open_cache(request, shared)))
+            hosts.together(lambda: bool(open_cache(request, shared)))
+    return open_cache(request)

@@ -1,0 +1,105 @@
+"""Finds a Task's token ids on disk, or has them written.
+
+A subprocess writes a cache on first use, so that the trainer never loads TensorFlow or seqio.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from kh_jax import storage
+from kh_jax.data.cache_files import CORPUS_TASK, MANIFEST, CacheRequest, Examples, is_whole
+from kh_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def is_cached(request: CacheRequest) -> bool:
+    return is_whole(storage.cache_folder("tokens") / request.key())
+
+
+def open_cache(request: CacheRequest, shared: storage.PathLike | None = None) -> dict[str, list[Examples]]:
+    """Each split's examples, for each Task of a Mixture.
+
+    Processes that share a disk build the cache once, while the others wait. `shared` is a folder, which may
+    be in an object store, through which machines with separate disks pass it on. A `$KH_JAX_CACHE` in an
+    object store takes its place.
+    """
+    key = request.key()
+    folder = storage.cache_folder("tokens") / key
+    shared = storage.remote_cache("tokens") or shared
+    copy = storage.path(shared) / key if shared else None
+    with filelock.FileLock(f"{folder}.lock"):
+        for unfinished in folder.parent.glob(f".{key}.*.partial"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if not is_whole(folder) and copy is not None and (copy / MANIFEST).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            with storage.new_folder(folder, MANIFEST) as scratch:
+                _copy(copy, scratch)
+        if not is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            log.info("Tokenising the data. Later runs with these features reuse the result.")
+            with storage.new_folder(folder, MANIFEST) as scratch:
+                _write(request, scratch)
+        if copy is not None and not (copy / MANIFEST).exists():
+            _copy(folder, copy)
+        return {
+            split: [Examples(folder / part["folder"], part) for part in parts]
+            for split, parts in json.loads((folder / MANIFEST).read_bytes())["splits"].items()
+        }
+
+
+def _copy(source: Any, target: Any) -> None:
+    """The manifest goes last and in one move, since readers take it to mean that the rest is there."""
+    manifest = (source / MANIFEST).read_bytes()
+    for name in json.loads(manifest)["files"]:
+        storage.copy_file(source / name, target / name)
+    storage.write_bytes(target / MANIFEST, manifest)
+
+
+def _write(request: CacheRequest, folder: Path) -> None:
+    beam = os.environ.get("KH_JAX_BEAM")
+    if beam and request.task == CORPUS_TASK:
+        from kh_jax.data.apache_beam_cache import write_on_beam
+
+        return write_on_beam(request, folder, shlex.split(beam))
+    if beam:
+        log.warning("KH_JAX_BEAM applies to corpora alone. The Task %r runs on this machine.", request.task)
+    return write_in_subprocess(request, folder)
+
+
+def write_in_subprocess(request: CacheRequest, folder: Path) -> None:
+    quiet = {
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "CUDA_VISIBLE_DEVICES": "",
+        "JAX_PLATFORMS": "cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+    }
+    # kh_jax.tasks turns the search for a cloud machine's credentials off. A corpus in a bucket needs them.
+    defaults = {"NO_GCE_CHECK": "false"} if storage.is_remote(request.corpus or "") else {}
+    with tempfile.TemporaryFile("w+") as output:
+        done = subprocess.run(
+            [sys.executable, "-m", "kh_jax.tasks.write_cache", str(folder)],
+            input=json.dumps(dataclasses.asdict(request)),
+            stdout=subprocess.PIPE,
+            stderr=output,
+            text=True,
+            env={**defaults, **os.environ, **quiet},
+        )
+        if done.returncode == 2 and done.stdout.strip():
+            raise UserError(done.stdout.strip().splitlines()[-1])
+        if done.returncode:
+            output.seek(0)
+            raise UserError(
+                f"The Task {request.task!r} failed:\n{''.join(output.readlines()[-25:]).rstrip()}"
+            )

@@ -1,0 +1,44 @@
+"""The settings of a search."""
+
+from dataclasses import dataclass
+
+from kh_jax.errors import UserError, require_between
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A run's defaults for `generate` and `evaluate`. `top_p` turns search into nucleus sampling."""
+
+    beam: int = 4
+    length_penalty: float = 1.0
+    max_tokens: int = 32
+    min_words: int = 1
+    max_words: int | None = None
+    max_characters: int | None = None
+    no_repeat_ngram: int = 3
+    require_keyphrase: bool = False
+    polish: bool = False
+    allow_new_numbers: bool = False
+    refill_digits: bool = True
+    diversity: float = 0.0
+    carry_diversity: bool = True
+    top_p: float | None = None
+    seed: int = 0
+    lead_bias: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_between(self, "beam", 1, 128)
+        require_between(self, "max_tokens", 2, 512)
+        require_between(self, "length_penalty", 0, 10)
+        require_between(self, "min_words no_repeat_ngram diversity lead_bias", 0)
+        require_between(self, "seed", 0, 2**32 - 1)
+        require_between(self, "max_words max_characters", 1, 10_000)
+        require_between(self, "top_p", 1e-6, 1)
+        if self.min_words > (self.max_words or self.min_words):
+            raise UserError(
+                f"The minimum of {self.min_words} words is above the maximum of {self.max_words}."
+            )
+        if self.min_words >= self.max_tokens:
+            raise UserError(f"{self.min_words} words do not fit in Decoding.max_tokens = {self.max_tokens}.")
+        if 2 * self.min_words - 1 > (self.max_characters or 2 * self.min_words):
+            raise UserError(f"{self.min_words} words do not fit in {self.max_characters} characters.")

@@ -1,0 +1,135 @@
+"""Readers for the standard headline benchmarks: Harvard's line-aligned files, DUC-2004, and TFDS datasets."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kh_jax import storage
+from kh_jax.errors import UserError
+from kh_jax.reading import ldc, streams
+from kh_jax.reading.columns import require_columns
+from kh_jax.reading.record import SPLITS
+from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, ReadOptions, Row
+from kh_jax.reading.tfds import import_tfds
+
+TFDS_PREFIX = "tfds:"
+_DUC_DOCUMENT = re.compile(r"[A-Z]{3}\d{8}\.\d{4}")
+_DUC_REFERENCE = re.compile(rf"D\d+\.P\.10\.T\.[A-Z]\.({_DUC_DOCUMENT.pattern})")
+_DATELINE = re.compile(r"^[A-Z][A-Z.' -]{2,40}(?:, [A-Za-z.' -]{2,30})?(?: \([A-Za-z]+\))? (?:_|--|—) ")
+
+
+def _one_unknown(text: str) -> str:
+    """Harvard's test files and TFDS write UNK where Harvard's training files write <unk>."""
+    return re.sub(r"\bUNK\b", "<unk>", text)
+
+
+def aligned_headline_files(location: str) -> list[str]:
+    """The files beside `location` that hold its headlines line by line, if it is one of Harvard's."""
+    folder, name = os.path.split(location)
+    if name.removesuffix(".gz") == "input.txt":
+        names = [f"task1_ref{number}.txt" for number in range(4)]
+    elif ".article." in name:
+        names = [name.removesuffix(".gz").replace(".article.", ".title.")]
+    else:
+        return []
+    choices = [[os.path.join(folder, name + suffix) for suffix in ("", ".gz")] for name in names]
+    return [file for files in choices for file in [f for f in files if storage.path(f).exists()][:1]]
+
+
+def read_aligned(location: str, options: ReadOptions) -> Iterator[Row]:
+    files = [location, *aligned_headline_files(location)]
+    with contextlib.ExitStack() as stack:
+        columns = [
+            streams.lines(stack.enter_context(streams.open_stream(f)), options.encoding) for f in files
+        ]
+        for number, lines in enumerate(itertools.zip_longest(*columns), 1):
+            if None in lines:
+                if not any(line and line.strip() for line in lines):
+                    continue
+                raise UserError(
+                    f"{files[lines.index(None)]} ends at line {number - 1}, before the files it is aligned "
+                    f"with ({', '.join(files)}). They must have the same number of lines."
+                )
+            article, headline, *references = map(_one_unknown, lines)
+            cells = {"article": article, "headline": headline, "references": references}
+            yield Row(f"{location}, line {number}", cells, verbatim=True)
+
+
+def is_duc(files: Sequence[str]) -> bool:
+    return any(_DUC_REFERENCE.fullmatch(os.path.basename(file)) for file in files)
+
+
+def read_duc(folder: str, files: Sequence[str], options: ReadOptions) -> Iterator[Row | BadRow]:
+    """Task 1. `files` are all those under a folder that holds both the documents and the references."""
+
+    def read(file: str) -> str:
+        with streams.open_stream(file) as stream:
+            return streams.open_text(stream, options.encoding).read(2 * MAX_ARTICLE_CHARACTERS)
+
+    documents: dict[str, str] = {}
+    references: dict[str, dict[str, str]] = {}
+    for file in files:
+        name = os.path.basename(file)
+        if _DUC_DOCUMENT.fullmatch(name):
+            documents.setdefault(name, file)
+        elif (match := _DUC_REFERENCE.fullmatch(name)) and "/peers/" not in file[len(folder) :]:
+            references.setdefault(match[1], {})[name] = file
+    if not documents:
+        raise UserError(f"{folder} has DUC references but no documents. Name a folder that holds both.")
+    for name, file in documents.items():
+        if len(references.get(name, {})) != 4:
+            yield BadRow(name, file, "DUC document does not have four references")
+            continue
+        headline, *others = (read(reference) for _, reference in sorted(references[name].items()))
+        article = _DATELINE.sub("", "\n\n".join(ldc.paragraphs(ldc.element("TEXT", read(file)))))
+        article = re.sub(r"&(?:[A-Z]{2}|Cx\w\w);", "", article)  # The wire's typesetting codes.
+        yield Row(file, {"id": name, "article": article, "headline": headline, "references": others})
+
+
+def _tfds_builder(location: str) -> tuple[Any, str]:
+    """Finds `tfds:NAME` or `tfds:NAME@SPLIT` in TFDS's data folder. Building one needs TensorFlow."""
+    name, _, split = location.removeprefix(TFDS_PREFIX).partition("@")
+    tfds = import_tfds()
+    folder = str(storage.path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
+    try:
+        builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=folder)
+    except (tfds.core.DatasetNotFoundError, ValueError):
+        raise UserError(
+            f"TFDS has no prepared dataset {name!r} in {folder} ($TFDS_DATA_DIR). "
+            f"Build it first: tfds build {name} --file_format=array_record"
+        ) from None
+    return builder, split
+
+
+def tfds_splits(location: str) -> dict[str, str]:
+    builder, split = _tfds_builder(location)
+    return {name: f"{location}@{name}" for name in SPLITS if name in builder.info.splits and not split}
+
+
+def read_tfds(location: str, options: ReadOptions) -> Iterator[Row]:
+    builder, split = _tfds_builder(location)
+    split = split or "train"
+    if split not in builder.info.splits:
+        raise UserError(
+            f"{location}: there is no split {split!r}. Choose from {', '.join(builder.info.splits)}."
+        )
+    # Only in Gigaword is the summary a headline. Newsroom's headline is its `title`.
+    is_gigaword = builder.name == "gigaword"
+    given = {"headline": "summary"} | options.columns if is_gigaword else options.columns
+    header = list(builder.info.features)
+    columns = require_columns(header, given, location)
+    if builder.info.file_format is not None and builder.info.file_format.value in ("array_record", "parquet"):
+        examples = builder.as_data_source(split)
+    else:  # TFDS loads TensorFlow to read TFRecord.
+        examples = builder.as_dataset(split=split, shuffle_files=False).as_numpy_iterator()
+    for number, example in enumerate(examples, 1):
+        values = {field: example[header[place]] for field, place in columns.items()}
+        cells = {
+            field: value.tolist() if hasattr(value, "tolist") else value for field, value in values.items()
+        }
+        if is_gigaword:
+            cells = {field: _one_unknown(value.decode(errors="replace")) for field, value in cells.items()}
+        yield Row(f"{location}, example {number}", cells, verbatim=is_gigaword)

@@ -1,0 +1,85 @@
+"""Turns a row's raw cells into a clean record."""
+
+import ast
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from kh_jax.reading.cleaning import clean, clean_line, without_headline
+from kh_jax.reading.record import Record
+from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
+
+
+def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -> Record | BadRow:
+    cells = row.cells
+    identifier = ""
+    try:
+        identifier = re.sub(r"^(\d+)\.0$", r"\1", clean_line(as_text(cells.get("id")), changed))
+        article, headline = as_text(cells.get("article")), as_text(cells.get("headline"))
+        if max(len(article), len(headline)) > MAX_ARTICLE_CHARACTERS:
+            return BadRow(identifier, row.where, f"longer than {MAX_ARTICLE_CHARACTERS:,} characters")
+        lists = {
+            "references": as_list(cells.get("references")),
+            "keyphrases": as_list(cells.get("keyphrases"), delimited=True),
+            "queries": as_list(cells.get("queries")),
+        }
+    except TypeError:
+        return BadRow(identifier, row.where, "a field holds an object where text should be")
+    article, headline = clean(article, changed), clean_line(headline, changed)
+    if not article:
+        return BadRow(identifier, row.where, "no article")
+    if need_headline and not headline:
+        return BadRow(identifier, row.where, "no headline")
+    if not row.verbatim and (body := without_headline(article, headline)) != article:
+        changed["headline removed from the top of the article"] += 1
+        article = body
+    tidy = {
+        name: [line for item in items if (line := clean_line(item, changed))] for name, items in lists.items()
+    }
+    return Record(
+        identifier,
+        article,
+        headline,
+        references=tuple(tidy["references"]),
+        keyphrases=tuple(dict.fromkeys(tidy["keyphrases"])),
+        queries=tuple(dict.fromkeys(tidy["queries"])),
+    )
+
+
+def as_text(value: Any) -> str:
+    """A list is taken as paragraphs. Spreadsheets and pandas turn the id 7 into 7.0, and a gap into NaN."""
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, list | tuple):
+        return "\n\n".join(map(as_text, value))
+    if isinstance(value, dict):
+        raise TypeError("an object is not text")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def as_list(value: Any, *, delimited: bool = False) -> list[str]:
+    """Takes a list, a list written out as JSON or Python, or one string, which `delimited` splits."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and len(value) < 100_000:
+        value = _parsed_list(value.strip())
+    if isinstance(value, list | tuple):
+        return [as_text(item) for item in value]
+    text = as_text(value)
+    if not delimited:
+        return [text] if text else []
+    text = clean(text, Counter())  # The semicolon of "&amp;" separates nothing.
+    # Commas separate only where nothing stronger does, and never inside a number.
+    return re.split(r"[;|\n]" if re.search(r"[;|\n]", text) else r"(?<!\d),|,(?!\d{3}\b)", text)
+
+
+def _parsed_list(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return text

@@ -1,0 +1,92 @@
+"""Finds the files that a path, folder or pattern names."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kh_jax import storage
+from kh_jax.errors import UserError, suggestion
+from kh_jax.reading import benchmarks
+from kh_jax.reading.formats import BY_SUFFIX, suffix_of
+from kh_jax.stored import is_corpus
+
+logger = logging.getLogger(__name__)
+
+_TEXT_SUFFIXES = {"", ".txt", ".text", ".md", ".html", ".htm"}
+_IN_FOLDERS = {*BY_SUFFIX, *_TEXT_SUFFIXES, ".parquet", ".xlsx", ".xml", ".tgz", ".tar"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file. Among several, `label` keeps apart the ids of rows that have none of their own."""
+
+    location: str
+    label: str = ""
+
+
+def find_sources(locations: Sequence[str]) -> list[Source]:
+    files = [file for location in locations for file in _expand(os.fspath(location))]
+    if len(files) == 1 and files[0] == os.fspath(locations[0]):
+        return [Source(files[0])]
+    shared = os.path.commonprefix(files).rfind("/") + 1  # noqa: RUF071 (commonpath spoils "gs://")
+    return [Source(file, file[shared:]) for file in files]
+
+
+def own_splits(location: str) -> dict[str, str]:
+    """The location of each split of a source that comes already split."""
+    return benchmarks.tfds_splits(location) if location.startswith(benchmarks.TFDS_PREFIX) else {}
+
+
+def _expand(location: str) -> list[str]:
+    if location == "-" or location.startswith(benchmarks.TFDS_PREFIX):
+        return [location]
+    if is_corpus(location):
+        raise UserError(
+            f"{location} is a corpus. Pipe in one split: kh-jax show {location} --split test | ..."
+        )
+    path = storage.path(location)
+    if path.is_dir():
+        return _folder_files(location)
+    if path.exists():
+        return [location]
+    if glob.has_magic(location):
+        if storage.is_remote(location):
+            folder = re.split(r"[*?\[]", location)[0].rpartition("/")[0]
+            matches = [str(match) for match in storage.path(folder).glob(location[len(folder) + 1 :])]
+        else:
+            matches = glob.glob(os.path.expanduser(location), recursive=True)
+        if files := sorted(match for match in matches if not storage.path(match).is_dir()):
+            return files
+        raise UserError(f"No file matches {location}. Check the pattern.")
+    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise UserError(f"{location} does not exist.{suggestion(path.name, neighbours[:1000])}")
+
+
+def walk(folder: str) -> Iterator[str]:
+    for name in sorted(entry.name for entry in storage.path(folder).iterdir()):
+        entry = f"{folder.rstrip('/')}/{name}"
+        if name.startswith((".", "~$", "__MACOSX")):  # What editors and archivers leave behind.
+            continue
+        if not storage.path(entry).is_dir():
+            yield entry
+        elif not os.path.islink(entry):
+            yield from walk(entry)
+
+
+def _folder_files(location: str) -> list[str]:
+    found = list(walk(location))
+    if benchmarks.is_duc(found):
+        return [location]
+    headline_files = {
+        file for article_file in found for file in benchmarks.aligned_headline_files(article_file)
+    }
+    found = [file for file in found if file not in headline_files]
+    files = [file for file in found if suffix_of(file) in _IN_FOLDERS or suffix_of(file)[1:].isdigit()]
+    if not files:
+        raise UserError(f"The folder {location} holds no text, CSV, TSV, JSON, Parquet or xlsx files.")
+    if others := sorted(set(found) - set(files)):
+        logger.warning("%s: left out %d files of other kinds, such as %s.", location, len(others), others[0])
+    return files

@@ -1,0 +1,81 @@
+"""What the readers yield, how they are steered, and the limits they keep."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_ARTICLE_CHARACTERS = 1_000_000
+MAX_LINE_CHARACTERS = 16_000_000
+MAX_JSON_NESTING = 100
+# A compressed file is refused once it has passed both of these.
+MAX_UNPACKED_BYTES = 128 << 20
+MAX_PACKING_RATIO = 500
+_LISTED_BAD_ROWS = 10
+
+FORMATS = ("csv", "tsv", "json", "jsonl", "text", "titled", "lines")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`None` means: find it out. `columns` maps a field, such as "article", to the user's name for it."""
+
+    format: str | None = None
+    encoding: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Row:
+    """A row before cleaning. `cells` is keyed by the fields of `kh_jax.reading.columns.USUAL_NAMES`.
+
+    A `verbatim` row is a benchmark's, and keeps a headline at the top of its article. A row that is
+    `incomplete_by_design` comes from an archive where many lack a headline or a body, which is no fault.
+    """
+
+    where: str
+    cells: dict[str, Any]
+    verbatim: bool = False
+    incomplete_by_design: bool = False
+    has_own_id: bool = True
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot be used. `where` is its file and line; rows with one fault share one `reason`."""
+
+    id: str
+    where: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A sound row that is left out by rule, such as a Gigaword advisory."""
+
+    reason: str
+
+
+@dataclass
+class Tally:
+    """What became of the rows: `rows` = records kept + `merged` + all of `dropped`."""
+
+    rows: int = 0
+    merged: int = 0
+    bad: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    changed: Counter[str] = field(default_factory=Counter)
+    first_bad: list[BadRow] = field(default_factory=list)
+
+    def drop_bad(self, row: BadRow) -> None:
+        self.bad += 1
+        self.dropped[row.reason] += 1
+        if len(self.first_bad) < _LISTED_BAD_ROWS:
+            self.first_bad.append(row)
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.merged += other.merged
+        self.bad += other.bad
+        self.dropped.update(other.dropped)
+        self.changed.update(other.changed)
+        self.first_bad = (self.first_bad + other.first_bad)[:_LISTED_BAD_ROWS]
