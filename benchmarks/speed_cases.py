@@ -96,7 +96,7 @@ def _training_batches(config: Config, tokenizer: Tokenizer, corpus: Any, count: 
     from kh_jax.data.cache_files import CacheRequest
     from kh_jax.data.token_cache import open_cache
 
-    cache = open_cache(CacheRequest(config.features, tokenizer.definition, corpus.location))
+    cache = open_cache(CacheRequest(config.features, tokenizer, corpus.location))
     batches, by_shape = Batches(cache["train"], config), dict[Any, list]()
     for batch in map(batches.batch, range(100)):
         by_shape.setdefault(tuple(ids.shape for ids in batch.values()), []).append(batch)

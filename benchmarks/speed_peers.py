@@ -66,7 +66,7 @@ def _prompted(keyphrases: np.ndarray, inputs: np.ndarray) -> np.ndarray:
 def _transformer(case: Case) -> Any:
     size = case.config.backbone
     assert size
-    if size.is_t5:
+    if size.layout.name == "t5":
         t5 = transformers.T5Config(
             vocab_size=size.vocabulary_size,
             d_model=size.width,
@@ -75,7 +75,7 @@ def _transformer(case: Case) -> Any:
             num_layers=size.encoder_layers,
             num_heads=size.heads,
             dropout_rate=size.dropout or 0.0,
-            feed_forward_proj=size.activation.removesuffix("_new"),
+            feed_forward_proj=str(size.activation).removesuffix("_new"),
         )
         model: Any = transformers.T5ForConditionalGeneration(t5)
         if not size.tied_output:

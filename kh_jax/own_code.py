@@ -162,7 +162,7 @@ def import_module(name: str) -> ModuleType:
 def import_named(names: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Imports the modules or Python files that the user named, and returns their names as modules."""
     modules = []
-    for name in map(os.fspath, [names] if isinstance(names, str | os.PathLike) else names):
+    for name in map(str, [names] if isinstance(names, str | os.PathLike) else names):
         file = Path(name) if name.endswith(".py") else None
         if file:
             if not file.is_file():

@@ -1,6 +1,6 @@
 """Runs a Task and writes the token cache. The trainer starts this as a subprocess."""
 
-import json
+import pickle
 import sys
 from collections import Counter
 from pathlib import Path
@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.cache_files import (
     CACHED_SPLITS,
@@ -23,12 +22,11 @@ from kh_jax.errors import UserError
 from kh_jax.reading.tfds import import_tfds
 from kh_jax.tasks import user_task
 from kh_jax.tasks.corpus_task import add_corpus_task
-from kh_jax.text.tokenizer import Tokenizer
 
 
 def write_cache(request: CacheRequest, folder: Path) -> None:
     import_tfds()
-    featurizer = Featurizer(request.features, Tokenizer(request.tokenizer))
+    featurizer = Featurizer(request.features, request.tokenizer)
     counts: Counter[str] = Counter()
     if request.corpus:
         add_corpus_task(CORPUS_TASK, Corpus.open(request.corpus), featurizer, counts)
@@ -55,9 +53,8 @@ def write_cache(request: CacheRequest, folder: Path) -> None:
 def main() -> int:
     for kind in ("GPU", "TPU"):
         tf.config.set_visible_devices([], kind)
-    fields = json.load(sys.stdin)
     try:
-        write_cache(CacheRequest(**fields | {"features": Features(**fields["features"])}), Path(sys.argv[1]))
+        write_cache(pickle.load(sys.stdin.buffer), Path(sys.argv[1]))
     except UserError as error:
         print(" ".join(str(error).splitlines()))
         return 2

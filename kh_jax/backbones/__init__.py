@@ -1,1 +1,1 @@
-"""BERT and T5 as Hugging Face stores them: files, shapes and weights."""
+"""One file for each family of backbones, and the reading of their files from a folder or the Hub."""

@@ -50,3 +50,9 @@ def read_json(name: str, file: str) -> dict[str, Any] | None:
         return json.loads(found.read_bytes()) if found else None
     except ValueError as error:
         raise UserError(f"{found} is not valid JSON: {error}.") from None
+
+
+def revision(name: str) -> str | None:
+    """The commit of the Hub's model that is in use, or None for a folder."""
+    file = None if Path(name).expanduser().is_dir() else find_file(name, "config.json")
+    return file.parent.name if file else None

@@ -1,4 +1,4 @@
-"""Reads a BERT's or T5's weights under this project's names."""
+"""Reads a pretrained model's weights under this project's names."""
 
 import functools
 import re
@@ -13,46 +13,11 @@ from kh_jax.backbones import hub
 from kh_jax.errors import UserError
 from kh_jax.models.transformer.backbone import Backbone
 
-# From our paths to theirs, less the last part. A weight that matches no pattern is new.
-_BERT = {
-    r"embeddings/words": "embeddings.word_embeddings",
-    r"embeddings/positions": "embeddings.position_embeddings",
-    r"embeddings/types": "embeddings.token_type_embeddings",
-    r"embeddings/norm": "embeddings.LayerNorm",
-    r"encoder/blocks/(\d+)/attention/(query|key|value)": r"encoder.layer.\1.attention.self.\2",
-    r"encoder/blocks/(\d+)/attention/output": r"encoder.layer.\1.attention.output.dense",
-    r"encoder/blocks/(\d+)/attention_norm": r"encoder.layer.\1.attention.output.LayerNorm",
-    r"encoder/blocks/(\d+)/feed_forward/expand": r"encoder.layer.\1.intermediate.dense",
-    r"encoder/blocks/(\d+)/feed_forward/output": r"encoder.layer.\1.output.dense",
-    r"encoder/blocks/(\d+)/feed_forward_norm": r"encoder.layer.\1.output.LayerNorm",
-}
-
-
-def _t5_names(gated: bool) -> dict[str, str]:
-    names = {
-        r"embeddings/words": "shared",
-        r"output_words": "lm_head",
-        r"(..coder)/norm": r"\1.final_layer_norm",
-        r"(..coder)/relative/embedding": r"\1.block.0.layer.0.SelfAttention.relative_attention_bias",
-        r"(..coder)/blocks/(\d+)/attention/(.)[a-z]+": r"\1.block.\2.layer.0.SelfAttention.\3",
-        r"(..coder)/blocks/(\d+)/attention_norm": r"\1.block.\2.layer.0.layer_norm",
-        r"decoder/blocks/(\d+)/cross/reads/main/(.)[a-z]+": r"decoder.block.\1.layer.1.EncDecAttention.\2",
-        r"decoder/blocks/(\d+)/cross/norms/main": r"decoder.block.\1.layer.1.layer_norm",
-    }
-    for stack, last in (("encoder", 1), ("decoder", 2)):
-        ours, theirs = rf"{stack}/blocks/(\d+)/feed_forward", rf"{stack}.block.\1.layer.{last}"
-        names[f"{ours}_norm"] = f"{theirs}.layer_norm"
-        names[f"{ours}/expand"] = f"{theirs}.DenseReluDense.{'wi_0' if gated else 'wi'}"
-        names[f"{ours}/gate"] = f"{theirs}.DenseReluDense.wi_1"
-        names[f"{ours}/output"] = f"{theirs}.DenseReluDense.wo"
-    return names
-
 
 def stored_name(backbone: Backbone, path: str) -> str | None:
     """The name under which Hugging Face stores one of our weights, or None for a new weight."""
-    names = _t5_names(backbone.activation.startswith("gated-")) if backbone.is_t5 else _BERT
     module = re.sub(r"/(kernel|scale|bias)$", "", path)
-    for ours, theirs in names.items():
+    for ours, theirs in backbone.layout.weight_names(backbone).items():
         if match := re.fullmatch(ours, module):
             return match.expand(theirs) + (".bias" if path.endswith("/bias") else ".weight")
     return None
@@ -60,10 +25,7 @@ def stored_name(backbone: Backbone, path: str) -> str | None:
 
 def read_weights(backbone: Backbone, shapes: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """Yields, one at a time, those of a model's weights that the backbone provides."""
-    stored = {}
-    for name, read in _tensors(backbone.name).items():
-        name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix("bert.")))
-        stored[re.sub(r"^..coder\.embed_tokens", "shared", name)] = read
+    stored = backbone.layout.tidy(_tensors(backbone.name))
     for path, expected in shapes.items():
         if (theirs := stored_name(backbone, path)) is None:
             continue

@@ -11,10 +11,12 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
+from kh_jax.backbones.families import FAMILIES
 from kh_jax.config.sections import Config, WordVocabulary
 from kh_jax.errors import UserError, suggestion
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.recurrent.configs import CONFIGS
+from kh_jax.models.transformer.backbone import Family
 from kh_jax.models.transformer.generator import Transformer
 from kh_jax.models.transformer.tagger import Slot
 from kh_jax.own_code import Reference, is_within, replace_references
@@ -80,7 +82,8 @@ def settings_of(model: str | Reference) -> dict[str, Any]:
 
 
 def check_name(name: str, where: str, own_model: Reference | None = None) -> None:
-    known = {setting for model in (*MODELS, *filter(None, [own_model])) for setting in settings_of(model)}
+    models: list[Any] = [*MODELS, *filter(None, [own_model])]
+    known = {setting for model in models for setting in settings_of(model)}
     if name not in known:
         same = sorted(other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2])
         hint = f" Did you mean {' or '.join(map(repr, same))}?" if same else suggestion(name, sorted(known))
@@ -145,6 +148,7 @@ def to_bindings(config: Config) -> dict[str, Any]:
         own = config.own_model if section is config.model else None
         for name in _fields(type(section)):  # type: ignore[arg-type]
             value = getattr(section, name)
+            value = value.name if isinstance(value, Family) else value
             if _is_section(type(value)):
                 flatten(value)
             elif section is not config:
@@ -196,6 +200,8 @@ def checked(setting: str, value: Any, hint: Any) -> Any:
 
 def _convert(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint == Family | None and value in (None, "", *FAMILIES):
+        return FAMILIES.get(value)
     if origin in (types.UnionType, typing.Union):
         for option in arguments:
             with contextlib.suppress(TypeError):
@@ -217,6 +223,8 @@ def _convert(value: Any, hint: Any) -> Any:
 
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint == Family | None:
+        return "one of " + ", ".join(map(repr, FAMILIES))
     if origin in (types.UnionType, typing.Union):
         return " or ".join(map(_describe, arguments))
     if origin is tuple:

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from kh_jax.backbones import shapes
+from kh_jax.backbones import families
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.models.recurrent.configs import CoarseToFine, PointerGenerator
 from kh_jax.models.transformer.tagger import Slot
-from kh_jax.text.tokenizer import Tokenizer
+from kh_jax.text.tokenizer import SpecialTokens, Tokenizer
 
 
 def resolve(config: Config) -> Config:
@@ -18,16 +18,18 @@ def resolve(config: Config) -> Config:
     if config.backbone is None:
         _check_recurrent(config)
         return config
-    backbone = shapes.resolve(config.backbone)
+    backbone = families.resolve(config.backbone)
     if features.hierarchical or features.extended_vocabulary:
         raise UserError(
             "A Transformer reads one sequence, in its own vocabulary. Check the Features section."
         )
     source = features.source_length + features.keyphrase_length * getattr(config.model, "prompt", False)
-    longest = max(source, features.target_length, config.decoding.max_tokens)
-    if backbone.family == "bert" and longest > backbone.positions:
+    longest = max(
+        source, max(features.target_length, config.decoding.max_tokens) + backbone.layout.decoder_lead
+    )
+    if longest > (positions := backbone.layout.longest(backbone) or longest):
         raise UserError(
-            f"{backbone.name} has {backbone.positions} positions, and this config needs {longest}. "
+            f"{backbone.name} has {positions} positions, and this config needs {longest}. "
             "Lower Features.source_length, Features.target_length or Decoding.max_tokens."
         )
     return dataclasses.replace(config, model=dataclasses.replace(config.model, backbone=backbone))  # type: ignore[type-var]
@@ -43,6 +45,10 @@ def _check_recurrent(config: Config) -> None:
         raise UserError(f"This {name} reads one sequence. Use a Features.source such as 'article'.")
     if features.extended_vocabulary and not isinstance(model, PointerGenerator):
         raise UserError("Set Features.extended_vocabulary to False: only a PointerGenerator can use it.")
+
+
+def special_tokens(config: Config) -> SpecialTokens | None:
+    return config.backbone.layout.tokens if config.backbone else None
 
 
 def vocabulary_of(config: Config, tokenizer: Tokenizer) -> Vocabulary:

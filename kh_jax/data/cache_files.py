@@ -18,6 +18,7 @@ from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.features import split_segments
 from kh_jax.errors import UserError
+from kh_jax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "cache.json"
@@ -31,10 +32,10 @@ _SHAPING = ("kh_jax.tasks", "kh_jax.data", "kh_jax.text", "kh_jax.extractive", "
 
 @dataclass(frozen=True)
 class CacheRequest:
-    """`tokenizer` is the text of a tokenizer.json. `task_module` is a module's name or a Python file."""
+    """`task_module` is a module's name or a Python file."""
 
     features: Features
-    tokenizer: str
+    tokenizer: Tokenizer
     corpus: str | None
     task: str = CORPUS_TASK
     task_module: str | None = None
@@ -42,7 +43,16 @@ class CacheRequest:
     def key(self) -> str:
         corpus = Corpus.open(self.corpus).fingerprint if self.corpus else None
         digest = hashlib.sha256(
-            repr((FORMAT_VERSION, self.features, self.tokenizer, corpus, self.task)).encode()
+            repr(
+                (
+                    FORMAT_VERSION,
+                    self.features,
+                    self.tokenizer.definition,
+                    self.tokenizer.tokens,
+                    corpus,
+                    self.task,
+                )
+            ).encode()
         )
         for module in (*_SHAPING, *filter(None, [self.task_module])):
             for file in _source_files(module):

@@ -6,6 +6,7 @@ import jax
 
 from kh_jax import storage
 from kh_jax.backbones.tokenizers import read_tokenizer
+from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.cache_files import CacheRequest, Examples
@@ -36,7 +37,7 @@ def check_corpus(config: Config, corpus: Corpus | None) -> None:
 
 def new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
     if config.words is None:
-        return read_tokenizer(config.backbone.name)  # type: ignore[union-attr]
+        return read_tokenizer(config.backbone.name, special_tokens(config))  # type: ignore[union-attr]
     if corpus is None:
         raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
     from kh_jax.text.word_vocabulary import build_word_tokenizer

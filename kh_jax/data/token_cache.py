@@ -3,10 +3,10 @@
 A subprocess writes a cache on first use, so that the trainer never loads TensorFlow or seqio.
 """
 
-import dataclasses
 import json
 import logging
 import os
+import pickle
 import shlex
 import shutil
 import subprocess
@@ -90,14 +90,13 @@ def write_in_subprocess(request: CacheRequest, folder: Path) -> None:
     with tempfile.TemporaryFile("w+") as output:
         done = subprocess.run(
             [sys.executable, "-m", "kh_jax.tasks.write_cache", str(folder)],
-            input=json.dumps(dataclasses.asdict(request)),
+            input=pickle.dumps(request),
             stdout=subprocess.PIPE,
             stderr=output,
-            text=True,
             env={**defaults, **os.environ, **quiet},
         )
         if done.returncode == 2 and done.stdout.strip():
-            raise UserError(done.stdout.strip().splitlines()[-1])
+            raise UserError(done.stdout.decode(errors="replace").strip().splitlines()[-1])
         if done.returncode:
             output.seek(0)
             raise UserError(

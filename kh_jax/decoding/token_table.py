@@ -1,5 +1,6 @@
 """What the search must know about each token, so that it can count words and characters inside jit."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from kh_jax.text.words import is_stop_word
 SPACE, WORD, JOINER, MARK = range(4)
 # Stands for every id past the table: a word that an extended vocabulary takes from the article.
 _EXTRA_WORD = " " + "x" * 12
+# The bytes of UTF-8 that begin no character.
+_CONTINUING = bytes(range(0x80, 0xC0))
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class TokenTable(NamedTuple):
@@ -33,14 +37,16 @@ class TokenTable(NamedTuple):
 
 def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
     """`size` is the model's vocabulary, which may have more rows than the tokenizer has tokens."""
-    pieces = [*map(tokenizer.piece, range(size)), _EXTRA_WORD]
+    encoded = [*map(tokenizer.piece_bytes, range(size)), _EXTRA_WORD.encode()]
+    # A part of a character is taken for a letter, which most are.
+    pieces = [piece.decode(errors="replace").replace("\ufffd", "x") for piece in encoded]
     bodies = [piece.strip() for piece in pieces]
     spaced = np.array([piece.startswith(" ") for piece in pieces])
     lettered = np.array([any(map(str.isalnum, body)) for body in bodies])
     starts_lettered = np.array([body[:1].isalnum() for body in bodies])
     ends_lettered = np.array([body[-1:].isalnum() for body in bodies])
 
-    if tokenizer.kind == "Unigram":  # Its spaces are the text's own.
+    if tokenizer.keeps_spaces:
         joiners = tuple("-‐‑'’.&")
         joins = np.array([body.endswith(joiners) for body in bodies]) & (lettered | ~spaced)
         ending = np.select([ends_lettered, joins, spaced & ~lettered], [WORD, JOINER, SPACE], MARK)
@@ -56,13 +62,14 @@ def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
         least = [lettered, opens & ~clitic, np.zeros_like(opens), opens]
 
     banned = np.array([not piece or piece.startswith((" [unused", " <extra_id")) for piece in pieces])
+    banned |= [bool(_CONTROL.search(piece)) for piece in pieces]
     banned[list(tokenizer.special - {tokenizer.end})] = True
     # Shorter pieces begin too many different words.
     telling = [len(body) >= 4 and body.isalpha() and not is_stop_word(body) for body in bodies[:-1]] + [False]
     table = TokenTable(
         banned=banned,
         digits=np.array([any(map(str.isdigit, body)) for body in bodies]),
-        characters=np.array([len(piece) for piece in pieces], np.int32),
+        characters=np.array([len(piece.translate(None, _CONTINUING)) for piece in encoded], np.int32),
         ending=ending.astype(np.int32),
         most_words=np.array(most, np.int32),
         least_words=np.array(least, np.int32),

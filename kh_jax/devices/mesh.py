@@ -81,7 +81,7 @@ def state_specs(
     and has its shape, lies as that weight does. The rest, such as Adafactor's factors, are small."""
 
     def spec(path: tuple, leaf: Any) -> PartitionSpec:
-        name = getattr(path[-1], "key", None)
+        name = getattr(path[-1], "key", "")
         if name in axes and leaf.shape == weights[name].shape:
             return sharding.stored(axes[name], leaf.shape, ways)
         return PartitionSpec()

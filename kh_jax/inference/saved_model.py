@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from kh_jax import storage
 from kh_jax.config.bindings import from_json
-from kh_jax.config.resolve import vocabulary_of
+from kh_jax.config.resolve import special_tokens, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
@@ -71,7 +71,6 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     """An export is JSON and arrays alone, so reading one runs no code of its maker's."""
     manifest = storage.read_manifest(folder / EXPORT_MANIFEST, "export", EXPORT_FORMAT_VERSION)
-    tokenizer = Tokenizer((folder / TOKENIZER).read_text())
     try:
         config, history = from_json(manifest["config"], imports), manifest["history"]
         file = folder / WEIGHTS
@@ -82,6 +81,7 @@ def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokeniz
         )
     except (KeyError, safetensors.SafetensorError) as error:
         raise UserError(f"The export {folder} is damaged ({error}). Export it again.") from None
+    tokenizer = Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
     if {name: x.shape for name, x in weights.items()} != {
         name: x.shape for name, x in _shapes(config, tokenizer).items()
     }:

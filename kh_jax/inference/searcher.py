@@ -183,7 +183,7 @@ class Searcher:
         text = self.tokenizer.decode(ids, job.source.extra_words)
         if decoding.refill_digits and self.tokenizer.masks_digits:
             text = refill_digits(text, f"{phrase or ''} {job.article}")
-        if self.tokenizer.kind != "Unigram":
+        if not self.tokenizer.keeps_spaces:
             text = restore(text, job.article, cased=self.tokenizer.cased, keyphrase=phrase or "")
         elif decoding.polish and text.partition(" ")[0].islower():
             text = text[0].upper() + text[1:]

@@ -118,6 +118,7 @@ def _keeps_rules(text: str, phrase: str | None, decoding: Decoding) -> bool:
     masked = "#" in text  # Digits that were not refilled are no words to `words`, and were to the search.
     return (
         (masked or count >= decoding.min_words)
+        and "\ufffd" not in text  # Bytes that make no character.
         and count <= (decoding.max_words or count)
         and len(text) <= (decoding.max_characters or len(text))
         and not (phrase and decoding.require_keyphrase and not contains_phrase(text, phrase))

@@ -27,23 +27,26 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """What the blocks of one stack have in common. `t5` means no biases, RMS norm and unscaled scores.
-    `output_scale` multiplies the first weights of each sub-layer's last projection."""
+    """What the blocks of one stack have in common. `output_scale` multiplies the first weights of each
+    sub-layer's last projection. With `output_dropout`, the stack's result is dropped out too."""
 
     width: int
     heads: int
     head_width: int
     mlp_width: int
-    activation: str
+    activation: Callable[[jax.Array], jax.Array]
     gated: bool
-    t5: bool
     epsilon: float
     dropout: float
     attention_dropout: float
     activation_dropout: float
     execution: Execution
     norm_first: bool = True
+    rms_norm: bool = False
+    bias: bool = True
     attention_bias: bool = True
+    scaled_scores: bool = True
+    output_dropout: bool = False
     output_scale: float = 1.0
 
     def linear(
@@ -57,15 +60,15 @@ class BlockConfig:
             execution=self.execution,
             rngs=rngs,
             axes=axes,
-            bias=bias and not self.t5,
+            bias=bias and self.bias,
         )
 
 
 class Norm(nnx.Module):
-    def __init__(self, style: BlockConfig) -> None:
-        self.epsilon, self.first = style.epsilon, style.norm_first
-        self.scale = nnx.Param(jnp.ones(style.width))
-        self.bias = None if style.t5 else nnx.Param(jnp.zeros(style.width))
+    def __init__(self, config: BlockConfig) -> None:
+        self.epsilon, self.first = config.epsilon, config.norm_first
+        self.scale = nnx.Param(jnp.ones(config.width))
+        self.bias = None if config.rms_norm else nnx.Param(jnp.zeros(config.width))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return normalize(x, self.scale[...], None if self.bias is None else self.bias[...], self.epsilon)
@@ -89,23 +92,25 @@ class KeysValues(NamedTuple):
 class Attention(nnx.Module):
     """Multi-head attention. A `silent` one starts with a zero output."""
 
-    def __init__(self, style: BlockConfig, rngs: nnx.Rngs, silent: bool = False) -> None:
-        self.style, self.execution = style, style.execution
-        inner = style.heads * style.head_width
-        linear = functools.partial(style.linear, rngs=rngs, bias=style.attention_bias)
-        into_heads = functools.partial(linear, style.width, inner, ("width", "heads"))
-        # T5 leaves the scores unscaled, and starts its queries small to make up for it.
-        self.query = into_heads(scale=style.head_width**-0.5 if style.t5 else 1)
+    def __init__(self, config: BlockConfig, rngs: nnx.Rngs, silent: bool = False) -> None:
+        self.config, self.execution = config, config.execution
+        inner = config.heads * config.head_width
+        linear = functools.partial(config.linear, rngs=rngs, bias=config.attention_bias)
+        into_heads = functools.partial(linear, config.width, inner, ("width", "heads"))
+        # Where the scores are left unscaled, the queries start small to make up for it.
+        self.query = into_heads(scale=1 if config.scaled_scores else config.head_width**-0.5)
         self.key = into_heads()
         self.value = into_heads()
         self.output = linear(
-            inner, style.width, ("heads", "width"), scale=0 if silent else style.output_scale
+            inner, config.width, ("heads", "width"), scale=0 if silent else config.output_scale
         )
 
     @property
     def _scoring(self) -> Scoring:
-        style = self.style
-        return Scoring(1.0 if style.t5 else style.head_width**-0.5, style.attention_dropout, self.execution)
+        config = self.config
+        return Scoring(
+            config.head_width**-0.5 if config.scaled_scores else 1.0, config.attention_dropout, self.execution
+        )
 
     def start_as_lookup(self, scale: float) -> None:
         """Ties the first weights, so that a query finds the key that resembles it and passes that on in its
@@ -114,7 +119,7 @@ class Attention(nnx.Module):
         self.output.kernel[...] = scale * self.value.kernel[...].T
 
     def _split(self, x: jax.Array) -> jax.Array:
-        return self.execution.place(x.reshape(*x.shape[:2], self.style.heads, -1).swapaxes(1, 2), *AXES)
+        return self.execution.place(x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2), *AXES)
 
     def _merge(self, mixed: jax.Array) -> jax.Array:
         return self.output(mixed.swapaxes(1, 2).reshape(len(mixed), mixed.shape[2], -1))
@@ -129,7 +134,7 @@ class Attention(nnx.Module):
         loop makes this once, before its first step."""
 
         def join(*three: jax.Array) -> jax.Array:
-            by_head = [each.reshape(*each.shape[:-1], self.style.heads, -1) for each in three]
+            by_head = [each.reshape(*each.shape[:-1], self.config.heads, -1) for each in three]
             return jnp.concatenate(by_head, -1).reshape(*three[0].shape[:-1], -1)
 
         return jax.tree.map(join, self.query.arrays(), self._keys(), self.value.arrays())
@@ -183,20 +188,22 @@ class Attention(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, style: BlockConfig, rngs: nnx.Rngs) -> None:
-        self.style = style
-        widen = functools.partial(style.linear, style.width, style.mlp_width, ("width", "units"), rngs)
+    def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        widen = functools.partial(config.linear, config.width, config.mlp_width, ("width", "units"), rngs)
         self.expand = widen()
-        self.gate = widen() if style.gated else None
-        self.output = style.linear(style.mlp_width, style.width, ("units", "width"), rngs, style.output_scale)
+        self.gate = widen() if config.gated else None
+        self.output = config.linear(
+            config.mlp_width, config.width, ("units", "width"), rngs, config.output_scale
+        )
 
     def __call__(self, x: jax.Array, dropout: Dropout) -> jax.Array:
         # These are a block's widest activations. The backward pass keeps the first, and makes the rest again.
         # Named one by one, only these two are held apart from the forward pass, and the weight is cast once.
         @functools.partial(jax.checkpoint, prevent_cse=(True, True))
         def narrow(expanded: jax.Array, gate: jax.Array | None) -> jax.Array:
-            hidden = ACTIVATIONS[self.style.activation](wide(expanded))
+            hidden = self.config.activation(wide(expanded))
             hidden = hidden if gate is None else hidden * gate
-            return self.output(dropout(hidden, self.style.activation_dropout).astype(x.dtype))
+            return self.output(dropout(hidden, self.config.activation_dropout).astype(x.dtype))
 
         return narrow(self.expand(x), None if self.gate is None else self.gate(x))

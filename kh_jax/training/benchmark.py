@@ -74,7 +74,7 @@ def _corpus_batches(config: Config, data: str) -> tuple[Engine, Callable[[int], 
     check_corpus(config, corpus)
     tokenizer = new_tokenizer(config, corpus)
     engine = make_engine(config, vocabulary_of(config, tokenizer))
-    cache = open_cache(CacheRequest(config.features, tokenizer.definition, corpus.location))
+    cache = open_cache(CacheRequest(config.features, tokenizer, corpus.location))
     batches = Batches(cache["train"], config)
     return engine, lambda step: batches.batch(step, engine.layout.own_rows), batches.array_shapes(range(1000))
 

@@ -13,6 +13,7 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.config.bindings import to_bindings
 from kh_jax.config.gin_files import read_stored_config, to_gin
+from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
@@ -62,8 +63,8 @@ def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
     """`imports` are the modules that the user has named."""
     folder = storage.path(location)
     manifest = storage.read_manifest(folder / RUN_MANIFEST, "run", FORMAT_VERSION)
-    tokenizer = Tokenizer((folder / TOKENIZER).read_text())
-    return Run(read_stored_config(str(folder / RUN_CONFIG), imports), tokenizer, manifest["data"])
+    config = read_stored_config(str(folder / RUN_CONFIG), imports)
+    return Run(config, Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config)), manifest["data"])
 
 
 def read_to_resume(location: storage.PathLike, config: Config) -> Run:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from kh_jax import storage
+from kh_jax.backbones import hub
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
@@ -82,7 +83,7 @@ def train(
         engine = make_engine(config, vocabulary_of(config, tokenizer))
 
         request = CacheRequest(
-            config.features, tokenizer.definition, corpus.location if corpus else None, task, task_module
+            config.features, tokenizer, corpus.location if corpus else None, task, task_module
         )
         splits = shared_examples(request, out)
         batches = Batches(splits.get("train", []), config)
@@ -100,7 +101,10 @@ def train(
         if stored:
             hosts.on_first(lambda: run_folder.write_config(out, config))
         else:
-            run = run_folder.Run(config, tokenizer, described | {"examples": batches.examples})
+            revision = config.backbone and hub.revision(config.backbone.name)
+            run = run_folder.Run(
+                config, tokenizer, described | {"examples": batches.examples, "revision": revision}
+            )
             hosts.on_first(lambda: run_folder.write_run(out, run, corpus.idf() if corpus else Idf.empty()))
         checkpoints = stack.enter_context(
             contextlib.closing(Checkpoints(out, config.training.keep_checkpoints))

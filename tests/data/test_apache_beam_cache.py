@@ -10,9 +10,7 @@ from kh_jax.data import token_cache
 def test_beam_writes_the_same_token_cache(corpus, tiny_bert, tmp_path, monkeypatch):
     pytest.importorskip("apache_beam")
     monkeypatch.setattr(beam_cache, "RECORDS_PER_PART", 20)
-    request = token_cache.CacheRequest(
-        Features(source_length=24), read_tokenizer(tiny_bert).definition, corpus
-    )
+    request = token_cache.CacheRequest(Features(source_length=24), read_tokenizer(tiny_bert), corpus)
     found = []
     for name, options in (("plain", ""), ("beam", "--runner=FnApiRunner")):
         monkeypatch.setenv("KH_JAX_CACHE", str(tmp_path / name))

@@ -1,23 +1,88 @@
-"""The shape of a BERT, a T5 or Tensor2Tensor's Transformer, and the block styles that follow from it."""
+"""The shape of a Transformer, and what a family of them must say about itself."""
 
+import abc
 import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar
 
-from kh_jax.errors import UserError
+import jax
+from flax import nnx
+
+from kh_jax.errors import UserError, require_between
 from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig
+from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
+from kh_jax.own_code import Reference
+from kh_jax.text.tokenizer import SpecialTokens
+
+
+class Family(abc.ABC):
+    """All that sets one kind of backbone apart. Each has a file in `kh_jax/backbones`, and nothing else asks
+    which it has. `name` is its name in gin, and `model_types` are those of a `config.json` that it reads.
+
+    A family that `brings_decoder` has one among its pretrained weights. `decoder_lead` counts the end tokens
+    that its decoder reads before the start token. With no `tokens`, they follow from the kind of tokenizer.
+    """
+
+    name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]] = ()
+    tokens: ClassVar[SpecialTokens | None] = None
+    brings_decoder: ClassVar[bool] = False
+    decoder_lead: ClassVar[int] = 0
+
+    @abc.abstractmethod
+    def settings(self, config: Mapping[str, Any], given: "Backbone") -> dict[str, Any]:
+        """The `Backbone` settings that a `config.json` stands for. Those that are `given` will win."""
+
+    @abc.abstractmethod
+    def encoder_blocks(self, backbone: "Backbone", usual: BlockConfig) -> BlockConfig: ...
+
+    def decoder_blocks(self, backbone: "Backbone", encoder: BlockConfig) -> BlockConfig:
+        return encoder
+
+    @abc.abstractmethod
+    def embeddings(self, backbone: "Backbone", execution: Execution, rngs: nnx.Rngs) -> Embeddings: ...
+
+    def score_bias(self, backbone: "Backbone", causal: bool, rngs: nnx.Rngs) -> Any:
+        """For relative positions: a module that maps a length to [head, query, key]."""
+        return None
+
+    def longest(self, backbone: "Backbone") -> int | None:
+        """The most tokens that a stack can read, if it has a limit."""
+        return None
+
+    def output_scale(self, backbone: "Backbone") -> float:
+        """Multiplies the decoder's states before the output layer."""
+        return 1.0
+
+    def weight_names(self, backbone: "Backbone") -> dict[str, str]:
+        """From patterns of our paths to the stored names, both less their last part. The rest are new."""
+        return {}
+
+    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A file's tensors under the names of `weight_names`, however its maker spelled them."""
+        return stored
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return repr(self.name)
 
 
 @dataclass(frozen=True)
 class Backbone:
     """`name` is a Hugging Face model or a folder. It gives the tokenizer, the weights if `pretrained`, and
-    every setting left at its empty value here. A BERT's decoder is new; a T5 brings its own. The
-    family "tensor2tensor" is all new, and takes only the vocabulary from `name`."""
+    every setting left at its empty value here. An `activation` by name is gated if it begins with "gated-",
+    and a function of your own if `gated`."""
 
     name: str = ""
     pretrained: bool = True
-    family: Literal["", "bert", "t5", "tensor2tensor"] = ""
+    family: Family | None = None
     vocabulary_size: int = 0
     width: int = 0
     heads: int = 0
@@ -25,7 +90,8 @@ class Backbone:
     mlp_width: int = 0
     encoder_layers: int = 0
     decoder_layers: int = 0
-    activation: str = ""
+    activation: str | Reference = ""
+    gated: bool | None = None
     norm_epsilon: float = 0.0
     positions: int = 0
     token_types: int = 0
@@ -38,56 +104,69 @@ class Backbone:
     activation_dropout: float | None = None
     norm_after: bool = False
 
-    @property
-    def is_t5(self) -> bool:
-        return self.family == "t5"
+    def __post_init__(self) -> None:
+        require_between(self, "dropout attention_dropout decoder_dropout activation_dropout", 0, 0.99)
+        require_between(self, "vocabulary_size width heads head_width mlp_width norm_epsilon positions", 0)
+        require_between(
+            self, "encoder_layers decoder_layers token_types relative_buckets relative_distance", 0
+        )
+        if isinstance(self.activation, str) and self.gated is not None:
+            raise UserError('Backbone.gated is for an activation of your own. Write, say, "gated-silu".')
 
-    def encoder_style(self, execution: Execution) -> BlockConfig:
-        activation = self.activation.removeprefix("gated-")
-        if activation not in ACTIVATIONS:
-            raise UserError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
-        dropout = self.dropout or 0.0
-        inner_dropout = dropout * self.is_t5 if self.activation_dropout is None else self.activation_dropout
-        return BlockConfig(
+    @property
+    def layout(self) -> Family:
+        """The family of a backbone that has been resolved."""
+        assert self.family
+        return self.family
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation.startswith("gated-") if isinstance(self.activation, str) else bool(self.gated)
+
+    @property
+    def has_pretrained_decoder(self) -> bool:
+        return self.pretrained and self.layout.brings_decoder
+
+    def _activation(self) -> Callable[[jax.Array], jax.Array]:
+        if isinstance(self.activation, Reference):
+            self.activation.require("Backbone.activation", "x")
+            return self.activation
+        if (name := self.activation.removeprefix("gated-")) not in ACTIVATIONS:
+            raise UserError(
+                f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}. For another, "
+                "import it and bind a reference, such as @jax.nn.mish."
+            )
+        return ACTIVATIONS[name]
+
+    def encoder_blocks(self, execution: Execution) -> BlockConfig:
+        usual = BlockConfig(
             width=self.width,
             heads=self.heads,
             head_width=self.head_width,
             mlp_width=self.mlp_width,
-            activation=activation,
-            gated=activation != self.activation,
-            t5=self.is_t5,
+            activation=self._activation(),
+            gated=self.is_gated,
             epsilon=self.norm_epsilon,
-            dropout=dropout,
+            dropout=self.dropout or 0.0,
             attention_dropout=self.attention_dropout or 0.0,
-            activation_dropout=inner_dropout,
-            norm_first=self.family != "bert" and not self.norm_after,
-            attention_bias=self.family == "bert",
+            activation_dropout=self.activation_dropout or 0.0,
+            norm_first=not self.norm_after,
             execution=execution,
         )
+        return self.layout.encoder_blocks(self, usual)
 
-    def decoder_style(self, execution: Execution) -> BlockConfig:
-        style = self.encoder_style(execution)
-        if self.family == "bert":
-            # New sub-layers start quiet. At full scale they drown the pretrained embeddings, and the model
-            # learns markedly more slowly.
-            style = dataclasses.replace(
-                style,
-                activation="relu",
-                epsilon=1e-6,
-                activation_dropout=style.dropout
-                if self.activation_dropout is None
-                else self.activation_dropout,
-                norm_first=not self.norm_after,
-                output_scale=0.1,
-            )
+    def decoder_blocks(self, execution: Execution) -> BlockConfig:
+        config = self.layout.decoder_blocks(self, self.encoder_blocks(execution))
         if (rate := self.decoder_dropout) is not None:
-            style = dataclasses.replace(style, dropout=rate, attention_dropout=rate, activation_dropout=rate)
-        return style
+            config = dataclasses.replace(
+                config, dropout=rate, attention_dropout=rate, activation_dropout=rate
+            )
+        return config
 
     def attention_flops(self, queries: int, keys: int) -> float:
         return 4.0 * self.heads * self.head_width * (self.width * (queries + keys) + queries * keys)
 
     def block_flops(self, length: int) -> float:
         """Self-attention and the feed-forward layer, on one sequence."""
-        matrices = 3 if self.activation.startswith("gated-") else 2
+        matrices = 3 if self.is_gated else 2
         return self.attention_flops(length, length) + 2.0 * matrices * length * self.width * self.mlp_width

@@ -1,4 +1,4 @@
-"""The multi-source decoder: its blocks are either new or T5's."""
+"""The multi-source decoder: its blocks are either new or the backbone's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from kh_jax.layers.blocks import Attention, BlockConfig, FeedForward, KeysValues
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Projection
-from kh_jax.layers.positions import RelativeBias
 from kh_jax.models.interface import Shared
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.fusion import CrossAttention, Fusion, Memory
@@ -36,11 +35,11 @@ class Cache(NamedTuple):
 
 
 class DecoderBlock(nnx.Module):
-    def __init__(self, fusion: Fusion, style: BlockConfig, pretrained: bool, rngs: nnx.Rngs) -> None:
-        self.style = style
-        self.attention, self.attention_norm = Attention(style, rngs), Norm(style)
-        self.cross = CrossAttention(fusion, style, pretrained, rngs)
-        self.feed_forward, self.feed_forward_norm = FeedForward(style, rngs), Norm(style)
+    def __init__(self, fusion: Fusion, backbone: Backbone, config: BlockConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.attention, self.attention_norm = Attention(config, rngs), Norm(config)
+        self.cross = CrossAttention(fusion, backbone, config, rngs)
+        self.feed_forward, self.feed_forward_norm = FeedForward(config, rngs), Norm(config)
 
     def project(self, x: jax.Array, joined: Projection | None = None) -> tuple[jax.Array, KeysValues]:
         return self.attention.project(self.attention_norm.before(x), joined)
@@ -57,7 +56,7 @@ class DecoderBlock(nnx.Module):
         return_weights: bool,
     ) -> tuple[jax.Array, Any]:
         """`queries` and `own` come from `project`. In decoding, `own` holds the earlier positions too."""
-        rate = self.style.dropout
+        rate = self.config.dropout
         y = self.attention.mix(queries, own, mask, dropout.fold("weights"))
         x = self.attention_norm.after(x + dropout.fold("attention")(y, rate))
         x, weights = self.cross(x, memories, ids, dropout, return_weights)
@@ -67,27 +66,23 @@ class DecoderBlock(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(self, fusion: Fusion, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
-        self.style, self.execution = backbone.decoder_style(execution), execution
-        pretrained = backbone.is_t5 and backbone.pretrained
+        self.config, self.execution = backbone.decoder_blocks(execution), execution
         self.blocks = nnx.List(
-            [DecoderBlock(fusion, self.style, pretrained, rngs) for _ in range(backbone.decoder_layers)]
+            [DecoderBlock(fusion, backbone, self.config, rngs) for _ in range(backbone.decoder_layers)]
         )
-        if self.style.norm_first:
-            self.norm = Norm(self.style)
-        if backbone.is_t5:
-            self.relative = RelativeBias(
-                backbone.heads, backbone.relative_buckets, backbone.relative_distance, True, rngs
-            )
+        if self.config.norm_first:
+            self.norm = Norm(self.config)
+        self.relative = backbone.layout.score_bias(backbone, True, rngs)
 
     def _closed(self, x: jax.Array) -> jax.Array:
-        return self.norm(x) if self.style.norm_first else x
+        return self.norm(x) if self.config.norm_first else x
 
     def __call__(
         self, x: jax.Array, memories: Mapping[str, Memory], dropout: Dropout, copies: bool
     ) -> tuple[jax.Array, Any]:
         """From embeddings [batch, target, width] to states, and if the model `copies` its copy weights
         [batch, target, source]."""
-        mask = AttentionMask(bias=self.relative(x.shape[1]) if self.style.t5 else None, causal=True)
+        mask = AttentionMask(bias=self.relative(x.shape[1]) if self.relative else None, causal=True)
         states = {name: memory.states for name, memory in memories.items()}
         ids = {name: memory.ids for name, memory in memories.items()}
 
@@ -98,14 +93,14 @@ class Decoder(nnx.Module):
         # Only the last block gives weights, since a fused kernel has none to give.
         blocks, weights = list(self.blocks), None
         before = len(blocks) - copies
-        x = dropout.fold("input")(x, self.style.dropout)
+        x = dropout.fold("input")(x, self.config.dropout)
         x = self.execution.run_layers(blocks[:before], lambda *arguments: apply(*arguments)[0], x)
         if copies:
             x, weights = self.execution.run_layers(
                 blocks[-1:], lambda last, _, x: apply(last, before, x, True), x
             )
         x = self._closed(x)
-        return (dropout.fold("output")(x, self.style.dropout) if self.style.t5 else x), weights
+        return (dropout.fold("output")(x, self.config.dropout) if self.config.output_dropout else x), weights
 
     def prepare(self, memories: Mapping[str, Memory]) -> list[Prepared]:
         return [
@@ -114,7 +109,7 @@ class Decoder(nnx.Module):
 
     def empty_cache(self, leading: tuple[int, int, int], length: int) -> Cache:
         batch, groups, beams = leading
-        shape = (batch * groups, self.style.heads, length * beams, self.style.head_width)
+        shape = (batch * groups, self.config.heads, length * beams, self.config.head_width)
         empty = jnp.zeros(shape, self.execution.dtype)
         return Cache(
             Shared([KeysValues(empty, empty) for _ in self.blocks]), jnp.zeros((*leading, length), int)
@@ -133,7 +128,7 @@ class Decoder(nnx.Module):
         ancestors = cache.ancestors.at[..., position].set(jnp.arange(beams))
         inherited = (ancestors[..., None] == jnp.arange(beams)).reshape(len(x), 1, beams, -1)
         bias = jnp.zeros((1, 1, length))
-        if self.style.t5:
+        if self.relative:
             bias = jax.lax.dynamic_slice_in_dim(self.relative(length), position, 1, axis=1)
         bias = jnp.repeat(jnp.where(jnp.arange(length) <= position, bias, MASKED), beams, -1)
         mask = AttentionMask(bias=jnp.where(inherited, bias, MASKED))

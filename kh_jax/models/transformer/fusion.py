@@ -22,6 +22,7 @@ In a memory's place a stage may hold a `Stage`, which is a sub-layer of the user
 """
 
 import abc
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -34,9 +35,9 @@ from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import AttentionMask
 from kh_jax.layers.blocks import Attention, BlockConfig, KeysValues, Norm
 from kh_jax.layers.dropout import Dropout
+from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.linear import add_to_each, lookup, table
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.models.transformer.encoder import Embeddings
 from kh_jax.own_code import Reference
 
 MemoryName = Literal["article", "keyphrase", "filtered", "sum"]
@@ -121,17 +122,20 @@ class Stage(nnx.Module, abc.ABC):
 class KeyphraseMemories(nnx.Module):
     """Makes the memories that depend on the keyphrase, once, outside the decoder."""
 
-    def __init__(self, fusion: Fusion, backbone: Backbone, style: BlockConfig, rngs: nnx.Rngs) -> None:
-        self.fusion, self.style = fusion, style
-        if backbone.is_t5:  # T5's embeddings come with neither a norm nor positions.
-            self.keyphrase_norm = Norm(style)
+    def __init__(
+        self, fusion: Fusion, backbone: Backbone, config: BlockConfig, bare: bool, rngs: nnx.Rngs
+    ) -> None:
+        """`bare` embeddings get a norm and positions here."""
+        self.fusion, self.config = fusion, config
+        if bare:
+            self.keyphrase_norm = Norm(config)
             if fusion.keyphrase_positions:
-                self.positions = table(jnp.zeros((_KEYPHRASE_POSITIONS, style.width)), None)
+                self.positions = table(jnp.zeros((_KEYPHRASE_POSITIONS, config.width)), None)
         if fusion.filters:
             # Under a pretrained decoder, the sum must start as the article.
-            silent = backbone.is_t5 and backbone.pretrained and "sum" in fusion.memories
-            self.filter, self.filter_norm = Attention(style, rngs, silent), Norm(style)
-            if not backbone.is_t5:
+            silent = backbone.has_pretrained_decoder and "sum" in fusion.memories
+            self.filter, self.filter_norm = Attention(config, rngs, silent), Norm(config)
+            if not backbone.layout.brings_decoder:
                 self.filter.start_as_lookup(0.5)
 
     def __call__(
@@ -140,12 +144,12 @@ class KeyphraseMemories(nnx.Module):
         """Keyphrase `ids` are [batch * group, phrase]: each article may have several."""
         positions = jnp.arange(ids.shape[1]) if self.fusion.keyphrase_positions else None
         states = embeddings(ids, positions)
-        if self.style.t5:
+        if embeddings.bare:
             states = self.keyphrase_norm(states)
             if positions is not None:
-                execution = self.style.execution
+                execution = self.config.execution
                 states = add_to_each(states, lookup(self.positions, positions, execution), execution)
-        keyphrase = Memory(dropout.fold("keyphrase")(states, self.style.dropout), ids)
+        keyphrase = Memory(dropout.fold("keyphrase")(states, self.config.dropout), ids)
         if not self.fusion.filters:
             return {"keyphrase": keyphrase}
 
@@ -163,18 +167,25 @@ class KeyphraseMemories(nnx.Module):
 
 
 class CrossAttention(nnx.Module):
-    """One block's stages. The main memory's sub-layer is named `main`; it takes a T5's pretrained weights,
-    and the others then start silent."""
+    """One block's stages. The main memory's sub-layer is named `main`; it takes a pretrained decoder's
+    weights, and the others then start silent."""
 
-    def __init__(self, fusion: Fusion, style: BlockConfig, pretrained: bool, rngs: nnx.Rngs) -> None:
-        self.fusion, self.style = fusion, style
+    def __init__(self, fusion: Fusion, backbone: Backbone, config: BlockConfig, rngs: nnx.Rngs) -> None:
+        self.fusion, self.config = fusion, config
         names = [self._layer(memory) for memory in fusion.memories]
-        self.norms = nnx.Dict({name: Norm(style) for name in (*names, *fusion.own)})
-        self.reads = nnx.Dict({name: Attention(style, rngs, pretrained and name != "main") for name in names})
-        self.own = nnx.Dict({name: _own_stage(stage, style, rngs) for name, stage in fusion.own.items()})
+        pretrained, brought = backbone.has_pretrained_decoder, backbone.layout.brings_decoder
+        # A new norm after a sub-layer would change a pretrained decoder's states, however silent the layer.
+        added = dataclasses.replace(config, norm_first=True) if brought else config
+        self.norms = nnx.Dict(
+            {name: Norm(config if name == "main" else added) for name in (*names, *fusion.own)}
+        )
+        self.reads = nnx.Dict(
+            {name: Attention(config, rngs, pretrained and name != "main") for name in names}
+        )
+        self.own = nnx.Dict({name: _own_stage(stage, config, rngs) for name, stage in fusion.own.items()})
 
-        if "keyphrase" in names and not style.t5:
-            self.reads["keyphrase"].start_as_lookup(style.output_scale)
+        if "keyphrase" in names and not brought:
+            self.reads["keyphrase"].start_as_lookup(config.output_scale)
 
     def _layer(self, memory: str) -> str:
         return "main" if memory == self.fusion.main else memory
@@ -213,7 +224,7 @@ class CrossAttention(nnx.Module):
                 else:
                     mask, wanted = AttentionMask(ids[name] >= 0), return_weights and layer == "main"
                     y, weights = self.reads[layer](normed, memories[name], mask, dropout.fold(name), wanted)
-                y = dropout.fold(f"{name} output")(y, self.style.dropout)
+                y = dropout.fold(f"{name} output")(y, self.config.dropout)
                 if name in self.fusion.deferred:
                     late.append(y)
                 else:

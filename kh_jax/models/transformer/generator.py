@@ -22,7 +22,7 @@ from kh_jax.layers.output import (
 from kh_jax.models.interface import Batch, Generator, ModelConfig, Shapes, Step, Tree, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.decoder import Decoder, Prepared
-from kh_jax.models.transformer.encoder import Embeddings, Encoder
+from kh_jax.models.transformer.encoder import Encoder
 from kh_jax.models.transformer.fusion import Fusion, KeyphraseMemories, Memory
 
 # The gate's first logit under a pretrained decoder, which gives copying 2% of the probability.
@@ -62,17 +62,20 @@ class TransformerGenerator(Generator):
     ) -> None:
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
         backbone = config.backbone
-        self.embeddings = Embeddings(backbone, execution, rngs)
+        self.lead = backbone.layout.decoder_lead
+        self.embeddings = backbone.layout.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.decoder = Decoder(config.fusion, backbone, execution, rngs)
         if config.fusion.reads_keyphrase:
-            self.keyphrase = KeyphraseMemories(config.fusion, backbone, self.decoder.style, rngs)
+            self.keyphrase = KeyphraseMemories(
+                config.fusion, backbone, self.decoder.config, self.embeddings.bare, rngs
+            )
         if not backbone.tied_output:
             shape = (backbone.vocabulary_size, backbone.width)
             self.output_words = table(jax.random.normal(rngs.params(), shape) * backbone.width**-0.5)
         if config.copy:
             self.gate_weights = nnx.Param(jnp.zeros(backbone.width))
-            self.gate_bias = nnx.Param(jnp.full(1, _NEARLY_SHUT * (backbone.is_t5 and backbone.pretrained)))
+            self.gate_bias = nnx.Param(jnp.full(1, _NEARLY_SHUT * backbone.has_pretrained_decoder))
 
     def _encode(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         return Memory(self.encoder(self.embeddings, inputs, dropout.fold("encoder")), inputs)
@@ -95,8 +98,10 @@ class TransformerGenerator(Generator):
         encoding = inputs if self.config.prompt else self._encode(inputs, dropout)
         memories = self._memories(encoding, batch.get("keyphrases", inputs[:, :0]), dropout)
         previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
-        x = self.embeddings(previous, jnp.arange(previous.shape[1]))
-        states, weights = self.decoder(x, memories, dropout.fold("decoder"), self.config.copy)
+        previous = jnp.pad(previous, ((0, 0), (self.lead, 0)), constant_values=self.vocabulary.end)
+        x = self.embeddings.for_decoder(previous, jnp.arange(previous.shape[1]))
+        decoded = self.decoder(x, memories, dropout.fold("decoder"), self.config.copy)
+        states, weights = jax.tree.map(lambda each: each[:, self.lead :], decoded)
         return states, self._copy(states, weights, memories[self.config.fusion.main].ids)
 
     def _copy(self, states: jax.Array, weights: jax.Array, source: jax.Array) -> Copy | None:
@@ -109,8 +114,8 @@ class TransformerGenerator(Generator):
         return (self.embeddings.words if self.config.backbone.tied_output else self.output_words)[...]
 
     def _scaled(self, states: jax.Array) -> jax.Array:
-        backbone = self.config.backbone
-        return wide(states) * backbone.width**-0.5 if backbone.is_t5 and backbone.tied_output else states
+        scale = self.config.backbone.layout.output_scale(self.config.backbone)
+        return states if scale == 1 else wide(states) * scale
 
     def _logits(self, states: jax.Array, words: jax.Array) -> jax.Array:
         logits = vocabulary_logits(
@@ -143,11 +148,18 @@ class TransformerGenerator(Generator):
         return Projected(self.decoder.prepare(memories), ids, padded_vocabulary(self._words()), keyphrases)
 
     def start(self, memory: Projected, groups: int, beams: int, length: int) -> Tree:
-        return self.decoder.empty_cache((len(memory.keyphrases), groups, beams), length)
+        shape = (len(memory.keyphrases), groups, beams)
+        cache = self.decoder.empty_cache(shape, self.lead + length)
+        for position in range(self.lead):
+            *_, cache = self._read(memory, cache, jnp.full(shape, self.vocabulary.end), jnp.int32(position))
+        return cache
+
+    def _read(self, memory: Projected, cache: Tree, tokens: jax.Array, position: jax.Array) -> tuple:
+        x = self.embeddings.for_decoder(tokens.reshape(-1, tokens.shape[-1]), position[None])
+        return self.decoder.step(x, position, cache, memory.blocks, memory.ids)
 
     def step(self, memory: Projected, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
-        x = self.embeddings(tokens.reshape(-1, tokens.shape[-1]), position[None])
-        states, weights, cache = self.decoder.step(x, position, cache, memory.blocks, memory.ids)
+        states, weights, cache = self._read(memory, cache, tokens, position + self.lead)
         source = memory.ids[self.config.fusion.main]
         states = states.reshape(len(source), -1, states.shape[-1])
         copy = self._copy(states, weights.reshape(*states.shape[:2], -1), source)

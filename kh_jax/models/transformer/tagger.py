@@ -13,7 +13,7 @@ from kh_jax.layers.linear import Linear
 from kh_jax.layers.output import Loss
 from kh_jax.models.interface import Batch, ModelConfig, Shapes, Trainable, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.models.transformer.encoder import Embeddings, Encoder
+from kh_jax.models.transformer.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Slot(ModelConfig):
 class SpanTagger(Trainable):
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
-        self.embeddings = Embeddings(backbone, execution, rngs)
+        self.embeddings = backbone.layout.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.span = Linear(
             backbone.width,

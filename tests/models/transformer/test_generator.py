@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from kh_jax.backbones.families import FAMILIES
 from kh_jax.config.gin_files import load_config
 from kh_jax.decoding.beam_search import reordered
 from kh_jax.errors import UserError
@@ -28,10 +29,10 @@ SHAPES = {
 SHAPES |= {"encoder_layers": 1, "decoder_layers": 2, "dropout": 0.1, "attention_dropout": 0.1}
 BACKBONES = {
     "bert": Backbone(
-        family="bert", activation="gelu", positions=32, token_types=2, tied_output=True, **SHAPES
+        family=FAMILIES["bert"], activation="gelu", positions=32, token_types=2, tied_output=True, **SHAPES
     ),
     "t5": Backbone(
-        family="t5",
+        family=FAMILIES["t5"],
         activation="gated-gelu_new",
         relative_buckets=8,
         relative_distance=16,
@@ -39,7 +40,7 @@ BACKBONES = {
         **SHAPES,
     ),
     "tensor2tensor": Backbone(
-        family="tensor2tensor", activation="relu", tied_output=True, norm_after=True, **SHAPES
+        family=FAMILIES["tensor2tensor"], activation="relu", tied_output=True, norm_after=True, **SHAPES
     ),
 }
 INPUTS = np.array([[5, 0, 7, 5, 9, 2], [11, 12, 2, -1, -1, -1]])

@@ -1,0 +1,117 @@
+"""BERT: an encoder with its norms after each sub-layer. The decoder on top of it is new."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+
+from kh_jax.errors import UserError
+from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig, Norm
+from kh_jax.layers.embeddings import Embeddings
+from kh_jax.layers.execution import Execution
+from kh_jax.layers.linear import add_to_each, lookup, table
+from kh_jax.models.transformer.backbone import Backbone, Family
+from kh_jax.text.tokenizer import SpecialTokens
+
+_NAMES = {
+    r"embeddings/words": "embeddings.word_embeddings",
+    r"embeddings/positions": "embeddings.position_embeddings",
+    r"embeddings/types": "embeddings.token_type_embeddings",
+    r"embeddings/norm": "embeddings.LayerNorm",
+    r"encoder/blocks/(\d+)/attention/(query|key|value)": r"encoder.layer.\1.attention.self.\2",
+    r"encoder/blocks/(\d+)/attention/output": r"encoder.layer.\1.attention.output.dense",
+    r"encoder/blocks/(\d+)/attention_norm": r"encoder.layer.\1.attention.output.LayerNorm",
+    r"encoder/blocks/(\d+)/feed_forward/expand": r"encoder.layer.\1.intermediate.dense",
+    r"encoder/blocks/(\d+)/feed_forward/output": r"encoder.layer.\1.output.dense",
+    r"encoder/blocks/(\d+)/feed_forward_norm": r"encoder.layer.\1.output.LayerNorm",
+}
+
+
+class BertEmbeddings(Embeddings):
+    """Adds learned positions, which begin at the row `first`, a type and a norm."""
+
+    bare = False
+
+    def __init__(self, backbone: Backbone, first: int, execution: Execution, rngs: nnx.Rngs) -> None:
+        super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)
+        self.first = first
+        self.positions = table(
+            0.02 * jax.random.normal(rngs.params(), (backbone.positions, backbone.width)), None
+        )
+        self.types = nnx.Param(
+            0.02 * jax.random.normal(rngs.params(), (backbone.token_types, backbone.width))
+        )
+        self.norm = Norm(backbone.encoder_blocks(execution))
+
+    def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
+        shared = self.types[...][0]
+        if positions is not None:
+            shared += lookup(self.positions, positions + self.first, self.execution)
+        return self.norm(add_to_each(self.look_up(ids), shared, self.execution))
+
+
+class Bert(Family):
+    name = "bert"
+    model_types: ClassVar[tuple[str, ...]] = ("bert",)
+    tokens = SpecialTokens("[CLS]", "[SEP]", "[UNK]", opens=True)
+    first_position = 0
+
+    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+        if config.get("position_embedding_type", "absolute") != "absolute":
+            raise UserError("Only an encoder with absolute position embeddings can be a backbone.")
+        width, heads = given.width or config["hidden_size"], given.heads or config["num_attention_heads"]
+        activation = config.get("hidden_act", "gelu")
+        return {
+            "vocabulary_size": config["vocab_size"],
+            "width": width,
+            "heads": heads,
+            "head_width": width // heads,
+            "mlp_width": config["intermediate_size"],
+            "encoder_layers": config["num_hidden_layers"],
+            "decoder_layers": config["num_hidden_layers"],
+            "activation": {"gelu_pytorch_tanh": "gelu_new", "swish": "silu"}.get(activation, activation),
+            "norm_epsilon": config.get("layer_norm_eps", 1e-12),
+            "positions": config.get("max_position_embeddings", 512),
+            "token_types": config.get("type_vocab_size", 2),
+            "tied_output": True,
+            "dropout": config.get("hidden_dropout_prob", 0.1),
+            "attention_dropout": config.get("attention_probs_dropout_prob", 0.1),
+        }
+
+    def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
+        return dataclasses.replace(usual, norm_first=False)
+
+    def decoder_blocks(self, backbone: Backbone, encoder: BlockConfig) -> BlockConfig:
+        return dataclasses.replace(
+            encoder,
+            activation=ACTIVATIONS["relu"] if isinstance(backbone.activation, str) else encoder.activation,
+            epsilon=1e-6,
+            activation_dropout=encoder.dropout
+            if backbone.activation_dropout is None
+            else backbone.activation_dropout,
+            norm_first=not backbone.norm_after,
+            # New sub-layers start quiet. At full scale they drown the pretrained embeddings, and the model
+            # learns markedly more slowly.
+            output_scale=0.1,
+        )
+
+    def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
+        return BertEmbeddings(backbone, self.first_position, execution, rngs)
+
+    def longest(self, backbone: Backbone) -> int:
+        return backbone.positions - self.first_position
+
+    def weight_names(self, backbone: Backbone) -> dict[str, str]:
+        return _NAMES
+
+    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A model with a head has a prefix, and old files call a norm's weights gamma and beta."""
+        return {
+            re.sub(
+                r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(f"{self.name}."))
+            ): tensor
+            for name, tensor in stored.items()
+        }

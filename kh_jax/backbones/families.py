@@ -1,0 +1,47 @@
+"""The families of backbones, and how a `Backbone` is filled from its model's `config.json`."""
+
+import dataclasses
+import pkgutil
+
+from kh_jax.backbones import hub
+from kh_jax.errors import UserError
+from kh_jax.models.transformer.backbone import Backbone, Family
+
+_REGISTERED = (
+    "bert.Bert",
+    "t5.T5",
+    "t5.MT5",
+    "tensor2tensor.Tensor2Tensor",
+)
+_CLASSES = [pkgutil.resolve_name(f"{__package__}.{name}") for name in _REGISTERED]
+FAMILIES: dict[str, Family] = {family.name: family() for family in _CLASSES}
+
+
+def resolve(backbone: Backbone) -> Backbone:
+    """Settings that are already given win. A backbone that has been resolved before needs no files."""
+    if backbone.family and backbone.vocabulary_size and backbone.norm_epsilon:
+        return backbone
+    if not backbone.name:
+        raise UserError("No size was chosen. Add one after the model, such as sizes/bert_tiny.")
+    config = hub.read_json(backbone.name, "config.json")
+    if config is None:
+        raise UserError(f"{backbone.name} has no config.json, so it is not a Hugging Face model.")
+    by_type = {kind: family for family in FAMILIES.values() for kind in family.model_types}
+    # The first BERT files name no type.
+    kind = config.get("model_type", "bert" if "intermediate_size" in config else "")
+    family = backbone.family or by_type.get(kind)
+    if family is None:
+        raise UserError(
+            f"{backbone.name} is a model of type {kind!r}. A backbone is one of {', '.join(by_type)}."
+        )
+    try:
+        found = family.settings(config, backbone)
+    except KeyError as error:
+        raise UserError(f"The config.json of {backbone.name} lacks {error}.") from None
+    if backbone.dropout is not None:
+        found |= {name: backbone.dropout for name in found if name.endswith("dropout")}
+    if not isinstance(backbone.activation, str):
+        found["gated"] = found["activation"].startswith("gated-")
+    empty = Backbone()
+    given = {name: value for name, value in vars(backbone).items() if value != getattr(empty, name)}
+    return dataclasses.replace(backbone, **{"family": family, **found, **given})
