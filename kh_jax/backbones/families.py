@@ -8,6 +8,7 @@ from kh_jax.errors import UserError
 from kh_jax.models.transformer.backbone import Backbone, Family
 
 _REGISTERED = (
+    "bart.Bart",
     "bert.Bert",
     "t5.T5",
     "t5.MT5",

@@ -1,0 +1,117 @@
+"""BART: an encoder and a decoder with norms after each sub-layer, and learned positions for each."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from kh_jax.errors import UserError
+from kh_jax.layers.blocks import BlockConfig, Norm
+from kh_jax.layers.embeddings import Embeddings
+from kh_jax.layers.execution import Execution
+from kh_jax.layers.linear import add_to_each, lookup, table
+from kh_jax.models.transformer.backbone import Backbone, Family
+from kh_jax.text.tokenizer import SpecialTokens
+
+# The first two rows of a table of positions are never read.
+_FIRST_POSITION = 2
+_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
+
+
+class _Positions(nnx.Module):
+    def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
+        self.execution = execution
+        self.positions = table(
+            0.02 * jax.random.normal(rngs.params(), (backbone.positions, backbone.width)), None
+        )
+        self.norm = Norm(backbone.encoder_blocks(execution))
+
+    def __call__(self, x: jax.Array, positions: jax.Array | None) -> jax.Array:
+        if positions is not None:
+            rows = lookup(self.positions, positions + _FIRST_POSITION, self.execution)
+            x = add_to_each(x, rows, self.execution)
+        return self.norm(x)
+
+
+class BartEmbeddings(Embeddings):
+    bare = False
+
+    def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
+        super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)
+        self.encoder, self.decoder = (_Positions(backbone, execution, rngs) for _ in range(2))
+
+    def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
+        return self.encoder(self.look_up(ids), positions)
+
+    def for_decoder(self, ids: jax.Array, positions: jax.Array) -> jax.Array:
+        return self.decoder(self.look_up(ids), positions)
+
+
+class Bart(Family):
+    name = "bart"
+    model_types = ("bart",)
+    tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
+    brings_decoder = True
+    decoder_lead = 1
+
+    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+        if config.get("scale_embedding") or any(
+            config[f"encoder_{size}"] != config[f"decoder_{size}"] for size in ("attention_heads", "ffn_dim")
+        ):
+            raise UserError(
+                "Only a BART with unscaled embeddings, and stacks of one width, can be a backbone."
+            )
+        width, heads = given.width or config["d_model"], given.heads or config["encoder_attention_heads"]
+        return {
+            "vocabulary_size": config["vocab_size"],
+            "width": width,
+            "heads": heads,
+            "head_width": width // heads,
+            "mlp_width": config["encoder_ffn_dim"],
+            "encoder_layers": config["encoder_layers"],
+            "decoder_layers": config["decoder_layers"],
+            "activation": config.get("activation_function", "gelu"),
+            "norm_epsilon": 1e-5,
+            "positions": config.get("max_position_embeddings", 1024) + _FIRST_POSITION,
+            "tied_output": config.get("tie_word_embeddings", True),
+            "dropout": config.get("dropout", 0.1),
+            "attention_dropout": config.get("attention_dropout", 0.0),
+            "activation_dropout": config.get("activation_dropout", 0.0),
+        }
+
+    def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
+        return dataclasses.replace(usual, norm_first=False)
+
+    def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
+        return BartEmbeddings(backbone, execution, rngs)
+
+    def longest(self, backbone: Backbone) -> int:
+        return backbone.positions - _FIRST_POSITION
+
+    def weight_names(self, backbone: Backbone) -> dict[str, str]:
+        """`final_logits_bias` is left out: BART never trains it, so it is zero."""
+        block, layer = r"(..coder)/blocks/(\d+)", r"\1.layers.\2"
+        names = {
+            r"embeddings/words": "shared",
+            r"output_words": "lm_head",
+            r"embeddings/(..coder)/positions": r"\1.embed_positions",
+            r"embeddings/(..coder)/norm": r"\1.layernorm_embedding",
+            f"{block}/attention_norm": f"{layer}.self_attn_layer_norm",
+            f"{block}/cross/norms/main": f"{layer}.encoder_attn_layer_norm",
+            f"{block}/feed_forward/expand": f"{layer}.fc1",
+            f"{block}/feed_forward/output": f"{layer}.fc2",
+            f"{block}/feed_forward_norm": f"{layer}.final_layer_norm",
+        }
+        for ours, theirs in _PROJECTIONS.items():
+            names[f"{block}/attention/{ours}"] = f"{layer}.self_attn.{theirs}"
+            names[f"{block}/cross/reads/main/{ours}"] = f"{layer}.encoder_attn.{theirs}"
+        return names
+
+    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return {
+            re.sub(r"^..coder\.embed_tokens", "shared", name.removeprefix("model.")): tensor
+            for name, tensor in stored.items()
+        }
