@@ -10,6 +10,7 @@ from kh_jax.models.transformer.backbone import Backbone, Family
 _REGISTERED = (
     "bart.Bart",
     "bert.Bert",
+    "roberta.Roberta",
     "t5.T5",
     "t5.MT5",
     "tensor2tensor.Tensor2Tensor",
