@@ -36,7 +36,7 @@ accelerator: laid-out
 lint: $(VENV)/.installed-dev laid-out
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd build/laid-out && $(abspath $(BIN))/lint-imports $(CURDIR)/pyproject.toml --no-cache
+	cd build/laid-out && $(abspath $(BIN))/lint-imports $(CURDIR)/pyproject.toml --no-cache --no-logo
 	$(BIN)/mypy build/laid-out
 
 # A copy that is laid out like the installed package. Neither mypy nor a bare Python follows pyproject.toml's

@@ -3,57 +3,122 @@
 Its examples are taken back to text and tokenised like a corpus's, so it may use any vocabulary.
 """
 
-import importlib
+import hashlib
+import math
 import os
 import runpy
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import seqio
+import tensorflow as tf
 
+from kh_jax import own_code
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.reading.record import Record
-from kh_jax.tasks.corpus_task import in_batches
+from kh_jax.reading.tfds import import_tfds
+from kh_jax.tasks.corpus_task import add_corpus_task
+
+# A function's dataset of unknown length counts as endless once it has given this many examples, each so many
+# times on average; or this many in all.
+_LEAST_ENDLESS, _MOST_REPEATS, _MOST_UNDECLARED = 20_000, 50, 20_000_000
 
 
-def import_module(module: str) -> None:
-    if module.endswith(".py"):
+def open_tasks(
+    name: str, module: str | None, corpus: str | None, featurizer: Featurizer, counts: Counter[str]
+) -> list[tuple[seqio.Task, float]]:
+    """The Task of that name, or a Mixture's, with their rates. The last two arguments are the corpus's."""
+    import_tfds()
+    if corpus:
+        add_corpus_task(CORPUS_TASK, Corpus.open(corpus), featurizer, counts)
+    if module and module.endswith(".py"):
+        if not os.path.isfile(module):
+            raise UserError(f"The task module {module} does not exist.")
+        own_code.search_also(os.path.dirname(module))
         runpy.run_path(module)
-    else:
-        sys.path.insert(0, os.getcwd())
-        importlib.import_module(module)
-
-
-def tasks_and_rates(name: str) -> list[tuple[seqio.Task, float]]:
+    elif module:
+        own_code.import_module(module)
     known = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in known:
         raise UserError(f"No Task or Mixture named {name!r} is registered.{suggestion(name, known)}")
     found = seqio.get_mixture_or_task(name)
-    if isinstance(found, seqio.Mixture):
-        return [(task, float(found.get_rate(task))) for task in found.tasks]
-    return [(found, 1.0)]
+    if not isinstance(found, seqio.Mixture):
+        return [(found, 1.0)]
+    rates = [(task, float(found.get_rate(task))) for task in found.tasks]
+    for task, rate in rates:
+        if not 0 <= rate < math.inf:
+            raise UserError(f"The Mixture {name!r} gives the Task {task.name!r} the rate {rate}.")
+    return rates
 
 
-def files_read(task: seqio.Task, split: str) -> list[str]:
-    return [os.path.abspath(shard) for shard in task.source.list_shards(split) if os.path.isfile(shard)]
+class Reader:
+    """One pass over a split, from seqio's own cache if the Task has one. It yields each example as a record,
+    and as seqio gave it. `digest` follows the texts."""
 
+    def __init__(self, task: seqio.Task, split: str) -> None:
+        self.task, self.split, self.digest = task, split, hashlib.sha256()
+        self.cached = bool(task.supports_caching and task.cache_dir)
+        if task.requires_caching and not self.cached:
+            raise UserError(
+                f"The Task {task.name!r} requires seqio's cache, and none was found. Write it with "
+                "`seqio_cache_tasks`, and call seqio.add_global_cache_dirs([FOLDER]) in the Task's module."
+            )
 
-def examples(
-    task: seqio.Task, rows: Iterator[dict[str, Any]], featurizer: Featurizer, counts: Counter[str]
-) -> Iterator[dict[str, list[int]]]:
-    for batch in in_batches(rows):
-        records = []
-        for row in batch:
+    def files(self) -> list[str]:
+        """The local files whose change calls for a new pass. Some may not exist yet."""
+        task, places = self.task, seqio.utils.get_global_cache_dirs() * self.task.supports_caching
+        files = [
+            os.path.join(place, seqio.utils.get_task_dir_from_name(task.name), "COMPLETED")
+            for place in places
+        ]
+        if not self.cached:
+            files += filter(os.path.isfile, task.source.list_shards(self.split))
+        return [os.path.abspath(file) for file in files if "://" not in file]
+
+    def __iter__(self) -> Iterator[tuple[Record, dict[str, Any]]]:
+        task = self.task
+        dataset = task.get_dataset(None, self.split, use_cached=self.cached, shuffle=False, seed=0)
+        size, of_function = (
+            dataset.cardinality(),
+            not self.cached and isinstance(task.source, seqio.FunctionDataSource),
+        )
+        if size == tf.data.INFINITE_CARDINALITY or (size < 0 and _repeats_for_ever(dataset)):
+            raise self._endless("never ends")
+        watched = of_function and size < 0 and not task.source.num_input_examples(self.split)
+        seen: set[int] = set()
+        for number, row in enumerate(dataset.as_numpy_iterator(), 1):
             article, headline = _text(task, row, "inputs"), _text(task, row, "targets")
             given = _text(task, row, "keyphrases") if "keyphrases" in row else ""
-            phrases = [given] if given else from_headline(headline, article)
-            records.append(Record("", article, headline, keyphrases=tuple(phrases)))
-        yield from featurizer.examples(records, counts)
+            self.digest.update(ascii((article, headline, given)).encode())
+            if watched:
+                if len(seen) * _MOST_REPEATS < _MOST_UNDECLARED:
+                    seen.add(hash((article, headline)))
+                if number > max(_LEAST_ENDLESS, _MOST_REPEATS * len(seen)):
+                    raise self._endless(f"seems endless: it has given {number:,} examples, and goes on")
+            phrases = (given,) if given else tuple(from_headline(headline, article))
+            yield Record(f"{task.name}:{number}", article, headline, keyphrases=phrases), row
+
+    def _endless(self, fault: str) -> UserError:
+        return UserError(
+            f"The {self.split} split of the Task {self.task.name!r} {fault}. A Task is read once, and the "
+            "trainer repeats it. Leave out `.repeat()`, or bound it with `.take(N)`. If it does end, give "
+            "its source `num_input_examples`."
+        )
+
+
+def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
+    """Behind a filter, TensorFlow no longer knows the length. Only a `take` can end what never ended."""
+    if "Take" in type(dataset).__name__ or "Zip" in type(dataset).__name__:
+        return False
+    return dataset.cardinality() == tf.data.INFINITE_CARDINALITY or any(
+        map(_repeats_for_ever, dataset._inputs())
+    )
 
 
 def _text(task: seqio.Task, row: dict[str, Any], name: str) -> str:

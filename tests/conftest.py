@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import os
+import pkgutil
 
 import pytest
 
@@ -20,21 +21,19 @@ os.environ.setdefault("XLA_FLAGS", _FLAGS)
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Keeps the tests out of the user's cache. They write token caches in this process, which spares a
+    """Keeps the tests out of the user's cache. They run Tasks in this process, which spares a
     TensorFlow import for each; tests that start the command as a process cover the usual way."""
 
     from kh_jax.devices import compiling
 
-    def write_here(request, folder):
-        from kh_jax.tasks.write_cache import write_cache
-
-        write_cache(request, folder)
+    def call_here(function, task, corpus, *arguments):
+        return pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KH_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
-        patch.setattr("kh_jax.data.token_cache.write_in_subprocess", write_here)
+        patch.setattr("kh_jax.data.task_process.call", call_here)
         yield
 
 

@@ -68,6 +68,32 @@ def write_t5(folder):
     return str(folder)
 
 
+def write_byte_level(folder, kind):
+    """The config and byte-level tokenizer of a one-layer "bart" or "roberta". It has no weights."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    texts = [story["article"] for story in stories(192)]
+    tokenizer.train_from_iterator(
+        texts, 450, special_tokens=["<s>", "<pad>", "</s>", "<unk>"], show_progress=False
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"model_type": kind, "vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 130}
+    if kind == "bart":
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+        config |= {
+            "d_model": 32,
+            **{f"{stack}coder_{n}": x for stack in ("en", "de") for n, x in sizes.items()},
+        }
+    else:
+        config |= {
+            "hidden_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "intermediate_size": 64,
+        }
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 def size_arguments(folder):
     """Command-line arguments that choose one of those models, with short sequences and small batches."""
     bindings = [f"Backbone.name={folder!r}", "Backbone.pretrained=False", "Features.source_length=40"]

@@ -25,6 +25,8 @@ def stored_name(backbone: Backbone, path: str) -> str | None:
 
 def read_weights(backbone: Backbone, shapes: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """Yields, one at a time, those of a model's weights that the backbone provides."""
+    if not any(stored_name(backbone, path) for path in shapes):
+        return
     stored = backbone.layout.tidy(_tensors(backbone.name))
     for path, expected in shapes.items():
         if (theirs := stored_name(backbone, path)) is None:

@@ -5,18 +5,18 @@ import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kh_jax import storage
+from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.printing import as_json
-from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Split
 from kh_jax.errors import UserError
 from kh_jax.experiments.score_tables import headline_table, keyphrase_table
 from kh_jax.metrics.rouge import Variant
-from kh_jax.reading.record import SPLITS, Record
+from kh_jax.reading.record import SPLITS
 from kh_jax.stored import EVALUATIONS, RUN_MANIFEST
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run or an export, of a headline or a keyphrase model")
-    parser.add_argument("--data", required=True, metavar="CORPUS")
+    add_data_arguments(parser)
     parser.add_argument("--split", choices=SPLITS, help="default: test, or validation if there is no test")
     parser.add_argument(
         "--keyphrases",
@@ -44,16 +44,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--predictions", metavar="FILE", help="write the headlines there, as `generate --json` would"
     )
     parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
+    parser.add_argument("--step", type=int, metavar="N", help="take this checkpoint, in place of the best")
+    parser.add_argument(
+        "--gin",
+        action="append",
+        default=[],
+        metavar="BINDING",
+        help="an import, or a binding for Evaluation.metrics; may be repeated",
+    )
     parser.add_argument("--json", action="store_true")
     add_decoding_arguments(parser)
     add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    corpus = Corpus.open(args.data)
-    split = args.split or (
-        "validation" if "test" not in corpus.splits and "validation" in corpus.splits else "test"
-    )
+    data = read_data(args)
     if any(value is not None and value < 1 for value in (args.examples, args.k)):
         raise UserError("--examples and -k must be at least 1.")
     if (
@@ -62,20 +67,25 @@ def run(args: argparse.Namespace) -> None:
         and not storage.path(args.predictions).parent.is_dir()
     ):
         raise UserError(f"--predictions {args.predictions}: its folder does not exist.")
-    records = corpus.records(split)[: args.examples]
+    split = data.split([args.split] if args.split else ["test", "validation"], args.examples)
 
     from kh_jax.devices import hosts, process
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
 
     process.start()
-    saved = read_model(args.run, args.average, imports=args.imports)
+    saved = read_model(args.run, args.average, args.imports, args.step)
+    if args.gin:
+        from kh_jax.config.gin_files import load_evaluation
+
+        saved = dataclasses.replace(
+            saved, config=dataclasses.replace(saved.config, evaluation=load_evaluation(args.gin))
+        )
     score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
-    scores, table = score(args, saved, corpus, records)
-    name = storage.path(corpus.location).name
+    scores, table = score(args, saved, split)
     scores = {
-        "corpus": name,
-        "split": split,
+        "corpus": data.name,
+        "split": split.name,
         "step": saved.history["step"],
         "averaged": args.average,
         **scores,
@@ -89,24 +99,29 @@ def run(args: argparse.Namespace) -> None:
         # For reports and the model card. A run that cannot be written to is evaluated all the same.
         with contextlib.suppress(OSError):
             (folder / EVALUATIONS).mkdir(exist_ok=True)
-            extras = {"mean-of": args.average, "words": args.limit_words, "bytes": args.limit_bytes}
+            extras = {
+                "mean-of": args.average,
+                "step": args.step,
+                "words": args.limit_words,
+                "bytes": args.limit_bytes,
+            }
             ending = "".join(f"-{label}-{number}" for label, number in extras.items() if number)
-            file = f"{corpus.fingerprint[:12]}-{split}-{scores['keyphrases']}{ending}.json"
+            file = f"{split.fingerprint[:12]}-{split.name}-{scores['keyphrases']}{ending}.json"
             limited = bool(args.limit_words or args.limit_bytes)
             storage.write_json(folder / EVALUATIONS / file, scores | {"limited": limited})
 
 
 def _score_keyphrases(
-    args: argparse.Namespace, saved: "SavedModel", corpus: Corpus, records: Sequence[Record]
+    args: argparse.Namespace, saved: "SavedModel", split: Split
 ) -> tuple[dict[str, Any], str]:
     from kh_jax.experiments.evaluation import evaluate_keyphrases
     from kh_jax.inference.finders import TfIdfFinder, model_finder
 
-    if args.keyphrases or args.predictions or decoding_changes(args):
+    if args.keyphrases or args.predictions or args.gin or decoding_changes(args):
         raise UserError(
-            "This run finds keyphrases, so --keyphrases, --predictions and decoding flags do not apply."
+            "This run finds keyphrases, so --keyphrases, --predictions, --gin and decoding flags do not fit."
         )
-    finder = model_finder(saved)
+    records, finder = split.records, model_finder(saved)
     found = {
         each.name: evaluate_keyphrases(each, records, args.k or 5)
         for each in (finder, TfIdfFinder(saved.idf))
@@ -121,20 +136,22 @@ def _score_keyphrases(
 
 
 def _score_headlines(
-    args: argparse.Namespace, saved: "SavedModel", corpus: Corpus, records: Sequence[Record]
+    args: argparse.Namespace, saved: "SavedModel", split: Split
 ) -> tuple[dict[str, Any], str]:
     from kh_jax.devices import hosts
     from kh_jax.experiments.evaluation import evaluate_headlines
+    from kh_jax.experiments.own_metrics import OwnMetrics
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.headliner import Headliner
 
     variant = Variant(stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes)
-    gold = args.keyphrases == "gold"
+    records, gold = split.records, args.keyphrases == "gold"
     headliner = Headliner(saved, named_finder("tfidf" if gold else args.keyphrases, saved, args.imports))
     decoding = headliner.settings(**decoding_changes(args))
     source = "none" if not headliner.uses_keyphrases(decoding) else "gold" if gold else headliner.finder.name
+    own = OwnMetrics(saved.config.evaluation, split, headliner.searcher.runner)
     evaluation = evaluate_headlines(
-        headliner, records, args.k or 3, decoding, given_keyphrases=source == "gold", variant=variant
+        headliner, records, args.k or 3, decoding, given_keyphrases=source == "gold", variant=variant, own=own
     )
     if args.predictions and hosts.is_first():
         lines = (
@@ -150,6 +167,6 @@ def _score_headlines(
             "answer, so such scores overstate what new articles get."
         )
         log.warning(scores["warning"])
-    if not corpus.has_queries:
+    if "retrieval" not in scores:
         table += "\nThere is no retrieval test: it needs queries, which `prepare --keyphrases clicks` keeps."
     return scores, table

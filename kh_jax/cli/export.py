@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--keyphrases", metavar="tfidf|RUN", help="a keyphrase model for the export to carry")
     parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
+    parser.add_argument("--step", type=int, metavar="N", help="take this checkpoint, in place of the best")
     add_decoding_arguments(parser)
     add_import_argument(parser)
 
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.inference.saved_model import read_model
     from kh_jax.inference.settings import changed_settings
 
-    saved = read_model(args.run, args.average, imports=args.imports)
+    saved = read_model(args.run, args.average, args.imports, args.step)
     if args.keyphrases:
         carried = None if args.keyphrases == "tfidf" else read_model(args.keyphrases, imports=args.imports)
         if finds_keyphrases(saved) or (carried and not finds_keyphrases(carried)):

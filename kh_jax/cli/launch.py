@@ -126,10 +126,34 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> cloud.CloudJob
         cloud.check_output(str(out))
     if ships_files:
         inputs = [word for word in args.job if word.endswith((".gin", ".py")) and os.path.isfile(word)]
-        inputs += [str(value) for name in ("data", "run", "file") if (value := getattr(parsed, name, None))]
-        for location in inputs:
+        inputs += [
+            str(value)
+            for name in ("data", "run", "file", "init_from")
+            if (value := getattr(parsed, name, None))
+        ]
+        for location in (*inputs, *_own_modules(parsed)):
             cloud.check_input(location, job.include)
     return job
+
+
+def _own_modules(job: argparse.Namespace) -> list[str]:
+    """The files and folders here that the job's configs and flags name as modules."""
+    from kh_jax.config.gin_files import read_statements
+
+    configs = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
+    imports = read_statements(list(filter(os.path.isfile, configs)), getattr(job, "gin", ())).imports
+    names = [each.statement.module for each in imports]
+    names += [*getattr(job, "imports", ()), *filter(None, [getattr(job, "task_module", None)])]
+    folders = {".", *(os.path.relpath(os.path.dirname(each.file)) for each in imports if each.file)}
+    places = [
+        os.path.normpath(os.path.join(folder, name.partition(".")[0])) for folder in folders for name in names
+    ]
+    return [
+        found
+        for place in places
+        for found, marker in ((f"{place}.py", f"{place}.py"), (place, f"{place}/__init__.py"))
+        if os.path.isfile(marker)
+    ]
 
 
 def _parse_job(job: list[str], *, has_stdin: bool = False) -> argparse.Namespace:

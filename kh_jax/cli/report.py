@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list["Table"], str]:
     """The run's result, its tables of scores, and what they are of."""
-    from kh_jax.corpus.store import Corpus
+    from kh_jax.data.dataset import Dataset
     from kh_jax.devices import process
     from kh_jax.experiments import results
     from kh_jax.experiments.result_tables import result_tables
@@ -88,11 +88,13 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
         return result, tables, about
     if args.examples < 1:
         raise UserError("--examples must be at least 1.")
-    records = Corpus.open(args.data).records("validation")[: args.examples]
+    split = Dataset(args.data).split(["validation"], args.examples)
     process.start()
-    result |= results.scored(read_model(folder, imports=args.imports), records, 5, None, Variant(stem=True))
+    result |= results.scored(
+        read_model(folder, imports=args.imports), split, 5, None, Variant(stem=True), args.imports
+    )
     return (
         result,
         result_tables([result], ""),
-        f"Scores are for {len(records):,} validation articles of {storage.path(args.data).name}.",
+        f"Scores are for {len(split.records):,} validation articles of {storage.path(args.data).name}.",
     )

@@ -1,10 +1,12 @@
 """kh-jax sweep."""
 
 import argparse
+import dataclasses
 import logging
 import os
 import signal
 
+from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
 
@@ -13,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sweep", metavar="SWEEP", help="a name such as sweeps/small_headlines, or a gin file")
-    parser.add_argument("--data", required=True, metavar="CORPUS")
+    add_data_arguments(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a sweep that is there goes on")
     parser.add_argument(
         "--gin",
@@ -33,22 +35,22 @@ def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise UserError("--jobs must be at least 1.")
     from kh_jax.config.sweeps import load_sweep
-    from kh_jax.corpus.store import Corpus
     from kh_jax.devices import hosts, process
     from kh_jax.experiments.result_tables import result_tables
     from kh_jax.experiments.sweep import check, run_sweep
     from kh_jax.experiments.sweep_folder import SweepFolder
     from kh_jax.experiments.table_formats import as_markdown
 
-    corpus, folder = Corpus.open(args.data), SweepFolder(args.out)
-    plan = load_sweep(args.sweep, args.gin, corpus.fingerprint)
+    data, folder = read_data(args), SweepFolder(args.out)
+    plan = load_sweep(args.sweep, args.gin, data.fingerprint())
+    plan = dataclasses.replace(plan, imports=(*plan.imports, *args.imports))
     if args.dry_run:
         folder.check_is_free()
-        check(plan, corpus.location)
+        check(plan, data)
         for row in plan.rows:
             print(row.name, "finished" if folder.is_finished(row) else "to do")
         return 0
-    outcome = run_sweep(plan, corpus.location, args.out, args.jobs)
+    outcome = run_sweep(plan, data, args.out, args.jobs)
     if outcome.signal:
         log.info("Stopped. Run the same command to go on.")
         return 130 if outcome.signal == signal.SIGINT else os.EX_TEMPFAIL

@@ -4,6 +4,7 @@ Gin parses them, but its global registry stays out of it: the result is one froz
 can hold many, and a binding that nothing uses can be refused.
 """
 
+import dataclasses
 import io
 import itertools
 import tokenize
@@ -17,7 +18,7 @@ from gin import config_parser
 import kh_jax.gin_configs
 from kh_jax import storage
 from kh_jax.config.bindings import MODEL, MODELS, RENAMED, check_name, from_bindings, to_bindings
-from kh_jax.config.sections import Config
+from kh_jax.config.sections import Config, Evaluation
 from kh_jax.errors import UserError, suggestion
 from kh_jax.own_code import Reference, import_module, is_within, modules_of, references_in, search_also
 
@@ -140,6 +141,15 @@ def load_config(configs: Sequence[str], bindings: Sequence[str] = ()) -> Config:
     for reference in references_in(config):
         reference.check()
     return config
+
+
+def load_evaluation(bindings: Sequence[str]) -> Evaluation:
+    """For a model that is already trained."""
+    model = f"{MODEL} = @{next(iter(MODELS))}()"
+    config = load_config([], [model, *bindings])
+    if dataclasses.replace(config, evaluation=Evaluation()) != load_config([], [model]):
+        raise UserError("Here --gin binds only Evaluation.metrics, and their parameters. Decoding has flags.")
+    return config.evaluation
 
 
 def read_stored_config(file: str, imports: Collection[str] = ()) -> Config:

@@ -26,6 +26,7 @@ _SETTINGS = {
     "optimizer_adam_beta1": "Optimizer.beta1",
     "optimizer_adam_beta2": "Optimizer.beta2",
     "optimizer_adam_epsilon": "Optimizer.epsilon",
+    "weight_decay": "Optimizer.l2",
     "clip_grad_norm": "Optimizer.clip_norm",
     "hidden_size": "Backbone.width",
     "filter_size": "Backbone.mlp_width",

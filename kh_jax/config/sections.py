@@ -81,6 +81,7 @@ class WordVocabulary:
 class Optimizer:
     """`beta1` is also momentum, and `beta2` the decay of any squared-gradient average. Weight decay spares
     biases and norms. `frozen` holds patterns of weights that are not trained, such as "encoder/*".
+    `l2` is Tensor2Tensor's weight decay: a term of the loss, which spares only biases.
 
     `factory` makes an Optax optimiser of `learning_rate`. It takes the place of `name`, and of the settings
     down to `centered`."""
@@ -95,11 +96,12 @@ class Optimizer:
     clip_norm: float | None = 1.0
     clip_each_microbatch: bool = False
     frozen: tuple[str, ...] = ()
+    l2: float = 0.0
     factory: Reference | None = None
 
     def __post_init__(self) -> None:
         require_between(self, "beta1 beta2", 0, 1)
-        require_between(self, "epsilon weight_decay initial_accumulator", 0)
+        require_between(self, "epsilon weight_decay l2 initial_accumulator", 0)
         require_between(self, "clip_norm", 1e-12)
 
 
@@ -146,7 +148,10 @@ class Training:
     takes its place, and gives short examples more rows, in multiples of `row_multiple`. Tensor2Tensor counts
     tokens per device, so `--hparams` multiplies its batch size by `stands_for_devices`. `epochs` sets the
     run's length if `steps` is None. Batches take at most `length_buckets` shapes, each compiled
-    once."""
+    once.
+
+    A validation decodes its first `decode_examples` articles. The best checkpoint, `patience` and the halving
+    of the rate follow `best_metric`, which under "auto" should fall if it is a loss and else rise."""
 
     steps: int | None = None
     epochs: float = 3.0
@@ -166,8 +171,11 @@ class Training:
     validate_every: int = 500
     validation_examples: int | None = None
     decode_examples: int = 0
+    best_metric: str = "validation_loss"
+    best_mode: Literal["auto", "min", "max"] = "auto"
     patience: int | None = None
     max_bad_steps: int = 10
+    wandb_project: str = ""
 
     def __post_init__(self) -> None:
         require_between(
@@ -182,6 +190,16 @@ class Training:
         setting = "row_multiple" if self.batch_tokens else "batch_size"
         if getattr(self, setting) % self.microbatches:
             raise UserError(f"Training.{setting} must be a multiple of Training.microbatches.")
+
+    @property
+    def best_sign(self) -> int:
+        """Times this, `best_metric` is best when lowest."""
+        falls = (
+            self.best_metric.endswith(("loss", "nll"))
+            if self.best_mode == "auto"
+            else self.best_mode == "min"
+        )
+        return 1 if falls else -1
 
     def rows(self, length: int) -> int:
         """The size of a batch whose longer side, source or target, is padded to `length`."""

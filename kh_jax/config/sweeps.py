@@ -16,7 +16,7 @@ from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.sections import Config
 from kh_jax.devices.mesh import Mesh
 from kh_jax.errors import UserError, suggestion
-from kh_jax.own_code import references_in
+from kh_jax.own_code import modules_of, references_in
 from kh_jax.stored import CHECKPOINTS, EXPORT_MANIFEST, RUN_CONFIG, RUN_MANIFEST
 
 _MOST_ROWS = 1000
@@ -26,6 +26,7 @@ _NOT_TRAINING = (
     "Training.log_every",
     "Training.save_every",
     "Training.keep_checkpoints",
+    "Training.wandb_project",
 )
 # Nor do these, unless validation decodes.
 _SCORING = ("Decoding.", "Evaluation.")
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 class Sweep:
     """A recipe is a list of configs and bindings. Each variant is trained with `common`, at each point of
     `grid` and each seed. `keyphrases` is "tfidf", "gold", a run, or "model" for the run of
-    `keyphrase_model`."""
+    `keyphrase_model`. Every variant starts from the weights of `init_from`, if that names a run or export."""
 
     title: str = ""
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -48,6 +49,7 @@ class Sweep:
     baseline: str = ""
     keyphrases: str = "tfidf"
     keyphrase_model: tuple[str, ...] = ()
+    init_from: str = ""
     split: Literal["validation", "test"] = "validation"
     examples: int | None = None
     k: int = 5
@@ -88,13 +90,16 @@ class Row:
 
 @dataclass(frozen=True)
 class Plan:
+    """`imports` are the modules that the user has named."""
+
     sweep: Sweep
     rows: tuple[Row, ...]
     keyphrase_model: Row | None
+    imports: tuple[str, ...]
 
 
 def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -> Plan:
-    """`bindings` of Sweep change the sweep, and others every run. `fingerprint` is the corpus's."""
+    """`bindings` of Sweep change the sweep, and others every run. `fingerprint` is the data's."""
     hints, values, own, others = typing.get_type_hints(Sweep), {}, list[str](), list[str]()
     for text in bindings:
         (own if text.lstrip().startswith("Sweep.") else others).append(text)
@@ -129,6 +134,8 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
         decoded = sorted(pair for pair in bound.items() if pair[0].startswith(scores))
         ignored = _NOT_TRAINING + scores * (not config.training.decode_examples)
         trained = _digest(fingerprint, sorted(p for p in bound.items() if not p[0].startswith(ignored)))
+        if variant and sweep.init_from:
+            trained = _digest(trained, _identity(sweep.init_from))
         # A whole sweep may move to another mesh and go on. Rows that differ in theirs are an ablation of it.
         first = vars(meshes.setdefault(trained, config.mesh))
         if ablated := [pair for pair in vars(config.mesh).items() if pair not in first.items()]:
@@ -162,7 +169,7 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
                 f"This sweep has over {_MOST_ROWS} runs. Thin out Sweep.grid, or split the sweep."
             )
     _warn_of_twins(rows)
-    return Plan(sweep, tuple(rows), finder)
+    return Plan(sweep, tuple(rows), finder, tuple(modules_of([finder, rows])))
 
 
 def _turn(config: str, imports: Sequence[str]) -> int:
@@ -173,7 +180,7 @@ def _turn(config: str, imports: Sequence[str]) -> int:
 
 
 def _identity(keyphrases: str) -> str:
-    """What tells a keyphrase run or export from another that takes its place, or from itself trained on."""
+    """What tells a run or export from another that takes its place, or from itself trained on."""
     if keyphrases in ("tfidf", "gold") or not (folder := storage.path(keyphrases)).is_dir():
         return keyphrases
     files = [folder / name for name in (RUN_MANIFEST, EXPORT_MANIFEST, RUN_CONFIG)]

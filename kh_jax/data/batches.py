@@ -15,8 +15,9 @@ from kh_jax.models.interface import Shapes
 
 HostBatch = dict[str, np.ndarray]
 
-# A Mixture's Tasks take their shares of each block of this many steps.
-_BLOCK = 1000
+# A Mixture's Tasks take their shares of each block of steps. The shortest block that keeps every rate this
+# closely is used.
+_BLOCKS, _RATE_ERROR = (10**3, 10**4, 10**5, 10**6), 0.05
 # A target token costs about as much as two source tokens: it passes the decoder and the vocabulary.
 _TARGET_COST = 2
 # Another shape has to save this share of the work to be worth compiling.
@@ -83,6 +84,19 @@ def collate(
     return batch
 
 
+def _shares(tasks: Sequence[Examples]) -> np.ndarray:
+    """Each Task's steps in a block."""
+    rates = np.array([task.rate for task in tasks])
+    for block in _BLOCKS:
+        exact = block * rates / rates.sum()
+        if (abs(exact.round() - exact) <= _RATE_ERROR * exact).all():
+            return exact.round().astype(int)
+    raise UserError(
+        f"The Mixture gives the Task {tasks[int(rates.argmin())].name!r} {rates.min() / rates.sum():.1e} of "
+        f"the steps. Raise that to {0.5 / _RATE_ERROR / _BLOCKS[-1]:.0e} or more, or set its rate to 0."
+    )
+
+
 class Batches:
     """An epoch shows each example of a Task once. A batch that it cannot fill gets empty rows."""
 
@@ -102,8 +116,8 @@ class Batches:
         self._config, self._seed = config, config.training.seed
         self._shapes = choose_shapes(lengths, config.training.length_buckets, config)
         self._buckets = [_cheapest(task.lengths, self._shapes) for task in self._tasks]
-        rates = np.array([task.rate for task in self._tasks])
-        self._shares = np.maximum(1, np.round(_BLOCK * rates / rates.sum())).astype(int)
+        self._shares = _shares(self._tasks)
+        self._block = functools.lru_cache(2)(self._plan_block)
         self._epoch = functools.lru_cache(2 * len(self._tasks))(self._plan_epoch)
         self._epoch_steps = [len(self._epoch(task, 0)) for task in range(len(self._tasks))]
         self.examples, self.epoch_steps = len(lengths), sum(self._epoch_steps)
@@ -136,13 +150,21 @@ class Batches:
     def _rows(self, shape: Shape) -> int:
         return self._config.training.rows(max(shape.segments * shape.source, shape.target))
 
+    def describe_shares(self) -> str:
+        shares = self._shares / self._shares.sum()
+        return ", ".join(f"{task.name} {share:.3g}" for task, share in zip(self._tasks, shares, strict=True))
+
+    def _plan_block(self, block: int) -> np.ndarray:
+        turns = np.repeat(np.arange(len(self._tasks)), self._shares)
+        np.random.default_rng([self._seed, _MIXTURE, block]).shuffle(turns)
+        return turns
+
     def _turn(self, step: int) -> tuple[int, int]:
         """The Task that gives this step's batch, and how many batches it has given before."""
         if len(self._tasks) == 1:
             return 0, step
         block, place = divmod(step, self._shares.sum())
-        turns = np.repeat(np.arange(len(self._tasks)), self._shares)
-        np.random.default_rng([self._seed, _MIXTURE, block]).shuffle(turns)
+        turns = self._block(block)
         task = turns[place]
         return int(task), int(block * self._shares[task] + (turns[:place] == task).sum())
 

@@ -16,6 +16,7 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.features import split_segments
 from kh_jax.errors import UserError
 from kh_jax.text.tokenizer import Tokenizer
@@ -25,7 +26,6 @@ MANIFEST = "cache.json"
 FEATURES = ("inputs", "keyphrases", "targets")
 FILES = ("lengths", *(f"{name}.{part}" for name in FEATURES for part in ("ids", "starts")))
 CACHED_SPLITS = ("train", "validation")
-CORPUS_TASK = "kh_jax_corpus"
 # The packages whose code shapes a cache.
 _SHAPING = ("kh_jax.tasks", "kh_jax.data", "kh_jax.text", "kh_jax.extractive", "kh_jax.keyphrases")
 
@@ -65,6 +65,8 @@ class Examples:
     longest keyphrase and the target. `counts` says what was cut or left out."""
 
     def __init__(self, folder: Path, description: Mapping[str, Any]) -> None:
+        self.name: str = description.get("task", CORPUS_TASK)
+        self.fingerprint: str = description.get("fingerprint", "")
         self.rate: float = description["rate"]
         self.counts: dict[str, int] = description["counts"]
         self.lengths = _mapped(folder / "lengths", np.int32).reshape(-1, 4)
@@ -79,6 +81,12 @@ class Examples:
         return [
             ids[a:b] for a, b in zip(starts[examples].tolist(), starts[examples + 1].tolist(), strict=True)
         ]
+
+
+def task_fingerprint(splits: Mapping[str, list[Examples]]) -> str | None:
+    """Of the texts and rates of a user's Tasks, if there are any."""
+    parts = [(split, part.fingerprint, part.rate) for split in sorted(splits) for part in splits[split]]
+    return hashlib.sha256(repr(parts).encode()).hexdigest() if any(part[1] for part in parts) else None
 
 
 def write_examples(examples: Iterable[Mapping[str, Any]], folder: Path) -> None:

@@ -6,20 +6,17 @@ A subprocess writes a cache on first use, so that the trainer never loads Tensor
 import json
 import logging
 import os
-import pickle
 import shlex
 import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from kh_jax import storage
-from kh_jax.data.cache_files import CORPUS_TASK, MANIFEST, CacheRequest, Examples, is_whole
-from kh_jax.errors import UserError
+from kh_jax.data import task_process
+from kh_jax.data.cache_files import MANIFEST, CacheRequest, Examples, is_whole
+from kh_jax.data.dataset import CORPUS_TASK
 
 log = logging.getLogger(__name__)
 
@@ -75,30 +72,4 @@ def _write(request: CacheRequest, folder: Path) -> None:
         return write_on_beam(request, folder, shlex.split(beam))
     if beam:
         log.warning("KH_JAX_BEAM applies to corpora alone. The Task %r runs on this machine.", request.task)
-    return write_in_subprocess(request, folder)
-
-
-def write_in_subprocess(request: CacheRequest, folder: Path) -> None:
-    quiet = {
-        "TF_CPP_MIN_LOG_LEVEL": "3",
-        "CUDA_VISIBLE_DEVICES": "",
-        "JAX_PLATFORMS": "cpu",
-        "TPU_SKIP_MDS_QUERY": "1",
-    }
-    # kh_jax.tasks turns the search for a cloud machine's credentials off. A corpus in a bucket needs them.
-    defaults = {"NO_GCE_CHECK": "false"} if storage.is_remote(request.corpus or "") else {}
-    with tempfile.TemporaryFile("w+") as output:
-        done = subprocess.run(
-            [sys.executable, "-m", "kh_jax.tasks.write_cache", str(folder)],
-            input=pickle.dumps(request),
-            stdout=subprocess.PIPE,
-            stderr=output,
-            env={**defaults, **os.environ, **quiet},
-        )
-        if done.returncode == 2 and done.stdout.strip():
-            raise UserError(done.stdout.decode(errors="replace").strip().splitlines()[-1])
-        if done.returncode:
-            output.seek(0)
-            raise UserError(
-                f"The Task {request.task!r} failed:\n{''.join(output.readlines()[-25:]).rstrip()}"
-            )
+    return task_process.call("write_cache.write_cache", request.task, request.corpus, request, folder)

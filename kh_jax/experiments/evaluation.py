@@ -1,4 +1,4 @@
-"""Decodes a split of a corpus and scores it."""
+"""Decodes records and scores it."""
 
 import dataclasses
 import logging
@@ -13,6 +13,7 @@ import tqdm
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
+from kh_jax.experiments.own_metrics import OwnMetrics
 from kh_jax.inference.finders import Finder
 from kh_jax.inference.headliner import Headliner, Outcome
 from kh_jax.metrics.faithfulness import faithfulness_metrics
@@ -60,6 +61,7 @@ def evaluate_headlines(
     *,
     given_keyphrases: bool = False,
     variant: Variant | None = None,
+    own: OwnMetrics | None = None,
 ) -> Evaluation:
     """With `given_keyphrases` the records' own are used, and otherwise the headliner finds them. `variant`
     is the ROUGE of the first headline; best-of-K is always stemmed F1."""
@@ -97,7 +99,13 @@ def evaluate_headlines(
         scores["contains_keyphrase"] = 100 * float(
             np.mean([contains_phrase(h.text, h.keyphrase or "") for h in phrased])
         )
+    if own and (found := own(texts, first_scores(outcomes))):
+        scores["own"] = found
     return Evaluation(scores, outcomes)
+
+
+def first_scores(outcomes: Sequence[Outcome]) -> list[float]:
+    return [outcome.headlines[0].score if outcome.headlines else -np.inf for outcome in outcomes]
 
 
 def score_headlines(

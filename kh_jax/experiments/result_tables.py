@@ -32,6 +32,18 @@ def result_tables(results: Sequence[Result], baseline: str) -> list[Table]:
     tables = [_keyphrases(finders, baseline)] if finders else []
     if writers:
         tables += [(_recall if writers[0]["scores"].get("limited") else _best_of_k)(writers, baseline)]
+    if names := dict.fromkeys(name for result in writers for name in result["scores"].get("own", ())):
+        columns = [_column(name, "own", name, digits=3) for name in names]
+        tables += [
+            _table(
+                "Your metrics",
+                "Of each article's first headline, unless they ask for all.",
+                columns,
+                {},
+                writers,
+                None,
+            )
+        ]
     return tables + ([_retrieval(writers)] if writers and "retrieval" in writers[0]["scores"] else [])
 
 

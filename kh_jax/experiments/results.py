@@ -1,6 +1,6 @@
 """All that a report tells of one run, as JSON: its config, curves, scores and a few samples."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.config.bindings import to_json
 from kh_jax.config.sections import Config
+from kh_jax.data.dataset import Split
 from kh_jax.experiments import evaluation
+from kh_jax.experiments.own_metrics import OwnMetrics
 from kh_jax.inference.finders import TfIdfFinder, finds_keyphrases, model_finder, named_finder
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.heat_map import attention
@@ -39,14 +41,20 @@ def described(system: str, config: Config, run: storage.PathLike) -> dict[str, A
 
 
 def scored(
-    saved: SavedModel, records: Sequence[Record], k: int, keyphrases: str | None, variant: Variant
+    saved: SavedModel,
+    split: Split,
+    k: int,
+    keyphrases: str | None,
+    variant: Variant,
+    imports: Collection[str] = (),
 ) -> dict[str, Any]:
     """`scores` as from `evaluate --json`; one figure for each article, for significance, from the model and
     from the table's untrained baseline if it has one; and samples."""
+    records = split.records
     found = (
         _keyphrases(saved, records, k)
         if finds_keyphrases(saved)
-        else _headlines(saved, records, k, keyphrases, variant)
+        else _headlines(saved, split, k, keyphrases, variant, imports)
     )
     found["scores"] |= {"articles": len(records), "step": saved.history["step"]}
     for name in found.keys() & {"per_article", "untrained_per_article"}:
@@ -85,12 +93,18 @@ def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> dict[st
 
 
 def _headlines(
-    saved: SavedModel, records: Sequence[Record], k: int, keyphrases: str | None, variant: Variant
+    saved: SavedModel,
+    split: Split,
+    k: int,
+    keyphrases: str | None,
+    variant: Variant,
+    imports: Collection[str] = (),
 ) -> dict[str, Any]:
-    gold, decoding = keyphrases == "gold", saved.config.decoding
-    headliner = Headliner(saved, named_finder("tfidf" if gold else keyphrases, saved))
+    records, gold, decoding = split.records, keyphrases == "gold", saved.config.decoding
+    headliner = Headliner(saved, named_finder("tfidf" if gold else keyphrases, saved, imports))
+    own = OwnMetrics(saved.config.evaluation, split, headliner.searcher.runner)
     done = evaluation.evaluate_headlines(
-        headliner, records, k, decoding, given_keyphrases=gold, variant=variant
+        headliner, records, k, decoding, given_keyphrases=gold, variant=variant, own=own
     )
     written = [outcome.headlines for outcome in done.outcomes]
     masked = saved.tokenizer.masks_digits and not decoding.refill_digits
@@ -104,7 +118,7 @@ def _headlines(
         }
         variant = variant.suited_to(references)
         each = {
-            name: rouge(own, references, variant).each("rouge1", "recall") for name, own in firsts.items()
+            name: rouge(first, references, variant).each("rouge1", "recall") for name, first in firsts.items()
         }
     else:
         each = {"per_article": best_of_k(texts, references, k)["rouge1"]}

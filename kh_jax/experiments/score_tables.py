@@ -35,6 +35,8 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         columns = [*_ROUGES, "distinct1", "distinct2"]
         rows = {f"best of {k}": [scores.get(f"{name}@{k}") for name in columns] for k in ks}
         lines += _table(["F1, the reference picks", *names, "Distinct-1", "Distinct-2"], rows)  # type: ignore[arg-type]
+    if "own" in scores:
+        lines += _table(["Your metrics", ""], {name: [value] for name, value in scores["own"].items()}, 4)
     if "retrieval" in scores:
         hits = [f"hit@{n}" for n in (1, 3, 5, 10)]
         lines += _table(

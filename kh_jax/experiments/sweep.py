@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import storage
 from kh_jax.config.resolve import resolve
+from kh_jax.config.sections import Evaluation
 from kh_jax.config.sweeps import Plan, Row
-from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Dataset
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
+from kh_jax.experiments.own_metrics import check_metrics
 from kh_jax.experiments.sweep_folder import SweepFolder
+from kh_jax.experiments.training import train_on, warm_start
 from kh_jax.experiments.workers import Stopped, Workers
 from kh_jax.inference.finders import model_finder
 from kh_jax.inference.headliner import MAX_K
@@ -33,7 +35,7 @@ from kh_jax.training.given_weights import check_given_weights
 from kh_jax.training.loop import Ending
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import Update
-from kh_jax.training.train import train
+from kh_jax.training.warm_start import donor_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class Outcome(NamedTuple):
     signal: int | None
 
 
-def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
+def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
     """`jobs` runs go at once, each in its own process. In a launched job, every host takes part in each run,
     so they go in turn, in this process."""
     folder, workers, launched = SweepFolder(out), Workers(jobs), process.is_launched()
@@ -63,7 +65,7 @@ def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
         for row in rows:
             try:
                 if finder and plan.keyphrase_model and not finder.done():
-                    call(row.run, _train, row, data, folder)
+                    call(row.run, _train, plan, row, data, folder)
                 if finder:
                     finder.result()
                 call(row.name, _train_and_score, plan, row, data, folder)
@@ -80,7 +82,7 @@ def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
                 stack.enter_context(workers.passing_signals_on())
             call("check", check, plan, data, True)
             on_first(lambda: bool(stack.enter_context(run_lock.hold(out))))
-            on_first(lambda: folder.write_manifest(plan, storage.path(data).name))
+            on_first(lambda: folder.write_manifest(plan, data.name))
             by_run: dict[str, list[Row]] = {}
             finished = on_first(lambda: [folder.is_finished(row) for row in plan.rows])
             for row, done in zip(plan.rows, finished, strict=True):
@@ -90,7 +92,7 @@ def run_sweep(plan: Plan, data: str, out: str, jobs: int = 1) -> Outcome:
 
             def train_finder() -> None:
                 if plan.keyphrase_model and by_run:
-                    call(plan.keyphrase_model.run, _train, plan.keyphrase_model, data, folder)
+                    call(plan.keyphrase_model.run, _train, plan, plan.keyphrase_model, data, folder)
 
             if launched:
                 train_finder()
@@ -116,20 +118,21 @@ def _call_here(label: str, function: Callable[..., None], *arguments: Any) -> No
         jax.clear_caches()
 
 
-def check(plan: Plan, data: str, on_these_devices: bool = False) -> None:
-    """Builds every model without weights, and names all the rows that could not run on this corpus. A dry run
+def check(plan: Plan, data: Dataset, on_these_devices: bool = False) -> None:
+    """Builds every model without weights, and names all the rows that could not run on this data. A dry run
     leaves the devices out, since it may be for other ones."""
     if on_these_devices:
         process.start()
-    corpus, sweep, faults = Corpus.open(data), plan.sweep, {}
-    has_keyphrases = any(record.keyphrases for record in corpus.records("train")[:1000])
+    sweep, faults = plan.sweep, {}
+    has_keyphrases = data.is_task or any(record.keyphrases for record in data.split(["train"], 1000).records)
+    start = warm_start(sweep.init_from, plan.imports) if sweep.init_from else None
     fitting: set[Backbone | None] = set()
-    corpus.records(sweep.split)
+    data.split([sweep.split], 1)
     Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
     if sweep.k > MAX_K:
         raise UserError(f"Sweep.k must be at most {MAX_K}.")
     if sweep.keyphrases not in ("tfidf", "gold", "model"):
-        model_finder(read_model(sweep.keyphrases))
+        model_finder(read_model(sweep.keyphrases, imports=plan.imports))
     if plan.keyphrase_model and plan.keyphrase_model.config.features.target == "headline":
         raise UserError("Sweep.keyphrase_model must find keyphrases, as models/slot does.")
     for row in {row.system: row for row in filter(None, (plan.keyphrase_model, *plan.rows))}.values():
@@ -139,6 +142,11 @@ def check(plan: Plan, data: str, on_these_devices: bool = False) -> None:
             vocabulary = Vocabulary(size, 1, 2, 0)
             blueprint = Blueprint(config.model, vocabulary, Execution())
             Update(blueprint, config)
+            check_metrics(config.evaluation)
+            if start and row.variant:
+                donor_tokenizer(start, config)
+            if config.words and not data.corpus:
+                raise UserError("It builds its vocabulary from a corpus. Give one with --data.")
             if on_these_devices:
                 make_engine(config, vocabulary)
             if config.backbone is None or config.backbone not in fitting:
@@ -154,23 +162,28 @@ def check(plan: Plan, data: str, on_these_devices: bool = False) -> None:
         raise UserError("Nothing was run.\n" + "\n".join(faults.values()))
 
 
-def _train(row: Row, data: str, folder: SweepFolder) -> None:
+def _train(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     config, run = row.config, folder.run(row)
+    if not config.training.decode_examples:  # Then metrics can be added to a sweep that is trained.
+        config = dataclasses.replace(config, evaluation=Evaluation())
     process.start()
     if hosts.on_first(lambda: run_folder.is_run(run)):
-        config = dataclasses.replace(config, decoding=run_folder.read_run(run).config.decoding)
-    if train(config, run, data) >= Ending.INTERRUPTED:
+        # The run may have begun under another row, which is scored in another way.
+        config = dataclasses.replace(config, decoding=run_folder.read_run(run, plan.imports).config.decoding)
+    init_from = plan.sweep.init_from if row.variant else None
+    if train_on(config, run, data, init_from=init_from, imports=plan.imports) >= Ending.INTERRUPTED:
         raise Stopped
 
 
-def _train_and_score(plan: Plan, row: Row, data: str, folder: SweepFolder) -> None:
-    _train(row, data, folder)
-    sweep, saved = plan.sweep, read_model(folder.run(row))
-    saved = dataclasses.replace(saved, config=dataclasses.replace(saved.config, decoding=row.config.decoding))
+def _train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    _train(plan, row, data, folder)
+    sweep, saved = plan.sweep, read_model(folder.run(row), imports=plan.imports)
+    config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
+    saved = dataclasses.replace(saved, config=config)
     keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
     variant = Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
     found = results.scored(
-        saved, Corpus.open(data).records(sweep.split)[: sweep.examples], sweep.k, keyphrases, variant
+        saved, data.split([sweep.split], sweep.examples), sweep.k, keyphrases, variant, plan.imports
     )
     hosts.on_first(
         lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)

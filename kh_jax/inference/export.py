@@ -42,9 +42,11 @@ def model_card(saved: SavedModel) -> str:
     loss = history["validation_loss"]
     training = config.training
     batch = f"{training.batch_tokens} tokens" if training.batch_tokens else f"{training.batch_size} examples"
+    pretrained = " at ".join(filter(None, (backbone.name if backbone else "", data.get("revision"))))
     facts = {
         "Model": type(config.model).__name__,
-        "Started from": backbone.name if backbone and backbone.pretrained else "random weights",
+        "Started from": data.get("init_from")
+        or (pretrained if backbone and backbone.pretrained else "random weights"),
         "Weights": f"{sum(weight.size for weight in saved.weights.values()):,}",
         "Corpus": data["corpus"] or f"the Task {data['task']}",
         "Training examples": f"{data['examples']:,}",

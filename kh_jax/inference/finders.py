@@ -45,15 +45,15 @@ class SlotFinder:
     name = "slot"
 
     def __init__(self, saved: SavedModel) -> None:
-        self._runner = Runner(saved)
-        self._log_probs = self._runner.jit(lambda model, inputs: model.span_log_probs(inputs, Dropout()))
+        self.runner = Runner(saved)
+        self._log_probs = self.runner.jit(lambda model, inputs: model.span_log_probs(inputs, Dropout()))
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
-        sources = self._runner.featurizer.sources(records)
+        sources = self.runner.featurizer.sources(records)
         ranked: list[list[str]] = [[] for _ in records]
-        size = functools.partial(reading_bytes, self._runner.blueprint, self._runner.features)
-        for numbers, inputs in self._runner.batches(sources, 4, size):
-            for number, log_probs in zip(numbers, self._log_probs(self._runner.split(inputs)), strict=False):
+        size = functools.partial(reading_bytes, self.runner.blueprint, self.runner.features)
+        for numbers, inputs in self.runner.batches(sources, 4, size):
+            for number, log_probs in zip(numbers, self._log_probs(self.runner.split(inputs)), strict=False):
                 offsets = np.array(sources[number].offsets)
                 ranked[number] = rank_spans(records[number].article, offsets, *log_probs[:, : len(offsets)])
         return ranked
@@ -64,6 +64,7 @@ class Seq2SeqFinder:
 
     def __init__(self, saved: SavedModel) -> None:
         self._searcher, self._decoding = Searcher(saved), saved.config.decoding
+        self.runner = self._searcher.runner
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         sources = self._searcher.runner.featurizer.sources(records)
@@ -86,7 +87,7 @@ def finds_keyphrases(saved: SavedModel) -> bool:
     return saved.config.features.target != "headline"
 
 
-def model_finder(saved: SavedModel) -> Finder:
+def model_finder(saved: SavedModel) -> SlotFinder | Seq2SeqFinder:
     if not finds_keyphrases(saved):
         raise UserError(
             "This run writes headlines. Keyphrases come from models/slot or models/keyphrase_seq2seq."

@@ -13,7 +13,7 @@ from kh_jax.devices import compiling
 from kh_jax.devices.sharding import MESH_AXES, RULES
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.layers.platforms import execution_for
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import Blueprint, Weights
 
 # What one device takes at once: beams on a CPU, and on an accelerator articles, as far as its memory allows.
 _CPU_BEAMS, _MOST_ARTICLES = 128, 256
@@ -36,8 +36,12 @@ class Runner:
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
-        self.weights = self.replicate(self.blueprint.for_inference(saved.weights))
+        self.use(saved.weights)
         self._sizes_used: set[tuple[int, int]] = set()
+
+    def use(self, weights: Weights) -> None:
+        """Other weights for the same model run in the programs that are already compiled."""
+        self.weights = self.replicate(self.blueprint.for_inference(weights))
 
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self._replicated)

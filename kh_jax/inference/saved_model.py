@@ -35,9 +35,12 @@ class SavedModel:
 
 
 def read_model(
-    location: storage.PathLike, average: int | None = None, imports: Collection[str] = ()
+    location: storage.PathLike,
+    average: int | None = None,
+    imports: Collection[str] = (),
+    step: int | None = None,
 ) -> SavedModel:
-    """From a run, the checkpoint with the lowest validation loss, or the mean of the last `average`.
+    """From a run, the best checkpoint, the mean of the last `average`, or that of one `step`.
     `imports` are the modules that the user has named."""
     folder = storage.path(location)
     if not folder.exists():
@@ -47,10 +50,13 @@ def read_model(
         raise UserError(
             f"{folder} is neither a run nor an export: it has no {RUN_MANIFEST} or {EXPORT_MANIFEST}."
         )
-    if is_export and average is not None:
-        raise UserError(f"{folder} is an export, which holds one set of weights. --average needs a run.")
+    if average is not None and step is not None:
+        raise UserError("--average takes the last checkpoints, and --step one of them. Give only one.")
+    if is_export and (average, step) != (None, None):
+        flag = "--step" if average is None else "--average"
+        raise UserError(f"{folder} is an export, which holds one set of weights. {flag} needs a run.")
     config, tokenizer, weights, history = (
-        _read_export(folder, imports) if is_export else _read_run(folder, average, imports)
+        _read_export(folder, imports) if is_export else _read_run(folder, average, step, imports)
     )
     carried = folder / KEYPHRASE_MODEL
     idf = Idf.from_bytes((folder / IDF).read_bytes())
@@ -90,14 +96,14 @@ def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokeniz
 
 
 def _read_run(
-    folder: Any, average: int | None, imports: Collection[str]
+    folder: Any, average: int | None, step: int | None, imports: Collection[str]
 ) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     # Imported here, so that serving an export loads neither gin nor Orbax.
     from kh_jax.training.checkpoints import read_weights
     from kh_jax.training.run_folder import read_evaluations, read_run
 
     run = read_run(folder, imports)
-    weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average)
+    weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average, step)
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
     evaluations = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): scores

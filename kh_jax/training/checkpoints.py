@@ -35,7 +35,10 @@ logging.getLogger("absl").setLevel(logging.CRITICAL)
 @dataclass
 class Progress:
     """What a resumed run must remember besides its arrays. `plateau_loss` and `stalls` follow the regular
-    validations only, so that a pause changes neither the learning rate nor when the run stops."""
+    validations only, so that a pause changes neither the learning rate nor when the run stops.
+
+    `best_value` and `plateau_loss` are of `Training.best_metric`, with the sign that makes lower better.
+    `best_loss` is the validation loss at the best step."""
 
     step: int = 0
     best_step: int | None = None
@@ -45,6 +48,7 @@ class Progress:
     halvings: int = 0
     skipped: int = 0
     bad_streak: int = 0
+    best_value: float | None = None
 
 
 class Checkpoints:
@@ -175,18 +179,21 @@ def _whole_steps(folder: Any) -> list[int]:
 
 
 def _read_progress(place: Any) -> Progress:
-    return Progress(**ocp.JsonCheckpointHandler().restore(place / "progress"))
+    stored = ocp.JsonCheckpointHandler().restore(place / "progress")
+    return Progress(**{"best_value": stored.get("best_loss"), **stored})  # The first runs followed the loss.
 
 
 def read_weights(
-    run: storage.PathLike, shapes: Weights, average: int | None = None
+    run: storage.PathLike, shapes: Weights, average: int | None = None, step: int | None = None
 ) -> tuple[Weights, Progress]:
-    """NumPy arrays on this host alone: the weights with the lowest validation loss, or else the latest
-    that can be read; or the mean of the last `average` checkpoints."""
+    """NumPy arrays on this host alone: the best weights, or else the latest that can be read; or the mean
+    of the last `average` checkpoints; or those of one `step`."""
     folder = storage.path(run) / CHECKPOINTS
     steps = _whole_steps(folder)
     if not steps:
         raise UserError(f"{folder.parent} has no checkpoint yet. Train it for longer.")
+    if step is not None:
+        return _at_step(folder, steps, shapes, step)
     if average is not None:
         return _averaged(folder, steps, shapes, average)
     damaged: dict[int, str] = {}
@@ -212,6 +219,19 @@ def read_weights(
             progress, best_loss=progress.best_loss if progress.best_step == step else None
         )
     raise _none_readable(folder, damaged)
+
+
+def _at_step(folder: Any, steps: list[int], shapes: Weights, step: int) -> tuple[Weights, Progress]:
+    if step not in steps:
+        raise UserError(
+            f"{folder.parent} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}. "
+            "Training.keep_checkpoints sets how many a run keeps."
+        )
+    try:
+        progress, weights = _read_progress(folder / str(step)), _read_arrays(folder / str(step), shapes)
+    except Exception as error:
+        raise UserError(f"The checkpoint {folder / str(step)} cannot be read: {_first_line(error)}") from None
+    return weights, Progress(step, best_loss=progress.best_loss if progress.best_step == step else None)
 
 
 def _averaged(folder: Any, steps: list[int], shapes: Weights, count: int) -> tuple[Weights, Progress]:

@@ -1,4 +1,5 @@
-"""A run's metrics.jsonl, TensorBoard events and progress bar. One host writes them."""
+"""A run's metrics.jsonl, TensorBoard events, progress bar and, if asked for, Weights & Biases. One host
+writes them. One host writes them."""
 
 import contextlib
 import importlib
@@ -10,7 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ import jax
 import tqdm
 
 from kh_jax import storage
+from kh_jax.config.sections import Config
+from kh_jax.escaping import for_markdown
+from kh_jax.training.wandb_log import WandbLog
 
 METRICS = "metrics.jsonl"
 EVENTS = "tensorboard"
@@ -37,12 +41,11 @@ class RunLog:
         self,
         run: storage.PathLike,
         first_step: int,
-        steps: int,
-        events_every: int,
+        config: Config,
         check_lock: Callable[[], None],
     ) -> None:
-        self._check_lock = check_lock
-        self._run, self._steps, self._events_every = storage.path(run), steps, events_every
+        self._check_lock, steps = check_lock, config.training.steps or 0
+        self._run, self._steps, self._events_every = storage.path(run), steps, config.training.log_every
         self._remote = storage.is_remote(run)
         self._local = Path(
             tempfile.mkdtemp(dir=storage.cache_folder("staging")) if self._remote else self._run
@@ -51,6 +54,7 @@ class RunLog:
         storage.write_text(self._local / METRICS, "".join(kept))
         self._file = (self._local / METRICS).open("a", buffering=1)
         self._events = _tensorboardx().SummaryWriter(str(self._local / EVENTS), purge_step=first_step + 1)
+        self._wandb = WandbLog(run, config) if config.training.wandb_project else None
         # Where there is no terminal to redraw a bar in, a line is logged now and then.
         self._bar = tqdm.tqdm(
             total=steps, initial=first_step, unit="step", dynamic_ncols=True, disable=not sys.stderr.isatty()
@@ -58,14 +62,20 @@ class RunLog:
         self._last_line = time.monotonic()
         self._smooth: dict[str, float] = {}
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: dict[str, Any], samples: Sequence[tuple[str, str]] = ()) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self._file.write(json.dumps(row) + "\n")
-        step, validated = row["step"], row.get("validation_loss") is not None
+        step = row["step"]
+        validated = {name: x for name, x in row.items() if name.startswith("validation_") and x is not None}
         if validated or step % self._events_every == 0:
             for name, value in row.items():
                 if name != "step" and value is not None:
                     self._events.add_scalar(name, value, step)
+            if samples:
+                lines = (f"{for_markdown(reference)} | {for_markdown(text)}" for reference, text in samples)
+                self._events.add_text("samples", "\n".join(["Reference | Model", "---|---", *lines]), step)
+            if self._wandb:
+                self._wandb.write(row, samples)
 
         for name in ("loss", "seconds", "examples"):
             if row[name] is not None:
@@ -81,7 +91,8 @@ class RunLog:
             log.info("Step %d of %d: %s, %s left", step, self._steps, status, left)
         if validated:
             self._bar.clear()
-            log.info("Step %d: validation loss %.3f", step, row["validation_loss"])
+            shown = (f"{name.removeprefix('validation_')} {value:.3f}" for name, value in validated.items())
+            log.info("Step %d: validation %s", step, ", ".join(shown))
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -102,6 +113,8 @@ class RunLog:
     def close(self) -> None:
         self._bar.close()
         self._events.close()
+        if self._wandb:
+            self._wandb.close()
         try:
             self.flush()
         finally:

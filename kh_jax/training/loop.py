@@ -4,12 +4,13 @@ import contextlib
 import enum
 import signal
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from kh_jax import signals
-from kh_jax.data.batches import PREFETCH, Batches, ValidationBatches
+from kh_jax.data.batches import PREFETCH, Batches
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
@@ -20,6 +21,7 @@ from kh_jax.training.logs import RunLog
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import Controls, Report, State
 from kh_jax.training.throughput import Meter
+from kh_jax.training.validation import Validation
 
 # When a vote to stop is cast, three steps are still to end: the one in flight, its own, and the one that
 # starts before it is read.
@@ -56,7 +58,7 @@ class Loop:
         self,
         engine: Engine,
         batches: Batches,
-        validation: ValidationBatches,
+        validation: Validation,
         checkpoints: Checkpoints,
         progress: Progress,
         run_log: RunLog | None,
@@ -140,35 +142,31 @@ class Loop:
             "skipped_steps": progress.skipped,
         }
 
-    def _write(self, row: dict[str, Any]) -> None:
+    def _write(self, row: dict[str, Any], samples: Sequence[tuple[str, str]] = ()) -> None:
         if self.run_log:
-            self.run_log.write(row)
+            self.run_log.write(row, samples)
 
     def _pause(self, state: State, row: dict[str, Any], last: bool) -> None:
         """Validates if that is due, and saves. A signal leaves no time for a validation of its own."""
         regular = self.progress.step % self.training.validate_every == 0
-        if self.validation.examples and (regular or last or self._ending == Ending.OUT_OF_TIME):
-            row["validation_loss"] = self._validation_loss(state)
-            self._note(row["validation_loss"], regular)
-        self._write(row)
+        samples: list[tuple[str, str]] = []
+        if regular or last or self._ending == Ending.OUT_OF_TIME:
+            scores, samples = self.validation(state)
+            row |= scores
+            if self.training.best_metric in row:
+                self._note(row, regular)
+        self._write(row, samples)
         hosts.on_first(lambda: self.run_log.flush() if self.run_log else None)
         self.checkpoints.save(state, self.progress)
         if self._out_of_patience():
             self._ending = max(self._ending, Ending.OUT_OF_PATIENCE)
         self._clock = time.monotonic()
 
-    def _validation_loss(self, state: State) -> float:
-        layout = self.engine.validation_layout
-        nll = count = 0.0
-        for batch in self.validation.batches(layout.own_rows(layout.rows)):
-            loss = jax.device_get(self.engine.validate(state, layout.to_devices(batch)))
-            nll, count = nll + float(loss.nll), count + float(loss.count)
-        return nll / max(count, 1)
-
-    def _note(self, loss: float, regular: bool) -> None:
-        progress = self.progress
-        if loss < (float("inf") if progress.best_loss is None else progress.best_loss):
-            progress.best_step, progress.best_loss = progress.step, loss
+    def _note(self, row: dict[str, Any], regular: bool) -> None:
+        progress, loss = self.progress, self.training.best_sign * row[self.training.best_metric]
+        if loss < (float("inf") if progress.best_value is None else progress.best_value):
+            progress.best_step, progress.best_value = progress.step, loss
+            progress.best_loss = row.get("validation_loss")
         if not regular:
             return
         if loss < (float("inf") if progress.plateau_loss is None else progress.plateau_loss):

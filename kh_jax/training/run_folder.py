@@ -30,6 +30,7 @@ _FREE_ON_RESUME = (
     "Training.save_every",
     "Training.validate_every",
     "Training.keep_checkpoints",
+    "Training.wandb_project",
 )
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
@@ -119,6 +120,9 @@ def check_resume(location: storage.PathLike, stored: Run, config: Config, data: 
         changed["corpus"] = f"the corpus has other records than {stored.data['corpus']} had"
     if stored.data["task"] != data["task"]:
         changed["task"] = f"the Task was {stored.data['task']!r} and is now {data['task']!r}"
+    if data.get("init_from") and data["init_from"] != stored.data.get("init_from"):
+        began = stored.data.get("init_from") or "no other run"
+        changed["init_from"] = f"it started from {began}, and --init-from is now {data['init_from']}"
     if changed:
         raise UserError(
             f"{storage.path(location)} cannot resume with other settings: {'; '.join(changed.values())}. "
@@ -126,6 +130,17 @@ def check_resume(location: storage.PathLike, stored: Run, config: Config, data: 
         )
     if longer:
         log.warning("%s, which changes the learning rate of the steps that remain.", longer)
+
+
+def check_task_data(location: storage.PathLike, stored: Run, data: dict[str, Any]) -> None:
+    """A Task's data is known only once it has been read. The first runs stored only its size."""
+    key = "task_fingerprint" if "task_fingerprint" in stored.data else "examples"
+    if data["task_fingerprint"] and stored.data[key] != data[key]:
+        raise UserError(
+            f"{storage.path(location)} cannot resume: the Task {data['task']!r} has other examples or rates "
+            f"than when the run began ({stored.data['examples']:,} training examples then, and "
+            f"{data['examples']:,} now). Restore the data, or start a new run from this one with --init-from."
+        )
 
 
 def _versions() -> dict[str, str]:

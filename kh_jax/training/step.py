@@ -62,6 +62,10 @@ class Update:
         """`batch` is [microbatch, row, ...]."""
         trained = self.trained(state.weights)
         gradients, loss = self._gradients(state.weights, batch, Dropout(controls.dropout_seed))
+        if l2 := self.config.optimizer.l2:
+            gradients |= {
+                name: gradients[name] + l2 * w for name, w in trained.items() if not name.endswith("/bias")
+            }
         norm = optax.tree.norm(gradients)
         stepped, optimizer = self._rule.apply(
             self._clipped(gradients, norm), state.optimizer, trained, controls.learning_rate

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,13 @@ from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import CORPUS_TASK, CacheRequest, Examples
+from kh_jax.data.cache_files import CacheRequest, Examples, task_fingerprint
+from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.loading import check_corpus, new_tokenizer, shared_examples
 from kh_jax.devices import hosts, process
+from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.training import run_folder, run_lock
+from kh_jax.training import run_folder, run_lock, wandb_log
 from kh_jax.training.checkpoints import Checkpoints, Progress
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.given_weights import given_weights
@@ -28,7 +30,10 @@ from kh_jax.training.logs import RunLog
 from kh_jax.training.loop import Ending, Loop
 from kh_jax.training.optimizers import warn_of_unread
 from kh_jax.training.schedules import learning_rate, warmup_steps
+from kh_jax.training.step import State
 from kh_jax.training.throughput import describe
+from kh_jax.training.validation import Scorer, Validation
+from kh_jax.training.warm_start import WarmStart, donor_tokenizer, warm_weights
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +55,13 @@ def train(
     profile: int | None = None,
     task: str = CORPUS_TASK,
     task_module: str | None = None,
+    start: WarmStart | None = None,
+    make_scorer: Callable[[run_folder.Run], Scorer] | None = None,
 ) -> Ending:
-    """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`."""
+    """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`.
+    `make_scorer` is for `Training.decode_examples`: decoding belongs to a floor above this one."""
+    if config.training.wandb_project:
+        wandb_log.require_wandb()
     process.start()
     corpus = Corpus.open(data) if data else None
     config = resolve(config)
@@ -61,6 +71,7 @@ def train(
         "fingerprint": corpus and corpus.fingerprint,
         "keyphrase_source": corpus and corpus.keyphrase_source,
         "task": task,
+        "init_from": start and start.name,
     }
     with contextlib.ExitStack() as stack, hosts.leaving_on_failure():
         check_lock: Any = None
@@ -79,7 +90,9 @@ def train(
             if config.training.steps is None:
                 config = _with_steps(config, stored.config.training.steps)
             run_folder.check_resume(out, stored, config, described)
-        tokenizer = stored.tokenizer if stored else new_tokenizer(config, corpus)
+            tokenizer = stored.tokenizer
+        else:
+            tokenizer = donor_tokenizer(start, config) if start else new_tokenizer(config, corpus)
         engine = make_engine(config, vocabulary_of(config, tokenizer))
 
         request = CacheRequest(
@@ -88,6 +101,9 @@ def train(
         splits = shared_examples(request, out)
         batches = Batches(splits.get("train", []), config)
         validation = ValidationBatches(splits.get("validation", []), config)
+        described |= {"examples": batches.examples, "task_fingerprint": task_fingerprint(splits)}
+        if stored:
+            run_folder.check_task_data(out, stored, described)
         if config.training.steps is None:
             steps = math.ceil(config.training.epochs * batches.epoch_steps)
             engine.config = config = _with_steps(config, steps)
@@ -95,22 +111,32 @@ def train(
         learning_rate(config, 0)  # A schedule that cannot work is refused before the run is written.
         _report(config, splits["train"], batches, validation, engine)
 
+        run = run_folder.Run(config, tokenizer, described)
+        scorer = make_scorer(run) if make_scorer and config.training.decode_examples else None
+        validator = Validation(engine, validation, scorer)
+
+        def first_state() -> State:
+            shapes = engine.blueprint.shapes
+            if start:
+                return engine.initial_state(warm_weights(start, config, shapes, tokenizer))
+            if stored and stored.data.get("init_from"):
+                raise UserError(
+                    f"{out} has no checkpoint yet. Add --init-from {stored.data['init_from']} again."
+                )
+            return engine.initial_state(given_weights(config, shapes, tokenizer))
+
         # The weights are read before the run is written, so that a mistake there leaves no run to clear away.
-        given = given_weights(config, engine.blueprint.shapes, tokenizer)
-        fresh = None if stored else engine.initial_state(given)
+        fresh = None if stored else first_state()
         if stored:
             hosts.on_first(lambda: run_folder.write_config(out, config))
         else:
-            revision = config.backbone and hub.revision(config.backbone.name)
-            run = run_folder.Run(
-                config, tokenizer, described | {"examples": batches.examples, "revision": revision}
-            )
+            run.data["revision"] = config.backbone and hub.revision(config.backbone.name)
             hosts.on_first(lambda: run_folder.write_run(out, run, corpus.idf() if corpus else Idf.empty()))
         checkpoints = stack.enter_context(
             contextlib.closing(Checkpoints(out, config.training.keep_checkpoints))
         )
         if checkpoints.latest_step is None:
-            state, progress = fresh or engine.initial_state(given), Progress()
+            state, progress = fresh or first_state(), Progress()
         else:
             state, progress = checkpoints.restore(engine.abstract_state)
             log.info("Resuming after step %d.", progress.step)
@@ -123,9 +149,9 @@ def train(
             log.info("Compiled in %.0f s.", engine.compile_seconds)
         run_log = None
         if hosts.is_first():
-            run_log = RunLog(out, progress.step, steps, config.training.log_every, check_lock)
+            run_log = RunLog(out, progress.step, config, check_lock)
             stack.callback(run_log.close)
-        loop = Loop(engine, batches, validation, checkpoints, progress, run_log)
+        loop = Loop(engine, batches, validator, checkpoints, progress, run_log)
         ending = loop.run(state, minutes, profile)
         if summary := loop.meter.summary():
             log.info(describe(summary))
@@ -156,6 +182,8 @@ def _report(
     for name, message in _COUNTS.items():
         if counts[name]:
             log.info(message, counts[name])
+    if len(tasks) > 1:
+        log.info("The Mixture's Tasks take these shares of the steps: %s.", batches.describe_shares())
     if config.mesh.scan_layers:
         log.info("Mesh.scan_layers has no effect: a stack's block is always traced only once.")
     if not validation.examples:

@@ -1,4 +1,4 @@
-"""Our BERT and T5 against transformers' PyTorch ones, on real pretrained weights."""
+"""Our backbones against transformers' PyTorch ones, on real pretrained weights where they can be had."""
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ KEEP_THE_ARTICLE += ["add_fuse_key", "stack_fuse_key", "parallel_fuse_key"]
 
 def pretrained(*configs, bindings=()):
     config = resolve(load_config(configs, bindings))
-    tokenizer = read_tokenizer(config.backbone.name)
+    tokenizer = read_tokenizer(config.backbone.name, config.backbone.layout.tokens)
     blueprint = Blueprint(config.model, vocabulary_of(config, tokenizer), Execution())
     weights = dict(read_weights(config.backbone, blueprint.shapes))
     new = jax.jit(lambda key: {n: x for n, x in blueprint.initial_weights(key).items() if n not in weights})
@@ -53,6 +53,85 @@ def test_bert_hidden_states(size):
     model = blueprint.bind(jax.device_put(weights))
     found = jax.jit(lambda ids: model.encoder(model.embeddings, ids, Dropout()))(ids)
     assert np.abs(found - expected)[ids >= 0].max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_roberta_hidden_states_and_logits(name):
+    blueprint, weights, tokenizer = pretrained("models/slot", bindings=[f"Backbone.name={name!r}"])
+    ids, theirs = encoded(tokenizer)
+    assert (
+        ids[0].tolist()
+        == transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True)(TEXTS[0]).input_ids
+    )
+    assert tokenizer.decode(ids[1]) == TEXTS[1]
+    reference = transformers.AutoModelForMaskedLM.from_pretrained(name).eval()
+    model = blueprint.bind(jax.device_put(weights))
+    found = np.array(jax.jit(lambda model, ids: model.encoder(model.embeddings, ids, Dropout()))(model, ids))
+    with torch.no_grad():
+        expected = reference.roberta(**theirs).last_hidden_state
+        assert np.abs(found - expected.numpy())[ids >= 0].max() < 1e-3
+        # The decoder here is new, so the logits are those of their own head on our states.
+        logits = [reference.lm_head(states[1, :15]) for states in (torch.tensor(found), expected)]
+        assert (logits[0] - logits[1]).abs().max() < 1e-2
+
+
+def test_bart_logits_and_greedy_search():
+    from kh_jax.config.sections import Config
+    from kh_jax.decoding.settings import Decoding
+    from kh_jax.inference.saved_model import SavedModel
+    from kh_jax.inference.searcher import Job, Searcher
+    from kh_jax.reading.record import Record
+
+    blueprint, weights, tokenizer = pretrained(
+        "models/stack_fuse_key", "sizes/bart_base", bindings=["Transformer.copy=False"]
+    )
+    reference = transformers.BartForConditionalGeneration.from_pretrained("facebook/bart-base").eval()
+    ids, theirs = encoded(tokenizer)
+    with torch.no_grad():
+        opening = torch.tensor([[2, 0]] * 2)
+        greedy = reference.generate(
+            **theirs,
+            decoder_input_ids=opening,
+            max_new_tokens=30,
+            num_beams=1,
+            no_repeat_ngram_size=0,
+            forced_bos_token_id=None,
+            early_stopping=False,
+        )
+        expected = reference(**theirs, decoder_input_ids=greedy[:, :11]).logits.numpy()[:, 1:]
+    batch = {
+        "inputs": ids,
+        "targets": greedy[:, 2:12].numpy(),
+        "keyphrases": pad_rows(tokenizer.encode(["pier", "coffee"]), (2, 4)),
+    }
+    assert (
+        np.abs(jax.jit(lambda weights: blueprint.bind(weights).logits(batch))(weights) - expected).max()
+        < 1e-3
+    )
+
+    searcher = Searcher(SavedModel(Config(blueprint.config), tokenizer, None, weights, {}, None))
+    job = Job(TEXTS[1], searcher.runner.featurizer.sources([Record("", TEXTS[1])])[0], ["coffee"])
+    found = searcher.run([job], Decoding(no_repeat_ngram=0, allow_new_numbers=True), 1, 1, 1)[0][0][0]
+    assert found.text == tokenizer.decode(greedy[1].tolist())
+
+
+@pytest.mark.parametrize("own_head", [True, False])
+def test_a_small_random_mt5s_logits(tmp_path, tiny_t5, own_head):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 200, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 3}
+    model = transformers.MT5ForConditionalGeneration(transformers.MT5Config(**sizes))
+    if own_head:  # As in Google's files.
+        model.lm_head.weight = torch.nn.Parameter(torch.randn(200, 32))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_bytes((type(tmp_path)(tiny_t5) / "tokenizer.json").read_bytes())
+    blueprint, weights, tokenizer = pretrained("models/base", bindings=[f"Backbone.name={str(tmp_path)!r}"])
+    ids, theirs = encoded(tokenizer)
+    with torch.no_grad():
+        expected = model.eval()(**theirs, labels=theirs["input_ids"][:, :9].contiguous()).logits.numpy()
+    found = jax.jit(lambda weights: blueprint.bind(weights).logits({"inputs": ids, "targets": ids[:, :9]}))(
+        weights
+    )
+    assert np.abs(found - expected).max() < 1e-3
 
 
 @pytest.fixture(scope="module", params=["t5_small", "flan_t5_small"])

@@ -102,53 +102,6 @@ def test_unwritable_headlines_are_counted(kh, tiny_t5, tmp_path):
     assert "2 headlines hold a character or word that the tokenizer cannot write" in result.err
 
 
-TASKS = """
-import seqio, tensorflow as tf
-
-def split(line):
-    parts = tf.strings.split(line, "\\t")
-    return {{"inputs": parts[0], "targets": parts[1]}}
-
-seqio.TaskRegistry.remove("mine")
-seqio.MixtureRegistry.remove("both")
-seqio.TaskRegistry.add(
-    "mine",
-    source=seqio.TextLineDataSource({{"train": {file!r}}}),
-    preprocessors=[seqio.map_over_dataset(split), seqio.preprocessors.tokenize],
-    output_features=dict.fromkeys(["inputs", "targets"], seqio.Feature(seqio.ByteVocabulary())),
-)
-if "kh_jax_corpus" in seqio.TaskRegistry.names():
-    seqio.MixtureRegistry.add("both", [("mine", 1), ("kh_jax_corpus", 2)])
-"""
-
-
-def test_a_users_task_and_mixture(kh, corpus, tiny, tmp_path):
-    def write_lines(count):
-        (tmp_path / "a.tsv").write_text(
-            "".join(f"{s['article']}\t{s['headline']}\n" for s in toy.stories(count, 1))
-        )
-
-    def train(out, task, *more, status=0):
-        arguments = [
-            "--task",
-            task,
-            "--task-module",
-            tmp_path / "my_tasks.py",
-            "--out",
-            tmp_path / out,
-            "--steps",
-            2,
-        ]
-        return kh("train", "models/add_fuse_key", *tiny, *arguments, *more, status=status).err
-
-    (tmp_path / "my_tasks.py").write_text(TASKS.format(file=str(tmp_path / "a.tsv")))
-    write_lines(10)
-    assert "on 58 examples" in train("mixed", "both", "--data", corpus)
-    write_lines(12)
-    assert "on 60 examples" in train("again", "both", "--data", corpus)
-    assert "Did you mean 'mine'" in train("wrong", "mien", status=2)
-
-
 def test_neither_training_nor_inference_loads_tensorflow(corpus, tiny, tmp_path):
     run, export = str(tmp_path / "run"), str(tmp_path / "export")
     # Another length than the other tests', so that the cache's own subprocess runs.

@@ -85,6 +85,11 @@ def test_a_mixture_keeps_its_rates_and_goes_evenly_through_each_task(tmp_path):
     assert {seen[n] for n in range(80)} == {75} and {seen[1000 + n] for n in range(16)} == {125}
 
 
+def test_a_small_rate_is_kept(tmp_path):
+    batches = Batches([examples(tmp_path / "a", 8, rate=9999), examples(tmp_path / "b", 8, 1000)], config())
+    assert sum(batches.batch(step, lambda _: slice(1))["inputs"][0, 0] >= 1000 for step in range(10_000)) == 1
+
+
 def test_validation_counts_each_example_once_across_hosts(tmp_path):
     validation = ValidationBatches([examples(tmp_path / "a", 11)], config())
     ids = [

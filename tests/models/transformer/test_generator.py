@@ -31,6 +31,7 @@ BACKBONES = {
     "bert": Backbone(
         family=FAMILIES["bert"], activation="gelu", positions=32, token_types=2, tied_output=True, **SHAPES
     ),
+    "bart": Backbone(family=FAMILIES["bart"], activation="gelu", positions=32, tied_output=True, **SHAPES),
     "t5": Backbone(
         family=FAMILIES["t5"],
         activation="gated-gelu_new",
@@ -90,6 +91,7 @@ def decode(model):
 
 
 CASES = [(variant, family, {}) for family in ("bert", "t5") for variant in VARIANTS]
+CASES += [("parallel_fuse_key", "bart", {})]
 CASES += [("parallel_fuse_key", "tensor2tensor", {})]
 CASES += [
     (

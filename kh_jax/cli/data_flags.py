@@ -1,0 +1,25 @@
+"""The flags that name a corpus, a seqio Task, or both."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from kh_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from kh_jax.data.dataset import Dataset
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="CORPUS", help="a folder that `prepare` wrote")
+    parser.add_argument("--task", metavar="NAME", help="a seqio Task or Mixture of your own")
+    parser.add_argument("--task-module", metavar="MODULE", help="the module or .py file that registers it")
+
+
+def read_data(args: argparse.Namespace) -> "Dataset":
+    from kh_jax.data.dataset import Dataset
+
+    if bool(args.task) != bool(args.task_module):
+        raise UserError("--task and --task-module go together: the Task's name, and the module that adds it.")
+    if not args.data and not args.task:
+        raise UserError("Give a corpus with --data. `kh-jax prepare FILE --out CORPUS` makes one.")
+    return Dataset(args.data, args.task, args.task_module) if args.task else Dataset(args.data)

@@ -1,0 +1,67 @@
+"""What `--data` and `--task` name: a corpus, a seqio Task or Mixture, or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kh_jax import storage
+from kh_jax.corpus.store import Corpus
+from kh_jax.data import task_process
+from kh_jax.reading.record import Record
+
+CORPUS_TASK = "kh_jax_corpus"
+
+
+class Predictions(NamedTuple):
+    """For each record: the first headline, its score in the search, and the reference's log probability."""
+
+    texts: Sequence[str]
+    scores: Sequence[float]
+    likelihoods: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    corpus: str | None
+    task: str = CORPUS_TASK
+    task_module: str | None = None
+
+    @property
+    def is_task(self) -> bool:
+        return self.task != CORPUS_TASK
+
+    @property
+    def name(self) -> str:
+        return self.task if self.is_task else storage.path(self.corpus or "").name
+
+    def fingerprint(self) -> str:
+        """A Task's takes one pass over its examples."""
+        of_corpus = Corpus.open(self.corpus).fingerprint if self.corpus else ""
+        return of_corpus + self.in_tasks("fingerprint") if self.is_task else of_corpus
+
+    def split(self, wanted: Sequence[str], limit: int | None = None) -> "Split":
+        """The first of the `wanted` splits that there is. `limit` counts the records of each Task."""
+        if self.is_task:
+            return self.in_tasks("read_split", wanted, limit)
+        corpus = Corpus.open(self.corpus or "")
+        name = next((split for split in wanted if split in corpus.splits), wanted[0])
+        return Split(self, name, limit, corpus.records(name)[:limit], corpus.fingerprint)
+
+    def in_tasks(self, function: str, *arguments: Any) -> Any:
+        return task_process.call(f"scoring.{function}", self.task, self.corpus, self, *arguments)
+
+
+@dataclass(frozen=True)
+class Split:
+    """`has_metrics` says that a user's Task brings `metric_fns`."""
+
+    data: Dataset
+    name: str
+    limit: int | None
+    records: Sequence[Record]
+    fingerprint: str
+    has_metrics: bool = False
+    needs_likelihoods: bool = False
+
+    def task_metrics(self, found: Predictions) -> dict[str, float]:
+        return self.data.in_tasks("task_metrics", self.name, self.limit, found) if self.has_metrics else {}

@@ -1,0 +1,20 @@
+"""The far end of `kh_jax.data.task_process`."""
+
+import pickle
+import pkgutil
+import sys
+from pathlib import Path
+
+import tensorflow as tf
+
+from kh_jax.errors import UserError
+
+if __name__ == "__main__":
+    for kind in ("GPU", "TPU"):
+        tf.config.set_visible_devices([], kind)
+    function, answer = sys.argv[1:]
+    try:
+        result = pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*pickle.load(sys.stdin.buffer))
+    except UserError as error:
+        result = error
+    Path(answer).write_bytes(pickle.dumps(result))

@@ -1,0 +1,102 @@
+"""A user's Task as something to score against: its records, and its own metrics."""
+
+import hashlib
+import itertools
+import numbers
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import seqio
+
+from kh_jax.config.sections import Features
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import CORPUS_TASK, Dataset, Predictions, Split
+from kh_jax.data.features import Featurizer
+from kh_jax.errors import UserError
+from kh_jax.reading.record import SPLITS, Record
+from kh_jax.tasks import user_task
+from kh_jax.text.tokenizer import Tokenizer
+from kh_jax.text.word_vocabulary import build_word_tokenizer
+
+
+def _tasks(data: Dataset) -> list[tuple[seqio.Task, float]]:
+    # A Mixture may name the corpus's Task. Its records are read directly here, so any tokenizer will do.
+    featurizer = Featurizer(Features(), Tokenizer(build_word_tokenizer(["a"], 4, False).to_str()))
+    return user_task.open_tasks(data.task, data.task_module, data.corpus, featurizer, Counter())
+
+
+def _examples(data: Dataset, task: seqio.Task, split: str, limit: int | None) -> Iterator[tuple[Record, Any]]:
+    if task.name == CORPUS_TASK:
+        return ((record, None) for record in Corpus.open(data.corpus or "").records(split)[:limit])
+    return itertools.islice(user_task.Reader(task, split), limit)
+
+
+def _digest(records: Any) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(ascii((record.article, record.headline)).encode())
+    return digest.hexdigest()
+
+
+def fingerprint(data: Dataset) -> str:
+    parts = [
+        (task.name, rate, split, _digest(record for record, _ in _examples(data, task, split, None)))
+        for task, rate in _tasks(data)
+        for split in SPLITS
+        if split in task.splits and task.name != CORPUS_TASK
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def read_split(data: Dataset, wanted: Sequence[str], limit: int | None) -> Split:
+    tasks = [task for task, _ in _tasks(data)]
+    present = sorted({split for task in tasks for split in task.splits})
+    name = next((split for split in wanted if split in present), None)
+    tasks = [task for task in tasks if name in task.splits]
+    records = [record for task in tasks for record, _ in _examples(data, task, name or "", limit)]
+    if name is None or not records:
+        raise UserError(
+            f"The Task {data.task!r} has no {' or '.join(wanted)} examples. Its splits: {', '.join(present)}."
+        )
+    own = [task for task in tasks if task.name != CORPUS_TASK]
+    return Split(
+        data,
+        name,
+        limit,
+        records,
+        _digest(records),
+        has_metrics=any(task.metric_fns for task in own),
+        needs_likelihoods=any(task.score_metric_fns for task in own),
+    )
+
+
+def task_metrics(data: Dataset, split: str, limit: int | None, found: Predictions) -> dict[str, float]:
+    """Called as seqio's Evaluator calls them. In a Mixture, each name begins with its Task's."""
+    tasks, first, scores = [task for task, _ in _tasks(data)], 0, {}
+    for task in (task for task in tasks if split in task.splits):
+        examples = list(_examples(data, task, split, limit))
+        own = slice(first, first := first + len(examples))
+        if task.name == CORPUS_TASK or not examples:
+            continue
+        targets = [
+            task.postprocess_fn(record.headline, example=row, is_target=True) for record, row in examples
+        ]
+        predictions = [
+            task.postprocess_fn(text, example=row, is_target=False)
+            for text, (_, row) in zip(found.texts[own], examples, strict=True)
+        ]
+        results = [
+            *(metric(targets, predictions) for metric in task.predict_metric_fns),
+            *(metric(targets, np.array(found.likelihoods[own])) for metric in task.score_metric_fns),
+            *(
+                metric(targets, predictions, {"scores": found.scores[own]})
+                for metric in task.predict_with_aux_metric_fns
+            ),
+        ]
+        for name, value in (pair for result in results for pair in result.items()):
+            value = value.value if isinstance(value, seqio.metrics.Scalar) else value
+            if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+                scores[f"{task.name}/" * (len(tasks) > 1) + name] = float(value)
+    return scores
