@@ -11,8 +11,8 @@ from kh_jax.errors import UserError
 from kh_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from kh_jax.inference.candidates import Headline
     from kh_jax.inference.headliner import Headliner
-    from kh_jax.inference.writer import Headline
 
 __all__ = ["Headline", "UserError", "load"]
 
@@ -30,7 +30,7 @@ def load(path: "str | os.PathLike[str]", imports: "Iterable[str | os.PathLike[st
 def __getattr__(name: str) -> Any:
     # JAX takes seconds to import, so it waits until it is needed.
     if name == "Headline":
-        from kh_jax.inference.writer import Headline
+        from kh_jax.inference.candidates import Headline
 
         return Headline
     raise AttributeError(f"module 'kh_jax' has no attribute {name!r}")

@@ -11,6 +11,8 @@ TOKENIZER = "tokenizer.json"
 IDF = "idf.bin"
 # An export of a keyphrase model, inside the run or export that it finds keyphrases for.
 KEYPHRASE_MODEL = "keyphrases"
+# A copy of the entailment model's files, in a run or export whose headlines are checked.
+CHECKER = "checker"
 EVALUATIONS = "evaluations"
 
 

@@ -24,6 +24,7 @@ from kh_jax.keyphrases.derive import from_headline
 from kh_jax.reading.record import Record
 from kh_jax.reading.tfds import import_tfds
 from kh_jax.tasks.corpus_task import add_corpus_task
+from kh_jax.text.languages import ENGLISH
 
 # A function's dataset of unknown length counts as endless once it has given this many examples, each so many
 # times on average; or this many in all.
@@ -61,7 +62,8 @@ class Reader:
     """One pass over a split, from seqio's own cache if the Task has one. It yields each example as a record,
     and as seqio gave it. `digest` follows the texts."""
 
-    def __init__(self, task: seqio.Task, split: str) -> None:
+    def __init__(self, task: seqio.Task, split: str, language: str = ENGLISH) -> None:
+        self._language = language
         self.task, self.split, self.digest = task, split, hashlib.sha256()
         self.cached = bool(task.supports_caching and task.cache_dir)
         if task.requires_caching and not self.cached:
@@ -101,7 +103,7 @@ class Reader:
                     seen.add(hash((article, headline)))
                 if number > max(_LEAST_ENDLESS, _MOST_REPEATS * len(seen)):
                     raise self._endless(f"seems endless: it has given {number:,} examples, and goes on")
-            phrases = (given,) if given else tuple(from_headline(headline, article))
+            phrases = (given,) if given else tuple(from_headline(headline, article, self._language))
             yield Record(f"{task.name}:{number}", article, headline, keyphrases=phrases), row
 
     def _endless(self, fault: str) -> UserError:

@@ -6,13 +6,12 @@ from typing import Any
 
 from kh_jax.data.cache_files import CACHED_SPLITS, CacheRequest, file_stamp, write_examples, write_manifest
 from kh_jax.data.dataset import CORPUS_TASK
-from kh_jax.data.features import Featurizer
 from kh_jax.tasks import user_task
 from kh_jax.tasks.corpus_task import in_batches
 
 
 def write_cache(request: CacheRequest, folder: Path) -> None:
-    featurizer = Featurizer(request.features, request.tokenizer)
+    featurizer = request.featurizer()
     counts: Counter[str] = Counter()
     splits: dict[str, list[dict[str, Any]]] = {}
     read: dict[str, Any] = {}
@@ -29,7 +28,7 @@ def write_cache(request: CacheRequest, folder: Path) -> None:
                     folder / part["folder"],
                 )
             else:
-                reader = user_task.Reader(task, split)
+                reader = user_task.Reader(task, split, request.features.language)
                 batches = in_batches(record for record, _ in reader)
                 write_examples(
                     (row for batch in batches for row in featurizer.examples(batch, counts)),

@@ -60,6 +60,11 @@ def tiny_t5(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_checker(tmp_path_factory):
+    return toy.write_checker(tmp_path_factory.mktemp("checker"))
+
+
+@pytest.fixture(scope="session")
 def tiny(tiny_bert):
     """Arguments for `train` that stand in for a size."""
     return toy.size_arguments(tiny_bert)

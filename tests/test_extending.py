@@ -98,8 +98,7 @@ def test_a_sweep_varies_an_examples_parameter(kh, corpus, tiny, name):
     assert sorted(result["config"][parameter] for result in results) == values
     if name == "lengths":
         assert (
-            sorted(result["scores"]["own"]["fits"] for result in results) == [0, 100]
-            and "Your metrics" in table
+            sorted(result["scores"]["own"]["fits"] for result in results) == [0, 100] and "| fits |" in table
         )
     else:
         assert len({losses(run)[-1] for run in pathlib.Path("sweep/runs").iterdir()}) == 2

@@ -30,12 +30,16 @@ def commands(page):
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_run(kh, tiny_bert, tiny_t5, tmp_path, monkeypatch):
+def test_the_readmes_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path, monkeypatch):
     """Tiny models with random weights stand in for the downloads, and `run` for the demo's."""
     find = hub.find_file
-    monkeypatch.setattr(
-        hub, "find_file", lambda name, file: find(tiny_t5 if "t5" in name else tiny_bert, file)
-    )
+
+    def stand_in(name, file):
+        if not pathlib.Path(name).is_dir():
+            name = tiny_t5 if "t5" in name else tiny_checker if "nli" in name else tiny_bert
+        return find(name, file)
+
+    monkeypatch.setattr(hub, "find_file", stand_in)
     monkeypatch.setattr("kh_jax.training.given_weights.read_weights", lambda *_: ())
     monkeypatch.chdir(tmp_path)
     for name, count in (("news.csv", 120), ("new.csv", 2)):

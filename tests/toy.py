@@ -105,3 +105,30 @@ def size_arguments(folder):
     ]
     bindings += ["Decoding.max_tokens=12"]
     return [part for binding in bindings for part in ("--gin", binding)]
+
+
+def write_checker(folder):
+    """A one-layer RoBERTa for entailment, with random weights under transformers' names."""
+    import numpy as np
+    import safetensors.numpy
+
+    write_byte_level(folder, "roberta")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"type_vocab_size": 1, "id2label": {"0": "contradiction", "1": "entailment", "2": "neutral"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    layer = "roberta.encoder.layer.0."
+    shapes = {f"{layer}attention.{name}": (32, 32) for name in ("self.query", "self.key", "self.value")}
+    shapes |= {f"{layer}attention.output.dense": (32, 32), f"{layer}attention.output.LayerNorm": (32,)}
+    shapes |= {f"{layer}intermediate.dense": (64, 32), f"{layer}output.dense": (32, 64)}
+    shapes |= {f"{layer}output.LayerNorm": (32,), "roberta.embeddings.LayerNorm": (32,)}
+    shapes |= {"classifier.dense": (32, 32), "classifier.out_proj": (3, 32)}
+    weights = {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+    rows = {"word": config["vocab_size"], "position": 130, "token_type": 1}
+    shapes |= {f"roberta.embeddings.{name}_embeddings": (count, 32) for name, count in rows.items()}
+    weights |= {f"{name}.weight": shape for name, shape in shapes.items()}
+    numbers = np.random.default_rng(0)
+    safetensors.numpy.save_file(
+        {name: numbers.normal(0, 0.3, shape).astype("float32") for name, shape in weights.items()},
+        folder / "model.safetensors",
+    )
+    return str(folder)

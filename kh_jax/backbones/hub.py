@@ -56,3 +56,12 @@ def revision(name: str) -> str | None:
     """The commit of the Hub's model that is in use, or None for a folder."""
     file = None if Path(name).expanduser().is_dir() else find_file(name, "config.json")
     return file.parent.name if file else None
+
+
+def copy_model(name: str, target: storage.PathLike) -> None:
+    """From the Hub or from any folder. `config.json` comes last, to mark the copy whole."""
+    for file in ("model.safetensors", "tokenizer.json", "config.json"):
+        source = storage.path(name) / file if storage.is_remote(name) else find_file(name, file)
+        if source is None:
+            raise UserError(f"{name} has no {file}.")
+        storage.copy_file(source, storage.path(target) / file)

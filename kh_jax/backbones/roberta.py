@@ -19,3 +19,9 @@ class Roberta(Bert):
         if config.get("pad_token_id", 1) != self.first_position - 1:
             raise UserError("Only a RoBERTa whose pad_token_id is 1 can be a backbone.")
         return super().settings(config, given)
+
+    def weight_names(self, backbone: Backbone) -> dict[str, str]:
+        return super().weight_names(backbone) | {
+            "pool": "classifier.dense",
+            "classify": "classifier.out_proj",
+        }

@@ -17,6 +17,9 @@ _SWITCHES = {
     "require_keyphrase": "make every headline contain its keyphrase",
     "allow_new_numbers": "let headlines hold numbers that the article lacks",
     "refill_digits": "for a model that writes digits as #, take them from the article",
+    "free_first": "write the first headline with no keyphrase; train with Features.absent_share for that",
+    "check": "score candidates with an entailment model, and return the best",
+    "check_quotations": "pass over a headline whose quoted words the article does not quote",
 }
 
 
@@ -28,7 +31,19 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=summary)
     for name, summary in _SWITCHES.items():
         group.add_argument("--" + name.replace("_", "-"), action=argparse.BooleanOptionalAction, help=summary)
+    group.add_argument("--case", choices=("as_written", "sentence", "title"), help="the headlines' capitals")
+    group.add_argument(
+        "--ban",
+        dest="banned_words",
+        action="append",
+        metavar="WORD",
+        help="a word or phrase to keep out; may be repeated",
+    )
 
 
 def decoding_changes(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in (*_NUMBERS, *_SWITCHES) if (value := getattr(args, name)) is not None}
+    return {
+        name: value
+        for name in (*_NUMBERS, *_SWITCHES, "case", "banned_words")
+        if (value := getattr(args, name)) is not None
+    }

@@ -124,7 +124,7 @@ def _score_keyphrases(
     records, finder = split.records, model_finder(saved)
     found = {
         each.name: evaluate_keyphrases(each, records, args.k or 5)
-        for each in (finder, TfIdfFinder(saved.idf))
+        for each in (finder, TfIdfFinder(saved.idf, language=saved.config.features.language))
     }
     scores = {
         "articles": len(records),

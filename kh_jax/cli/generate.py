@@ -7,6 +7,7 @@ import logging
 
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
 from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.printing import as_json, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_decoding_arguments(parser)
     add_reading_arguments(parser)
     add_import_argument(parser)
+    add_language_argument(parser, of_model=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     if args.attention:
         pictures.check_path("--attention", args.attention)
     process.start()
-    saved = read_model(args.run, imports=args.imports)
+    saved = read_model(args.run, imports=args.imports).in_language(args.language)
     headliner = Headliner(saved, named_finder(args.keyphrases, saved, args.imports))
     changes = decoding_changes(args)
     if (args.keyphrase or args.keyphrases) and not saved.config.model.reads_keyphrase:

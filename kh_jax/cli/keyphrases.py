@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 
 from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.printing import plain
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
@@ -13,6 +14,7 @@ from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
+from kh_jax.text.languages import ENGLISH
 
 # Without a run, document frequencies come from this many of the file's first articles.
 _IDF_ARTICLES = 5000
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object per article")
     add_reading_arguments(parser)
     add_import_argument(parser)
+    add_language_argument(parser, of_model=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,20 +43,22 @@ def run(args: argparse.Namespace) -> None:
         from kh_jax.inference.finders import default_finder
         from kh_jax.inference.saved_model import read_model
 
-        rank = default_finder(read_model(args.run, imports=args.imports)).rank
+        saved = read_model(args.run, imports=args.imports).in_language(args.language)
+        rank, language = default_finder(saved).rank, saved.config.features.language
     else:
+        language = args.language or ENGLISH
         first = list(itertools.islice(rows, _IDF_ARTICLES))
-        idf = Idf.fit(row.article for row in first if isinstance(row, Record))
+        idf = Idf.fit((row.article for row in first if isinstance(row, Record)), language=language)
         rows = itertools.chain(first, rows)
 
         def rank(records: Sequence[Record], k: int) -> list[list[str]]:
-            return [rank_phrases(record.article, idf) for record in records]
+            return [rank_phrases(record.article, idf, language=language) for record in records]
 
     while chunk := list(itertools.islice(rows, 128)):
         ranked = iter(rank([row for row in chunk if isinstance(row, Record)], args.k))
         for row in chunk:
             error = {"error": f"{row.where}: {row.reason}"} if isinstance(row, BadRow) else {}
-            phrases = [] if error else choose_different(next(ranked), args.k)
+            phrases = [] if error else choose_different(next(ranked), args.k, language)
             if args.json:
                 print(json.dumps({"id": row.id, "keyphrases": phrases, **error}, ensure_ascii=False))
             else:

@@ -141,7 +141,8 @@ def _own_modules(job: argparse.Namespace) -> list[str]:
     from kh_jax.config.gin_files import read_statements
 
     configs = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
-    imports = read_statements(list(filter(os.path.isfile, configs)), getattr(job, "gin", ())).imports
+    importing = [text for text in getattr(job, "gin", ()) if "import" in text or "include" in text]
+    imports = read_statements(list(filter(os.path.isfile, configs)), importing).imports
     names = [each.statement.module for each in imports]
     names += [*getattr(job, "imports", ()), *filter(None, [getattr(job, "task_module", None)])]
     folders = {".", *(os.path.relpath(os.path.dirname(each.file)) for each in imports if each.file)}

@@ -5,6 +5,7 @@ import json
 import shlex
 from typing import Any
 
+from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.corpus.clicks import FUNNEL, Mining
 from kh_jax.corpus.filters import FILTERS
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the corpus's manifest")
     add_reading_arguments(parser)
+    add_language_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -67,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
         mining=Mining(memory_mb=args.memory_mb),
         max_bad_share=args.max_bad_share,
         beam=args.beam,
+        language=args.language,
     )
     print(json.dumps(corpus.manifest) if args.json else report(corpus.location, corpus.manifest))
 

@@ -16,6 +16,7 @@ def plain(text: str) -> str:
 def as_json(id_: str, outcome: "Outcome") -> str:
     headlines = [
         {"text": h.text, "keyphrase": h.keyphrase, "score": round(h.score, 4), "unsupported": h.unsupported}
+        | ({} if h.support is None else {"support": round(h.support, 4), "evidence": h.evidence})
         for h in outcome.headlines
     ]
     row: dict[str, Any] = {"id": id_, "headlines": headlines}
@@ -27,6 +28,8 @@ def as_text(title: str, outcome: "Outcome") -> str:
     for number, headline in enumerate(outcome.headlines, 1):
         notes = f"  [{plain(headline.keyphrase)}]" if headline.keyphrase else ""
         if headline.unsupported:
-            notes += f"  (not in the article: {', '.join(headline.unsupported)})"
+            notes += f"  (not in the article: {plain(', '.join(headline.unsupported))})"
+        if headline.support is not None:
+            notes += f"  support {headline.support:.2f}"
         lines.append(f"  {number}. {plain(headline.text)}{notes}")
     return "\n".join([*lines, f"  error: {plain(outcome.error)}"] if outcome.error else lines)

@@ -7,6 +7,7 @@ import logging
 import sys
 from typing import Any
 
+from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "references", metavar="REFERENCE", nargs="+", help="one reference a line; several files are pooled"
     )
-    parser.add_argument("--stem", action="store_true", help="apply Porter's stemmer")
+    parser.add_argument("--stem", action="store_true", help="apply Porter's stemmer, or the language's")
     parser.add_argument(
         "--limit-words", type=int, metavar="N", help="cut predictions and references at N words"
     )
@@ -33,13 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--against", metavar="FILE", help="another system's predictions, for paired significance tests"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_language_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from kh_jax.metrics.rouge import MEASURES, METRICS, Variant, rouge
     from kh_jax.metrics.significance import compare
 
-    variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode)
+    variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode, args.language)
     predictions = _lines(args.predictions)
     references = list(zip(*(_lines(file, len(predictions)) for file in args.references), strict=True))
     for number, group in enumerate(references, 1):

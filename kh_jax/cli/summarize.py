@@ -5,6 +5,7 @@ import json
 import logging
 from itertools import tee
 
+from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all
@@ -20,13 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", choices=BACKENDS, default="native", help="sumy is the slower reference (default: native)"
     )
     add_reading_arguments(parser)
+    add_language_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     rows, read_ahead = tee(read_articles(args.file, args))
     articles = ("" if isinstance(row, BadRow) else row.article for row in read_ahead)
     total = unread = 0
-    for texts, row in zip(extract_all(articles, backend=args.backend), rows, strict=True):
+    for texts, row in zip(
+        extract_all(articles, backend=args.backend, language=args.language), rows, strict=True
+    ):
         total += 1
         extracts = dict(zip(METHODS, texts, strict=True))
         result: dict[str, object] = {"id": row.id, "extracts": extracts}

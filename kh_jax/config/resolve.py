@@ -1,14 +1,19 @@
 """Completes a `Config` from its backbone's files, and checks that its sections agree."""
 
 import dataclasses
+import logging
 
 from kh_jax.backbones import families
 from kh_jax.config.sections import Config
+from kh_jax.decoding.settings import ENGLISH_CHECKER
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.models.recurrent.configs import CoarseToFine, PointerGenerator
 from kh_jax.models.transformer.tagger import Slot
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.tokenizer import SpecialTokens, Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def resolve(config: Config) -> Config:
@@ -45,6 +50,20 @@ def _check_recurrent(config: Config) -> None:
         raise UserError(f"This {name} reads one sequence. Use a Features.source such as 'article'.")
     if features.extended_vocabulary and not isinstance(model, PointerGenerator):
         raise UserError("Set Features.extended_vocabulary to False: only a PointerGenerator can use it.")
+
+
+def in_language(config: Config, language: str) -> Config:
+    """The usual checker reads only English."""
+    decoding = config.decoding
+    if language != ENGLISH and decoding.check and decoding.checker == ENGLISH_CHECKER:
+        log.info(
+            "Headlines are not checked: bind Decoding.checker to a model that reads the language %r.",
+            language,
+        )
+        decoding = dataclasses.replace(decoding, check=False)
+    return dataclasses.replace(
+        config, features=dataclasses.replace(config.features, language=language), decoding=decoding
+    )
 
 
 def special_tokens(config: Config) -> SpecialTokens | None:

@@ -9,6 +9,7 @@ from kh_jax.errors import UserError, require_between, suggestion
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.own_code import Reference
+from kh_jax.text.languages import ENGLISH, language_code
 
 FACTORS = (
     "constant",
@@ -31,6 +32,10 @@ class Features:
 
     The sources `sentences` and `extracts` are up to `segments` sequences of `source_length` each.
     `chosen_sentences` is the article if it fits, and else the sentences that the summarisers pick.
+
+    In training, `found_share` of the keyphrases give way to one that TF-IDF finds, and `absent_share` to
+    none. A pair is left out unless the source holds `least_support` of its headline's content words, and
+    then also its numbers and quotations.
     """
 
     source: Literal[
@@ -45,12 +50,20 @@ class Features:
     keyphrase_template: str = "{}"
     first_pieces_only: bool = False
     extended_vocabulary: bool = False
+    language: str = ENGLISH
+    found_share: float = 0.0
+    absent_share: float = 0.0
+    least_support: float = 0.0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "language", language_code(self.language))
         least = {"source_length": 4, "target_length": 2, "keyphrase_length": 1, "segments": 1}
         for name, value in least.items():
             if getattr(self, name) < value:
                 raise UserError(f"Features.{name} must be at least {value}.")
+        require_between(self, "found_share absent_share least_support", 0, 1)
+        if self.found_share + self.absent_share > 1:
+            raise UserError("Features.found_share and Features.absent_share add up to more than 1.")
         if self.keyphrase_template.count("{}") != 1:
             raise UserError("Features.keyphrase_template must hold {} once, where the keyphrase goes.")
         if self.target == "span" and (self.source != "article" or self.source_prefix):

@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 class Sweep:
     """A recipe is a list of configs and bindings. Each variant is trained with `common`, at each point of
     `grid` and each seed. `keyphrases` is "tfidf", "gold", a run, or "model" for the run of
-    `keyphrase_model`. Every variant starts from the weights of `init_from`, if that names a run or export."""
+    `keyphrase_model`. Every variant starts from the weights of `init_from`, if that names a run or export.
+    Only articles of `least_words` or more are scored."""
 
     title: str = ""
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Sweep:
     k: int = 5
     limit_words: int | None = None
     limit_bytes: int | None = None
+    least_words: int = 0
 
     def __post_init__(self) -> None:
         if not self.variants:
@@ -148,7 +150,8 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
         row("", "keyphrase model", [sweep.keyphrase_model], [], None) if sweep.keyphrases == "model" else None
     )
     source = finder.run if finder else _identity(sweep.keyphrases)
-    scoring = source, sweep.split, sweep.examples, sweep.k, sweep.limit_words, sweep.limit_bytes
+    scoring: tuple = source, sweep.split, sweep.examples, sweep.k, sweep.limit_words, sweep.limit_bytes
+    scoring += (sweep.least_words,) * bool(sweep.least_words)
     rows = []
     for (variant, recipe), point in itertools.product(
         sweep.variants.items(), itertools.product(*sweep.grid.values())

@@ -22,7 +22,8 @@ from kh_jax.reading.cleaning import clean_line
 from kh_jax.reading.fields import as_list, as_text, to_record
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow, Row, Tally
-from kh_jax.text.words import STOP_WORDS, words
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.words import stop_words, words
 
 NO_SHARED_PHRASE = "no phrase is shared by two queries"
 # The order in which mining and its filter drop articles.
@@ -49,6 +50,7 @@ class Mining:
     length_exponent: float = 1.0
     log_clicks: bool = False
     memory_mb: int = 1024
+    language: str = ENGLISH
 
     def __post_init__(self) -> None:
         if self.memory_mb < MIN_MEMORY_MB:
@@ -91,9 +93,9 @@ _IN_LOG_ORDER = """
 """
 
 
-def query_terms(query: str) -> list[str]:
+def query_terms(query: str, language: str = ENGLISH) -> list[str]:
     """A query's words in lower case, without stop words and symbols."""
-    return [word for word in words(query.lower().replace("’", "'")) if word not in STOP_WORDS]
+    return [word for word in words(query.lower().replace("’", "'")) if word not in stop_words(language)]
 
 
 def mine(
@@ -105,7 +107,7 @@ def mine(
     """
     with tempfile.TemporaryDirectory(dir=scratch) as folder, Path(folder, "articles").open("w+b") as spool:
         log = str(Path(folder, "log.parquet"))
-        yield from _spool_log(rows, log, spool, tally)
+        yield from _spool_log(rows, log, spool, tally, mining.language)
         spool.seek(0)
         for first, phrase, queries in _best_phrases(log, folder, mining):
             serial = -1
@@ -123,7 +125,9 @@ def mine(
                 yield record
 
 
-def _spool_log(rows: Iterable[Row | BadRow], log: str, spool: IO[bytes], tally: Tally) -> Iterator[BadRow]:
+def _spool_log(
+    rows: Iterable[Row | BadRow], log: str, spool: IO[bytes], tally: Tally, language: str
+) -> Iterator[BadRow]:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -154,7 +158,7 @@ def _spool_log(rows: Iterable[Row | BadRow], log: str, spool: IO[bytes], tally: 
                 spooled.add(article)
                 pickle.dump((serial, row), spool)
             for query, clicks in clicked:
-                batch.append((article, serial, query, " ".join(query_terms(query)), clicks))
+                batch.append((article, serial, query, " ".join(query_terms(query, language)), clicks))
                 serial += 1
             if len(batch) >= _BATCH_ROWS:
                 flush()

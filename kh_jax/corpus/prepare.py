@@ -1,6 +1,7 @@
 """Builds a corpus from a user's files."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -26,6 +27,7 @@ from kh_jax.reading.record import SPLITS, Record
 from kh_jax.reading.rows import ReadOptions, Row, Tally
 from kh_jax.reading.sources import read_rows
 from kh_jax.stored import CORPUS_MANIFEST
+from kh_jax.text.languages import ENGLISH, language_code
 from kh_jax.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -56,6 +58,7 @@ def prepare(
     mining: Mining | None = None,
     max_bad_share: float = MAX_BAD_SHARE,
     beam: Sequence[str] | None = None,
+    language: str = ENGLISH,
 ) -> Corpus:
     """Writes the corpus `out`, which appears whole or not at all.
 
@@ -67,13 +70,14 @@ def prepare(
         filter: one of `filters.FILTERS`. The default is "keyaware" for a click log and otherwise "none".
         max_bad_share: stop if a larger share of the rows is unreadable.
         beam: run on Apache Beam, with these pipeline options.
+        language: for stop words, sentence ends and stems, here and in the runs that train on the corpus.
     """
     for name, value, known in (("keyphrases", keyphrases, KEYPHRASE_CHOICES), ("filter", filter, FILTERS)):
         if value is not None and value not in known:
             raise UserError(f"--{name} must be one of {', '.join(known)}.{suggestion(value, known)}")
     if not 0 <= max_bad_share <= 1:
         raise UserError(f"--max-bad-share is {max_bad_share}. Give a share from 0 to 1.")
-    options = options or ReadOptions()
+    options, language = options or ReadOptions(), language_code(language)
     files, sizes = _plan_splits(sources, {VALIDATION: (validation, validation_size), TEST: (test, test_size)})
     if beam is not None:
         runners.require_beam()
@@ -82,6 +86,7 @@ def prepare(
     if keyphrases == "auto" and _is_click_log(files[TRAIN][0], options):
         keyphrases = "clicks"
     mining = (mining or Mining()) if keyphrases == "clicks" else None
+    mining = mining and dataclasses.replace(mining, language=language)
     filter = filter or ("keyaware" if mining else "none")
 
     with storage.new_folder(out, last=CORPUS_MANIFEST) as folder, _work_folder(folder, out, beam) as work:
@@ -113,12 +118,18 @@ def prepare(
 
         logger.info("Counting phrases and writing...")
         sample = _sample(spools, assigned, _IDF_ARTICLES, [TRAIN])
-        idf = Idf.fit(record.article for record in sample).to_bytes()
+        idf = Idf.fit((record.article for record in sample), language=language).to_bytes()
         storage.write_bytes(folder / store.IDF_FILE, idf)
         storage.write_bytes(f"{work}/idf", idf)
         finish_jobs = [
             FinishJob(
-                spool.location, splits, keyphrases, f"{work}/idf", extracts, None if beam is None else 1
+                spool.location,
+                splits,
+                keyphrases,
+                f"{work}/idf",
+                extracts,
+                None if beam is None else 1,
+                language,
             )
             for spool, splits in zip(spools, assigned, strict=True)
         ]
@@ -137,13 +148,16 @@ def prepare(
             "fingerprint": writing.fingerprint(shards),
             "keyphrase_source": keyphrases,
             "filter": filter,
+            "language": language,
             "has_extracts": extracts,
             "has_queries": any(spool.with_queries for spool in spools),
             "rows": tally.rows,
             "merged": tally.merged,
             "dropped": dict(sorted(tally.dropped.items())),
             "changed": dict(sorted(tally.changed.items())),
-            "statistics": describe(list(_sample(spools, assigned, _DESCRIBED_ARTICLES, range(len(SPLITS))))),
+            "statistics": describe(
+                list(_sample(spools, assigned, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
+            ),
             "shards": _move_shards(shards, storage.path(out) if storage.is_remote(work) else folder),
         }
         writing.write_metadata(shards, folder)

@@ -60,6 +60,7 @@ class FinishJob:
     idf: str
     extracts: bool
     extract_workers: int | None
+    language: str
 
 
 def stage(job: StageJob) -> tuple[list[Spool], Tally]:
@@ -115,28 +116,33 @@ def finish(job: FinishJob) -> tuple[list[Shard], Counter[str]]:
     changed: Counter[str] = Counter()
     idf = Idf.from_bytes(storage.path(job.idf).read_bytes())
     kept = job.splits >= 0
-    records = (
-        _with_keyphrases(record, job.keyphrases, idf, changed) for record in read_spool(job.spool, kept)
-    )
-    finished = _with_extracts(records, job.extract_workers) if job.extracts else records
+    records = (_with_keyphrases(record, job, idf, changed) for record in read_spool(job.spool, kept))
+    finished = _with_extracts(records, job) if job.extracts else records
     splits = (SPLITS[split] for split in job.splits[kept])
     return write_shards(zip(splits, finished, strict=True), job.spool), changed
 
 
-def _with_keyphrases(record: Record, source: str, idf: Idf, changed: Counter[str]) -> Record:
+def _with_keyphrases(record: Record, job: FinishJob, idf: Idf, changed: Counter[str]) -> Record:
+    source, language = job.keyphrases, job.language
     if source == "none":
         return dataclasses.replace(record, keyphrases=())
-    phrases = from_headline(record.headline, record.article) if source == "headline" else record.keyphrases
+    phrases = (
+        from_headline(record.headline, record.article, language)
+        if source == "headline"
+        else record.keyphrases
+    )
     if not phrases:
         changed["no keyphrase, so given the top TF-IDF phrase"] += 1
-        phrases = rank_phrases(record.article, idf)[:1] or [record.article.split()[0]]
+        phrases = rank_phrases(record.article, idf, language=language)[:1] or [record.article.split()[0]]
     return dataclasses.replace(record, keyphrases=tuple(phrases))
 
 
-def _with_extracts(records: Iterator[Record], workers: int | None) -> Iterator[Record]:
+def _with_extracts(records: Iterator[Record], job: FinishJob) -> Iterator[Record]:
     from kh_jax.extractive.parallel import extract_all
 
     records, ahead = itertools.tee(records)
-    extracts = extract_all((record.article for record in ahead), workers=workers)
+    extracts = extract_all(
+        (record.article for record in ahead), workers=job.extract_workers, language=job.language
+    )
     for record, texts in zip(records, extracts, strict=True):
         yield dataclasses.replace(record, extracts=tuple(texts))

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from kh_jax.reading.record import Record
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import fold, words
 
 
-def describe(sample: Sequence[Record]) -> dict[str, float]:
+def describe(sample: Sequence[Record], language: str = ENGLISH) -> dict[str, float]:
     """Means per article. `first_sentence_overlap` counts the headline's words that the first sentence has."""
     article_words = headline_words = overlap = one_sentence = 0
     for record in sample:
-        sentences = split_sentences(record.article)
+        sentences = split_sentences(record.article, language)
         first = set(words(fold(sentences[0]))) if sentences else set()
         headline = words(fold(record.headline))
         article_words += len(record.article.split())

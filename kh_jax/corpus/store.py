@@ -13,6 +13,7 @@ from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 from kh_jax.stored import CORPUS_MANIFEST
+from kh_jax.text.languages import ENGLISH
 
 if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf
@@ -59,6 +60,10 @@ class Corpus:
             )
         except KeyError as error:
             raise UserError(f"{folder / CORPUS_MANIFEST} lacks {error}. Prepare the corpus again.") from None
+
+    @property
+    def language(self) -> str:
+        return self.manifest.get("language", ENGLISH)
 
     def records(self, split: str) -> Sequence[Record]:
         if split not in self.splits:

@@ -18,7 +18,6 @@ from kh_jax import storage
 from kh_jax.corpus import runners
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.cache_files import CACHED_SPLITS, FILES, CacheRequest, write_examples, write_manifest
-from kh_jax.data.features import Featurizer
 
 RECORDS_PER_PART = 50_000
 _BATCH = 256
@@ -66,7 +65,7 @@ def _work_folder(corpus: Corpus) -> Iterator[Any]:
 
 def _write_part(part: _Part) -> Counter[str]:
     request, numbers = part.request, part.numbers
-    featurizer = Featurizer(request.features, request.tokenizer)
+    featurizer = request.featurizer()
     records = Corpus.open(request.corpus or "").records(part.split)
     counts: Counter[str] = Counter()
 

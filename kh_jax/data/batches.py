@@ -24,7 +24,7 @@ _TARGET_COST = 2
 _LEAST_SAVING = 0.02
 # Batches that are made, and sent to the devices, before their step.
 PREFETCH = 3
-_EPOCH, _MIXTURE, _KEYPHRASE = range(3)
+_EPOCH, _MIXTURE, _KEYPHRASE, _ALTERNATIVE = range(4)
 
 
 class Shape(NamedTuple):
@@ -70,7 +70,7 @@ def _cheapest(lengths: np.ndarray, shapes: np.ndarray) -> np.ndarray:
 def collate(
     examples: Examples, rows: np.ndarray, shape: Shape, draws: np.ndarray, config: Config
 ) -> HostBatch:
-    """Rows of -1 come last, and are all padding. `draws` in [0, 1) pick each row's keyphrase."""
+    """Rows of -1 come last, and are all padding. `draws` [row, 2] in [0, 1) pick each row's keyphrase."""
     size, rows = len(rows), rows[rows >= 0]
     source = (shape.segments, shape.source) if config.features.hierarchical else (shape.source,)
     batch = {
@@ -79,9 +79,22 @@ def collate(
     }
     if config.model.reads_keyphrase:
         choices = map(split_segments, examples.rows("keyphrases", rows))
-        picked = [phrases[int(draw * len(phrases))] for phrases, draw in zip(choices, draws, strict=False)]
+        picked = [_pick(phrases, draw, config) for phrases, draw in zip(choices, draws, strict=False)]
         batch["keyphrases"] = pad_rows(picked, (size, shape.keyphrase))
     return batch
+
+
+def _pick(phrases: list[np.ndarray], draw: np.ndarray, config: Config) -> np.ndarray:
+    """Draws of zero give the record's first keyphrase. `Featurizer` lays the alternatives out."""
+    features, (which, kind) = config.features, draw
+    if features.found_share + features.absent_share:
+        gap = next(place for place, ids in enumerate(phrases) if not len(ids))
+        phrases, (absent, *found) = phrases[:gap], phrases[gap + 1 :]
+        if not phrases or kind > 1 - features.absent_share:
+            return absent
+        if found and kind > 1 - features.absent_share - features.found_share:
+            return found[int(which * len(found))]
+    return phrases[int(which * len(phrases)) if config.training.keyphrase_choice == "random" else 0]
 
 
 def _shares(tasks: Sequence[Examples]) -> np.ndarray:
@@ -187,9 +200,13 @@ class Batches:
     def batch(self, step: int, own_rows: Callable[[int], np.ndarray | slice] = np.arange) -> HostBatch:
         """The batch of the update that follows `step` earlier ones. Only `own_rows(its size)` are read."""
         examples, rows, shape = self._planned(step)
-        draws = np.zeros(len(rows))
-        if self._config.training.keyphrase_choice == "random":
-            draws = np.random.default_rng([self._seed, _KEYPHRASE, step]).random(len(rows))
+        draws = np.stack(
+            [
+                np.random.default_rng([self._seed, use, step]).random(len(rows))
+                for use in (_KEYPHRASE, _ALTERNATIVE)
+            ],
+            1,
+        )
         own = own_rows(len(rows))
         return collate(examples, rows[own], shape, draws[own], self._config)
 
@@ -230,4 +247,4 @@ class ValidationBatches:
         for task, count in self._counts:
             for first in range(0, count, self._size):
                 rows = np.where(first + own_rows < count, first + own_rows, -1)
-                yield collate(task, rows, self._shape, np.zeros(len(rows)), self._config)
+                yield collate(task, rows, self._shape, np.zeros((len(rows), 2)), self._config)

@@ -17,7 +17,7 @@ from kh_jax import storage
 from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import CORPUS_TASK
-from kh_jax.data.features import split_segments
+from kh_jax.data.features import Featurizer, split_segments
 from kh_jax.errors import UserError
 from kh_jax.text.tokenizer import Tokenizer
 
@@ -27,7 +27,14 @@ FEATURES = ("inputs", "keyphrases", "targets")
 FILES = ("lengths", *(f"{name}.{part}" for name in FEATURES for part in ("ids", "starts")))
 CACHED_SPLITS = ("train", "validation")
 # The packages whose code shapes a cache.
-_SHAPING = ("kh_jax.tasks", "kh_jax.data", "kh_jax.text", "kh_jax.extractive", "kh_jax.keyphrases")
+_SHAPING = (
+    "kh_jax.tasks",
+    "kh_jax.data",
+    "kh_jax.text",
+    "kh_jax.extractive",
+    "kh_jax.keyphrases",
+    "kh_jax.metrics",
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,12 @@ class CacheRequest:
     corpus: str | None
     task: str = CORPUS_TASK
     task_module: str | None = None
+
+    def featurizer(self) -> Featurizer:
+        wanted = self.corpus and self.features.found_share
+        return Featurizer(
+            self.features, self.tokenizer, Corpus.open(self.corpus or "").idf() if wanted else None
+        )
 
     def key(self) -> str:
         corpus = Corpus.open(self.corpus).fingerprint if self.corpus else None

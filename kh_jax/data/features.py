@@ -1,19 +1,24 @@
 """From records to token ids. Training and inference both go through here."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kh_jax.config.sections import Features
+from kh_jax.keyphrases.choose import choose_different
+from kh_jax.keyphrases.tfidf import Idf, rank_phrases
+from kh_jax.metrics.faithfulness import is_supported
 from kh_jax.reading.record import Record
+from kh_jax.text.stand_ins import StandIns
 from kh_jax.text.tokenizer import Encoded, Tokenizer
 
 # Stands between the segments of a source, and between a record's keyphrases.
 SEPARATOR = -1
 # No tokenizer averages this many characters a token, so text beyond it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 16
+_FOUND = 5
 
 
 class Source(NamedTuple):
@@ -28,8 +33,11 @@ class Source(NamedTuple):
 
 
 class Featurizer:
-    def __init__(self, features: Features, tokenizer: Tokenizer) -> None:
-        self.features, self.tokenizer = features, tokenizer
+    """`idf` is for `Features.found_share`."""
+
+    def __init__(self, features: Features, tokenizer: Tokenizer, idf: Idf | None = None) -> None:
+        self.features, self.tokenizer, self._idf = features, tokenizer, idf or Idf.empty()
+        self.stand_ins = StandIns(tokenizer)
         self._room = features.source_length - len(tokenizer.opening) - 1
 
     def sources(self, records: Sequence[Record]) -> list[Source]:
@@ -40,7 +48,7 @@ class Featurizer:
         if features.target == "span" or features.extended_vocabulary:
             encoded = iter(tokenizer.encode_with_offsets(flat))
         else:
-            encoded = (Encoded(ids, []) for ids in tokenizer.encode(flat))
+            encoded = (Encoded(ids, []) for ids in self._encode(flat))
         sources = []
         for texts in segments:
             joined: list[int] = []
@@ -57,6 +65,9 @@ class Featurizer:
             sources.append(Source(joined[:-1], texts, offsets, extra_words, cut))
         return sources
 
+    def _encode(self, texts: Iterable[str]) -> list[list[int]]:
+        return self.tokenizer.encode([self.stand_ins.writable(text) for text in texts])
+
     def _segments(self, record: Record) -> list[str]:
         features = self.features
         if features.target == "span":
@@ -68,13 +79,15 @@ class Featurizer:
         elif features.needs_extracts:
             from kh_jax.extractive.methods import extract
 
-            texts = list(record.extracts or extract(record.article))
+            texts = list(record.extracts or extract(record.article, language=features.language))
             if features.source == "joined_extracts":
                 texts = [" ".join(texts)]
         else:
             from kh_jax.text.sentences import split_sentences
 
-            texts = split_sentences(record.article)[: None if features.hierarchical else 1] or [""]
+            texts = split_sentences(record.article, features.language)[
+                : None if features.hierarchical else 1
+            ] or [""]
         return [features.source_prefix + " ".join(text.split()) for text in texts[: features.segments]]
 
     def _shortened(self, article: str) -> str:
@@ -82,9 +95,9 @@ class Featurizer:
 
         def fits(text: str) -> bool:
             text = self.features.source_prefix + " ".join(text.split())
-            return len(self.tokenizer.encode([text[: self._room * _CHARACTERS_PER_TOKEN]])[0]) < self._room
+            return len(self._encode([text[: self._room * _CHARACTERS_PER_TOKEN]])[0]) < self._room
 
-        return shorten(article, fits)
+        return shorten(article, fits, self.features.language)
 
     def _extend(
         self, ids: list[int], offsets: list[tuple[int, int]], text: str, extra_words: list[str], grow: bool
@@ -104,20 +117,24 @@ class Featurizer:
         """The ids with which a model writes `text` for this article. They may hold the unknown token."""
         text = " ".join(text.split())
         if not self.features.extended_vocabulary:
-            return self.tokenizer.encode([text])[0]
+            return self._encode([text])[0]
         ids, offsets = self.tokenizer.encode_with_offsets([text])[0]
         return self._extend(ids, offsets, text, source.extra_words, grow=False)
 
     def keyphrases(self, phrases: Sequence[str]) -> list[list[int]]:
         """The ids with which a model reads each keyphrase."""
         template = self.features.keyphrase_template
-        encoded = self.tokenizer.encode([template.replace("{}", " ".join(text.split())) for text in phrases])
+        encoded = self._encode(template.replace("{}", " ".join(text.split())) for text in phrases)
         if self.features.first_pieces_only:
             encoded = [[id_ for id_ in ids if self.tokenizer.piece(id_).startswith(" ")] for ids in encoded]
         elif (opening := self.tokenizer.opening) and self.features.keyphrase_length > 2:
             # [CLS] and [SEP] give attention somewhere to rest when no word of the phrase is to the point.
             room = self.features.keyphrase_length - 2
             encoded = [ids and [*opening, *ids[:room], self.tokenizer.end] for ids in encoded]
+        # For no phrase, attention gets one token to read. Padding alone would differ with its length.
+        encoded = [
+            ids if ids or text else [self.tokenizer.end] for ids, text in zip(encoded, phrases, strict=True)
+        ]
         return [ids[: self.features.keyphrase_length] for ids in encoded]
 
     def examples(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, list[int]]]:
@@ -128,12 +145,41 @@ class Featurizer:
         self, records: Sequence[Record], counts: Counter[str]
     ) -> Iterator[tuple[Record, dict[str, list[int]]]]:
         for record, source in zip(records, self.sources(records), strict=True):
+            counts["rows"] += 1
+            counts["unwritable_rows"] += (
+                self.stand_ins.lacking_share(record.headline + record.article[:200]) > 0.5
+            )
             targets = self._targets(record, source, counts)
             if targets is None:
                 continue
             counts["cut_sources"] += source.cut
-            phrases = [id_ for ids in self.keyphrases(record.keyphrases) if ids for id_ in (*ids, SEPARATOR)]
+            choices = [*filter(None, self.keyphrases(record.keyphrases)), *self._alternatives(record)]
+            phrases = [id_ for ids in choices for id_ in (*ids, SEPARATOR)]
             yield record, {"inputs": source.ids, "keyphrases": phrases[:-1], "targets": targets}
+
+    def _alternatives(self, record: Record) -> list[list[int]]:
+        """What training may read in place of the record's own keyphrases. An empty entry sets these apart;
+        then comes the absent phrase, and then the found ones."""
+        features = self.features
+        if not features.found_share + features.absent_share:
+            return []
+        ranked = (
+            rank_phrases(record.article, self._idf, lead_bias=1.0, language=features.language)
+            if features.found_share
+            else []
+        )
+        return [
+            [],
+            *filter(None, self.keyphrases(["", *choose_different(ranked, _FOUND, features.language)])),
+        ]
+
+    def _read(self, source: Source) -> str:
+        """The text that the model sees, to the nearest word."""
+        encoded = self.tokenizer.encode_with_offsets(
+            [text[: self._room * _CHARACTERS_PER_TOKEN] for text in source.texts]
+        )
+        ends = [offsets[self._room][1] if len(offsets) > self._room else None for _, offsets in encoded]
+        return " ".join(text[:end] for text, end in zip(source.texts, ends, strict=True))
 
     def _targets(self, record: Record, source: Source, counts: Counter[str]) -> list[int] | None:
         features = self.features
@@ -147,6 +193,11 @@ class Featurizer:
             span = find_span(record.article, text, np.array(source.offsets))
             counts["lost_spans"] += span is None
             return list(span) if span else None
+        if features.least_support and not is_supported(
+            text, self._read(source), features.least_support, features.language
+        ):
+            counts["unsupported"] += 1
+            return None
         ids = self.written(text, source)
         counts["unwritable_targets"] += self.tokenizer.unknown in ids
         counts["cut_targets"] += len(ids) >= features.target_length

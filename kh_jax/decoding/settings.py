@@ -1,13 +1,17 @@
 """The settings of a search."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from kh_jax.errors import UserError, require_between
+
+ENGLISH_CHECKER = "cross-encoder/nli-MiniLM2-L6-H768"
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """A run's defaults for `generate` and `evaluate`. `top_p` turns search into nucleus sampling."""
+    """A run's defaults for `generate` and `evaluate`. `top_p` turns search into nucleus sampling.
+    With `check`, the entailment model `checker` scores the candidates, and the best are kept."""
 
     beam: int = 4
     length_penalty: float = 1.0
@@ -25,6 +29,12 @@ class Decoding:
     top_p: float | None = None
     seed: int = 0
     lead_bias: float = 0.0
+    free_first: bool = False
+    check: bool = False
+    checker: str = ENGLISH_CHECKER
+    check_quotations: bool = False
+    case: Literal["as_written", "sentence", "title"] = "as_written"
+    banned_words: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_between(self, "beam", 1, 128)
@@ -34,6 +44,8 @@ class Decoding:
         require_between(self, "seed", 0, 2**32 - 1)
         require_between(self, "max_words max_characters", 1, 10_000)
         require_between(self, "top_p", 1e-6, 1)
+        if not all(any(map(str.isalnum, word)) for word in self.banned_words):
+            raise UserError("Each of Decoding.banned_words needs a letter or a digit.")
         if self.min_words > (self.max_words or self.min_words):
             raise UserError(
                 f"The minimum of {self.min_words} words is above the maximum of {self.max_words}."

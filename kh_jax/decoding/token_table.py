@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.words import is_stop_word
 
@@ -35,7 +36,7 @@ class TokenTable(NamedTuple):
     content: Any
 
 
-def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
+def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> TokenTable:
     """`size` is the model's vocabulary, which may have more rows than the tokenizer has tokens."""
     encoded = [*map(tokenizer.piece_bytes, range(size)), _EXTRA_WORD.encode()]
     # A part of a character is taken for a letter, which most are.
@@ -65,7 +66,9 @@ def make_table(tokenizer: Tokenizer, size: int) -> TokenTable:
     banned |= [bool(_CONTROL.search(piece)) for piece in pieces]
     banned[list(tokenizer.special - {tokenizer.end})] = True
     # Shorter pieces begin too many different words.
-    telling = [len(body) >= 4 and body.isalpha() and not is_stop_word(body) for body in bodies[:-1]] + [False]
+    telling = [
+        len(body) >= 4 and body.isalpha() and not is_stop_word(body, language) for body in bodies[:-1]
+    ] + [False]
     table = TokenTable(
         banned=banned,
         digits=np.array([any(map(str.isdigit, body)) for body in bodies]),

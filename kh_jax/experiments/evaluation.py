@@ -22,6 +22,7 @@ from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant, rouge
 from kh_jax.reading.record import Record
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import contains_phrase, words
 
@@ -47,9 +48,9 @@ def references_of(records: Iterable[Record], mask_digits: bool = False) -> list[
     return [[_masked(text) for text in group] for group in texts] if mask_digits else texts
 
 
-def prefixes_of(records: Iterable[Record], mask_digits: bool = False) -> list[str]:
+def prefixes_of(records: Iterable[Record], mask_digits: bool = False, language: str = ENGLISH) -> list[str]:
     """What the baseline PREFIX writes: each article's first sentence."""
-    texts = [next(iter(split_sentences(record.article)), "") for record in records]
+    texts = [next(iter(split_sentences(record.article, language)), "") for record in records]
     return [_masked(text) for text in texts] if mask_digits else texts
 
 
@@ -88,6 +89,9 @@ def evaluate_headlines(
 
     # A model that writes digits as # is compared with references that are masked alike.
     masked = headliner.saved.tokenizer.masks_digits and not decoding.refill_digits
+    variant = dataclasses.replace(
+        variant or Variant(stem=True), language=headliner.saved.config.features.language
+    )
     texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
     scores = {
         "articles": len(records),
@@ -99,6 +103,8 @@ def evaluate_headlines(
         scores["contains_keyphrase"] = 100 * float(
             np.mean([contains_phrase(h.text, h.keyphrase or "") for h in phrased])
         )
+    if supports := [h.support for outcome in outcomes for h in outcome.headlines if h.support is not None]:
+        scores["supported"] = 100 * float(np.mean(np.array(supports) >= 0.5))
     if own and (found := own(texts, first_scores(outcomes))):
         scores["own"] = found
     return Evaluation(scores, outcomes)
@@ -128,8 +134,8 @@ def score_headlines(
         "rouge_variant": str(variant),
         **top([group[0] if group else "" for group in texts]),
         "lead": top([" ".join(article.split()[:LEAD_WORDS]) for article in articles]),
-        "prefix": top(prefixes_of(records)),
-        **headline_metrics(texts, references, reported_ks(k)),
+        "prefix": top(prefixes_of(records, language=variant.language)),
+        **headline_metrics(texts, references, reported_ks(k), variant.language),
         **faithfulness_metrics(texts, articles),
         "mean_words": float(np.mean([len(words(text)) for group in texts for text in group] or [0])),
     }

@@ -1,5 +1,6 @@
 """All that a report tells of one run, as JSON: its config, curves, scores and a few samples."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -75,7 +76,9 @@ def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> dict[st
     gold = [next(iter(record.keyphrases), "") for record in records]
     ranked = evaluation.ranked_keyphrases(model_finder(saved), records, k)
     scores = keyphrase_metrics(ranked, gold, evaluation.reported_ks(k))
-    by_tfidf = evaluation.ranked_keyphrases(TfIdfFinder(saved.idf), records, k)
+    by_tfidf = evaluation.ranked_keyphrases(
+        TfIdfFinder(saved.idf, language=saved.config.features.language), records, k
+    )
 
     def each(rankings: list[list[str]]) -> list[float]:
         pairs = [([phrases], [wanted]) for phrases, wanted in zip(rankings, gold, strict=True) if wanted]
@@ -101,6 +104,7 @@ def _headlines(
     imports: Collection[str] = (),
 ) -> dict[str, Any]:
     records, gold, decoding = split.records, keyphrases == "gold", saved.config.decoding
+    variant = dataclasses.replace(variant, language=saved.config.features.language)
     headliner = Headliner(saved, named_finder("tfidf" if gold else keyphrases, saved, imports))
     own = OwnMetrics(saved.config.evaluation, split, headliner.searcher.runner)
     done = evaluation.evaluate_headlines(
@@ -114,14 +118,14 @@ def _headlines(
     if limited:
         firsts = {
             "per_article": [group[0] if group else "" for group in texts],
-            "untrained_per_article": evaluation.prefixes_of(records, masked),
+            "untrained_per_article": evaluation.prefixes_of(records, masked, variant.language),
         }
         variant = variant.suited_to(references)
         each = {
             name: rouge(first, references, variant).each("rouge1", "recall") for name, first in firsts.items()
         }
     else:
-        each = {"per_article": best_of_k(texts, references, k)["rouge1"]}
+        each = {"per_article": best_of_k(texts, references, k, variant.language)["rouge1"]}
     source = "none" if not headliner.uses_keyphrases(decoding) else "gold" if gold else headliner.finder.name
     found = {
         "scores": done.scores | {"keyphrases": source, "limited": limited},

@@ -49,6 +49,8 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     )
     if "contains_keyphrase" in scores:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
+    if "supported" in scores:
+        lines.append(f"{scores['supported']:.1f}% are supported, by the checker that chose them.")
     return "\n".join(lines)
 
 

@@ -13,8 +13,8 @@ import jax
 
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Evaluation
-from kh_jax.config.sweeps import Plan, Row
-from kh_jax.data.dataset import Dataset
+from kh_jax.config.sweeps import Plan, Row, Sweep
+from kh_jax.data.dataset import Dataset, Split
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
@@ -127,7 +127,7 @@ def check(plan: Plan, data: Dataset, on_these_devices: bool = False) -> None:
     has_keyphrases = data.is_task or any(record.keyphrases for record in data.split(["train"], 1000).records)
     start = warm_start(sweep.init_from, plan.imports) if sweep.init_from else None
     fitting: set[Backbone | None] = set()
-    data.split([sweep.split], 1)
+    _scored_split(sweep, data)
     Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
     if sweep.k > MAX_K:
         raise UserError(f"Sweep.k must be at most {MAX_K}.")
@@ -162,6 +162,20 @@ def check(plan: Plan, data: Dataset, on_these_devices: bool = False) -> None:
         raise UserError("Nothing was run.\n" + "\n".join(faults.values()))
 
 
+def _scored_split(sweep: Sweep, data: Dataset) -> Split:
+    if not sweep.least_words:
+        return data.split([sweep.split], sweep.examples)
+    if data.is_task:
+        raise UserError("Sweep.least_words is for a corpus. A Task can filter its own examples.")
+    split = data.split([sweep.split])
+    records = [record for record in split.records if len(record.article.split()) >= sweep.least_words]
+    if len(records) < 2:
+        raise UserError(
+            f"Fewer than two {sweep.split} articles have {sweep.least_words} words. Lower Sweep.least_words."
+        )
+    return dataclasses.replace(split, records=records[: sweep.examples])
+
+
 def _train(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     config, run = row.config, folder.run(row)
     if not config.training.decode_examples:  # Then metrics can be added to a sweep that is trained.
@@ -182,9 +196,7 @@ def _train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -
     saved = dataclasses.replace(saved, config=config)
     keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
     variant = Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
-    found = results.scored(
-        saved, data.split([sweep.split], sweep.examples), sweep.k, keyphrases, variant, plan.imports
-    )
+    found = results.scored(saved, _scored_split(sweep, data), sweep.k, keyphrases, variant, plan.imports)
     hosts.on_first(
         lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)
     )

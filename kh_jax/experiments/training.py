@@ -1,5 +1,6 @@
 """The trainer, handed what it may not import: a model to start from, and decoding for its validations."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 
@@ -66,7 +67,7 @@ def _scorer(data: Dataset, run: Run) -> Scorer:
 
 
 class _HeadlineScorer:
-    """One headline for each article, around its own first keyphrase, as the validation loss has it."""
+    """One unchecked headline for each article, around its own first keyphrase, as the loss has it."""
 
     def __init__(self, saved: SavedModel, data: Dataset) -> None:
         split = data.split(["validation"], saved.config.training.decode_examples)
@@ -76,7 +77,7 @@ class _HeadlineScorer:
 
     def __call__(self, weights: Weights) -> Validated:
         saved, runner = self._headliner.saved, self._headliner.searcher.runner
-        decoding = saved.config.decoding
+        decoding = dataclasses.replace(saved.config.decoding, check=False)
         runner.use(weights)
         outcomes = list(self._headliner.stream(self._records, 1, decoding))
         texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
@@ -85,7 +86,7 @@ class _HeadlineScorer:
         references = evaluation.references_of(
             self._records, saved.tokenizer.masks_digits and not decoding.refill_digits
         )
-        rouge = headline_metrics(texts, references, [1])
+        rouge = headline_metrics(texts, references, [1], saved.config.features.language)
         samples = [
             (record.headline, "".join(found)) for record, found in zip(self._records, texts, strict=True)
         ]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kh_jax.text.words import STOP_WORDS, words
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.words import stop_words, words
 
 # Up to here a dense table is quicker than setting up a sparse one.
 _MAX_DENSE_CELLS = 50_000
@@ -26,12 +27,13 @@ class Document:
         entry_sentence, entry_term, entry_count: [entry], ordered by sentence.
     """
 
-    def __init__(self, sentences: Sequence[str]) -> None:
+    def __init__(self, sentences: Sequence[str], language: str = ENGLISH) -> None:
+        stopped = stop_words(language)
         tokenised = [terms(sentence) for sentence in sentences]
         numbers: dict[str, int] = {}
         every_word = np.array(
             [
-                -1 if word in STOP_WORDS else numbers.setdefault(word, len(numbers))
+                -1 if word in stopped else numbers.setdefault(word, len(numbers))
                 for sentence in tokenised
                 for word in sentence
             ],

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from kh_jax.errors import UserError, suggestion
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 
 METHODS = ("lead", "luhn", "lsa", "lexrank", "textrank", "sumbasic", "klsum")
@@ -16,21 +17,25 @@ MAX_SENTENCES = 5_000
 _log = logging.getLogger(__name__)
 
 
-def extract(article: str, words: int = WORDS, backend: str = "native") -> tuple[str, ...]:
+def extract(
+    article: str, words: int = WORDS, backend: str = "native", language: str = ENGLISH
+) -> tuple[str, ...]:
     """Returns an extract of at most `words` words for each of METHODS. A blank article gives empty ones."""
-    sentences = distinct_sentences(article)
+    sentences = distinct_sentences(article, language)
     return tuple(
         " ".join(" ".join(sentences[number] for number in chosen).split()[:words])
-        for chosen in choose(sentences, words, backend)
+        for chosen in choose(sentences, words, backend, language)
     )
 
 
-def distinct_sentences(article: str) -> list[str]:
+def distinct_sentences(article: str, language: str = ENGLISH) -> list[str]:
     """Repeats, such as captions, stand once: copies rank alike, and would fill an extract between them."""
-    return list(dict.fromkeys(split_sentences(article)))
+    return list(dict.fromkeys(split_sentences(article, language)))
 
 
-def choose(sentences: Sequence[str], words: int = WORDS, backend: str = "native") -> list[list[int]]:
+def choose(
+    sentences: Sequence[str], words: int = WORDS, backend: str = "native", language: str = ENGLISH
+) -> list[list[int]]:
     """Returns the numbers of the sentences that each of METHODS takes, in article order."""
     check_settings(words, backend)
     if len(sentences) > MAX_SENTENCES:
@@ -45,7 +50,7 @@ def choose(sentences: Sequence[str], words: int = WORDS, backend: str = "native"
     lead = range(len(sentences))
     if len(sentences) <= 1 or sum(lengths) <= words:
         return [list(lead) for _ in METHODS]
-    return [fill(ranking, lengths, words) for ranking in (lead, *_ranker(backend)(sentences))]
+    return [fill(ranking, lengths, words) for ranking in (lead, *_ranker(backend)(sentences, language))]
 
 
 def fill(ranking: Iterable[int], lengths: Sequence[int], words: int) -> list[int]:
@@ -69,5 +74,5 @@ def check_settings(words: int, backend: str) -> None:
     _ranker(backend)  # a missing sumy is reported now, not at the first long article
 
 
-def _ranker(backend: str) -> Callable[[Sequence[str]], list[Iterable[int]]]:
+def _ranker(backend: str) -> Callable[[Sequence[str], str], list[Iterable[int]]]:
     return importlib.import_module(BACKENDS[backend]).rankings

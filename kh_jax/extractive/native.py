@@ -7,6 +7,7 @@ import numpy as np
 
 from kh_jax.extractive.document import Document
 from kh_jax.extractive.ties import best_first, first_best
+from kh_jax.text.languages import ENGLISH
 
 _LUHN_GAP = 4
 _LSA_SMOOTHING = 0.4
@@ -16,9 +17,9 @@ _TEXTRANK_DAMPING = 0.85
 _TEXTRANK_TOLERANCE = 1e-4
 
 
-def rankings(sentences: Sequence[str]) -> list[Iterable[int]]:
+def rankings(sentences: Sequence[str], language: str = ENGLISH) -> list[Iterable[int]]:
     """One ranking for each method after Lead."""
-    document = Document(sentences)
+    document = Document(sentences, language)
     methods = (luhn, lsa, lexrank, textrank, sumbasic, klsum)
     if not len(document.frequency):
         return [range(document.size)] * len(methods)

@@ -1,16 +1,18 @@
 """Extracts for a stream of articles, on all cores."""
 
+import functools
 import os
 import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import chain, islice
 
 from kh_jax.errors import UserError
 from kh_jax.extractive.methods import WORDS, check_settings, extract
+from kh_jax.text.languages import ENGLISH
 
 # Starting workers costs about this much, so they start only once the work has cost as much.
 _SECONDS_BEFORE_POOL = 1.0
@@ -19,7 +21,12 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 def extract_all(
-    articles: Iterable[str], words: int = WORDS, backend: str = "native", *, workers: int | None = None
+    articles: Iterable[str],
+    words: int = WORDS,
+    backend: str = "native",
+    *,
+    workers: int | None = None,
+    language: str = ENGLISH,
 ) -> Iterator[tuple[str, ...]]:
     """Yields `extract` of each article, in order, reading only a few batches ahead.
 
@@ -28,20 +35,23 @@ def extract_all(
     check_settings(words, backend)
     if workers is not None and workers < 1:
         raise UserError(f"Cannot summarise with {workers} workers. Ask for 1 or more.")
-    remaining = iter(articles)
+    remaining, one = (
+        iter(articles),
+        functools.partial(extract, words=words, backend=backend, language=language),
+    )
     spent = 0.0
     for article in remaining:
         if spent >= _SECONDS_BEFORE_POOL:
-            yield from _extract_in_pool(chain([article], remaining), words, backend, workers)
+            yield from _extract_in_pool(chain([article], remaining), one, workers)
             return
         start = time.perf_counter()
-        extracts = extract(article, words, backend)
+        extracts = one(article)
         spent += time.perf_counter() - start
         yield extracts
 
 
 def _extract_in_pool(
-    articles: Iterator[str], words: int, backend: str, workers: int | None
+    articles: Iterator[str], one: Callable[[str], tuple[str, ...]], workers: int | None
 ) -> Iterator[tuple[str, ...]]:
     # loky starts fresh interpreters. A fork can deadlock under JAX's threads, and multiprocessing's "spawn"
     # runs the caller's script again in each worker, with its imports.
@@ -49,7 +59,7 @@ def _extract_in_pool(
 
     workers = workers or loky.cpu_count()
     if workers == 1:
-        yield from (extract(article, words, backend) for article in articles)
+        yield from (one(article) for article in articles)
         return
     pool = loky.ProcessPoolExecutor(
         workers, initializer=follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
@@ -57,7 +67,7 @@ def _extract_in_pool(
     pending: deque[Future[list[tuple[str, ...]]]] = deque()
     try:
         while batch := list(islice(articles, _BATCH)):
-            pending.append(pool.submit(_extract_batch, batch, words, backend))
+            pending.append(pool.submit(_extract_batch, batch, one))
             if len(pending) > 4 * workers:
                 yield from pending.popleft().result()
         while pending:
@@ -66,8 +76,8 @@ def _extract_in_pool(
         pool.shutdown(kill_workers=bool(pending))
 
 
-def _extract_batch(articles: list[str], words: int, backend: str) -> list[tuple[str, ...]]:
-    return [extract(article, words, backend) for article in articles]
+def _extract_batch(articles: list[str], one: Callable[[str], tuple[str, ...]]) -> list[tuple[str, ...]]:
+    return [one(article) for article in articles]
 
 
 def follow_parent(parent: int) -> None:

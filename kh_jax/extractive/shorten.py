@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 
 from kh_jax.extractive.methods import choose, distinct_sentences
+from kh_jax.text.languages import ENGLISH
 
 # Each try costs a call of the tokenizer, and after this many misses little room is left.
 _MAX_MISSES = 8
 
 
-def shorten(article: str, fits: Callable[[str], bool]) -> str:
+def shorten(article: str, fits: Callable[[str], bool], language: str = ENGLISH) -> str:
     """Returns the article itself if it fits, and otherwise as many of its sentences as do, in article order.
 
     The first sentence is kept first, then those that most summarisers chose, then the rest from the top.
@@ -19,7 +20,7 @@ def shorten(article: str, fits: Callable[[str], bool]) -> str:
     """
     if fits(article):
         return article
-    sentences = distinct_sentences(article)
+    sentences = distinct_sentences(article, language)
     if not sentences:
         return ""
     if not fits(sentences[0]):
@@ -28,7 +29,7 @@ def shorten(article: str, fits: Callable[[str], bool]) -> str:
     def text(numbers: Iterable[int]) -> str:
         return " ".join(sentences[number] for number in sorted(numbers))
 
-    votes = Counter(chain.from_iterable(choose(sentences)))
+    votes = Counter(chain.from_iterable(choose(sentences, language=language)))
     wanted = sorted(range(len(sentences)), key=lambda number: (number > 0, -votes[number], number))
     count = _most(len(wanted), lambda n: fits(text(wanted[:n])))
     kept, misses = wanted[:count], 0

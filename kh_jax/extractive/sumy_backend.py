@@ -10,7 +10,8 @@ import numpy as np
 from kh_jax.errors import UserError
 from kh_jax.extractive.document import terms
 from kh_jax.extractive.ties import best_first
-from kh_jax.text.words import STOP_WORDS
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.words import stop_words
 
 try:
     from sumy.models.dom import ObjectDocumentModel, Paragraph, Sentence
@@ -33,23 +34,25 @@ _SUMMARIZERS = (
 )
 
 
-def rankings(sentences: Sequence[str]) -> list[Iterable[int]]:
+def rankings(sentences: Sequence[str], language: str = ENGLISH) -> list[Iterable[int]]:
     """One ranking for each method after Lead.
 
     sumy's own order among tied sentences is not kept: in LSA it changes with Python's hash seed.
     """
-    return [best_first(scores) for scores in ratings(sentences)]
+    return [best_first(scores) for scores in ratings(sentences, language=language)]
 
 
-def ratings(sentences: Sequence[str], summarizers: Sequence[type] = _SUMMARIZERS) -> list[np.ndarray]:
+def ratings(
+    sentences: Sequence[str], summarizers: Sequence[type] = _SUMMARIZERS, language: str = ENGLISH
+) -> list[np.ndarray]:
     """sumy's [sentence] ratings for each method after Lead; 0 where it gives none, or NaN."""
     # sumy's English tokeniser needs a download, and its parser drops lines in capitals.
     tokenizer = SimpleNamespace(to_words=terms)
     document = ObjectDocumentModel([Paragraph(Sentence(text, tokenizer) for text in sentences)])
-    return [_rate(summarizer(), document) for summarizer in summarizers]
+    return [_rate(summarizer(), document, language) for summarizer in summarizers]
 
 
-def _rate(summarizer: Any, document: Any) -> np.ndarray:
+def _rate(summarizer: Any, document: Any, language: str) -> np.ndarray:
     scores = np.zeros(len(document.sentences))
 
     def record(rated: Iterable[Any]) -> list[Any]:
@@ -57,7 +60,7 @@ def _rate(summarizer: Any, document: Any) -> np.ndarray:
             scores[sentence.order] = sentence.rating
         return []
 
-    summarizer.stop_words = STOP_WORDS
+    summarizer.stop_words = stop_words(language)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # LSA warns of few words, and LexRank divides 0 by 0
         summarizer(document, record)  # a function in place of a count is handed every rating

@@ -7,11 +7,12 @@ import numpy as np
 import safetensors.numpy
 
 from kh_jax import storage
+from kh_jax.backbones import hub
 from kh_jax.config.bindings import to_json
 from kh_jax.escaping import for_markdown
 from kh_jax.inference.saved_model import EXPORT_FORMAT_VERSION, WEIGHTS, SavedModel
 from kh_jax.own_code import modules_of
-from kh_jax.stored import EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, TOKENIZER
+from kh_jax.stored import CHECKER, EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, TOKENIZER
 from kh_jax.version import __version__
 
 
@@ -30,6 +31,8 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
     storage.write_json(
         folder / EXPORT_MANIFEST, manifest | {"config": to_json(saved.config), "history": saved.history}
     )
+    if saved.config.decoding.check:
+        hub.copy_model(saved.checker_place(saved.config.decoding), folder / CHECKER)
     if saved.keyphrase_model:
         (folder / KEYPHRASE_MODEL).mkdir()
         _write_files(saved.keyphrase_model, folder / KEYPHRASE_MODEL)
@@ -61,6 +64,8 @@ def model_card(saved: SavedModel) -> str:
         facts["Finds keyphrases with"] = (
             f"the model in {KEYPHRASE_MODEL}/" if saved.keyphrase_model else "TF-IDF"
         )
+    if config.decoding.check:
+        facts["Checks headlines with"] = f"{config.decoding.checker}, in {CHECKER}/"
     usage = (
         "kh-jax generate THIS_FOLDER articles.csv"
         if headlines

@@ -17,6 +17,7 @@ from kh_jax.keyphrases.spans import rank_spans
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.layers.dropout import Dropout
 from kh_jax.reading.record import Record
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import find_phrase
 
 # SEQ2SEQ writes at least this many phrases, so that some are left when near-copies are passed over.
@@ -35,10 +36,18 @@ class Finder(Protocol):
 class TfIdfFinder:
     idf: Idf
     lead_bias: float = 0.0
+    language: str = ENGLISH
     name = "tfidf"
 
+    @classmethod
+    def of(cls, saved: SavedModel) -> "TfIdfFinder":
+        return cls(saved.idf, saved.config.decoding.lead_bias, saved.config.features.language)
+
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
-        return [rank_phrases(record.article, self.idf, lead_bias=self.lead_bias) for record in records]
+        return [
+            rank_phrases(record.article, self.idf, lead_bias=self.lead_bias, language=self.language)
+            for record in records
+        ]
 
 
 class SlotFinder:
@@ -101,7 +110,7 @@ def default_finder(saved: SavedModel) -> Finder:
         return model_finder(saved)
     if saved.keyphrase_model:
         return model_finder(saved.keyphrase_model)
-    return TfIdfFinder(saved.idf, saved.config.decoding.lead_bias)
+    return TfIdfFinder.of(saved)
 
 
 def named_finder(name: str | None, saved: SavedModel, imports: Collection[str] = ()) -> Finder:
@@ -109,5 +118,5 @@ def named_finder(name: str | None, saved: SavedModel, imports: Collection[str] =
     if name is None:
         return default_finder(saved)
     if name == "tfidf":
-        return TfIdfFinder(saved.idf, saved.config.decoding.lead_bias)
+        return TfIdfFinder.of(saved)
     return model_finder(read_model(name, imports=imports))

@@ -1,6 +1,6 @@
 """From articles to headlines: what `kh_jax.load` returns."""
 
-import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,16 +12,20 @@ from kh_jax.data.features import Source
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
+from kh_jax.inference.candidates import Headline
+from kh_jax.inference.checker import Checker
 from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
+from kh_jax.inference.ranking import SPARE_PHRASES
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.settings import changed_settings
-from kh_jax.inference.writer import Headline, write
+from kh_jax.inference.writer import write, write_checked
 from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
-from kh_jax.text.words import words
+from kh_jax.text.stand_ins import lacking_message
+from kh_jax.text.words import contains_phrase, words
 
 MAX_K = 50
 # Articles that are read at a time: for each host, or for each accelerator.
@@ -46,7 +50,8 @@ class Headliner:
                 "This model finds keyphrases and writes no headlines. Give it to `kh-jax keyphrases --run`."
             )
         self.saved, self.searcher = saved, Searcher(saved)
-        self.finder = finder or default_finder(saved)
+        self.finder, self._language = finder or default_finder(saved), saved.config.features.language
+        self._checker = functools.cache(Checker)
 
     def headlines(
         self,
@@ -102,10 +107,10 @@ class Headliner:
             if count == 1:
                 yield from own
                 continue
-            shares = hosts.gather([([dataclasses.astuple(h) for h in o.headlines], o.error) for o in own])
+            shares = hosts.gather([([vars(h) for h in o.headlines], o.error) for o in own])
             for number in range(len(chunk)):
                 rows, error = shares[number % count][number // count]
-                yield Outcome([Headline(*row[:3], tuple(row[3]), tuple(row[4])) for row in rows], error)  # type: ignore[call-arg]
+                yield Outcome([_from_json(row) for row in rows], error)
 
     def _written(self, records: list[Record], k: int, decoding: Decoding) -> list[Outcome]:
         """The next part is tokenised, and gets its keyphrases, while the devices decode this one. A model
@@ -126,13 +131,18 @@ class Headliner:
         for number, source in zip(usable, sources, strict=True):
             try:
                 phrases = self._phrases(records[number], source, ranked.get(number, []), k, decoding)
-                jobs[number] = Job(records[number].article, source, phrases)
+                jobs[number] = Job(records[number].article, source, phrases, bool(records[number].keyphrases))
             except UserError as error:
                 jobs[number] = str(error)
         return jobs
 
     def _outcomes(self, jobs: list[Job | str], k: int, decoding: Decoding) -> list[Outcome]:
-        written = iter(write(self.searcher, [job for job in jobs if isinstance(job, Job)], k, decoding))
+        searches = [job for job in jobs if isinstance(job, Job)]
+        if decoding.check:
+            checker = self._checker(self.saved.checker_place(decoding))
+            written = iter(write_checked(self.searcher, checker, searches, k, decoding))
+        else:
+            written = iter(write(self.searcher, searches, k, decoding))
 
         def outcome(job: Job | str) -> Outcome:
             if isinstance(job, str):
@@ -148,6 +158,9 @@ class Headliner:
         self, record: Record, source: Source, ranked: list[str], k: int, decoding: Decoding
     ) -> Sequence[str | None]:
         """A keyphrase that was asked for must be writable. One that was found and is not is passed over."""
+        backbone, language = self.saved.config.backbone, self._language
+        if backbone and self.searcher.runner.featurizer.stand_ins.lacking_share(record.article) > 0.5:
+            raise UserError(lacking_message(backbone.name, "this article"))
         if not self.uses_keyphrases(decoding):
             return [None]
         if record.keyphrases:
@@ -157,25 +170,33 @@ class Headliner:
             return phrases
 
         def usable(candidates: list[str]) -> Iterator[str]:
-            for phrase in standing_first(candidates) if decoding.polish else candidates:
+            for phrase in standing_first(candidates, language) if decoding.polish else candidates:
                 try:
                     self.check_phrase(phrase, source, decoding)
                     yield phrase
                 except UserError:
                     continue
 
-        phrases = choose_different(usable(ranked), k) or choose_different(
-            usable(rank_phrases(record.article, self.saved.idf)), k
+        # With spare phrases, one that yields nothing good can give way.
+        count = max(k, 3) + SPARE_PHRASES if decoding.check else k
+        phrases = choose_different(usable(ranked), count, language) or choose_different(
+            usable(rank_phrases(record.article, self.saved.idf, language=language)), count, language
         )
         if not phrases:
             raise UserError("The article has no keyphrase that this model can write within the limits.")
-        return phrases
+        return [None, *phrases][:count] if decoding.free_first else phrases
 
     def check_phrase(self, phrase: str, source: Source, decoding: Decoding) -> None:
         if not words(phrase):
             raise UserError(f"The keyphrase {phrase!r} has no words.")
         if decoding.require_keyphrase:
+            for word in filter(functools.partial(contains_phrase, phrase), decoding.banned_words):
+                raise UserError(f"The keyphrase {phrase!r} holds the banned word {word!r}.")
             self.searcher.spellings(phrase, source, decoding)
+
+
+def _from_json(row: dict[str, Any]) -> Headline:
+    return Headline(**row | {name: tuple(row[name]) for name in ("unsupported", "_tokens")})
 
 
 def _same_on_all_hosts(records: list[Record]) -> list[Record]:

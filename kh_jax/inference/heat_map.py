@@ -8,9 +8,9 @@ import numpy as np
 
 from kh_jax import pictures
 from kh_jax.extractive.methods import METHODS
+from kh_jax.inference.candidates import Headline
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.searcher import Job
-from kh_jax.inference.writer import Headline
 from kh_jax.models.interface import Generator
 from kh_jax.reading.record import Record
 

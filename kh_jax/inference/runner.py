@@ -21,6 +21,10 @@ _CPU_BEAMS, _MOST_ARTICLES = 128, 256
 _MEMORY_SHARE = 0.8
 
 
+def local_mesh(devices: Sequence[Any]) -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(np.reshape(devices, (-1, 1, 1)), MESH_AXES, (AxisType.Auto,) * 3)
+
+
 class Runner:
     """Each device holds all the weights, and takes its share of a batch."""
 
@@ -30,7 +34,7 @@ class Runner:
         self.featurizer = Featurizer(self.features, saved.tokenizer)
         self.vocabulary = vocabulary_of(saved.config, saved.tokenizer)
         self._devices = jax.local_devices()
-        mesh = jax.sharding.Mesh(np.reshape(self._devices, (-1, 1, 1)), MESH_AXES, (AxisType.Auto,) * 3)  # type: ignore[arg-type]
+        mesh = local_mesh(self._devices)
         fused = saved.config.mesh.fused_attention and saved.config.backbone is not None
         execution = execution_for(mesh, fused_attention=fused)
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)

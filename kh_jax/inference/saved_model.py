@@ -1,7 +1,7 @@
 """A trained model in memory, read from a run or an export."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import safetensors
@@ -9,13 +9,14 @@ import safetensors.numpy
 
 from kh_jax import storage
 from kh_jax.config.bindings import from_json
-from kh_jax.config.resolve import special_tokens, vocabulary_of
+from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
 from kh_jax.config.sections import Config
+from kh_jax.decoding.settings import Decoding
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import Blueprint, Weights
-from kh_jax.stored import EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, RUN_MANIFEST, TOKENIZER
+from kh_jax.stored import CHECKER, EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, RUN_MANIFEST, TOKENIZER
 from kh_jax.text.tokenizer import Tokenizer
 
 EXPORT_FORMAT_VERSION = 1
@@ -24,7 +25,8 @@ WEIGHTS = "model.safetensors"
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`history` holds the `data`, `step`, `validation_loss` and `evaluations` that a model card tells of."""
+    """`history` holds the `data`, `step`, `validation_loss` and `evaluations` that a model card tells of.
+    `checker` is the folder of the entailment model that it carries."""
 
     config: Config
     tokenizer: Tokenizer
@@ -32,6 +34,20 @@ class SavedModel:
     weights: Weights
     history: dict[str, Any]
     keyphrase_model: "SavedModel | None"
+    checker: str | None = None
+
+    def in_language(self, language: str | None) -> "SavedModel":
+        if language is None:
+            return self
+        carried = self.keyphrase_model and self.keyphrase_model.in_language(language)
+        return replace(self, config=in_language(self.config, language), keyphrase_model=carried)
+
+    def checker_place(self, decoding: Decoding) -> str:
+        return (
+            self.checker
+            if self.checker and decoding.checker == self.config.decoding.checker
+            else decoding.checker
+        )
 
 
 def read_model(
@@ -67,6 +83,7 @@ def read_model(
         weights,
         history,
         read_model(carried, imports=imports) if carried.exists() else None,
+        str(folder / CHECKER) if (folder / CHECKER / "config.json").exists() else None,
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,20 @@ from kh_jax.metrics.faithfulness import article_numbers
 from kh_jax.models.interface import Generator, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.text.detokenize import refill_digits, restore
+from kh_jax.text.house_style import in_case
+
+_COMPILED = (
+    "length_penalty",
+    "max_tokens",
+    "min_words",
+    "max_words",
+    "max_characters",
+    "no_repeat_ngram",
+    "polish",
+    "diversity",
+    "carry_diversity",
+    "top_p",
+)
 
 
 class Hypothesis(NamedTuple):
@@ -31,11 +45,13 @@ class Hypothesis(NamedTuple):
 @dataclass
 class Job:
     """One article's search. It has a group of beams for each of `phrases`, where None is no keyphrase.
-    `banned` are tokens that an earlier try showed to be of no use."""
+    They are `given` if the user chose them. `banned` are tokens that an earlier try showed to be of no
+    use."""
 
     article: str
     source: Source
     phrases: Sequence[str | None]
+    given: bool = False
     banned: set[int] = field(default_factory=set)
 
 
@@ -60,7 +76,9 @@ def search_articles(
 class Searcher:
     def __init__(self, saved: SavedModel) -> None:
         self.runner, self.tokenizer = Runner(saved), saved.tokenizer
-        self.table = make_table(saved.tokenizer, self.runner.vocabulary.size)
+        self.table = make_table(saved.tokenizer, self.runner.vocabulary.size, self.runner.features.language)
+        self._stand_ins = self.runner.featurizer.stand_ins
+        self._writable = functools.lru_cache(8)(self._stand_ins.writable)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
         self._search = self.runner.jit(search_articles, static=("vocabulary", "decoding", "beams", "needed"))
 
@@ -72,7 +90,9 @@ class Searcher:
         ways = list(dict.fromkeys(tuple(self.runner.featurizer.written(text, source)) for text in texts))
         if not ways[0] or self.tokenizer.unknown in ways[0]:
             lacking = [
-                word for word in phrase.split() if self.tokenizer.unknown in self.tokenizer.encode([word])[0]
+                word
+                for word in phrase.split()
+                if self.tokenizer.unknown in self.runner.featurizer.written(word, source)
             ]
             raise UserError(
                 f"This model's tokenizer cannot write {' '.join(lacking) or phrase!r} in the keyphrase "
@@ -105,10 +125,8 @@ class Searcher:
         table = self.table._replace(closes=self.table.opens_word) if attempt else self.table
         if attempt > 1:
             table = table._replace(content=np.full_like(table.content, -1))
-        # Settings that the compiled search does not read are cleared, so that they cause no new compilation.
-        rules = replace(
-            decoding, beam=1, seed=0, lead_bias=0.0, require_keyphrase=False, allow_new_numbers=False
-        )
+        # Settings that the compiled search does not read are left out, so that they cause no new compilation.
+        rules = Decoding(**{name: getattr(decoding, name) for name in _COMPILED})
         runner, on_devices = self.runner, self.runner.replicate(table)
         size = functools.partial(
             search_bytes, runner.blueprint, runner.features, groups, beams, decoding.max_tokens
@@ -163,14 +181,19 @@ class Searcher:
                 banned[row] |= self.table.digits & ~self._supported_tokens(job)
             banned[row, [id_ for id_ in job.banned if id_ < banned.shape[1] - 1]] = True
             required = job.phrases if decoding.require_keyphrase else ()
-            spellings.append([self.spellings(phrase, job.source, decoding) for phrase in required if phrase])
+            spellings.append(
+                [self.spellings(phrase, job.source, decoding) if phrase else [] for phrase in required]
+            )
         return beam_search.Request(
             constraints.pack_phrases(spellings, shape, self.table), active, banned, seeds
         )
 
     def _supported_tokens(self, job: Job) -> np.ndarray:
         """The tokens of the article, its keyphrases, and the other spellings of its numbers."""
-        texts = [*sorted(article_numbers(job.article)), *filter(None, job.phrases)]
+        texts = [
+            *sorted(article_numbers(job.article)),
+            *map(self._stand_ins.writable, filter(None, job.phrases)),
+        ]
         ids = np.array([*job.source.ids, *(id_ for ids in self.tokenizer.encode(texts) for id_ in ids)])
         supported = np.zeros(len(self.table.digits), bool)
         supported[ids[(ids >= 0) & (ids < len(supported))]] = True
@@ -184,7 +207,9 @@ class Searcher:
         if decoding.refill_digits and self.tokenizer.masks_digits:
             text = refill_digits(text, f"{phrase or ''} {job.article}")
         if not self.tokenizer.keeps_spaces:
-            text = restore(text, job.article, cased=self.tokenizer.cased, keyphrase=phrase or "")
+            article, keyphrase = self._writable(job.article), self._stand_ins.writable(phrase or "")
+            text = restore(text, article, cased=self.tokenizer.cased, keyphrase=keyphrase)
         elif decoding.polish and text.partition(" ")[0].islower():
             text = text[0].upper() + text[1:]
-        return Hypothesis(text, float(score), ids)
+        text = self._stand_ins.respell(text, job.article, phrase or "")
+        return Hypothesis(in_case(text, decoding.case, job.article), float(score), ids)

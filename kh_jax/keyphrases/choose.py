@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from kh_jax.text.words import STOP_WORDS, is_stop_word, word_parts, words
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.words import content_words, is_stop_word, word_parts, words
 
 # Words that tie a phrase to its sentence: auxiliaries, reporting verbs, and the story's date.
 _OF_A_SENTENCE = frozenset(
@@ -15,7 +16,7 @@ _OF_A_SENTENCE = frozenset(
 _PERIODS = frozenset({"night", "week", "weekend", "month", "year"})
 
 
-def stands_alone(phrase: str) -> bool:
+def stands_alone(phrase: str, language: str = ENGLISH) -> bool:
     """Whether a phrase can be moved into a headline, unlike "robots will go" or "Kenya's"."""
     written = words(phrase)
     parts = [part for part, _, _ in word_parts(phrase)]
@@ -23,22 +24,24 @@ def stands_alone(phrase: str) -> bool:
     dated = any(
         a in ("", "last", "this", "next") and b in _PERIODS for a, b in itertools.pairwise(["", *parts])
     )
-    loose_end = not written or is_stop_word(written[0]) or is_stop_word(written[-1]) or parts[-1] == "'s"
+    loose_end = (
+        not written or any(is_stop_word(written[end], language) for end in (0, -1)) or parts[-1] == "'s"
+    )
     return not (loose_end or dated or _OF_A_SENTENCE.intersection(parts))
 
 
-def standing_first(ranked: Iterable[str]) -> Iterator[str]:
+def standing_first(ranked: Iterable[str], language: str = ENGLISH) -> Iterator[str]:
     """The same phrases, with those that do not stand alone last."""
     others = []
     for phrase in ranked:
-        if stands_alone(phrase):
+        if stands_alone(phrase, language):
             yield phrase
         else:
             others.append(phrase)
     yield from others
 
 
-def choose_different(ranked: Iterable[str], k: int) -> list[str]:
+def choose_different(ranked: Iterable[str], k: int, language: str = ENGLISH) -> list[str]:
     """The best `k` phrases of which none is a near-copy of a better one.
 
     Two phrases are near-copies if half or more of either's content words are in the other. If too few differ,
@@ -56,7 +59,7 @@ def choose_different(ranked: Iterable[str], k: int) -> list[str]:
             continue
         seen.add(parts)
         # Without the final "s", "oil price" and "oil prices" are the same.
-        content = {part.removesuffix("s") for part in parts if part not in STOP_WORDS and part[0].isalnum()}
+        content = {part.removesuffix("s") for part in content_words(phrase, language)}
         content = content or set(parts)
         if any(2 * len(content & other) >= min(len(content), len(other)) for other in chosen.values()):
             near_copies.append(phrase)

@@ -3,10 +3,11 @@
 They leak the answer, so they are fit for training and not for evaluation.
 """
 
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import fold, is_plain_gap, phrase_positions, word_spans
 
 
-def from_headline(headline: str, article: str) -> list[str]:
+def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[str]:
     """Runs of 2 to 4 headline words that also occur in the article and neither start nor end with a stop
     word; else single such words; else nothing. Longest first, then in the headline's order, and spelled as at
     their first occurrence in the article. No run crosses punctuation."""
@@ -17,7 +18,7 @@ def from_headline(headline: str, article: str) -> list[str]:
 
     vocabulary = set(headline_words)
     spellings: dict[tuple[str, ...], str] = {}
-    for first, last in phrase_positions(article, spans):
+    for first, last in phrase_positions(article, spans, language):
         if article_words[first] in vocabulary and article_words[last] in vocabulary:
             spelling = " ".join(article[spans[first][0] : spans[last][1]].split())
             spellings.setdefault(tuple(article_words[first : last + 1]), spelling)

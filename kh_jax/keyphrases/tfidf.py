@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kh_jax.errors import UserError
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import fold, phrase_positions, word_spans
 
 _FORMAT_VERSION = 1
@@ -30,12 +31,14 @@ class Idf:
         return cls(0, np.zeros(0, np.uint64), np.zeros(0, np.uint32))
 
     @classmethod
-    def fit(cls, articles: Iterable[str], *, max_phrases: int = 4_000_000) -> "Idf":
+    def fit(cls, articles: Iterable[str], *, max_phrases: int = 4_000_000, language: str = ENGLISH) -> "Idf":
         """Reads `articles` once. Counts are exact until `max_phrases` different phrases have been seen;
         from then on the rarest are forgotten, which keeps memory bounded and touches common phrases least."""
         total, hashes, counts = 0, np.zeros(0, np.uint64), np.zeros(0, np.uint32)
         stream = iter(articles)
-        while chunk := [np.unique(_candidates(a)[0]) for a in itertools.islice(stream, _ARTICLES_PER_MERGE)]:
+        while chunk := [
+            np.unique(_candidates(a, language)[0]) for a in itertools.islice(stream, _ARTICLES_PER_MERGE)
+        ]:
             total += len(chunk)
             hashes, counts = _merge(hashes, counts, np.concatenate(chunk))
             if len(hashes) > max_phrases:
@@ -73,14 +76,14 @@ class Idf:
         raise UserError(f"The IDF table has format version {version}, which is too new. Upgrade kh_jax.")
 
 
-def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0) -> list[str]:
+def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: str = ENGLISH) -> list[str]:
     """All the article's phrases, best first, spelled as at their first occurrence.
 
     Phrases of 2 to 4 words come first, and single words after them for articles too short to have enough.
     A score is count x IDF / (1 + words before the phrase / 10) ** `lead_bias`. Of equal scores the earlier
     wins, then the shorter. The list is empty only if the article has no word.
     """
-    hashes, first, last, spans = _candidates(article)
+    hashes, first, last, spans = _candidates(article, language)
     if not len(hashes):
         return list({fold(article[a:b]): article[a:b] for a, b in spans}.values())
     hashes, at, counts = np.unique(hashes, return_index=True, return_counts=True)
@@ -93,10 +96,14 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0) -> list[str]
     ]
 
 
-def _candidates(article: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[tuple[int, int]]]:
+def _candidates(
+    article: str, language: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[tuple[int, int]]]:
     """Each candidate's hash, first word and last word (all [candidate]), and the article's word spans."""
     spans = word_spans(article)
-    positions = np.fromiter(itertools.chain.from_iterable(phrase_positions(article, spans)), np.int64)
+    positions = np.fromiter(
+        itertools.chain.from_iterable(phrase_positions(article, spans, language)), np.int64
+    )
     first, last = positions[0::2], positions[1::2]
     # Python's own hash differs from process to process.
     word_hashes = np.array([zlib.crc32(fold(article[a:b]).encode()) for a, b in spans], np.uint64)

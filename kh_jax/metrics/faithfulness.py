@@ -1,14 +1,18 @@
-"""Numbers and names in a headline that its article lacks.
+"""Numbers, names and quotations in a headline that its article lacks.
 
 These checks compare words, not claims: a number from the article in the wrong role passes.
 """
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from kh_jax.text.languages import ENGLISH, stem
 from kh_jax.text.names import initials, name_parts, root
-from kh_jax.text.numbers import find_numbers
-from kh_jax.text.words import is_stop_word, word_spans, words
+from kh_jax.text.numbers import Number, find_numbers
+from kh_jax.text.quotations import quotations
+from kh_jax.text.words import content_words, fold, is_stop_word, word_spans, words
 
 # Mostly not counts: "no one", "first look", "second thoughts".
 _IDIOMS = frozenset({"one", "first", "second"})
@@ -33,19 +37,58 @@ def faithfulness_metrics(headlines: Sequence[Sequence[str]], articles: Sequence[
 
 
 def unsupported_numbers(headline: str, article: str) -> list[str]:
-    """The headline's numbers, as written, whose value the article gives in no spelling. Units are not
-    compared, and a rounded number counts as missing."""
+    """The headline's numbers, as written, that the article gives in no spelling, or only with another sign,
+    unit or currency. A headline may leave the unit out. A rounded number counts as missing."""
     numbers = [number for number in find_numbers(headline) if number.text.lower() not in _IDIOMS]
-    if not numbers:
-        return []
-    known = {amount for number in find_numbers(article) for amount in (number.face, number.value)}
+    known = _numbers_of(article) if numbers else []
+    faults: dict[str, str] = {}
+    for _, readings in itertools.groupby(numbers, lambda number: number.full):
+        # A range's first number has two readings, and either will do.
+        own = list(readings)
+        equal = [(number, other) for number in own for other in known if _same_amount(number, other)]
+        if not any(_same_measure(*pair) for pair in equal):
+            faults[own[0].full] = own[0].full if equal or own[0].face < 0 else own[0].text
+    return list(dict.fromkeys(faults.values()))
+
+
+_numbers_of = functools.lru_cache(8)(find_numbers)
+
+
+def _same_amount(number: Number, other: Number) -> bool:
     # The letter in "100m" or "4K" may be a unit and not a scale.
-    supported = {
-        number.text
-        for number in numbers
-        if number.value in known or (len(number.text) == len(number.digits) + 1 and number.face in known)
-    }
-    return list(dict.fromkeys(number.text for number in numbers if number.text not in supported))
+    amounts = {number.value, number.face} if len(number.text) == len(number.digits) + 1 else {number.value}
+    return not amounts.isdisjoint((other.face, other.value))
+
+
+def _same_measure(number: Number, other: Number) -> bool:
+    """A figure that stands alone, as in a table, may measure anything. "5 million people" are no dollars."""
+    if not number.measure or other.measure:
+        return number.measure in ("", other.measure)
+    return not other.next_word or is_stop_word(other.next_word) or other.next_word in ("vs", "m")
+
+
+def unsupported_quotations(headline: str, article: str) -> list[str]:
+    """The headline's quotations whose words do not stand, in that order, in a quotation of the article. So a
+    reporter's words put in someone's mouth count as invented."""
+    wanted = [quoted for quoted in quotations(headline) if words(quoted)]
+    said = [_bare(quoted) for quoted in quotations(article)] if wanted else []
+    return [quoted for quoted in wanted if not any(_bare(quoted) in own for own in said)]
+
+
+def _bare(text: str) -> str:
+    return f" {' '.join(fold(word) for word in words(text))} "
+
+
+def is_supported(headline: str, article: str, least: float, language: str = ENGLISH) -> bool:
+    """Whether the article has the headline's numbers and quotations, and `least` of its content words."""
+    own, known = content_stems(headline, language), content_stems(article, language)
+    return len(own & known) >= least * len(own) and not (
+        unsupported_numbers(headline, article) or unsupported_quotations(headline, article)
+    )
+
+
+def content_stems(text: str, language: str = ENGLISH) -> set[str]:
+    return {stem(word, language) for word in content_words(text, language)}
 
 
 def article_numbers(article: str) -> set[str]:
@@ -55,9 +98,9 @@ def article_numbers(article: str) -> set[str]:
     """
     spellings = set(re.findall(r"\d+(?:[.,]\d+)*", article))
     for number in find_numbers(article):
-        amounts = {number.face, number.value}
-        if number.value >= 10_000:
-            in_scale = number.value / 1000 ** min(number.value.adjusted() // 3, 4)
+        amounts = {abs(number.face), abs(number.value)}
+        if abs(number.value) >= 10_000:
+            in_scale = abs(number.value) / 1000 ** min(number.value.adjusted() // 3, 4)
             if len(in_scale.normalize().as_tuple().digits) <= 3:
                 amounts.add(in_scale)
         spellings.update(format(amount.normalize(), form) for amount in amounts for form in ("f", ",f"))

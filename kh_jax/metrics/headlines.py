@@ -7,16 +7,19 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.metrics.rouge import METRICS, Variant, ngrams, rouge
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import fold, words
 
 Headlines = Sequence[Sequence[str]]  # For each article, its headlines, best first.
 
 
-def headline_metrics(headlines: Headlines, references: Headlines, ks: Iterable[int]) -> dict[str, float]:
+def headline_metrics(
+    headlines: Headlines, references: Headlines, ks: Iterable[int], language: str = ENGLISH
+) -> dict[str, float]:
     """For each K: "rouge1@K", "rouge2@K" and "rougeL@K", the means of `best_of_k`, from 0 to 100; and the
     figures of `distinct`, such as "distinct2@K", from 0 to 1."""
     ks = checked_ks(ks)
-    scores = _f1_by_rank(headlines, references, max(ks))
+    scores = _f1_by_rank(headlines, references, max(ks), language)
     metrics: dict[str, float] = {}
     for k in ks:
         best = {metric: float(values[:, :k].max(axis=1).mean()) for metric, values in scores.items()}
@@ -24,11 +27,16 @@ def headline_metrics(headlines: Headlines, references: Headlines, ks: Iterable[i
     return metrics
 
 
-def best_of_k(headlines: Headlines, references: Headlines, k: int) -> dict[str, np.ndarray]:
+def best_of_k(
+    headlines: Headlines, references: Headlines, k: int, language: str = ENGLISH
+) -> dict[str, np.ndarray]:
     """For "rouge1", "rouge2" and "rougeL": the best stemmed F1 of each article's first `k` headlines,
     [article], from 0 to 100. It is an oracle: the reference picks the winner, for each metric apart."""
     checked_ks([k])
-    return {metric: values.max(axis=1) for metric, values in _f1_by_rank(headlines, references, k).items()}
+    return {
+        metric: values.max(axis=1)
+        for metric, values in _f1_by_rank(headlines, references, k, language).items()
+    }
 
 
 def rouge_variant(references: Headlines) -> Variant:
@@ -64,7 +72,7 @@ def checked_ks(ks: Iterable[int]) -> list[int]:
     return ks
 
 
-def _f1_by_rank(headlines: Headlines, references: Headlines, k: int) -> dict[str, np.ndarray]:
+def _f1_by_rank(headlines: Headlines, references: Headlines, k: int, language: str) -> dict[str, np.ndarray]:
     """[article, k] for each metric. A missing headline scores 0."""
     if len(headlines) != len(references):
         raise UserError(
@@ -73,5 +81,7 @@ def _f1_by_rank(headlines: Headlines, references: Headlines, k: int) -> dict[str
     if any(isinstance(group, str) for group in headlines):
         raise UserError("Give each article a list of headlines, not a string.")
     padded = [group[rank] if rank < len(group) else "" for group in headlines for rank in range(k)]
-    scores = rouge(padded, [group for group in references for _ in range(k)], Variant(stem=True))
+    scores = rouge(
+        padded, [group for group in references for _ in range(k)], Variant(stem=True, language=language)
+    )
     return {metric: scores.each(metric, "f1").reshape(-1, k) for metric in METRICS}

@@ -9,7 +9,7 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.metrics.headlines import Headlines, checked_ks
-from kh_jax.text.porter import stem
+from kh_jax.text.languages import stem
 from kh_jax.text.words import STOP_WORDS, word_parts
 
 

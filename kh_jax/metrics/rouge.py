@@ -12,7 +12,7 @@ import numpy as np
 import regex
 
 from kh_jax.errors import UserError
-from kh_jax.text.porter import stem
+from kh_jax.text.languages import ENGLISH, stem, stemmer_name
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +31,17 @@ _NON_LATIN_LETTER = regex.compile(r"[\p{L}--\p{Latin}--\p{Common}]", regex.V1)
 @dataclass(frozen=True)
 class Variant:
     """The script's `-m`, `-l` and `-b`. `unicode` keeps the letters of every script, where the official
-    script keeps only a to z and digits. `str(variant)` says all this in words."""
+    script keeps only a to z and digits. Another `language` has Snowball's stemmer, and always Unicode
+    tokens. `str(variant)` says all this in words."""
 
     stem: bool = False
     limit_words: int | None = None
     limit_bytes: int | None = None
     unicode: bool = False
+    language: str = ENGLISH
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "unicode", self.unicode or self.language != ENGLISH)
         limits = [limit for limit in (self.limit_words, self.limit_bytes) if limit is not None]
         if len(limits) > 1:
             raise UserError("ROUGE cuts at a number of words or of bytes, not both. Give one limit.")
@@ -47,10 +50,15 @@ class Variant:
 
     def __str__(self) -> str:
         cut = f"cut at {self.limit_words} words" if self.limit_words else f"cut at {self.limit_bytes} bytes"
+        stemming = "Porter stemming without WordNet exceptions"
+        if self.language != ENGLISH:
+            stemming = (
+                f"Snowball stemming ({name})" if (name := stemmer_name(self.language)) else "no stemming"
+            )
         return ", ".join(
             [
                 "ROUGE with Unicode tokens (not the official script's)" if self.unicode else "ROUGE 1.5.5",
-                "Porter stemming without WordNet exceptions" if self.stem else "no stemming",
+                stemming if self.stem else "no stemming",
                 cut if self.limit_words or self.limit_bytes else "full length",
                 "stop words kept",
                 "references pooled",
@@ -75,7 +83,7 @@ class Variant:
             tokens = _UNICODE_TOKEN.findall(kept.casefold())
         else:
             tokens = [token.decode() for token in _OFFICIAL_TOKEN.findall(data.lower())]
-        return [stem(token) for token in tokens] if self.stem else tokens
+        return [stem(token, self.language) for token in tokens] if self.stem else tokens
 
 
 @dataclass(frozen=True)

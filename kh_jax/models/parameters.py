@@ -9,15 +9,15 @@ from flax import nnx
 from kh_jax.devices.sharding import Axes
 from kh_jax.errors import UserError
 from kh_jax.layers.execution import Execution
-from kh_jax.models.interface import ModelConfig, Vocabulary
+from kh_jax.models.interface import Vocabulary
 
 Weights = dict[str, Any]
 
 
 class Blueprint:
-    """A model without its weights. Making one allocates nothing."""
+    """A model without its weights. Making one allocates nothing. `config` has a `ModelConfig`'s `build`."""
 
-    def __init__(self, config: ModelConfig, vocabulary: Vocabulary, execution: Execution) -> None:
+    def __init__(self, config: Any, vocabulary: Vocabulary, execution: Execution) -> None:
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
         self._graph, state = nnx.split(
             nnx.eval_shape(lambda: config.build(vocabulary, execution, nnx.Rngs(0)))

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import regex
 
+from kh_jax.text.languages import stem
 from kh_jax.text.names import initials, root
 from kh_jax.text.numbers import find_numbers
-from kh_jax.text.porter import stem
 from kh_jax.text.spacing import CLITICS, Token, close_up, tokenize
 from kh_jax.text.words import contains_phrase, fold, is_stop_word
 

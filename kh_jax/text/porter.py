@@ -4,8 +4,6 @@ ROUGE may take up to three endings off in step 4, where Porter takes one. So "ag
 stem differently than in NLTK or Snowball, and neither library gives the official scores.
 """
 
-import functools
-
 _STEP_2 = {
     "ational": "ate", "tional": "tion", "enci": "ence", "anci": "ance", "izer": "ize", "bli": "ble",
     "alli": "al", "entli": "ent", "eli": "e", "ousli": "ous", "ization": "ize", "ation": "ate", "ator": "ate",
@@ -19,7 +17,6 @@ _STEP_4 = dict.fromkeys(
 )  # fmt: skip
 
 
-@functools.lru_cache(maxsize=1 << 16)
 def stem(word: str) -> str:
     """The stem of a lower-case word. As in ROUGE, words of up to three letters stay as they are."""
     if len(word) <= 3:

@@ -1,7 +1,9 @@
-"""Splits English news into sentences, by rule, so that nothing has to be downloaded."""
+"""Splits news into sentences. English goes by rule, so that nothing has to be downloaded."""
 
 import re
 from collections.abc import Iterator
+
+from kh_jax.text.languages import ENGLISH, segment
 
 # A name or an example always follows these.
 _TITLES = frozenset(
@@ -40,8 +42,10 @@ _LONGEST_WRAPPED_LINE = 120
 _CONTEXT = 24  # characters read on either side of a stop
 
 
-def split_sentences(text: str) -> list[str]:
+def split_sentences(text: str, language: str = ENGLISH) -> list[str]:
     """Returns the sentences in order, with each run of white space made one space. Nothing else is lost."""
+    if language != ENGLISH:
+        return [sentence for paragraph in _paragraphs(text) for sentence in segment(paragraph, language)]
     has_capitals = not text.islower()
     sentences = []
     for paragraph in _paragraphs(text):

@@ -1,15 +1,18 @@
 """Words as a reader counts them: "U.S.", "won't", "4.5%", "1,200" and "Coca-Cola" are one each."""
 
+import functools
 import unicodedata
 from collections.abc import Iterator
 
 import regex
 
+from kh_jax.text.languages import ENGLISH, listed_stop_words
+
 # Chinese is written without spaces, so each ideograph is a word, as it is for BERT.
 _RUN = r"(?:(?:\p{L}\.){2,}(?![\p{L}\p{N}])|[[\p{L}\p{N}]--\p{Han}][[\p{L}\p{N}\p{M}]--\p{Han}]*)"
 _JOINER = r"(?:[-‐‑'’.&]|(?<=\d)[,:/](?=\d))"
 _WORD = regex.compile(rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?", regex.V1)
-_PART = regex.compile(r"'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
+_PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
 _ACCENT = regex.compile("[\u0300-\u036f]")
 _PLAIN_MARKS = str.maketrans("’‘‐‑“”", "''--\"\"")
 
@@ -50,8 +53,27 @@ def fold(text: str) -> str:
     return _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_PLAIN_MARKS)
 
 
-def is_stop_word(word: str) -> bool:
-    return word.lower().replace("’", "'") in STOP_WORDS and word not in _NAMES_LIKE_STOP_WORDS
+def stop_words(language: str = ENGLISH) -> frozenset[str]:
+    return STOP_WORDS if language == ENGLISH else listed_stop_words(language)
+
+
+def is_stop_word(word: str, language: str = ENGLISH) -> bool:
+    plain = word.lower().replace("’", "'")
+    if language == ENGLISH:
+        return plain in STOP_WORDS and word not in _NAMES_LIKE_STOP_WORDS
+    listed = listed_stop_words(language)
+    return plain in listed or all(part in listed for part in plain.split("'"))  # As in "qu'il".
+
+
+def content_words(text: str, language: str = ENGLISH) -> list[str]:
+    """Folded, and cut as by `word_parts`."""
+    folded = _folded_stop_words(language)
+    return [part for part, _, _ in word_parts(text) if part[0].isalnum() and part.rstrip("'") not in folded]
+
+
+@functools.cache
+def _folded_stop_words(language: str) -> frozenset[str]:
+    return frozenset(map(fold, stop_words(language)))
 
 
 def is_plain_gap(gap: str) -> bool:
@@ -59,7 +81,9 @@ def is_plain_gap(gap: str) -> bool:
     return gap == " " or (not gap.strip() and gap.count("\n") < 2)
 
 
-def phrase_positions(text: str, spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def phrase_positions(
+    text: str, spans: list[tuple[int, int]], language: str = ENGLISH
+) -> Iterator[tuple[int, int]]:
     """Yields the first and last word of each run of 1 to 4 words with no stop word at either end and no
     punctuation inside. `spans` is `word_spans(text)`."""
     starts: list[int] = []
@@ -68,7 +92,7 @@ def phrase_positions(text: str, spans: list[tuple[int, int]]) -> Iterator[tuple[
         if not is_plain_gap(text[previous_end:start]):
             starts = []
         previous_end = end
-        if not is_stop_word(text[start:end]):
+        if not is_stop_word(text[start:end], language):
             starts = [first for first in starts if last - first < 4]
             starts.append(last)
             for first in starts:
@@ -76,7 +100,8 @@ def phrase_positions(text: str, spans: list[tuple[int, int]]) -> Iterator[tuple[
 
 
 def word_parts(text: str) -> list[tuple[str, int, int]]:
-    """Folded words, cut at hyphens, possessives, `%` and currency signs, each with its word's span."""
+    """Folded words, cut at hyphens, possessives, French elisions, `%` and currency signs, each with its
+    word's span."""
     return [
         (part, match.start(), match.end())
         for match in _WORD.finditer(text)

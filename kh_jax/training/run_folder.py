@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from kh_jax import storage
-from kh_jax.config.bindings import to_bindings
-from kh_jax.config.gin_files import read_stored_config, to_gin
+from kh_jax.backbones import hub
+from kh_jax.config.bindings import override, to_bindings
+from kh_jax.config.gin_files import read_statements, read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.own_code import NotNamed, modules_of
-from kh_jax.stored import EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER
+from kh_jax.stored import CHECKER, EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.version import __version__
 
@@ -32,6 +33,7 @@ _FREE_ON_RESUME = (
     "Training.keep_checkpoints",
     "Training.wandb_project",
 )
+_OF_RECIPES = ("Features.", "Decoding.")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 log = logging.getLogger(__name__)
@@ -102,8 +104,41 @@ def write_run(location: storage.PathLike, run: Run, idf: Idf) -> None:
     storage.write_json(folder / RUN_MANIFEST, manifest)
 
 
-def write_config(location: storage.PathLike, config: Config) -> None:
-    storage.write_text(storage.path(location) / RUN_CONFIG, to_gin(config))
+def write_config(location: storage.PathLike, config: Config, stored: Config | None = None) -> None:
+    """A run that resumes does not come to list the settings that it is older than."""
+    left_out = _unlisted(location, stored) if stored else set()
+    lines = to_gin(config).splitlines(keepends=True)
+    storage.write_text(
+        storage.path(location) / RUN_CONFIG,
+        "".join(line for line in lines if line.partition(" =")[0] not in left_out),
+    )
+
+
+def _unlisted(location: storage.PathLike, stored: Config) -> set[str]:
+    listed = {
+        each.name for each in read_statements([str(storage.path(location) / RUN_CONFIG)], [], ()).bindings
+    }
+    return {name for name in to_bindings(stored) if name.startswith(_OF_RECIPES)} - listed
+
+
+def copy_checker(location: storage.PathLike, name: str) -> None:
+    """So that the run alone is enough to generate. Training itself does not need it."""
+    if not (storage.path(location) / CHECKER / "config.json").exists():
+        try:
+            hub.copy_model(name, storage.path(location) / CHECKER)
+        except UserError as error:
+            log.warning("The run has no copy of its checker, so `generate` will fetch it. %s", error)
+
+
+def without_newer_settings(location: storage.PathLike, stored: Run, config: Config) -> Config:
+    """A recipe may now bind settings that the run's release did not have. The run goes on as it began."""
+    before, now = to_bindings(stored.config), to_bindings(config)
+    newer = {
+        name: before[name] for name in sorted(_unlisted(location, stored.config)) if now[name] != before[name]
+    }
+    if newer:
+        log.warning("This run is older than %s, and goes on without.", ", ".join(newer))
+    return override(config, newer) if newer else config
 
 
 def check_resume(location: storage.PathLike, stored: Run, config: Config, data: dict[str, Any]) -> None:

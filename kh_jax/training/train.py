@@ -12,7 +12,7 @@ import jax
 
 from kh_jax import storage
 from kh_jax.backbones import hub
-from kh_jax.config.resolve import resolve, vocabulary_of
+from kh_jax.config.resolve import in_language, resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.batches import Batches, ValidationBatches
@@ -22,6 +22,8 @@ from kh_jax.data.loading import check_corpus, new_tokenizer, shared_examples
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.stand_ins import lacking_message
 from kh_jax.training import run_folder, run_lock, wandb_log
 from kh_jax.training.checkpoints import Checkpoints, Progress
 from kh_jax.training.engine import Engine, make_engine
@@ -42,6 +44,7 @@ _COUNTS = {
     "cut_targets": "%d headlines are longer than Features.target_length, and are cut.",
     "unwritable_targets": "%d headlines hold a character or word that the tokenizer cannot write.",
     "lost_spans": "%d rows are left out: their keyphrase is not within Features.source_length.",
+    "unsupported": "%d rows are left out: what is read of the article does not support their headline.",
     "no_target": "%d rows are left out: they have nothing to predict.",
 }
 
@@ -64,7 +67,8 @@ def train(
         wandb_log.require_wandb()
     process.start()
     corpus = Corpus.open(data) if data else None
-    config = resolve(config)
+    language = config.features.language
+    config = in_language(resolve(config), corpus.language if corpus and language == ENGLISH else language)
     check_corpus(config, corpus)
     described = {
         "corpus": corpus and storage.path(corpus.location).name,
@@ -89,6 +93,7 @@ def train(
         if stored:
             if config.training.steps is None:
                 config = _with_steps(config, stored.config.training.steps)
+            config = run_folder.without_newer_settings(out, stored, config)
             run_folder.check_resume(out, stored, config, described)
             tokenizer = stored.tokenizer
         else:
@@ -99,6 +104,7 @@ def train(
             config.features, tokenizer, corpus.location if corpus else None, task, task_module
         )
         splits = shared_examples(request, out)
+        _check_script(config, splits.get("train", []), resuming)
         batches = Batches(splits.get("train", []), config)
         validation = ValidationBatches(splits.get("validation", []), config)
         described |= {"examples": batches.examples, "task_fingerprint": task_fingerprint(splits)}
@@ -128,10 +134,12 @@ def train(
         # The weights are read before the run is written, so that a mistake there leaves no run to clear away.
         fresh = None if stored else first_state()
         if stored:
-            hosts.on_first(lambda: run_folder.write_config(out, config))
+            hosts.on_first(lambda: run_folder.write_config(out, config, stored.config))
         else:
             run.data["revision"] = config.backbone and hub.revision(config.backbone.name)
             hosts.on_first(lambda: run_folder.write_run(out, run, corpus.idf() if corpus else Idf.empty()))
+        if config.decoding.check:
+            hosts.on_first(lambda: run_folder.copy_checker(out, config.decoding.checker))
         checkpoints = stack.enter_context(
             contextlib.closing(Checkpoints(out, config.training.keep_checkpoints))
         )
@@ -161,6 +169,15 @@ def train(
 
 def _with_steps(config: Config, steps: int | None) -> Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, steps=steps))
+
+
+def _check_script(config: Config, tasks: Sequence[Examples], resuming: bool) -> None:
+    rows, lacking = (sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows"))
+    if lacking and config.backbone:
+        message = lacking_message(config.backbone.name, f"{lacking:,} of the {rows:,} training articles")
+        if 2 * lacking > rows and not resuming:
+            raise UserError(message)
+        log.warning(message)
 
 
 def _report(

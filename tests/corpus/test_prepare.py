@@ -147,7 +147,7 @@ def test_failures_leave_nothing_behind(write, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="already exists"):
         prepare([file], tmp_path)
 
-    def interrupt(records):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(prepare_module, "describe", interrupt)

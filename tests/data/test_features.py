@@ -62,7 +62,7 @@ def test_what_is_cut_or_unwritable_is_counted(tokenizer):
     assert (
         len(Featurizer(Features(source_length=8, target_length=9), tokenizer).examples(records, counts)) == 2
     )
-    assert +counts == {"cut_sources": 1, "cut_targets": 1, "unwritable_targets": 1, "no_target": 1}
+    assert +counts == {"rows": 3, "cut_sources": 1, "cut_targets": 1, "unwritable_targets": 1, "no_target": 1}
 
 
 def test_the_papers_keyphrase_keeps_first_pieces(tiny_bert):
@@ -75,8 +75,8 @@ def test_a_bert_reads_a_keyphrase_between_its_marks_and_a_t5_bare(tiny_bert, tin
     bert, t5 = read_tokenizer(tiny_bert), read_tokenizer(tiny_t5)
     features, phrases = Features(keyphrase_length=4), ["steel tariffs fees", ""]
     (ids,) = bert.encode(["steel tariffs"])
-    assert Featurizer(features, bert).keyphrases(phrases) == [[bert.start, *ids, bert.end], []]
-    assert Featurizer(features, t5).keyphrases(phrases) == t5.encode(phrases)
+    assert Featurizer(features, bert).keyphrases(phrases) == [[bert.start, *ids, bert.end], [bert.end]]
+    assert Featurizer(features, t5).keyphrases(phrases) == [*t5.encode(phrases[:1]), [t5.end]]
 
 
 def test_a_span_points_at_the_keyphrase(tiny_bert):

@@ -10,7 +10,7 @@ import scipy.stats
 from matplotlib.figure import Figure
 
 from kh_jax import pictures
-from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Dataset
 from kh_jax.experiments.report import page
 from kh_jax.experiments.result_tables import result_tables
 from kh_jax.experiments.results import scored
@@ -88,8 +88,8 @@ def test_each_measure_heads_its_ks():
 
 
 def test_prefix_is_tested_against_the_baseline_by_the_figures_that_it_shows(trained_run, corpus):
-    records = Corpus.open(corpus).records("test")
-    found = scored(read_model(trained_run), records, 1, "gold", Variant(stem=True, limit_words=3))
+    split = Dataset(corpus).split(["test"])
+    found = scored(read_model(trained_run), split, 1, "gold", Variant(stem=True, limit_words=3))
     (table,) = result_tables([found | {"system": name} for name in ("model", "twin")], "model")
     prefix, model, twin = csv.DictReader(io.StringIO(as_csv(table)))
     gap = float(prefix["ROUGE-1"]) - float(model["ROUGE-1"])

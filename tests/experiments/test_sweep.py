@@ -9,6 +9,7 @@ import pytest
 
 from kh_jax.config.gin_files import SHIPPED, load_config
 from kh_jax.config.sweeps import load_sweep
+from kh_jax.data.dataset import Dataset
 from kh_jax.errors import UserError
 from kh_jax.experiments.sweep import check
 
@@ -82,11 +83,11 @@ def test_the_check_reads_glove_and_a_real_run_checks_the_devices(tmp_path, tiny,
     recipe = ["models/seass", "sizes/recurrent_small", f"WordVocabulary.glove='{tmp_path / 'none.txt'}'"]
     file.write_text(f"Sweep.variants = { {'a': recipe} }")
     with pytest.raises(UserError, match="a: Cannot read the GloVe file"):
-        check(load_sweep(str(file)), corpus)
+        check(load_sweep(str(file)), Dataset(corpus))
     plan = load_sweep(write_sweep(tmp_path, tiny, {"wide": ["models/base", "Mesh.fsdp=3"]}))
-    check(plan, corpus)
+    check(plan, Dataset(corpus))
     with pytest.raises(UserError, match=r"wide: .*Mesh.fsdp"):
-        check(plan, corpus, on_these_devices=True)
+        check(plan, Dataset(corpus), on_these_devices=True)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_fills_the_budget_with_whole_sentences_in_order(budget):
 
 
 def test_votes_come_first_and_a_short_sentence_fills_the_gap(monkeypatch):
-    monkeypatch.setattr(module, "choose", lambda sentences: [[3], [2, 3]])
+    monkeypatch.setattr(module, "choose", lambda sentences, language: [[3], [2, 3]])
     article = "Zero here. One. Two is long. Three too. Four."
     assert shorten(article, within(4)) == "Zero here. Three too."
     assert shorten(article, within(5)) == "Zero here. One. Three too."

@@ -42,9 +42,9 @@ def release(tmp_path_factory):
         (folder / name).rename(folder / "kh_jax" / name)
 
     def run(*arguments):
-        command = [sys.executable, "-P", *map(str, arguments)]
+        command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True
+            command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -1,8 +1,10 @@
 import itertools
+import types
 
 import pytest
 
 import kh_jax
+from kh_jax.config.sections import Features
 from kh_jax.inference.searcher import Hypothesis, Job
 from kh_jax.inference.writer import write
 from kh_jax.reading.record import Record
@@ -70,6 +72,7 @@ class Scripted:
 
     def __init__(self, tokenizer, offers):
         self.tokenizer, self.offers = tokenizer, offers
+        self.runner = types.SimpleNamespace(features=Features())
 
     def run(self, jobs, *_):
         found = [Hypothesis(text, -1.0, tuple(self.tokenizer.encode([text])[0])) for text in self.offers]
@@ -112,6 +115,25 @@ def test_polish_passes_over_blemished_beams(model):
     searcher, job = Scripted(model.saved.tokenizer, offers), Job("Peru cut fees.", None, ["Peru", "fees"])
     assert texts(write(searcher, [job], 2, model.settings(polish=True))) == [[offers[2], offers[4]]]
     assert texts(write(searcher, [job], 2, model.settings())) == [offers[:2]]
+
+
+def test_invented_quotations_and_banned_words_are_passed_over(model):
+    offers = ["Peru: 'fees must go'", "Peru bans fees", "Peru calls fees 'too high'"]
+    searcher, job = Scripted(model.saved.tokenizer, offers), Job('Peru cut "too high" fees.', None, ["Peru"])
+    assert write(searcher, [job], 1, model.settings())[0][0].unsupported == ('"fees must go"',)
+    strict = model.settings(check_quotations=True, banned_words=["BANS"])
+    assert texts(write(searcher, [job], 3, strict)) == [offers[2:]]
+
+
+def test_a_keyphrase_that_the_article_lacks_is_flagged(model):
+    (found,) = model.headlines(ARTICLES[0], 2, ["copper wire", "expected moves"])
+    assert "copper wire" in found[0].unsupported and "expected moves" not in found[1].unsupported
+
+
+def test_a_name_that_the_tokenizer_lacks_can_be_required(model):
+    article = ARTICLES[0] + " Sørby agreed."
+    ((found,),) = model.headlines(article, 1, ["Sørby"], require_keyphrase=True, case="title")
+    assert "Sørby" in found.text and found.text.istitle()
 
 
 def test_a_batch_is_sized_by_the_devices_memory(model, monkeypatch):

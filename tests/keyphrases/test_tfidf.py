@@ -9,7 +9,7 @@ from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 
 
 def weight(idf, phrase):
-    hashes, first, last, spans = tfidf._candidates(phrase)
+    hashes, first, last, spans = tfidf._candidates(phrase, "en")
     return idf.weights(hashes[last - first == len(spans) - 1]).item()
 
 

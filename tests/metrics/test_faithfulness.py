@@ -5,6 +5,7 @@ from kh_jax.metrics.faithfulness import (
     faithfulness_metrics,
     unsupported_names,
     unsupported_numbers,
+    unsupported_quotations,
 )
 
 
@@ -80,3 +81,40 @@ def test_shares_are_over_all_headlines():
         "unsupported_number": 50,
         "unsupported_name": 50,
     }
+
+
+@pytest.mark.parametrize(
+    ("headline", "article", "flagged"),
+    [
+        ("Frost of 12 degrees", "It fell to −12 degrees.", ["12"]),
+        ("Frost of -12", "It rose to 12 at noon.", ["-12"]),
+        ("Frost of -12", "It fell to minus 12 at night.", []),
+        ("Dalby win 3-0", "It ended 3-0.", []),
+        ("Rate at 4.25%", "The rate is 4¼ percent.", []),
+        ("Rate at 4 1/4%", "The rate is 4¼%.", []),
+        ("Rate at 4%", "The rate is 4¼%.", ["4"]),
+        ("Ferry costs £5m", "It costs $5 million.", ["£5m"]),
+        ("Ferry costs 5 million dollars", "It costs $5m.", []),
+        ("Road of 12 miles", "The road is 12 km long.", ["12 miles"]),
+        ("Jailed for 6 years", "He got six months.", ["6 years"]),
+        ("Fares up 5%", "Fares rose by 5 percentage points.", ["5%"]),
+    ],
+)
+def test_signs_fractions_units_and_currencies(headline, article, flagged):
+    assert unsupported_numbers(headline, article) == flagged
+
+
+@pytest.mark.parametrize(
+    ("headline", "flagged"),
+    [
+        ("Mayor: 'It's a tough winter'", ["It's a tough winter"]),
+        ('Mayor: "We will sail"', []),
+        ("Mayor vows to ‘sail in May’", []),
+        ("Mayor: 'We sail in May'", ["We sail in May"]),
+        ("Mayor says 'never again", ["never again"]),
+        ("Islanders' ferry won't sail in the '90s style", []),
+    ],
+)
+def test_quoted_words_are_ones_that_the_article_quotes(headline, flagged):
+    article = "It's a tough winter in Lindvik. “We will sail in May,” the mayor said."
+    assert unsupported_quotations(headline, article) == flagged

@@ -15,8 +15,8 @@ from kh_jax.models.recurrent.attention import Source, dot_attention
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
+    BaselineConfig,
     Decoded,
-    RecurrentConfig,
     RecurrentGenerator,
     Words,
     join,
@@ -26,7 +26,7 @@ from kh_jax.models.recurrent.windows import neighbours
 
 
 @dataclass(frozen=True)
-class Abs(RecurrentConfig):
+class Abs(BaselineConfig):
     """`context` output words predict the next. Attention averages `window` source words at each place."""
 
     embedding_width: int = 64
@@ -34,6 +34,7 @@ class Abs(RecurrentConfig):
     encoder_width: int = 200
     context: int = 5
     window: int = 5
+    can_start_copying = True
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "AbsModel":
         return AbsModel(self, vocabulary, execution, rngs)
@@ -51,13 +52,19 @@ class AbsModel(RecurrentGenerator):
         self.config = config
         encoder = config.encoder_width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
-        self.source_words = Words(vocabulary.size, encoder, execution, rngs)
-        self.query_words = Words(vocabulary.size, encoder, execution, rngs)
-        self.target_words = Words(vocabulary.size, config.embedding_width, execution, rngs)
+        self.source_words = Words(vocabulary.size, encoder, execution, rngs, config.word_range)
+        self.query_words = Words(vocabulary.size, encoder, execution, rngs, config.word_range)
+        self.target_words = Words(vocabulary.size, config.embedding_width, execution, rngs, config.word_range)
         self.query = linear(config.context * encoder, encoder)
         self.encoded = linear(encoder, encoder)
         self.hidden = linear(config.context * config.embedding_width, config.width)
-        self.output = linear(config.width + encoder, vocabulary.size, axes=OUTPUT_AXES)
+        self.output = linear(
+            config.width + encoder, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init
+        )
+        if config.initializer == "copying":
+            self.query_words.embedding[...] = words = self.source_words.embedding[...]
+            self.encoded.kernel[...] = config.window * jnp.eye(encoder)
+            self.output.kernel[...] = self.output.kernel[...].at[config.width :].set(words.T)
 
     def read(self, inputs: jax.Array, dropout: Dropout) -> Source:
         x, mask = _capped(self.source_words(inputs)), inputs >= 0

@@ -17,23 +17,20 @@ from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
+    BY_FAN_IN,
     GLOROT,
     OUTPUT_AXES,
+    BaselineConfig,
     Decoded,
-    RecurrentConfig,
     RecurrentGenerator,
     Words,
     join,
     multiply_adds,
 )
 
-# Glorot's scale shrinks as the vocabulary grows. The tanh below this layer then saturates to give the words'
-# frequencies, and the model learns nothing more.
-_OUTPUT_INIT = nnx.initializers.variance_scaling(3.0, "fan_in", "uniform")
-
 
 @dataclass(frozen=True)
-class Distraction(RecurrentConfig):
+class Distraction(BaselineConfig):
     embedding_width: int = 120
     width: int = 600
     attention_width: int = 100
@@ -56,7 +53,7 @@ class DistractionModel(RecurrentGenerator):
         embedding, width = config.embedding_width, config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
         gru = functools.partial(GRU, width=width, init=GLOROT, execution=execution, rngs=rngs)
-        self.words = Words(vocabulary.size, embedding, execution, rngs)
+        self.words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
         self.encoder = Bidirectional(gru(embedding), gru(embedding))
         self.bridge = linear(2 * width, width)
         self.word_gru = gru(embedding)
@@ -73,7 +70,7 @@ class DistractionModel(RecurrentGenerator):
         self.past_scale = nnx.Param(jnp.zeros(2 * width))
         self.context_gru = gru(2 * width)
         self.readout = linear(3 * width + embedding, embedding)
-        self.output = linear(embedding, vocabulary.size, init=_OUTPUT_INIT, axes=OUTPUT_AXES)
+        self.output = linear(embedding, vocabulary.size, init=BY_FAN_IN, axes=OUTPUT_AXES)
 
     def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         mask = inputs >= 0

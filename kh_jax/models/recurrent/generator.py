@@ -7,7 +7,7 @@ time; the beam search runs it on all beams and one step.
 import abc
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from kh_jax.models.interface import Batch, Execution, Generator, Loss, ModelConf
 
 GLOROT = nnx.initializers.glorot_uniform()
 OUTPUT_AXES = ("width", "vocabulary")
+# Glorot's scale shrinks as the vocabulary grows. A tanh below the output layer then saturates to give the
+# words' frequencies, and the model learns nothing more.
+BY_FAN_IN = nnx.initializers.variance_scaling(3.0, "fan_in", "uniform")
 
 
 class RecurrentConfig(ModelConfig):
@@ -34,6 +37,31 @@ class RecurrentConfig(ModelConfig):
                 raise UserError(f"{name} is {value!r}. Set it to a whole number, 1 or more.")
             if field.name == "dropout" and not 0 <= value < 1:
                 raise UserError(f"{name} is {value!r}. Set it to at least 0 and less than 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class BaselineConfig(RecurrentConfig):
+    """The "usual" `initializer` is made for millions of examples. "wide" starts the word vectors larger, and
+    scales the output layer by its inputs alone. "copying" also starts the output layer as the transpose of
+    the source's vectors, in a model whose context is a mean of those."""
+
+    initializer: Literal["usual", "wide", "copying"] = "usual"
+    can_start_copying: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.initializer == "copying" and not self.can_start_copying:
+            raise UserError(
+                f'A {type(self).__name__} cannot start as "copying". Its context holds no word vectors.'
+            )
+
+    @property
+    def word_range(self) -> float:
+        return 0.1 if self.initializer == "usual" else 0.5
+
+    @property
+    def output_init(self) -> nnx.Initializer:
+        return GLOROT if self.initializer == "usual" else BY_FAN_IN
 
 
 class Decoded(NamedTuple):

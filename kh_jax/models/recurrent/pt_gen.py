@@ -25,8 +25,8 @@ from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
+    BaselineConfig,
     Decoded,
-    RecurrentConfig,
     RecurrentGenerator,
     Words,
     batch_major,
@@ -39,7 +39,7 @@ IMPOSSIBLE = -1e9
 
 
 @dataclass(frozen=True)
-class PointerGenerator(RecurrentConfig):
+class PointerGenerator(BaselineConfig):
     embedding_width: int = 128
     width: int = 256
     coverage: bool = False
@@ -64,7 +64,7 @@ class PointerGeneratorModel(RecurrentGenerator):
         embedding, width = config.embedding_width, config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
         lstm = functools.partial(LSTM, embedding, width, init=GLOROT, execution=execution, rngs=rngs)
-        self.words = Words(vocabulary.size, embedding, execution, rngs)
+        self.words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
         self.encoder = Bidirectional(lstm(), lstm())
         self.bridge = nnx.List([linear(2 * width, width), linear(2 * width, width)])
         # x = Linear[embedding; context], in two parts so that the first stays outside the scan.
@@ -82,7 +82,7 @@ class PointerGeneratorModel(RecurrentGenerator):
         )
         self.gate = linear(4 * width + embedding, 1)
         self.readout = linear(3 * width, width)
-        self.output = linear(width, vocabulary.size, axes=OUTPUT_AXES)
+        self.output = linear(width, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init)
 
     def _embed(self, ids: jax.Array) -> jax.Array:
         return self.words(jnp.where(ids < self.vocabulary.size, ids, self.vocabulary.unknown))

@@ -17,8 +17,8 @@ from kh_jax.models.recurrent.attention import Source, dot_attention
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
+    BaselineConfig,
     Decoded,
-    RecurrentConfig,
     RecurrentGenerator,
     Words,
     join,
@@ -29,12 +29,13 @@ from kh_jax.models.recurrent.windows import neighbours
 
 
 @dataclass(frozen=True)
-class RasElman(RecurrentConfig):
+class RasElman(BaselineConfig):
     """Embeddings and states are all `width` wide. Places beyond `positions` share the last one's vector."""
 
     width: int = 512
     window: int = 5
     positions: int = 100
+    can_start_copying = True
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "RasElmanModel":
         return RasElmanModel(self, vocabulary, execution, rngs)
@@ -48,13 +49,16 @@ class RasElmanModel(RecurrentGenerator):
         self.config = config
         width = config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
-        self.source_words = Words(vocabulary.size, width, execution, rngs)
-        self.target_words = Words(vocabulary.size, width, execution, rngs)
+        self.source_words = Words(vocabulary.size, width, execution, rngs, config.word_range)
+        self.target_words = Words(vocabulary.size, width, execution, rngs, config.word_range)
         self.positions = table(uniform(0.1)(rngs.params(), (config.positions, width), jnp.float32), None)
         self.convolution = linear(config.window * width, width)
         self.from_word = linear(width, width)
         self.recurrent = linear(2 * width, width, bias=False)
-        self.output = linear(2 * width, vocabulary.size, axes=OUTPUT_AXES)
+        self.output = linear(2 * width, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init)
+        if config.initializer == "copying":
+            self.target_words.embedding[...] = words = self.source_words.embedding[...]
+            self.output.kernel[...] = self.output.kernel[...].at[width:].set(words.T)
 
     def read(self, inputs: jax.Array, dropout: Dropout) -> Source:
         x, mask = self.source_words(inputs), inputs >= 0

@@ -20,8 +20,8 @@ from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
+    BaselineConfig,
     Decoded,
-    RecurrentConfig,
     RecurrentGenerator,
     Words,
     join,
@@ -30,7 +30,7 @@ from kh_jax.models.recurrent.generator import (
 
 
 @dataclass(frozen=True)
-class Seass(RecurrentConfig):
+class Seass(BaselineConfig):
     """`width` is the decoder's and the attention's. Each direction of the encoder has half of it."""
 
     embedding_width: int = 300
@@ -58,8 +58,8 @@ class SeassModel(RecurrentGenerator):
         embedding, width = config.embedding_width, config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
         gru = functools.partial(GRU, embedding, init=GLOROT, execution=execution, rngs=rngs)
-        self.source_words = Words(vocabulary.size, embedding, execution, rngs)
-        self.target_words = Words(vocabulary.size, embedding, execution, rngs)
+        self.source_words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
+        self.target_words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
         self.encoder = Bidirectional(gru(width // 2), gru(width // 2))
         self.gate_word = linear(width, width, bias=False)
         self.gate_sentence = linear(width, width)
@@ -69,7 +69,7 @@ class SeassModel(RecurrentGenerator):
         self.from_context = linear(width, 3 * width, bias=False)
         self.attention = AdditiveAttention(width, width, width, init=GLOROT, execution=execution, rngs=rngs)
         self.readout = linear(embedding + 2 * width, width)
-        self.output = linear(width // 2, vocabulary.size, axes=OUTPUT_AXES)
+        self.output = linear(width // 2, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init)
 
     def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         states, (at_last,), (at_first,) = self.encoder(self.source_words(inputs), inputs >= 0)

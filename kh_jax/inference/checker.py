@@ -1,0 +1,86 @@
+"""An entailment model that says how well a sentence supports a headline."""
+
+import hashlib
+from collections.abc import Sequence
+
+import filelock
+import jax
+import numpy as np
+import tokenizers
+
+from kh_jax import storage
+from kh_jax.backbones import families, hub
+from kh_jax.backbones.tokenizers import definition_of
+from kh_jax.backbones.weights import read_weights, stored_name
+from kh_jax.data.features import pad_rows
+from kh_jax.devices import compiling
+from kh_jax.errors import UserError
+from kh_jax.inference.runner import local_mesh
+from kh_jax.layers.platforms import execution_for
+from kh_jax.models.interface import Vocabulary
+from kh_jax.models.parameters import Blueprint
+from kh_jax.models.transformer.backbone import Backbone
+from kh_jax.models.transformer.entailment import Entailment
+
+# Each length is compiled once. A longer pair loses the end of its sentence.
+_LENGTHS = (64, 128)
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 8, 256
+
+
+class Checker:
+    """`place` is a folder, or a model on the Hub. It runs on this host's first device."""
+
+    def __init__(self, place: str) -> None:
+        place = _local(place)
+        labels = (hub.read_json(place, "config.json") or {}).get("id2label", {})
+        self._label = next((int(n) for n, label in labels.items() if label.lower().startswith("entail")), -1)
+        backbone = families.resolve(Backbone(place))
+        if self._label < 0 or not stored_name(backbone, "classify/kernel"):
+            raise UserError(
+                f"Decoding.checker must be a RoBERTa or XLM-R with the label 'entailment'. {place} is not."
+            )
+        device = jax.local_devices()[0]
+        execution = execution_for(local_mesh([device]), fused_attention=False)
+        blueprint = Blueprint(
+            Entailment(backbone, len(labels)), Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution
+        )
+        self._weights = jax.device_put(
+            blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes))), device
+        )
+        self._classify = jax.jit(
+            lambda weights, ids: blueprint.bind(weights)(ids), compiler_options=compiling.options([device])
+        )
+        self._size = _CPU_PAIRS if device.platform == "cpu" else _ACCELERATOR_PAIRS
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition_of(place))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(_LENGTHS[-1])
+        self._tokenizer.encode_special_tokens = True
+
+    def __call__(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+        """For each sentence and headline, the probability that the first entails the second."""
+        rows, found = (
+            [each.ids for each in self._tokenizer.encode_batch_fast(list(pairs))],
+            np.zeros(len(pairs)),
+        )
+        buckets = np.searchsorted(_LENGTHS, list(map(len, rows)))
+        for bucket, length in enumerate(_LENGTHS):
+            own = np.flatnonzero(buckets == bucket)
+            for first in range(0, len(own), self._size):
+                numbers = own[first : first + self._size]
+                ids = pad_rows([rows[number] for number in numbers], (self._size, length))
+                found[numbers] = np.asarray(self._classify(self._weights, ids))[: len(numbers), self._label]
+        return found
+
+
+def _local(place: str) -> str:
+    if not storage.is_remote(place):
+        return place
+    weights = (storage.path(place) / "model.safetensors").stat()
+    copy = (
+        storage.cache_folder("checkers")
+        / hashlib.sha256(f"{place} {weights.length} {weights.mtime}".encode()).hexdigest()[:24]
+    )
+    with filelock.FileLock(f"{copy}.lock"):
+        if not (copy / "config.json").exists():
+            hub.copy_model(place, copy)
+    return str(copy)

@@ -1,0 +1,38 @@
+"""An encoder with a head that says whether one text follows from another."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from kh_jax.layers.dropout import Dropout
+from kh_jax.layers.execution import Execution
+from kh_jax.models.interface import Vocabulary
+from kh_jax.models.transformer.backbone import Backbone
+from kh_jax.models.transformer.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class Entailment:
+    """It comes pretrained, and is never trained here."""
+
+    backbone: Backbone
+    labels: int
+
+    def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "Classifier":
+        return Classifier(self, execution, rngs)
+
+
+class Classifier(nnx.Module):
+    def __init__(self, config: Entailment, execution: Execution, rngs: nnx.Rngs) -> None:
+        backbone = config.backbone
+        self.embeddings = backbone.layout.embeddings(backbone, execution, rngs)
+        self.encoder = Encoder(backbone, execution, rngs)
+        self.pool = nnx.Linear(backbone.width, backbone.width, rngs=rngs)
+        self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """The labels' probabilities [pair, label], for both texts' ids [pair, position]."""
+        first = self.encoder(self.embeddings, ids, Dropout())[:, 0].astype(jnp.float32)
+        return jax.nn.softmax(self.classify(jnp.tanh(self.pool(first))))

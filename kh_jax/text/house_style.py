@@ -1,0 +1,48 @@
+"""A headline in sentence case or title case. Names keep the article's capitals."""
+
+import regex
+
+from kh_jax.text.words import word_spans
+
+# English. They stay small in a title, unless they open or close it.
+_MINOR = frozenset("a an and as at but by for in nor of on or per the to up via vs".split())  # noqa: SIM905
+_OPENS = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«]?$|(?:^|\s)[\"'“‘«]$")
+_FIRST_LETTER = regex.compile(r"(?<=^|[-‐])\p{Ll}(?=[\p{Ll}'’]*(?:[-‐]|$))")
+
+
+def in_case(text: str, case: str, article: str) -> str:
+    """`case` is "sentence", "title", or anything else to leave the text alone. A word with a capital inside
+    it, such as "iPhone" or "NATO", never changes, unless the whole headline is in capitals."""
+    if case not in ("sentence", "title"):
+        return text
+    spans, result = word_spans(text), text
+    for start, end in reversed(spans):
+        word, opens = text[start:end], bool(_OPENS.search(text, endpos=start))
+        if text.isupper() or case == "sentence":
+            word = "-".join(_as_inside(part, article, text.isupper()) for part in word.split("-"))
+        if case == "title" and not opens and word.lower() in _MINOR and end != spans[-1][1] and word != "A":
+            word = word.lower()
+        elif case == "title" or (opens and word.split("-")[0].islower()):
+            word = _FIRST_LETTER.sub(
+                lambda letter: letter[0].upper(), word, count=0 if case == "title" else 1
+            )
+        result = result[:start] + word + result[end:]
+    return result
+
+
+def _as_inside(word: str, article: str, shouted: bool) -> str:
+    """The word as the article would write it inside a sentence."""
+    stem, possessive = regex.fullmatch(r"(.*?)(['’][sS])?", word).groups("")  # type: ignore[union-attr]
+    if not stem or not (shouted or stem.istitle()) or stem == "I":
+        return word
+    found = list(
+        regex.finditer(rf"(?<![\p{{L}}\p{{N}}]){regex.escape(stem)}(?![\p{{L}}\p{{N}}])", article, regex.I)
+    )
+    inside = [
+        each[0]
+        for each in found
+        if regex.search(r"[\p{Ll},] $|-$", article[max(0, each.start() - 2) : each.start()])
+    ]
+    spellings = inside or [each[0] for each in found]
+    # A word that only ever opens a sentence may be a name, so it keeps its capital.
+    return (max(spellings, key=spellings.count) if spellings else stem.lower()) + possessive.lower()

@@ -1,0 +1,56 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+
+import kh_jax
+from kh_jax.decoding.settings import ENGLISH_CHECKER
+from kh_jax.inference.checker import Checker
+from kh_jax.inference.export import write_export
+from kh_jax.inference.saved_model import read_model
+from kh_jax.text.sentences import split_sentences
+from tests import toy
+
+STORY = toy.stories(63)[-1]
+
+
+def test_the_checker_travels_in_an_export_and_can_be_turned_off(kh, trained_run, tiny_checker, tmp_path):
+    saved, own = read_model(trained_run), shutil.copytree(tiny_checker, tmp_path / "nli")
+    decoding = dataclasses.replace(saved.config.decoding, check=True, checker=str(own))
+    config = dataclasses.replace(saved.config, decoding=decoding)
+    write_export(dataclasses.replace(saved, config=config), tmp_path / "model")
+    shutil.rmtree(own)
+    arguments = "generate", tmp_path / "model", toy.write_jsonl(tmp_path / "new.jsonl", [STORY]), "--json"
+
+    (row,) = kh(*arguments).rows
+    assert len(row["headlines"]) == 3
+    for headline in row["headlines"]:
+        assert headline["evidence"] in split_sentences(STORY["article"]) and 0 < headline["support"] < 1
+    (row,) = kh(*arguments, "--no-check").rows
+    assert [set(each) for each in row["headlines"]] == [{"text", "keyphrase", "score", "unsupported"}] * 3
+
+
+def test_a_model_that_is_no_checker_is_refused(tiny_bert):
+    with pytest.raises(kh_jax.UserError, match="with the label 'entailment'"):
+        Checker(tiny_bert)
+
+
+@pytest.mark.slow
+def test_the_real_checker_gives_transformers_probabilities():
+    import torch
+    import transformers
+
+    sentence = "Lindvik beat Dalby 3-0 in the cup final on Sunday."
+    pairs = [
+        (sentence, "Lindvik wins cup final"),
+        (sentence, "Dalby wins cup final"),
+        (sentence * 6, "Final"),
+    ]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENGLISH_CHECKER).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENGLISH_CHECKER)
+    with torch.no_grad():
+        logits = model(**tokenizer(pairs, padding=True, return_tensors="pt")).logits
+    found = Checker(ENGLISH_CHECKER)(pairs)
+    np.testing.assert_allclose(found, logits.softmax(-1)[:, model.config.label2id["entailment"]], atol=0.03)
+    assert found[0] > found[1]

@@ -1,0 +1,23 @@
+import pytest
+
+from kh_jax.text.house_style import in_case
+
+ARTICLE = (
+    "The council in Lindvik will buy an iPhone app for the NATO ferry, said Anna O'Neill's long-serving aide."
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "case", "expected"),
+    [
+        ("council to buy iPhone app for NATO ferry", "title", "Council to Buy iPhone App for NATO Ferry"),
+        ("Lindvik: a ferry to pay for", "title", "Lindvik: A Ferry to Pay For"),
+        ("long-serving aide won't buy", "title", "Long-Serving Aide Won't Buy"),
+        ("Council In Lindvik To Buy NATO Ferry", "sentence", "Council in Lindvik to buy NATO ferry"),
+        ("COUNCIL IN LINDVIK BUYS IPHONE APP", "sentence", "Council in Lindvik buys iPhone app"),
+        ("iPhone App For Anna O'Neill's Aide", "sentence", "iPhone app for Anna O'Neill's aide"),
+        ("council To Buy", "as_written", "council To Buy"),
+    ],
+)
+def test_names_keep_the_articles_capitals(text, case, expected):
+    assert in_case(text, case, ARTICLE) == expected
