@@ -15,6 +15,7 @@ from kh_jax.metrics.faithfulness import (
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import contains_phrase, content_words, fold, is_stop_word, words
 
+_QUOTATION_MARKS = frozenset("\"'“”„‘’‚«»‹›")
 _IN_MID_AIR = re.compile(r"(\w['’]s|[,:;–—-]|\b(a|an|the|and|or|but|of|to|for|with|from|as|at|by|that))$")
 
 
@@ -59,7 +60,10 @@ def candidates(
         faults += [] if decoding.allow_new_numbers else numbers
         if faults:
             job.banned |= {id_ for id_ in tokens if _is_part(searcher.tokenizer.piece(id_), faults)}
-        elif not (quoted and decoding.check_quotations):
+        elif quoted and decoding.check_quotations:
+            marks = _QUOTATION_MARKS.difference(*filter(None, job.phrases))
+            job.banned |= {id_ for id_ in tokens if not marks.isdisjoint(searcher.tokenizer.piece(id_))}
+        else:
             flagged = (*numbers, *unsupported_names(text, known), *(f'"{each}"' for each in quoted), *lacking)
             yield Headline(text, phrase, score, flagged, tokens)
 

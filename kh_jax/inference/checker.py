@@ -24,7 +24,7 @@ from kh_jax.models.transformer.entailment import Entailment
 
 # Each length is compiled once. A longer pair loses the end of its sentence.
 _LENGTHS = (64, 128)
-_CPU_PAIRS, _ACCELERATOR_PAIRS = 8, 256
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 4, 256
 
 
 class Checker:

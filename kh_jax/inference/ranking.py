@@ -1,9 +1,10 @@
 """Check, then rank: chooses an article's headlines from the candidates of all its keyphrases."""
 
 import dataclasses
-import math
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kh_jax.inference.candidates import Headline, blemishes, identity
 from kh_jax.inference.searcher import Job
@@ -13,12 +14,14 @@ from kh_jax.text.sentences import split_sentences
 # Keyphrases beyond K that are searched, so that one that yields nothing good can give way.
 SPARE_PHRASES = 3
 NEAR_COPY = 0.6
-# The checker is of no use on a whole paragraph, so it reads this many sentences, one at a time.
-_NEAREST = 2
+# The checker is of no use on a whole paragraph. It reads the sentence that shares most words with a headline.
+# Unless that gives `_ENOUGH` support, it reads the next one too, if that shares `_AS_NEAR` of as many.
+_ENOUGH, _AS_NEAR = 0.5, 0.6
 _MOST_SENTENCES = 200
-
-# A candidate's merit is its search score, plus these weights times what each names.
-_SUPPORT, _SHARED, _LATE, _BLEMISH = 1.0, 1.0, -0.5, -3.0
+# A candidate's merit is its search score, plus these times: its support; the share of its pairs of words that
+# the article has; its words, up to `_FULL_LENGTH`; its keyphrase's rank; and its blemishes.
+_SUPPORT, _COPIED, _LENGTH, _RANK, _BLEMISH = 2.0, 1.0, 0.1, -0.1, -1.0
+_FULL_LENGTH = 12
 
 Pair = tuple[str, str]
 
@@ -44,9 +47,6 @@ class _Candidate:
         return self.prior + _SUPPORT * (max(self.supports) if self.is_checked else 1)
 
 
-_ENOUGH = 0.8
-
-
 class Pool:
     """One article's candidates."""
 
@@ -54,25 +54,30 @@ class Pool:
         self._job, self._language = job, language
         self._sentences = split_sentences(job.article, language)[:_MOST_SENTENCES]
         self._stems = [content_stems(sentence, language) for sentence in self._sentences]
+        self._pairs = {
+            pair for sentence in self._sentences for pair in itertools.pairwise(identity(sentence))
+        }
         self._candidates: dict[tuple[int, tuple[str, ...]], _Candidate] = {}
 
     def add(self, group: int, headlines: Iterable[Headline]) -> None:
         for headline in headlines:
             words = identity(headline.text)
-            stems = content_stems(headline.text, self._language)
-            shared = [len(stems & other) / max(1, len(stems)) for other in self._stems]
-            nearest = sorted(range(len(shared)), key=lambda place: -shared[place])[:_NEAREST]
-            faults = sum(blemishes(headline.text, self._language))
+            copied = sum(pair in self._pairs for pair in itertools.pairwise(words)) / max(1, len(words) - 1)
             prior = (
                 headline.score
-                + _SHARED * shared[nearest[0]]
-                + _LATE * math.log1p(nearest[0])
-                + _BLEMISH * faults
+                + _COPIED * copied
+                + _LENGTH * min(len(words), _FULL_LENGTH)
+                + _RANK * group
+                + _BLEMISH * sum(blemishes(headline.text, self._language))
             )
-            sentences = [self._sentences[place] for place in nearest]
-            self._candidates.setdefault(
-                (group, words), _Candidate(headline, group, frozenset(words), prior, sentences)
-            )
+            candidate = _Candidate(headline, group, frozenset(words), prior, self._nearest(headline.text))
+            self._candidates.setdefault((group, words), candidate)
+
+    def _nearest(self, text: str) -> list[str]:
+        stems = content_stems(text, self._language)
+        shared = [len(stems & other) for other in self._stems]
+        places = sorted(range(len(shared)), key=lambda place: -shared[place])[:2]
+        return [self._sentences[place] for place in places if shared[place] >= _AS_NEAR * max(shared)]
 
     def can_fill(self, k: int) -> bool:
         groups = {group for group, _ in self._candidates}
@@ -121,8 +126,9 @@ def best(
     pools: Sequence[Pool], checker: Callable[[Sequence[Pair]], Iterable[float]], k: int
 ) -> list[list[Headline]]:
     """Each pool's choice. The checker gets the open questions of all pools together."""
-    choosers, results = [pool.choose(k) for pool in pools], [[] for _ in pools]  # type: list, list
-    answers: dict[int, float | None] = dict.fromkeys(range(len(pools)))
+    choosers = [pool.choose(k) for pool in pools]
+    results: list[list[Headline]] = [[] for _ in pools]
+    answers: dict[int, Any] = dict.fromkeys(range(len(pools)))  # A generator is first sent None.
     while answers:
         questions = {}
         for number, answer in answers.items():
