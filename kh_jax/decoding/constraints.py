@@ -20,8 +20,8 @@ _NEVER = 1 << 20
 
 
 class Phrases(NamedTuple):
-    """`ids` [batch, group, spelling, token] end in at least one -1. `rest` [..., token, 3] holds the
-    tokens, words and characters that remain from each token on. A group with no spelling is free."""
+    """`ids` [batch, group, spelling, token] end in at least one -1. `rest` [..., token, 4] holds what
+    remains from each token on, in the units of `limits`. A group with no spelling is free."""
 
     ids: Any
     rest: Any
@@ -41,16 +41,19 @@ class Tally(NamedTuple):
 
 
 def limits(decoding: Decoding) -> np.ndarray:
-    """Tokens, words and characters. The end token takes one token; the first word's space is not written."""
+    """Doubtful words, tokens, words and characters. A doubtful word counts towards the maximum and not the
+    minimum. The end token takes one token; the first word's space is not written."""
+    words = decoding.max_words or _NEVER - 1
     characters = decoding.max_characters + 1 if decoding.max_characters else _NEVER - 1
-    return np.array([decoding.max_tokens - 1, decoding.max_words or _NEVER - 1, characters])
+    return np.array([words - decoding.min_words, decoding.max_tokens - 1, words, characters])
 
 
 def spelling_cost(ids: Sequence[int], table: TokenTable) -> np.ndarray:
-    """[token, 3]: what remains to be written from each token on, in the units of `limits`."""
+    """[token, 4]: what remains to be written from each token on, in the units of `limits`."""
     rows = np.minimum(ids, len(table.ending) - 1)
     before = np.concatenate([[SPACE], table.ending[rows[:-1]]]).astype(int)
-    each = np.stack([np.ones_like(rows), table.most_words[before, rows], table.characters[rows]], -1)
+    most, least = table.most_words[before, rows], table.least_words[before, rows]
+    each = np.stack([most - least, np.ones_like(rows), most, table.characters[rows]], -1)
     return each[::-1].cumsum(0)[::-1]
 
 
@@ -60,7 +63,7 @@ def pack_phrases(
     """From ids by article, group and spelling, to arrays for `shape` (batch, group)."""
     longest = max((len(ids) for article in spellings for group in article for ids in group), default=0)
     ids = np.full((*shape, SPELLINGS, 16 * (longest // 16 + 1)), -1, np.int32)
-    rest = np.full((*ids.shape, 3), _NEVER, np.int32)
+    rest = np.full((*ids.shape, 4), _NEVER, np.int32)
     for row, article in enumerate(spellings):
         for group, ways in enumerate(article):
             for way, tokens in enumerate(ways):
@@ -119,7 +122,8 @@ def advance(
         fresh=fresh,
     )
 
-    used = jnp.stack([jnp.full_like(tokens, position + 1), new.most_words, new.characters], -1)
+    doubtful = new.most_words - new.least_words
+    used = jnp.stack([doubtful, jnp.full_like(tokens, position + 1), new.most_words, new.characters], -1)
     rest = jnp.where(new.done[..., None, None], 0, _at(phrases.rest, matched))
     fits = (used[..., None, :] + rest <= limits(decoding)).all(-1).any(-1)
     can_be_long_enough = new.least_words + decoding.max_tokens - 2 - position >= decoding.min_words

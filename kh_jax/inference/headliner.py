@@ -196,7 +196,8 @@ class Headliner:
 
 
 def _from_json(row: dict[str, Any]) -> Headline:
-    return Headline(**row | {name: tuple(row[name]) for name in ("unsupported", "_tokens")})
+    row |= {name: tuple(row[name]) for name in ("unsupported", "_tokens")}
+    return Headline(**row)
 
 
 def _same_on_all_hosts(records: list[Record]) -> list[Record]:

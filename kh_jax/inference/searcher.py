@@ -111,6 +111,7 @@ class Searcher:
                 f"{decoding.max_characters} characters",
                 f"{decoding.max_words} words",
                 f"{decoding.max_tokens} tokens",
+                f"{decoding.min_words} to {decoding.max_words} words, since its own are hard to count",
             )[over]
             raise UserError(
                 f"The keyphrase {phrase!r} does not fit in {limit}. Shorten it, or raise the limit."

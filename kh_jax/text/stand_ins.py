@@ -13,7 +13,7 @@ from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.words import fold, is_stop_word, words
 
 # A word or a figure with its signs, or else any one mark.
-_UNIT = regex.compile(r"[\p{L}\p{M}\p{N}\p{S}]+(?:[.,]\p{N}+\p{S}*)*%?|\S")
+_UNIT = regex.compile(r"[\p{L}\p{M}\p{N}\p{S}]+(?:[.,]\p{N}[\p{L}\p{N}\p{S}]*)*%?|\S")
 _BEFORE_FIGURE = {
     "<": "less than ",
     ">": "more than ",

@@ -28,7 +28,7 @@ def test_bytes_come_back_as_text_and_count_as_characters(tiny_bart, text):
     (ids,) = tokenizer.encode([text])
     assert tokenizer.decode(ids) == text and tokenizer.special.isdisjoint(ids)
     table = make_table(tokenizer, tokenizer.size)
-    assert spelling_cost(ids, table)[0, 2] == len(text) + 1 and not table.banned[ids].any()
+    assert spelling_cost(ids, table)[0, -1] == len(text) + 1 and not table.banned[ids].any()
     assert table.banned[tokenizer.encode(["\n"])[0][-1]]
 
 

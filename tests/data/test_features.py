@@ -46,7 +46,7 @@ def test_any_text_gives_closed_sequences_within_their_lengths(tokenizer, article
 )
 def test_the_token_table_never_undercounts(tokenizer, parts):
     text = " ".join(parts)
-    _, most_words, characters = spelling_cost(
+    *_, most_words, characters = spelling_cost(
         tokenizer.encode([text])[0], make_table(tokenizer, tokenizer.size)
     )[0]
     assert most_words >= len(words(text)) and characters - 1 >= len(text)

@@ -33,13 +33,13 @@ TABLE = TokenTable(
 MODELS = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(12, SIZE, SIZE, SIZE))))
 
 
-def run(decoding, beams, needed=1, phrase=None, models=MODELS):
+def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE):
     count = len(models)
 
     def step(before, tokens, position):
         return Step(jnp.asarray(models)[jnp.arange(count)[:, None, None], before, tokens], None, tokens)
 
-    phrases = pack_phrases([[[phrase]] if phrase else []] * count, (count, 1), TABLE)
+    phrases = pack_phrases([[[phrase]] if phrase else []] * count, (count, 1), table)
     request = Request(
         phrases,
         np.ones((count, 1), bool),
@@ -49,7 +49,7 @@ def run(decoding, beams, needed=1, phrase=None, models=MODELS):
     searching = functools.partial(
         search, step, vocabulary=VOCABULARY, decoding=decoding, beams=beams, needed=needed
     )
-    found = jax.device_get(jax.jit(searching)(np.full((count, 1, beams), UNKNOWN, "int32"), request, TABLE))
+    found = jax.device_get(jax.jit(searching)(np.full((count, 1, beams), UNKNOWN, "int32"), request, table))
     return [
         [
             (tuple(row[row > 0].tolist()), score)
@@ -104,6 +104,15 @@ def test_one_beam_is_greedy():
         while len(path) < 8 and path[-1] != END:
             path.append(max((END, *WORDS), key=lambda token: model[path[-2], path[-1], token]))
         assert found[0][0] == tuple(token for token in path[2:] if token != END)
+
+
+def test_a_word_that_is_hard_to_count_leads_no_beam_into_a_dead_end():
+    """Token 4 may or may not be a word, so only the keyphrase can afford it."""
+    table = TABLE._replace(least_words=np.where(np.arange(SIZE + 1) == 4, 0, TABLE.least_words))
+    decoding = Decoding(max_tokens=8, min_words=4, max_words=5, no_repeat_ngram=0)
+    for found in run(decoding, beams=3, phrase=[3, 4], table=table):
+        words = found[0][0]
+        assert holds(words, [3, 4]) and words.count(4) == 1 and len(words) == 5
 
 
 @pytest.mark.parametrize("sampling", [None, 0.9])

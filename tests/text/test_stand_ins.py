@@ -1,10 +1,11 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.text.detokenize import restore
 from kh_jax.text.stand_ins import StandIns
+from kh_jax.text.words import is_stop_word
 
 
 def letters(*ranges):
@@ -40,8 +41,13 @@ def check_survival(name):
 
     @settings(derandomize=True, max_examples=300, deadline=None, database=None)
     @given(NAMES, FIGURES)
+    @example("Sørby", "−4.5m²")
     def check(name, figure):
         article = f"Traders said {name} expected {figure} before March."
+        stand_in = stand_ins.writable(name)
+        assume(
+            not is_stop_word(stand_in) and stand_in.lower() not in article.lower().replace(name.lower(), "")
+        )
         assert there_and_back(stand_ins, tokenizer, f"Traders expected {figure} before {name}", article) == (
             f"Traders expected {figure} before {name}"
         )
