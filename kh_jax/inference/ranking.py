@@ -19,9 +19,11 @@ NEAR_COPY = 0.6
 _ENOUGH, _AS_NEAR = 0.5, 0.6
 _MOST_SENTENCES = 200
 # A candidate's merit is its search score, plus these times: its support; the share of its pairs of words that
-# the article has; its words, up to `_FULL_LENGTH`; its keyphrase's rank; and its blemishes.
-_SUPPORT, _COPIED, _LENGTH, _RANK, _BLEMISH = 2.0, 1.0, 0.1, -0.1, -1.0
+# the article has; its words, up to `_FULL_LENGTH`; and its blemishes.
+_SUPPORT, _COPIED, _LENGTH, _BLEMISH = 2.0, 1.0, 0.1, -1.0
 _FULL_LENGTH = 12
+# What each step down the list of keyphrases costs. The first headline should be about the main point.
+_RANK_IN_FIRST_PLACE, _RANK = 0.6, 0.1
 
 Pair = tuple[str, str]
 
@@ -41,10 +43,10 @@ class _Candidate:
     def is_checked(self) -> bool:
         return len(self.supports) == len(self.sentences) or max(self.supports, default=0) > _ENOUGH
 
-    @property
-    def merit(self) -> float:
+    def merit(self, place: int) -> float:
         """Until it is checked, the most that it could reach."""
-        return self.prior + _SUPPORT * (max(self.supports) if self.is_checked else 1)
+        support = max(self.supports) if self.is_checked else 1
+        return self.prior + _SUPPORT * support - (_RANK if place else _RANK_IN_FIRST_PLACE) * self.group
 
 
 class Pool:
@@ -67,7 +69,6 @@ class Pool:
                 headline.score
                 + _COPIED * copied
                 + _LENGTH * min(len(words), _FULL_LENGTH)
-                + _RANK * group
                 + _BLEMISH * sum(blemishes(headline.text, self._language))
             )
             candidate = _Candidate(headline, group, frozenset(words), prior, self._nearest(headline.text))
@@ -92,7 +93,7 @@ class Pool:
         for place in range(k):
             if not (fitting := self._fitting(place, chosen)):
                 continue
-            while not (best := max(fitting, key=lambda each: each.merit)).is_checked:
+            while not (best := max(fitting, key=lambda each: each.merit(place))).is_checked:
                 best.supports.append((yield best.sentences[len(best.supports)], best.headline.text))
             chosen.append(best)
         return [

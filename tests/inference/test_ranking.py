@@ -56,6 +56,11 @@ def test_the_users_keyphrases_keep_their_order_even_with_no_support():
     assert [(h.keyphrase, h.support) for h in found] == [("coach", 0.95), ("Sunday", 0.01), ("harbour", 0.95)]
 
 
+def test_the_first_place_favours_the_first_keyphrase():
+    made = pool({"coach": OFFERS["coach"], "cup final": OFFERS["cup final"], "harbour": OFFERS["harbour"]})
+    assert [h.keyphrase for h in ranking.best([made], Checker(), 1)[0]] == ["coach"]
+
+
 def test_a_free_headline_comes_first():
     (found,) = ranking.best([pool({None: OFFERS["harbour"], "Dalby": OFFERS["Dalby"]})], Checker(), 2)
     assert [h.keyphrase for h in found] == [None, "Dalby"]
