@@ -44,6 +44,8 @@ from kh_jax.training.train import train
 SEEDS = (0, 1, 2)
 RATES = (3e-4, 1e-3)
 RECIPE = load_config(["runs/headlines"])
+# Both sides learn from the same pairs, and neither has a second model to choose its headlines.
+UNCHECKED = ("Features.least_support=0", "Decoding.check=False", "Decoding.check_quotations=False")
 NAME = "google/flan-t5-small"
 
 
@@ -78,7 +80,9 @@ def train_all(out: Path, corpus: Corpus, steps: int, seconds: float, rates: list
     for seed in SEEDS:
         run = out / f"ours-{seed}"
         if not run.exists():
-            config = load_config(["runs/headlines"], [f"Training.steps={steps}", f"Training.seed={seed}"])
+            config = load_config(
+                ["runs/headlines"], [*UNCHECKED, f"Training.steps={steps}", f"Training.seed={seed}"]
+            )
             train(config, run, corpus.location, minutes=seconds / 60)
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         print(

@@ -66,5 +66,9 @@ def test_commands_parse_and_links_lead_somewhere(page):
         importlib.import_module(f"kh_jax.cli.{name}").add_arguments(parser)
         piped = next((n for n, word in enumerate(arguments) if word in ("|", ">")), None)
         parser.parse_args([word for word in arguments[:piped] if word != "..."])
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], target
