@@ -24,9 +24,10 @@ def write_sweep(folder, tiny, variants, *lines):
 @pytest.mark.parametrize("name", sorted(file.stem for file in (SHIPPED / "sweeps").glob("*.gin")))
 def test_shipped_sweeps_load_and_small_ones_give_each_row_the_same_steps(name):
     rows = load_sweep(f"sweeps/{name}").rows
-    systems = {"keyphrases": 2, "headlines": 13, "nyt": 8, "duc": 4}[name.partition("_")[2]]
+    tables = {"keyphrases": 2, "headlines": 13, "nyt": 8, "duc": 4, "found_keyphrases": 3}
+    systems = {"tuned_nyt": 9, "tuned_headlines": 2}.get(name) or tables[name.partition("_")[2]]
     assert len({row.system for row in rows}) == systems
-    if name.startswith("small"):
+    if not name.startswith("paper"):
         assert len({(row.config.training.steps, row.config.training.batch_size) for row in rows}) == 1
 
 

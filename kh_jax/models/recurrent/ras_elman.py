@@ -30,11 +30,13 @@ from kh_jax.models.recurrent.windows import neighbours
 
 @dataclass(frozen=True)
 class RasElman(BaselineConfig):
-    """Embeddings and states are all `width` wide. Places beyond `positions` share the last one's vector."""
+    """Embeddings and states are all `width` wide. Places beyond `positions` share the last one's vector.
+    `scale_attention` divides the attention's logits by the root of the width, which the paper does not."""
 
     width: int = 512
     window: int = 5
     positions: int = 100
+    scale_attention: bool = False
     can_start_copying = True
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "RasElmanModel":
@@ -70,7 +72,8 @@ class RasElmanModel(RecurrentGenerator):
 
     def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(hidden: jax.Array, word: jax.Array, recurrent: Callable) -> tuple[jax.Array, Tree]:
-            (context,), (weights,) = dot_attention(hidden[None], memory, self.execution)
+            query = hidden * self.config.width**-0.5 if self.config.scale_attention else hidden
+            (context,), (weights,) = dot_attention(query[None], memory, self.execution)
             hidden = jax.nn.sigmoid(wide(word) + recurrent(join(hidden, context)))
             return hidden, (join(hidden, context), weights)
 
