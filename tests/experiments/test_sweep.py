@@ -9,6 +9,7 @@ import pytest
 
 from kh_jax.config.gin_files import SHIPPED, load_config
 from kh_jax.config.sweeps import load_sweep
+from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
 from kh_jax.errors import UserError
 from kh_jax.experiments.sweep import check
@@ -186,3 +187,13 @@ def test_a_sweep_runs_through_a_launcher_on_two_hosts(tmp_path, tiny, corpus):
     assert done.returncode == 2 and "1 of 2 rows failed" in done.stderr, done.stderr
     (good,) = (tmp_path / "out").glob("results/good-*")
     assert json.loads(good.read_text())["scores"]["articles"] == 5
+
+
+def test_a_sweep_can_score_the_long_articles_alone(kh, tmp_path, tiny, corpus):
+    file = write_sweep(tmp_path, tiny, {"a": ["models/base"]}, "Sweep.least_words = 22")
+    lengths = [len(record.article.split()) for record in Corpus.open(corpus).records("validation")]
+    kh("sweep", file, "--data", corpus, "--out", tmp_path / "out")
+    (result,) = (tmp_path / "out" / "results").iterdir()
+    assert (
+        json.loads(result.read_text())["scores"]["articles"] == sum(n >= 22 for n in lengths) < len(lengths)
+    )
