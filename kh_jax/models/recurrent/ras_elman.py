@@ -31,7 +31,7 @@ from kh_jax.models.recurrent.windows import neighbours
 @dataclass(frozen=True)
 class RasElman(BaselineConfig):
     """Embeddings and states are all `width` wide. Places beyond `positions` share the last one's vector.
-    `scale_attention` divides the attention's logits by the root of the width, which the paper does not."""
+    `scale_attention` divides the attention's logits by the root of the width."""
 
     width: int = 512
     window: int = 5
