@@ -30,6 +30,7 @@ from kh_jax.devices.collectives import collectives
 from kh_jax.devices.hardware import GIB, hardware
 from kh_jax.inference.footprint import search_bytes
 from kh_jax.inference.searcher import search_articles
+from kh_jax.inference.shapes import Shape
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.benchmark import batch_shapes
@@ -137,7 +138,7 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
 def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     blueprint, features, rows = engine.blueprint, engine.config.features, (articles, HEADLINES)
     table = make_table(invented_tokenizer(engine.config), blueprint.vocabulary.size)
-    phrases = constraints.pack_phrases([], rows, table)
+    phrases = constraints.pack_phrases([], rows, tokens, table)
     request = beam_search.Request(
         phrases, np.ones(rows, bool), np.tile(table.banned, (articles, 1)), np.zeros(rows, np.uint32)
     )
@@ -147,14 +148,19 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     search = functools.partial(
         search_articles,
         vocabulary=blueprint.vocabulary,
-        decoding=Decoding(max_tokens=tokens),
-        beams=BEAM,
-        needed=BEAM,
+        shape=Shape(HEADLINES, BEAM, tokens),
     )
     everywhere = jax.sharding.NamedSharding(engine.mesh, jax.sharding.PartitionSpec())
     lowered = jax.jit(
         lambda weights, *rest: search(blueprint.bind(weights), *rest), in_shardings=everywhere
-    ).lower(weights, inputs, keyphrases, request, table)
+    ).lower(
+        weights,
+        inputs,
+        keyphrases,
+        request,
+        table,
+        constraints.Rules.of(Decoding(max_tokens=tokens), BEAM, BEAM),
+    )
     compiled = lowered.compile(compiling.options(list(engine.mesh.devices.flat)))
     program = computations(compiled.as_text() or "")
     bodies = re.findall(r"body=%([\w.-]+)", " ".join(each.attributes for each in program["entry"]))

@@ -23,7 +23,7 @@ import jax
 import numpy as np
 import speed_peers
 import torch
-from paper_sizes import BEAM, HEADLINES, TOKENS
+from paper_sizes import BEAM, TOKENS
 from speed_cases import NAMES, Case, read_case, write_cases
 
 from kh_jax.config.bindings import override
@@ -83,7 +83,7 @@ def our_writer(case: Case, model: str) -> Work:
             Job("", Source(ids[ids >= 0].tolist(), [], [], [], False), phrases.tolist())
             for ids, phrases in zip(batch["inputs"], batch["phrases"], strict=True)
         ]
-        found = searcher.run(jobs, decoding, HEADLINES, BEAM, BEAM)
+        found = searcher.run(jobs, decoding, BEAM, BEAM)
         # An article's groups move in step, so one full headline shows that the search ran to its end.
         lengths = [[len(group[0].tokens) for group in article] for article in found]
         assert all(max(each) == TOKENS for each in lengths), lengths

@@ -12,19 +12,28 @@ from kh_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kh_jax.inference.candidates import Headline
-    from kh_jax.inference.headliner import Headliner
+    from kh_jax.inference.model import Model
 
 __all__ = ["Headline", "UserError", "load"]
 
 
-def load(path: "str | os.PathLike[str]", imports: "Iterable[str | os.PathLike[str]]" = ()) -> "Headliner":
+def load(
+    path: "str | os.PathLike[str]",
+    imports: "Iterable[str | os.PathLike[str]]" = (),
+    *,
+    warm: bool = False,
+    dtype: str = "auto",
+) -> "Model":
     """Opens a run or an export: `kh_jax.load(path).headlines(articles, k=3)`. `imports` names the modules
-    or Python files of a model that was trained with code of its own."""
-    from kh_jax.inference.headliner import Headliner
+    or Python files of a model that was trained with code of its own. `warm` compiles now what the first calls
+    would. `dtype` is "float32", "bfloat16", or by default the faster one."""
+    from kh_jax.inference.model import Model
     from kh_jax.inference.saved_model import read_model
     from kh_jax.own_code import import_named
 
-    return Headliner(read_model(path, imports=import_named(imports)))
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"The place of a model is a string or a path, not {type(path).__name__}.")
+    return Model(read_model(path, imports=import_named(imports)), dtype, warm)
 
 
 def __getattr__(name: str) -> Any:

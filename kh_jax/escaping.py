@@ -23,4 +23,12 @@ def for_latex(text: str) -> str:
 
 
 def for_spreadsheet(text: str) -> str:
+    """A plain negative number is no formula, and stays a number."""
+    if re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?", text):
+        return text
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) else text
+
+
+def for_terminal(text: str) -> str:
+    """One line, without the control characters that would drive a terminal."""
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()

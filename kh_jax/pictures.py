@@ -33,8 +33,7 @@ class Picture(NamedTuple):
 def check_path(flag: str, path: str) -> None:
     if PurePath(path).suffix.lower() not in _FORMATS:
         raise UserError(f"{flag} {path}: the name must end in one of {', '.join(_FORMATS)}.")
-    if not storage.is_remote(path) and not storage.path(path).parent.is_dir():
-        raise UserError(f"{flag} {path}: its folder does not exist.")
+    storage.check_file(flag, path)
 
 
 def render(picture: Picture, kind: str) -> bytes:

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import importlib.util
 import json
+import logging
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +21,8 @@ from etils import epath
 from kh_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+log = logging.getLogger(__name__)
 
 
 def is_remote(location: PathLike) -> bool:
@@ -55,8 +59,21 @@ def cache_folder(name: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kh_jax"
     chosen = os.environ.get("KH_JAX_CACHE", "")
     folder = Path(chosen if chosen and not is_remote(chosen) else default).absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        folder = Path(_passing_cache(str(folder).removesuffix(name)).name) / name
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@functools.cache
+def _passing_cache(in_place_of: str) -> tempfile.TemporaryDirectory[str]:
+    log.warning(
+        "%s cannot be written, so nothing is kept for next time. Set KH_JAX_CACHE to a folder that can.",
+        in_place_of,
+    )
+    return tempfile.TemporaryDirectory(prefix="kh_jax-")
 
 
 def write_bytes(location: PathLike, data: bytes) -> None:
@@ -99,6 +116,36 @@ def read_manifest(location: PathLike, kind: str, newest_format: int) -> dict[str
     return manifest
 
 
+def check_file(flag: str, location: PathLike) -> None:
+    """Before the work, that its result can be written there."""
+    if is_remote(location):
+        return
+    target = path(location)
+    if target.is_dir():
+        raise UserError(f"{flag} {location} is a folder. Name a file.")
+    if not target.parent.is_dir():
+        raise UserError(f"{flag} {location}: its folder does not exist.")
+    if not os.access(target.parent, os.W_OK):
+        raise UserError(f"{flag} {location}: its folder cannot be written.")
+
+
+@contextlib.contextmanager
+def scratch_folder(within: PathLike) -> Iterator[Path]:
+    """A local folder that lasts for the block: inside `within` if that is local, so that files can be
+    moved."""
+    parent = cache_folder("staging") if is_remote(within) else Path(within)
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".", parent) as folder:
+        yield Path(folder)
+
+
+def check_new_folder(location: PathLike) -> epath.Path:
+    target = path(location)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} already exists and is not empty. Choose another place, or remove it.")
+    return target
+
+
 @contextlib.contextmanager
 def new_folder(location: PathLike, last: str) -> Iterator[Path]:
     """Yields a local scratch folder whose files become `location` if the block succeeds.
@@ -106,9 +153,7 @@ def new_folder(location: PathLike, last: str) -> Iterator[Path]:
     A local folder appears by one rename. An object store has no rename, so the file named `last`, which
     readers look for first, is uploaded after all the others.
     """
-    target = path(location)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} already exists and is not empty. Choose another place, or remove it.")
+    target = check_new_folder(location)
     parent = cache_folder("staging") if is_remote(target) else Path(target.parent)
     scratch = parent / f".{target.name}.{uuid.uuid4().hex}.partial"
     scratch.mkdir(parents=True)

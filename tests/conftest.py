@@ -24,6 +24,8 @@ def own_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache. They run Tasks in this process, which spares a
     TensorFlow import for each; tests that start the command as a process cover the usual way."""
 
+    import jax
+
     from kh_jax.devices import compiling
 
     def call_here(function, task, corpus, *arguments):
@@ -33,6 +35,7 @@ def own_cache(tmp_path_factory):
         patch.setenv("KH_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
         patch.setattr("kh_jax.data.task_process.call", call_here)
         yield
 

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 from flax import nnx
 
+from kh_jax.backbones.weights import as_stored
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import BlockConfig, Norm
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import add_to_each, lookup, table
-from kh_jax.models.transformer.backbone import Backbone, Family
+from kh_jax.models.transformer.backbone import Backbone, Family, Portable
 from kh_jax.text.tokenizer import SpecialTokens
 
 # The first two rows of a table of positions are never read.
@@ -48,6 +49,17 @@ class BartEmbeddings(Embeddings):
 
     def for_decoder(self, ids: jax.Array, positions: jax.Array) -> jax.Array:
         return self.decoder(self.look_up(ids), positions)
+
+
+def stack_settings(backbone: Backbone, stack: str, layers: int) -> dict[str, Any]:
+    """What a `config.json` says of one stack of BART's kind."""
+    return {
+        "vocab_size": backbone.vocabulary_size,
+        "d_model": backbone.width,
+        f"{stack}_layers": layers,
+        f"{stack}_attention_heads": backbone.heads,
+        f"{stack}_ffn_dim": backbone.mlp_width,
+    }
 
 
 class Bart(Family):
@@ -115,3 +127,23 @@ class Bart(Family):
             re.sub(r"^..coder\.embed_tokens", "shared", name.removeprefix("model.")): tensor
             for name, tensor in stored.items()
         }
+
+    def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
+        if backbone.is_gated or backbone.heads * backbone.head_width != backbone.width:
+            return None
+        config = {
+            "model_type": self.name,
+            "architectures": ["BartForConditionalGeneration"],
+            **stack_settings(backbone, "encoder", backbone.encoder_layers),
+            **stack_settings(backbone, "decoder", backbone.decoder_layers),
+            "activation_function": backbone.activation,
+            "max_position_embeddings": self.longest(backbone),
+            "tie_word_embeddings": backbone.tied_output,
+        }
+        tensors = as_stored(self.weight_names(backbone), weights, "model.")
+        if not backbone.tied_output:
+            tensors["lm_head.weight"] = tensors.pop("model.lm_head.weight")
+            tensors |= {
+                f"model.{s}coder.embed_tokens.weight": tensors["model.shared.weight"] for s in ("en", "de")
+            }
+        return Portable(config, tensors)

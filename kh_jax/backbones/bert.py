@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from flax import nnx
 
+from kh_jax.backbones.bart import Bart, stack_settings
+from kh_jax.backbones.weights import as_stored
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig, Norm
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import add_to_each, lookup, table
-from kh_jax.models.transformer.backbone import Backbone, Family
+from kh_jax.models.transformer.backbone import Backbone, Family, Portable
 from kh_jax.text.tokenizer import SpecialTokens
 
 _NAMES = {
@@ -28,6 +31,8 @@ _NAMES = {
     r"encoder/blocks/(\d+)/feed_forward/output": r"encoder.layer.\1.output.dense",
     r"encoder/blocks/(\d+)/feed_forward_norm": r"encoder.layer.\1.output.LayerNorm",
 }
+# BART's norms have a fixed epsilon, which is lost beside embeddings this many times as large.
+_ENLARGED = 1024
 
 
 class BertEmbeddings(Embeddings):
@@ -115,3 +120,53 @@ class Bert(Family):
             ): tensor
             for name, tensor in stored.items()
         }
+
+    def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
+        """Our decoder has mBART's blocks, or with `norm_after` BART's, so an EncoderDecoderModel holds
+        both."""
+        if backbone.is_gated or backbone.heads * backbone.head_width != backbone.width:
+            return None
+        encoder = {
+            "model_type": self.name,
+            "vocab_size": backbone.vocabulary_size,
+            "hidden_size": backbone.width,
+            "num_attention_heads": backbone.heads,
+            "intermediate_size": backbone.mlp_width,
+            "num_hidden_layers": backbone.encoder_layers,
+            "hidden_act": backbone.activation,
+            "layer_norm_eps": backbone.norm_epsilon,
+            "max_position_embeddings": backbone.positions,
+            "type_vocab_size": backbone.token_types,
+        }
+        decoder = {
+            "model_type": "bart" if backbone.norm_after else "mbart",
+            **stack_settings(backbone, "decoder", backbone.decoder_layers),
+            "encoder_layers": backbone.decoder_layers,  # transformers sizes its cache by this.
+            "activation_function": "relu",
+            "max_position_embeddings": self.longest(backbone),
+            "is_decoder": True,
+            "add_cross_attention": True,
+            "tie_word_embeddings": False,
+        }
+        own = {path: weight for path, weight in weights.items() if path.startswith("decoder/")}
+        names = Bart().weight_names(backbone) | {"decoder/norm": "decoder.layer_norm"}
+        positions = weights["embeddings/positions"][self.first_position :] + weights["embeddings/types"][0]
+        embeddings = {
+            "embed_tokens.weight": _ENLARGED * weights["embeddings/words"],
+            "embed_positions.weight": _ENLARGED * np.pad(positions, ((2, 0), (0, 0))),
+            "layernorm_embedding.weight": weights["embeddings/norm/scale"],
+            "layernorm_embedding.bias": weights["embeddings/norm/bias"],
+        }
+        tensors = {
+            **as_stored(_NAMES, weights, "encoder."),
+            # Never read, but transformers would report them as missing.
+            "encoder.pooler.dense.weight": np.zeros((backbone.width, backbone.width), np.float32),
+            "encoder.pooler.dense.bias": np.zeros(backbone.width, np.float32),
+            **as_stored(names, own, "decoder.model."),
+            **{f"decoder.model.decoder.{name}": tensor for name, tensor in embeddings.items()},
+            "decoder.lm_head.weight": weights.get("output_words", weights["embeddings/words"]),
+        }
+        config = {"model_type": "encoder-decoder", "architectures": ["EncoderDecoderModel"]}
+        return Portable(
+            config | {"encoder": encoder, "decoder": decoder, "tie_word_embeddings": False}, tensors
+        )

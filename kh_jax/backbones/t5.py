@@ -7,11 +7,12 @@ from typing import Any
 
 from flax import nnx
 
+from kh_jax.backbones.weights import as_stored
 from kh_jax.layers.blocks import BlockConfig
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.positions import RelativeBias
-from kh_jax.models.transformer.backbone import Backbone, Family
+from kh_jax.models.transformer.backbone import Backbone, Family, Portable
 from kh_jax.text.tokenizer import SpecialTokens
 
 
@@ -20,6 +21,7 @@ class T5(Family):
     model_types = ("t5",)
     tokens = SpecialTokens("<pad>", "</s>", "<unk>", opens=False)
     brings_decoder = True
+    architecture = "T5ForConditionalGeneration"
 
     def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
         activation = config.get("feed_forward_proj", "relu")
@@ -86,12 +88,38 @@ class T5(Family):
     def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {re.sub(r"^..coder\.embed_tokens", "shared", name): tensor for name, tensor in stored.items()}
 
+    def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
+        config = {
+            "model_type": self.name,
+            "architectures": [self.architecture],
+            "vocab_size": backbone.vocabulary_size,
+            "d_model": backbone.width,
+            "num_heads": backbone.heads,
+            "d_kv": backbone.head_width,
+            "d_ff": backbone.mlp_width,
+            "num_layers": backbone.encoder_layers,
+            "num_decoder_layers": backbone.decoder_layers,
+            "feed_forward_proj": {"gated-gelu_new": "gated-gelu"}.get(
+                str(backbone.activation), backbone.activation
+            ),
+            "layer_norm_epsilon": backbone.norm_epsilon,
+            "relative_attention_num_buckets": backbone.relative_buckets,
+            "relative_attention_max_distance": backbone.relative_distance,
+            "tie_word_embeddings": backbone.tied_output,
+        }
+        if (
+            backbone.norm_after or backbone.activation == "gated-gelu"
+        ):  # transformers would take the tanh form.
+            return None
+        return Portable(config, as_stored(self.weight_names(backbone), weights))
+
 
 class MT5(T5):
     """T5 v1.1 in 101 languages. Its output is never scaled, even where a file shares the table with it."""
 
     name = "mt5"
     model_types = ("mt5",)
+    architecture = "MT5ForConditionalGeneration"
 
     def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
         return super().settings({"feed_forward_proj": "gated-gelu", **config}, given) | {"tied_output": False}

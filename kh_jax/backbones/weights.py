@@ -16,8 +16,23 @@ from kh_jax.models.transformer.backbone import Backbone
 
 def stored_name(backbone: Backbone, path: str) -> str | None:
     """The name under which Hugging Face stores one of our weights, or None for a new weight."""
+    return _renamed(backbone.layout.weight_names(backbone), path)
+
+
+def as_stored(
+    names: Mapping[str, str], weights: Mapping[str, np.ndarray], prefix: str = ""
+) -> dict[str, np.ndarray]:
+    """Those of our weights that `names` covers, named and laid out as Hugging Face stores them."""
+    return {
+        prefix + theirs: weight.T if path.endswith("/kernel") else weight
+        for path, weight in weights.items()
+        if (theirs := _renamed(names, path))
+    }
+
+
+def _renamed(names: Mapping[str, str], path: str) -> str | None:
     module = re.sub(r"/(kernel|scale|bias)$", "", path)
-    for ours, theirs in backbone.layout.weight_names(backbone).items():
+    for ours, theirs in names.items():
         if match := re.fullmatch(ours, module):
             return match.expand(theirs) + (".bias" if path.endswith("/bias") else ".weight")
     return None

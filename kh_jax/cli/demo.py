@@ -7,7 +7,8 @@ import shutil
 import sys
 import textwrap
 
-from kh_jax.cli.printing import as_text, plain
+from kh_jax.cli.printing import as_text
+from kh_jax.escaping import for_terminal
 from kh_jax.experiments.score_tables import headline_table
 
 _SHOWN = 5
@@ -33,7 +34,9 @@ def run(args: argparse.Namespace) -> None:
 
     demo = run_demo(args.out)
     for record, outcome in list(zip(demo.records, demo.evaluation.outcomes, strict=True))[:_SHOWN]:
-        print("\n" + textwrap.fill(textwrap.shorten(plain(record.article), 290, placeholder=" ..."), 100))
+        print(
+            "\n" + textwrap.fill(textwrap.shorten(for_terminal(record.article), 290, placeholder=" ..."), 100)
+        )
         print(as_text(f"Published as: {record.headline}", outcome))
     print(f"\nScores on {len(demo.records)} unseen articles, with predicted keyphrases")
     print(headline_table(demo.evaluation.scores), end="\n\n")

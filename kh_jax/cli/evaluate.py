@@ -1,7 +1,6 @@
 """kh-jax evaluate."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import logging
@@ -17,7 +16,7 @@ from kh_jax.errors import UserError
 from kh_jax.experiments.score_tables import headline_table, keyphrase_table
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import SPLITS
-from kh_jax.stored import EVALUATIONS, RUN_MANIFEST
+from kh_jax.stored import RUN_MANIFEST
 
 if TYPE_CHECKING:
     from kh_jax.inference.saved_model import SavedModel
@@ -61,17 +60,14 @@ def run(args: argparse.Namespace) -> None:
     data = read_data(args)
     if any(value is not None and value < 1 for value in (args.examples, args.k)):
         raise UserError("--examples and -k must be at least 1.")
-    if (
-        args.predictions
-        and not storage.is_remote(args.predictions)
-        and not storage.path(args.predictions).parent.is_dir()
-    ):
-        raise UserError(f"--predictions {args.predictions}: its folder does not exist.")
+    if args.predictions:
+        storage.check_file("--predictions", args.predictions)
     split = data.split([args.split] if args.split else ["test", "validation"], args.examples)
 
     from kh_jax.devices import hosts, process
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
+    from kh_jax.training.run_folder import write_evaluation
 
     process.start()
     saved = read_model(args.run, args.average, args.imports, args.step)
@@ -82,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
             saved, config=dataclasses.replace(saved.config, evaluation=load_evaluation(args.gin))
         )
     score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
-    scores, table = score(args, saved, split)
+    scores, table, samples = score(args, saved, split)
     scores = {
         "corpus": data.name,
         "split": split.name,
@@ -96,24 +92,20 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(scores) if args.json else f"{title}\n{table}")
     folder = storage.path(args.run)
     if (folder / RUN_MANIFEST).exists() and not args.examples and not decoding_changes(args):
-        # For reports and the model card. A run that cannot be written to is evaluated all the same.
-        with contextlib.suppress(OSError):
-            (folder / EVALUATIONS).mkdir(exist_ok=True)
-            extras = {
-                "mean-of": args.average,
-                "step": args.step,
-                "words": args.limit_words,
-                "bytes": args.limit_bytes,
-            }
-            ending = "".join(f"-{label}-{number}" for label, number in extras.items() if number)
-            file = f"{split.fingerprint[:12]}-{split.name}-{scores['keyphrases']}{ending}.json"
-            limited = bool(args.limit_words or args.limit_bytes)
-            storage.write_json(folder / EVALUATIONS / file, scores | {"limited": limited})
+        extras = {
+            "mean-of": args.average,
+            "step": args.step,
+            "words": args.limit_words,
+            "bytes": args.limit_bytes,
+        }
+        ending = "".join(f"-{label}-{number}" for label, number in extras.items() if number)
+        limited = bool(args.limit_words or args.limit_bytes)
+        write_evaluation(folder, split.fingerprint, scores | {"limited": limited, "samples": samples}, ending)
 
 
 def _score_keyphrases(
     args: argparse.Namespace, saved: "SavedModel", split: Split
-) -> tuple[dict[str, Any], str]:
+) -> tuple[dict[str, Any], str, list[Any]]:
     from kh_jax.experiments.evaluation import evaluate_keyphrases
     from kh_jax.inference.finders import TfIdfFinder, model_finder
 
@@ -132,15 +124,16 @@ def _score_keyphrases(
         **found[finder.name],
         "tfidf": found["tfidf"],
     }
-    return scores, keyphrase_table(found)
+    return scores, keyphrase_table(found), []
 
 
 def _score_headlines(
     args: argparse.Namespace, saved: "SavedModel", split: Split
-) -> tuple[dict[str, Any], str]:
+) -> tuple[dict[str, Any], str, list[Any]]:
     from kh_jax.devices import hosts
     from kh_jax.experiments.evaluation import evaluate_headlines
     from kh_jax.experiments.own_metrics import OwnMetrics
+    from kh_jax.experiments.results import headline_samples
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.headliner import Headliner
 
@@ -169,4 +162,4 @@ def _score_headlines(
         log.warning(scores["warning"])
     if "retrieval" not in scores:
         table += "\nThere is no retrieval test: it needs queries, which `prepare --keyphrases clicks` keeps."
-    return scores, table
+    return scores, table, headline_samples(records, evaluation.outcomes)

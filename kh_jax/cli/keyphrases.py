@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
-from kh_jax.cli.printing import plain
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
+from kh_jax.escaping import for_terminal
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.reading.record import Record
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
                 print(json.dumps({"id": row.id, "keyphrases": phrases, **error}, ensure_ascii=False))
             else:
                 print(
-                    plain(row.id),
-                    plain(f"error: {error['error']}" if error else "; ".join(phrases)),
+                    for_terminal(row.id),
+                    for_terminal(f"error: {error['error']}" if error else "; ".join(phrases)),
                     sep="\t",
                 )

@@ -20,6 +20,7 @@ COMMANDS = {
     "prepare": "Build a corpus from your files",
     "train": "Train a model, or resume a run",
     "generate": "Write several headlines per article",
+    "check": "Score and check headlines of your own",
     "keyphrases": "Find each article's keyphrases",
     "summarize": "Print each article's seven extracts",
     "evaluate": "Decode a split and score it",

@@ -1,35 +1,40 @@
 """Headlines on standard output."""
 
 import json
-import re
 from typing import TYPE_CHECKING, Any
+
+from kh_jax.escaping import for_terminal
 
 if TYPE_CHECKING:
     from kh_jax.inference.headliner import Outcome
 
 
-def plain(text: str) -> str:
-    """One line, without the control characters that would drive a terminal."""
-    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
-
-
 def as_json(id_: str, outcome: "Outcome") -> str:
+    return json.dumps(as_object(id_, outcome), ensure_ascii=False)
+
+
+def as_object(id_: str, outcome: "Outcome") -> dict[str, Any]:
     headlines = [
         {"text": h.text, "keyphrase": h.keyphrase, "score": round(h.score, 4), "unsupported": h.unsupported}
         | ({} if h.support is None else {"support": round(h.support, 4), "evidence": h.evidence})
+        | ({"faults": h.faults} if h.faults else {})
         for h in outcome.headlines
     ]
     row: dict[str, Any] = {"id": id_, "headlines": headlines}
-    return json.dumps(row | ({"error": outcome.error} if outcome.error else {}), ensure_ascii=False)
+    return row | ({"error": outcome.error} if outcome.error else {})
 
 
 def as_text(title: str, outcome: "Outcome") -> str:
-    lines = [plain(title)]
+    lines = [for_terminal(title)]
     for number, headline in enumerate(outcome.headlines, 1):
-        notes = f"  [{plain(headline.keyphrase)}]" if headline.keyphrase else ""
+        notes = f"  [{for_terminal(headline.keyphrase)}]" if headline.keyphrase else ""
         if headline.unsupported:
-            notes += f"  (not in the article: {plain(', '.join(headline.unsupported))})"
+            notes += f"  (not in the article: {for_terminal(', '.join(headline.unsupported))})"
         if headline.support is not None:
             notes += f"  support {headline.support:.2f}"
-        lines.append(f"  {number}. {plain(headline.text)}{notes}")
-    return "\n".join([*lines, f"  error: {plain(outcome.error)}"] if outcome.error else lines)
+        if not headline._tokens:  # The user's own, which was given to be scored.
+            notes += f"  score {headline.score:.2f}" + "".join(
+                f"  ({for_terminal(fault)})" for fault in headline.faults
+            )
+        lines.append(f"  {number}. {for_terminal(headline.text)}{notes}")
+    return "\n".join([*lines, f"  error: {for_terminal(outcome.error)}"] if outcome.error else lines)

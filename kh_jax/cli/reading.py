@@ -1,6 +1,7 @@
 """The flags and the reader that every command that takes articles shares."""
 
 import argparse
+import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -32,12 +33,15 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
     return ReadOptions(args.file_format, args.encoding, columns)
 
 
-def read_articles(location: str, args: argparse.Namespace) -> Iterator[Record | BadRow]:
+def read_articles(
+    location: str, args: argparse.Namespace, all_columns: bool = False
+) -> Iterator[Record | BadRow]:
     """Streams a file, folder, pattern or "-". Reporting a `BadRow` is the caller's job.
 
     A location that does not exist is refused at once, before the first row is asked for.
     """
-    sources, options, tally = find_sources([location]), read_options(args), Tally()
+    sources, tally = find_sources([location]), Tally()
+    options = dataclasses.replace(read_options(args), all_columns=all_columns)
 
     def rows() -> Iterator[Record | BadRow]:
         yield from read_records(sources, options, tally)

@@ -42,8 +42,9 @@ def run(args: argparse.Namespace) -> None:
         and (out.is_dir() or GENERATOR.encode() not in out.read_bytes()[:500])
     ):
         raise UserError(f"{out} already exists and is not a report. Choose another --out, or remove it.")
-    if args.out and not storage.is_remote(out) and not out.parent.is_dir():
-        raise UserError(f"--out {out}: its folder does not exist.")
+    if args.out:
+        storage.check_file("--out", args.out)
+    advice = None
     if SweepFolder(folder).is_sweep():
         if args.data:
             raise UserError("--data is for a single run. A sweep has its scores already.")
@@ -56,10 +57,12 @@ def run(args: argparse.Namespace) -> None:
     elif folder.is_dir() and (folder / RUN_MANIFEST).exists():
         result, tables, about = _of_run(folder, args)
         title, results = folder.name, [result]
+        if not args.data:
+            advice = "For new scores and samples, and a heat map, run", "kh-jax report RUN --data CORPUS"
     else:
         raise UserError(f"{folder} is neither a run nor a sweep.")
     if not args.tables:
-        storage.write_text(out, page(title, about, results, tables))
+        storage.write_text(out, page(title, about, results, tables, advice))
         print(out)
     elif not tables:
         raise UserError(f"{folder} has no scores yet.")
@@ -82,10 +85,15 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
         # Each has a table of its own, since their Ks, limits and untrained baselines differ.
         label, tables = "{split} of {corpus}, step {step}, keyphrases: {keyphrases}", []
         for scores in read_evaluations(folder):
+            if scores.get("samples"):
+                result["samples"] = scores["samples"]
             system = label.format(**scores) + ", averaged" * bool(scores.get("averaged"))
             tables += result_tables([{"system": system, "scores": scores}], "")
-        about = "Scores are those that `kh-jax evaluate` stored. Pass --data for samples and a heat map."
-        return result, tables, about
+        return (
+            result,
+            tables,
+            "Scores are those that were stored with the run." if tables else "The run has no scores yet.",
+        )
     if args.examples < 1:
         raise UserError("--examples must be at least 1.")
     split = Dataset(args.data).split(["validation"], args.examples)

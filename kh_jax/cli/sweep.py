@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from kh_jax.experiments.result_tables import result_tables
     from kh_jax.experiments.sweep import check, run_sweep
     from kh_jax.experiments.sweep_folder import SweepFolder
-    from kh_jax.experiments.table_formats import as_markdown
+    from kh_jax.experiments.table_formats import as_text
 
     data, folder = read_data(args), SweepFolder(args.out)
     plan = load_sweep(args.sweep, args.gin, data.fingerprint())
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         return 130 if outcome.signal == signal.SIGINT else os.EX_TEMPFAIL
     if not process.is_launched() or hosts.is_first():
         manifest, results = folder.read()
-        print("\n".join(map(as_markdown, result_tables(results, manifest["baseline"]))))
+        print("\n".join(map(as_text, result_tables(results, manifest["baseline"]))))
         log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)
     if outcome.failed:
         reasons = "".join(f"\n{name}: {reason}" for name, reason in outcome.failed.items())

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from kh_jax.decoding import constraints
-from kh_jax.decoding.constraints import Phrases, Tally
-from kh_jax.decoding.settings import Decoding
+from kh_jax.decoding.constraints import Phrases, Rules, Tally
 from kh_jax.decoding.token_table import TokenTable
 from kh_jax.models.interface import PAD, Shared, Step, Tree, Vocabulary
 
@@ -51,7 +50,7 @@ class _State(NamedTuple):
     found: Found
 
 
-def length_penalty(length: Any, exponent: float) -> Any:
+def length_penalty(length: Any, exponent: Any) -> Any:
     """Wu et al. (2016). The length counts the end token."""
     return ((5 + length) / 6) ** exponent
 
@@ -61,42 +60,44 @@ def search(
     cache: Tree,
     request: Request,
     table: TokenTable,
+    rules: Rules,
     vocabulary: Vocabulary,
-    decoding: Decoding,
     beams: int,
-    needed: int,
+    length: int,
 ) -> Found:
-    """`step(cache, tokens, position)` runs the model. A group stops once no live beam can enter its best
-    `needed`, so its result does not depend on the rest of the batch."""
-    shape, length = (*request.active.shape, beams), decoding.max_tokens
+    """`step(cache, tokens, position)` runs the model. `beams` and `length` are the room that the arrays have.
+    A group's result depends neither on that nor on the rest of the batch."""
+    shape, in_use = (*request.active.shape, beams), jnp.arange(beams) < rules.width
     # Sampling and greedy decoding follow one token from each beam, and then the beams need not differ.
-    one_each = decoding.top_p is not None or beams == 1
-    alive = request.active[..., None] & (one_each | (jnp.arange(beams) == 0))
+    one_each = (rules.top_p is not None) | (rules.width == 1)
+    alive = request.active[..., None] & in_use & (one_each | (jnp.arange(beams) == 0))
     nothing = jnp.full((*shape, length), PAD)
 
     def advance(state: _State) -> _State:
         position = state.position
         log_probs, _, cache = step(state.cache, state.last, position)
-        tokens, own, ranks = _propose(log_probs, state, request, vocabulary.end, decoding)
+        tokens, own, ranks = _propose(log_probs, state, request, vocabulary.end, rules)
         tally, allowed = constraints.advance(
-            state.tally, state.tokens, tokens, position, request.phrases, table, decoding, vocabulary.end
+            state.tally, state.tokens, tokens, position, request.phrases, table, rules, vocabulary.end
         )
         allowed &= (state.log_probs[..., None] > DEAD) & (own > DEAD)
-        if one_each:
-            first = allowed & (jnp.cumsum(allowed, -1) == 1)
-            wanted = constraints.wanted_tokens(state.tally, request.phrases)
-            allowed = first | (allowed & (tokens[..., None] == wanted[..., None, :]).any(-1))
+        wanted = constraints.wanted_tokens(state.tally, request.phrases)
+        allowed &= (
+            ~one_each | (jnp.cumsum(allowed, -1) == 1) | (tokens[..., None] == wanted[..., None, :]).any(-1)
+        )
         totals = state.log_probs[..., None] + own
-        penalty = length_penalty(position + 1, decoding.length_penalty)
+        penalty = length_penalty(position + 1, rules.length_penalty)
         # Li et al. (2016): each sibling pays for its rank, on the scale of the normalised score.
-        ranked = totals - decoding.diversity * ranks * penalty
-        totals = ranked if decoding.carry_diversity else totals
+        ranked = totals - rules.diversity * ranks * penalty
+        totals = jnp.where(rules.carry_diversity, ranked, totals)
         ends = tokens == vocabulary.end
 
         ended = jnp.where(allowed & ends, totals / penalty, 2 * DEAD).max(-1)
         scores, best = jax.lax.top_k(jnp.concatenate([state.found.scores, ended], -1), beams)
         closed = state.tokens.at[..., position].set(vocabulary.end)
-        found = Found(_pick(jnp.concatenate([state.found.tokens, closed], 2), best), scores)
+        found = Found(
+            _pick(jnp.concatenate([state.found.tokens, closed], 2), best), jnp.where(in_use, scores, 2 * DEAD)
+        )
 
         def flat(x: jax.Array) -> jax.Array:
             return x.reshape(*shape[:2], -1, *x.shape[4:])
@@ -104,9 +105,10 @@ def search(
         live, tally = flat(allowed & ~ends), jax.tree.map(flat, tally)
         chosen = _choose(flat(ranked), live, tally, beams)
         parents, last = chosen // tokens.shape[-1], _pick(flat(tokens), chosen)
-        totals = jnp.where(_pick(live, chosen), _pick(flat(totals), chosen), 2 * DEAD)
-        at_best = totals.max(-1) / length_penalty(length, decoding.length_penalty)
-        settled = (scores[..., needed - 1] > DEAD) & (at_best <= scores[..., needed - 1])
+        totals = jnp.where(in_use & _pick(live, chosen), _pick(flat(totals), chosen), 2 * DEAD)
+        at_best = totals.max(-1) / length_penalty(rules.max_tokens, rules.length_penalty)
+        to_beat = scores[..., rules.needed - 1]
+        settled = (to_beat > DEAD) & (at_best <= to_beat)
         return _State(
             position + 1,
             _pick(state.tokens, parents).at[..., position].set(last),
@@ -127,7 +129,7 @@ def search(
         found=Found(nothing, jnp.full(shape, 2 * DEAD, jnp.float32)),
     )
     return jax.lax.while_loop(
-        lambda s: (s.position < length) & (s.log_probs > DEAD).any(), advance, first
+        lambda s: (s.position < rules.max_tokens) & (s.log_probs > DEAD).any(), advance, first
     ).found
 
 
@@ -158,7 +160,7 @@ def _pick(x: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _propose(
-    log_probs: jax.Array, state: _State, request: Request, end: int, decoding: Decoding
+    log_probs: jax.Array, state: _State, request: Request, end: int, rules: Rules
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each beam's candidates [..., candidate], their log probabilities, and their ranks among siblings.
 
@@ -167,20 +169,21 @@ def _propose(
     size, beams = log_probs.shape[-1], log_probs.shape[2]
     banned = jnp.pad(request.banned, ((0, 0), (0, max(0, size - request.banned.shape[1]))), mode="edge")
     keys = jnp.where(banned[:, None, None, :size], 2 * DEAD, log_probs)
-    if decoding.top_p is not None:
-        keys = _sampling_keys(keys, request.seeds, state.position, decoding.top_p)
+    if rules.top_p is not None:
+        keys = _sampling_keys(keys, request.seeds, state.position, rules.top_p)
     count = min(size, max(_LEAST_CANDIDATES, 2 * beams))
     values, top = top_k(keys.reshape(-1, size), count)
-    top = jnp.where(values > DEAD, top, -1).reshape(*keys.shape[:-1], count)
+    in_use = jnp.minimum(size, jnp.maximum(_LEAST_CANDIDATES, 2 * rules.width))
+    top = jnp.where((values > DEAD) & (jnp.arange(count) < in_use), top, -1).reshape(*keys.shape[:-1], count)
 
     wanted = constraints.wanted_tokens(state.tally, request.phrases)
     tokens = jnp.concatenate([top, wanted, jnp.full_like(top[..., :1], end)], -1)
     tokens = jnp.where(jnp.tril(tokens[..., :, None] == tokens[..., None, :], -1).any(-1), -1, tokens)
     own = jnp.take_along_axis(log_probs, jnp.maximum(tokens, 0), -1)
-    return tokens, own, jnp.minimum(jnp.arange(tokens.shape[-1]), count)
+    return tokens, own, jnp.minimum(jnp.arange(tokens.shape[-1]), in_use)
 
 
-def _sampling_keys(log_probs: jax.Array, seeds: jax.Array, position: jax.Array, top_p: float) -> jax.Array:
+def _sampling_keys(log_probs: jax.Array, seeds: jax.Array, position: jax.Array, top_p: Any) -> jax.Array:
     """Keys whose highest allowed one is a sample from the nucleus (Holtzman et al., 2020).
 
     Tokens outside it rank below all within, for when the rules leave none of those. The nucleus's edge is

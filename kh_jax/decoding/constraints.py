@@ -40,6 +40,34 @@ class Tally(NamedTuple):
     fresh: jax.Array
 
 
+class Rules(NamedTuple):
+    """The settings that a search reads. They are its arguments, so a change compiles nothing. Only the first
+    `width` beams are used, and a group stops once no live beam can enter its best `needed`."""
+
+    width: Any
+    needed: Any
+    limits: Any
+    max_tokens: Any
+    min_words: Any
+    no_repeat_ngram: Any
+    length_penalty: Any
+    diversity: Any
+    carry_diversity: Any
+    top_p: Any
+
+    @classmethod
+    def of(cls, decoding: Decoding, width: int, needed: int) -> "Rules":
+        counts = (width, needed, limits(decoding), decoding.max_tokens, decoding.min_words)
+        return cls(
+            *(np.asarray(count, np.int32) for count in counts),
+            np.int32(min(decoding.no_repeat_ngram, _NEVER)),
+            np.float32(decoding.length_penalty),
+            np.float32(decoding.diversity),
+            np.bool_(decoding.carry_diversity),
+            None if decoding.top_p is None else np.float32(decoding.top_p),
+        )
+
+
 def limits(decoding: Decoding) -> np.ndarray:
     """Doubtful words, tokens, words and characters. A doubtful word counts towards the maximum and not the
     minimum. The end token takes one token; the first word's space is not written."""
@@ -58,11 +86,14 @@ def spelling_cost(ids: Sequence[int], table: TokenTable) -> np.ndarray:
 
 
 def pack_phrases(
-    spellings: Sequence[Sequence[Sequence[Sequence[int]]]], shape: tuple[int, int], table: TokenTable
+    spellings: Sequence[Sequence[Sequence[Sequence[int]]]],
+    shape: tuple[int, int],
+    length: int,
+    table: TokenTable,
 ) -> Phrases:
-    """From ids by article, group and spelling, to arrays for `shape` (batch, group)."""
-    longest = max((len(ids) for article in spellings for group in article for ids in group), default=0)
-    ids = np.full((*shape, SPELLINGS, 16 * (longest // 16 + 1)), -1, np.int32)
+    """From ids by article, group and spelling, to arrays for `shape` (batch, group). Each is shorter than
+    `length`, the room for a headline."""
+    ids = np.full((*shape, SPELLINGS, length), -1, np.int32)
     rest = np.full((*ids.shape, 4), _NEVER, np.int32)
     for row, article in enumerate(spellings):
         for group, ways in enumerate(article):
@@ -99,7 +130,7 @@ def advance(
     position: jax.Array,
     phrases: Phrases,
     table: TokenTable,
-    decoding: Decoding,
+    rules: Rules,
     end: int,
 ) -> tuple[Tally, jax.Array]:
     """The tally after each candidate in tokens [batch, group, beam, candidate], and whether it is allowed.
@@ -125,13 +156,12 @@ def advance(
     doubtful = new.most_words - new.least_words
     used = jnp.stack([doubtful, jnp.full_like(tokens, position + 1), new.most_words, new.characters], -1)
     rest = jnp.where(new.done[..., None, None], 0, _at(phrases.rest, matched))
-    fits = (used[..., None, :] + rest <= limits(decoding)).all(-1).any(-1)
-    can_be_long_enough = new.least_words + decoding.max_tokens - 2 - position >= decoding.min_words
-    repeats = _repeats(history, tokens, position, decoding.no_repeat_ngram) & ~continues.any(-1)
-    if decoding.polish:
-        repeats |= _says_twice(history, rows, new, phrases, table)
+    fits = (used[..., None, :] + rest <= rules.limits).all(-1).any(-1)
+    can_be_long_enough = new.least_words + rules.max_tokens - 2 - position >= rules.min_words
+    repeats = _repeats(history, tokens, position, rules.no_repeat_ngram) & ~continues.any(-1)
+    repeats |= _says_twice(history, rows, new, phrases, table)
     goes_on = fits & can_be_long_enough & ~repeats & (table.closes[rows] | ~old.fresh)
-    may_end = old.done & (old.least_words >= decoding.min_words)
+    may_end = old.done & (old.least_words >= rules.min_words)
     return new, (tokens >= 0) & jnp.where(tokens == end, may_end, goes_on)
 
 
@@ -139,7 +169,7 @@ def _says_twice(
     history: jax.Array, rows: jax.Array, new: Tally, phrases: Phrases, table: TokenTable
 ) -> jax.Array:
     """Whether each candidate repeats a content word, or leaves one of the keyphrase's standing outside it, so
-    that the keyphrase would repeat it later."""
+    that the keyphrase would repeat it later. A table that marks no content words turns this off."""
 
     def content(ids: jax.Array) -> jax.Array:
         return jnp.where(ids >= 0, jnp.take(table.content, ids, mode="clip"), -1)
@@ -152,14 +182,11 @@ def _says_twice(
     return among(next_, said) | (~new.done & (spent > new.matched.max(-1)))
 
 
-def _repeats(history: jax.Array, tokens: jax.Array, position: jax.Array, n: int) -> jax.Array:
+def _repeats(history: jax.Array, tokens: jax.Array, position: jax.Array, n: jax.Array) -> jax.Array:
     """Whether each candidate would complete an n-gram that its beam already holds."""
-    length = history.shape[-1]
-    if not 0 < n <= length:
-        return jnp.zeros(tokens.shape, bool)
-    same_start = jnp.arange(n - 1, length) < position
-    for back in range(1, n):
-        recent = jax.lax.dynamic_slice_in_dim(history, position - back, 1, axis=-1)
-        same_start &= history[..., n - 1 - back : length - back] == recent
-    followers = jnp.where(same_start, history[..., n - 1 :], -2)
+    places = np.arange(history.shape[-1])
+    before_each = history[..., np.maximum(places[:, None] - 1 - places, 0)]
+    before_next = jnp.take(history, position - 1 - places, axis=-1, mode="clip")
+    same_start = ((before_each == before_next[..., None, :]) | (places >= n - 1)).all(-1)
+    followers = jnp.where(same_start & (n > 0) & (n - 1 <= places) & (places < position), history, -2)
     return (tokens[..., None] == followers[..., None, :]).any(-1)

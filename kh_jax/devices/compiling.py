@@ -1,11 +1,15 @@
 """The compiler's options, its cache on disk, and compiling several programs at once."""
 
 import concurrent.futures
+import contextlib
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from kh_jax import storage
 
@@ -14,21 +18,52 @@ _CACHE_BYTES = 4 << 30
 _MOST_AT_ONCE = 8
 
 
-def use_cache(least_seconds: float = 0.3) -> None:
+def use_cache() -> None:
     """Keeps compiled programs on disk, unless the user has chosen a place for them already. Those used
-    longest ago make room for new ones. Each write looks at every entry, so inside a user's own program, with
-    its many small operations, only what took `least_seconds` to compile is kept."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = storage.cache_folder("programs")
-        # A kill or a full disk can leave an entry without its time stamp, which would fail every later write.
-        names = set(os.listdir(folder))
-        for name in names:
-            if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
-                (folder / name).unlink(missing_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
-        if jax.config.values["jax_compilation_cache_max_size"] < 0:
-            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    longest ago make room for new ones."""
+    for name, value in _cache_settings().items():
+        jax.config.update(name, value)
+
+
+@contextlib.contextmanager
+def borrowing_cache() -> Iterator[None]:
+    """`use_cache` for one block, inside a program whose JAX settings are its own."""
+    settings = _cache_settings()
+    before = {name: jax.config.values[name] for name in settings}
+
+    def apply(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        if values:  # JAX looks for a cache once, and remembers.
+            compilation_cache.reset_cache()
+
+    apply(settings)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def _cache_settings() -> dict[str, Any]:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return {}
+    folder = storage.cache_folder("programs")
+    _clear_damaged(folder)
+    size = jax.config.values["jax_compilation_cache_max_size"]
+    return {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_compilation_cache_max_size": _CACHE_BYTES if size < 0 else size,
+    }
+
+
+@functools.cache
+def _clear_damaged(folder: Path) -> None:
+    """A kill or a full disk can leave an entry without its time stamp, which would fail every later write."""
+    names = set(os.listdir(folder))
+    for name in names:
+        if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
+            (folder / name).unlink(missing_ok=True)
 
 
 def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:

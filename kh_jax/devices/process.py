@@ -21,7 +21,7 @@ def is_launched() -> bool:
 def start() -> None:
     """Call before the first use of a device. The launchers set the variables that this reads."""
     keep_freed_memory()
-    compiling.use_cache(least_seconds=0)
+    compiling.use_cache()
     if jax.distributed.is_initialized() or not is_launched():
         return
     coordinator, cluster = os.environ.get("KH_JAX_COORDINATOR"), os.environ.get("KH_JAX_CLUSTER")

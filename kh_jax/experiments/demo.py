@@ -13,12 +13,14 @@ from kh_jax.devices import precision, process
 from kh_jax.errors import UserError
 from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.experiments.evaluation import Evaluation, evaluate_headlines
+from kh_jax.experiments.results import headline_samples
 from kh_jax.inference.export import write_export
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.saved_model import read_model
 from kh_jax.reading.record import Record
 from kh_jax.stored import KEYPHRASE_MODEL
 from kh_jax.training.loop import Ending
+from kh_jax.training.run_folder import write_evaluation
 from kh_jax.training.train import train
 
 # Sized for six minutes in all on two CPU cores, which are much faster if they have bfloat16. On a slower
@@ -57,11 +59,23 @@ def run_demo(out: storage.PathLike) -> Demo:
     headliner = Headliner(read_model(run))
     every = corpus.splits["test"] // _SCORED_ARTICLES
     records = [dataclasses.replace(record, keyphrases=()) for record in corpus.records("test")[::every]]
-    return Demo(str(run), records, evaluate_headlines(headliner, records, 3, headliner.settings()))
+    evaluation = evaluate_headlines(headliner, records, 3, headliner.settings())
+    about = {
+        "corpus": "corpus",
+        "split": "test",
+        "step": headliner.saved.history["step"],
+        "keyphrases": "slot",
+    }
+    samples = headline_samples(records, evaluation.outcomes)
+    write_evaluation(run, corpus.fingerprint, about | evaluation.scores | {"samples": samples})
+    return Demo(str(run), records, evaluation)
 
 
 def _train(
     config: str, bindings: list[str], out: storage.PathLike, corpus: Corpus, minutes: float | None
 ) -> None:
-    if train(load_config([config], bindings), out, corpus.location, minutes=minutes) >= Ending.INTERRUPTED:
+    if (
+        train(load_config([config], bindings), out, corpus.location, minutes=minutes, time_is_final=True)
+        >= Ending.INTERRUPTED
+    ):
         raise KeyboardInterrupt

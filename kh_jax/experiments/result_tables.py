@@ -65,6 +65,7 @@ def _keyphrases(results: list[Result], baseline: str) -> Table:
 
 
 def _best_of_k(results: list[Result], baseline: str) -> Table:
+    """A run alone, which has no `baseline` to be compared with, stands beside the untrained ones."""
     ks = ks_of(results[0]["scores"])
     columns = [_column(f"{label} K={k}", f"{name}@{k}") for name, label in _ROUGES.items() for k in ks]
     columns += [_column(f"Distinct-{n} K={k}", f"distinct{n}@{k}", digits=3) for n in (1, 2) for k in ks[1:]]
@@ -72,7 +73,14 @@ def _best_of_k(results: list[Result], baseline: str) -> Table:
     note = "Stemmed F1 of the best of K headlines, as picked by the reference."
     note += f" Keyphrases: {', '.join(sorted(sources))}." * bool(sources)
     note += " Gold ones leak the answer." * ("gold" in sources)
-    return _table("Headlines", note, columns, {}, results, baseline)
+    scores = results[0]["scores"]
+    untrained = {
+        label: {f"{name}@1": scores[kind][name]["f1"] for name in _ROUGES}
+        for kind, label in (("lead", "LEAD"), ("prefix", "PREFIX"))
+        if not baseline and kind in scores
+    }
+    note += " LEAD is an article's first ten words, and PREFIX its first sentence." * bool(untrained)
+    return _table("Headlines", note, columns, untrained, results, baseline)
 
 
 def _recall(results: list[Result], baseline: str) -> Table:

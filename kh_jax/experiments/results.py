@@ -13,7 +13,7 @@ from kh_jax.data.dataset import Split
 from kh_jax.experiments import evaluation
 from kh_jax.experiments.own_metrics import OwnMetrics
 from kh_jax.inference.finders import TfIdfFinder, finds_keyphrases, model_finder, named_finder
-from kh_jax.inference.headliner import Headliner
+from kh_jax.inference.headliner import Headliner, Outcome
 from kh_jax.inference.heat_map import attention
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.headlines import best_of_k
@@ -70,6 +70,13 @@ def _sample_numbers(records: Sequence[Record]) -> range:
 def _sample(record: Record, reference: str, outputs: list[tuple[str, str | None]]) -> dict[str, Any]:
     article = record.article[:_SAMPLE_CHARACTERS] + "…" * (len(record.article) > _SAMPLE_CHARACTERS)
     return {"article": article, "reference": reference, "outputs": outputs}
+
+
+def headline_samples(records: Sequence[Record], outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
+    return [
+        _sample(records[n], records[n].headline, [(h.text, h.keyphrase) for h in outcomes[n].headlines])
+        for n in _sample_numbers(records)
+    ]
 
 
 def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> dict[str, Any]:
@@ -131,10 +138,7 @@ def _headlines(
         "scores": done.scores | {"keyphrases": source, "limited": limited},
         "compared": "ROUGE-1 recall" if limited else f"ROUGE-1, K={k}",
         **each,
-        "samples": [
-            _sample(records[n], records[n].headline, [(h.text, h.keyphrase) for h in written[n]])
-            for n in _sample_numbers(records)
-        ],
+        "samples": headline_samples(records, done.outcomes),
     }
     if written[0]:
         rows, columns, weights = attention(headliner, records[0], written[0][0])

@@ -1,13 +1,12 @@
-"""A table as Markdown, CSV, LaTeX or HTML. In each, a user's text stays text."""
+"""A table as Markdown, CSV, LaTeX or plain text. In each, a user's text stays text."""
 
 import csv
-import html
 import io
 import itertools
 import re
 from typing import NamedTuple
 
-from kh_jax.escaping import for_latex, for_markdown, for_spreadsheet
+from kh_jax.escaping import for_latex, for_markdown, for_spreadsheet, for_terminal
 
 # Text, a count, or a mean with its spread and decimal places.
 Cell = str | int | tuple[float, float | None, int]
@@ -81,25 +80,16 @@ def as_latex(table: Table) -> str:
     return "\n".join([*lines, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
 
 
-def as_html(table: Table) -> str:
-    """A spread stands in <small>, so that a page can set it under its mean and keep the table narrow."""
-
-    def marked(cell: Cell) -> str:
-        text = html.escape(_text(cell))
-        return re.sub("±.*", r"<small>\g<0></small>", text) if isinstance(cell, tuple) else text
-
-    upper, lower = table.tiers()
-    tiers = (
-        "".join(f'<th colspan="{span}">{html.escape(name)}</th>' for name, span in upper),
-        "".join(f"<th>{html.escape(name)}</th>" for name in lower),
+def as_text(table: Table) -> str:
+    """For a terminal: the columns line up, and nothing is escaped."""
+    rows = [list(map(for_terminal, row)) for row in table.texts()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *lines = (
+        f"| {' | '.join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])} |"
+        for name, *cells in rows
     )
-    head = "".join(f"<tr>{tier}</tr>" for tier in tiers if tier)
-    body = "".join(
-        f"<tr><th>{marked(name)}</th>{''.join(f'<td>{marked(cell)}</td>' for cell in cells)}</tr>"
-        for name, *cells in table.rows
-    )
-    note = f'<p class="note">{html.escape(table.note)}</p>'
-    return f'<div class="wide"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>{note}'
+    rule = "".join(f"|{'-' * (width + 2)}" for width in widths) + "|"
+    return "\n".join([header, rule, *lines, "", for_terminal(table.note), ""])
 
 
 FORMATS = {"md": as_markdown, "csv": as_csv, "tex": as_latex}

@@ -1,5 +1,6 @@
 """From the search's hypotheses to headlines that keep every rule, as it reads in the finished text."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,13 +18,15 @@ from kh_jax.text.words import contains_phrase, content_words, fold, is_stop_word
 
 _QUOTATION_MARKS = frozenset("\"'“”„‘’‚«»‹›")
 _IN_MID_AIR = re.compile(r"(\w['’]s|[,:;–—-]|\b(a|an|the|and|or|but|of|to|for|with|from|as|at|by|that))$")
+_BLEMISHES = ("a quotation or bracket left open", "an end in mid-air", "a word said twice")
 
 
 @dataclass(frozen=True)
 class Headline:
     """`score` is the log probability over the length penalty. `unsupported` lists the numbers, names and
     quotations in `text` that the article lacks, and a keyphrase of the user's that it lacks. Where headlines
-    are checked, `support` is the probability that the article's sentence `evidence` entails this one."""
+    are checked, `support` is the probability that the article's sentence `evidence` entails this one.
+    `faults` says which limits and rules a headline of the user's own breaks."""
 
     text: str
     keyphrase: str | None
@@ -32,6 +35,7 @@ class Headline:
     _tokens: tuple[int, ...] = field(default=(), repr=False, compare=False)
     support: float | None = None
     evidence: str | None = None
+    faults: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.text
@@ -45,27 +49,49 @@ def candidates(
     offers: Iterable[Hypothesis], phrase: str | None, job: Job, searcher: Searcher, decoding: Decoding
 ) -> Iterator[Headline]:
     """The tokens that put a hypothesis at fault are banned from the job's next search."""
-    # What the user asks for may be written, and is flagged as a whole.
-    known = f"{job.article}\n\n{phrase or ''}"
-    lacking = (
-        [phrase]
-        if phrase and job.given and lacks_phrase(job.article, phrase, searcher.runner.features.language)
-        else []
-    )
     for text, score, tokens in offers:
-        if not _keeps_rules(text, phrase, decoding):
+        if "\ufffd" in text or _broken_limits(
+            text, phrase, decoding
+        ):  # The first is bytes that make no character.
             continue
-        numbers, quoted = unsupported_numbers(text, known), unsupported_quotations(text, job.article)
-        faults = [word for word in decoding.banned_words if contains_phrase(text, word)]
-        faults += [] if decoding.allow_new_numbers else numbers
-        if faults:
-            job.banned |= {id_ for id_ in tokens if _is_part(searcher.tokenizer.piece(id_), faults)}
-        elif quoted and decoding.check_quotations:
+        barred = _banned_words(text, decoding)
+        barred += [] if decoding.allow_new_numbers else unsupported_numbers(text, _known(job, phrase))
+        if barred:
+            job.banned |= {id_ for id_ in tokens if _is_part(searcher.tokenizer.piece(id_), barred)}
+        elif decoding.check_quotations and unsupported_quotations(text, job.article):
             marks = _QUOTATION_MARKS.difference(*filter(None, job.phrases))
             job.banned |= {id_ for id_ in tokens if not marks.isdisjoint(searcher.tokenizer.piece(id_))}
         else:
-            flagged = (*numbers, *unsupported_names(text, known), *(f'"{each}"' for each in quoted), *lacking)
-            yield Headline(text, phrase, score, flagged, tokens)
+            yield Headline(
+                text, phrase, score, unsupported(text, phrase, job, searcher.runner.features.language), tokens
+            )
+
+
+def _known(job: Job, phrase: str | None) -> str:
+    """What the user asks for may be written, and is flagged as a whole."""
+    return f"{job.article}\n\n{phrase or ''}"
+
+
+def unsupported(text: str, phrase: str | None, job: Job, language: str) -> tuple[str, ...]:
+    known = _known(job, phrase)
+    return (
+        *unsupported_numbers(text, known),
+        *unsupported_names(text, known),
+        *(f'"{quoted}"' for quoted in unsupported_quotations(text, job.article)),
+        *([phrase] if phrase and job.given and lacks_phrase(job.article, phrase, language) else []),
+    )
+
+
+def faults(text: str, phrase: str | None, decoding: Decoding, language: str) -> tuple[str, ...]:
+    return (
+        *_broken_limits(text, phrase, decoding),
+        *(f"the banned word {word!r}" for word in _banned_words(text, decoding)),
+        *itertools.compress(_BLEMISHES, blemishes(text, language)),
+    )
+
+
+def _banned_words(text: str, decoding: Decoding) -> list[str]:
+    return [word for word in decoding.banned_words if contains_phrase(text, word)]
 
 
 def lacks_phrase(article: str, phrase: str, language: str) -> bool:
@@ -77,8 +103,7 @@ def lacks_phrase(article: str, phrase: str, language: str) -> bool:
 
 
 def blemishes(text: str, language: str) -> tuple[bool, ...]:
-    """What an editor would send back, worst first: a quotation or bracket left open, an end in mid-air, and
-    a word said twice."""
+    """Which of `_BLEMISHES` the text has: what an editor would send back, worst first."""
     opened, closed = len(re.findall(r"(?<!\S)['‘](?=\w)", text)), len(re.findall(r"(?<=\S)['’](?!\w)", text))
     unclosed = (
         opened > closed or text.count("(") != text.count(")") or len(re.findall('["“”]', text)) % 2 == 1
@@ -95,13 +120,13 @@ def _is_part(piece: str, faults: list[str]) -> bool:
     )
 
 
-def _keeps_rules(text: str, phrase: str | None, decoding: Decoding) -> bool:
+def _broken_limits(text: str, phrase: str | None, decoding: Decoding) -> list[str]:
     count = len(words(text))
     masked = "#" in text  # Digits that were not refilled are no words to `words`, and were to the search.
-    return (
-        (masked or count >= decoding.min_words)
-        and "\ufffd" not in text  # Bytes that make no character.
-        and count <= (decoding.max_words or count)
-        and len(text) <= (decoding.max_characters or len(text))
-        and not (phrase and decoding.require_keyphrase and not contains_phrase(text, phrase))
-    )
+    broken = {
+        f"fewer than {decoding.min_words} words": not masked and count < decoding.min_words,
+        f"more than {decoding.max_words} words": count > (decoding.max_words or count),
+        f"more than {decoding.max_characters} characters": len(text) > (decoding.max_characters or len(text)),
+        "lacks its keyphrase": phrase and decoding.require_keyphrase and not contains_phrase(text, phrase),
+    }
+    return [name for name, is_broken in broken.items() if is_broken]

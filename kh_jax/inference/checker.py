@@ -30,7 +30,7 @@ _CPU_PAIRS, _ACCELERATOR_PAIRS = 4, 256
 class Checker:
     """`place` is a folder, or a model on the Hub. It runs on this host's first device."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, dtype: str = "auto") -> None:
         place = _local(place)
         labels = (hub.read_json(place, "config.json") or {}).get("id2label", {})
         self._label = next((int(n) for n, label in labels.items() if label.lower().startswith("entail")), -1)
@@ -40,7 +40,7 @@ class Checker:
                 f"Decoding.checker must be a RoBERTa or XLM-R with the label 'entailment'. {place} is not."
             )
         device = jax.local_devices()[0]
-        execution = execution_for(local_mesh([device]), fused_attention=False)
+        execution = execution_for(local_mesh([device]), dtype, fused_attention=False)
         blueprint = Blueprint(
             Entailment(backbone, len(labels)), Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution
         )
@@ -55,6 +55,10 @@ class Checker:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_LENGTHS[-1])
         self._tokenizer.encode_special_tokens = True
+
+    def warm_up(self) -> None:
+        for length in _LENGTHS:
+            self._classify(self._weights, pad_rows([], (self._size, length)))
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
         """For each sentence and headline, the probability that the first entails the second."""

@@ -12,6 +12,7 @@ from kh_jax.inference.footprint import reading_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.inference.searcher import Job, Searcher
+from kh_jax.inference.shapes import FEW
 from kh_jax.inference.writer import write
 from kh_jax.keyphrases.spans import rank_spans
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
@@ -53,15 +54,15 @@ class TfIdfFinder:
 class SlotFinder:
     name = "slot"
 
-    def __init__(self, saved: SavedModel) -> None:
-        self.runner = Runner(saved)
+    def __init__(self, saved: SavedModel, dtype: str) -> None:
+        self.runner = Runner(saved, dtype)
         self._log_probs = self.runner.jit(lambda model, inputs: model.span_log_probs(inputs, Dropout()))
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         sources = self.runner.featurizer.sources(records)
         ranked: list[list[str]] = [[] for _ in records]
         size = functools.partial(reading_bytes, self.runner.blueprint, self.runner.features)
-        for numbers, inputs in self.runner.batches(sources, 4, size):
+        for numbers, inputs in self.runner.batches(sources, 4, size, len(sources) < FEW):
             for number, log_probs in zip(numbers, self._log_probs(self.runner.split(inputs)), strict=False):
                 offsets = np.array(sources[number].offsets)
                 ranked[number] = rank_spans(records[number].article, offsets, *log_probs[:, : len(offsets)])
@@ -71,8 +72,8 @@ class SlotFinder:
 class Seq2SeqFinder:
     name = "seq2seq"
 
-    def __init__(self, saved: SavedModel) -> None:
-        self._searcher, self._decoding = Searcher(saved), saved.config.decoding
+    def __init__(self, saved: SavedModel, dtype: str) -> None:
+        self._searcher, self._decoding = Searcher(saved, dtype), saved.config.decoding
         self.runner = self._searcher.runner
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
@@ -96,27 +97,29 @@ def finds_keyphrases(saved: SavedModel) -> bool:
     return saved.config.features.target != "headline"
 
 
-def model_finder(saved: SavedModel) -> SlotFinder | Seq2SeqFinder:
+def model_finder(saved: SavedModel, dtype: str = "auto") -> SlotFinder | Seq2SeqFinder:
     if not finds_keyphrases(saved):
         raise UserError(
             "This run writes headlines. Keyphrases come from models/slot or models/keyphrase_seq2seq."
         )
-    return SlotFinder(saved) if saved.config.features.target == "span" else Seq2SeqFinder(saved)
+    return SlotFinder(saved, dtype) if saved.config.features.target == "span" else Seq2SeqFinder(saved, dtype)
 
 
-def default_finder(saved: SavedModel) -> Finder:
+def default_finder(saved: SavedModel, dtype: str = "auto") -> Finder:
     """The model itself if it finds keyphrases; else the keyphrase model it carries; else its TF-IDF."""
     if finds_keyphrases(saved):
-        return model_finder(saved)
+        return model_finder(saved, dtype)
     if saved.keyphrase_model:
-        return model_finder(saved.keyphrase_model)
+        return model_finder(saved.keyphrase_model, dtype)
     return TfIdfFinder.of(saved)
 
 
-def named_finder(name: str | None, saved: SavedModel, imports: Collection[str] = ()) -> Finder:
+def named_finder(
+    name: str | None, saved: SavedModel, imports: Collection[str] = (), dtype: str = "auto"
+) -> Finder:
     """`name` is "tfidf", the place of a keyphrase model, or None for the model's default."""
     if name is None:
-        return default_finder(saved)
+        return default_finder(saved, dtype)
     if name == "tfidf":
         return TfIdfFinder.of(saved)
-    return model_finder(read_model(name, imports=imports))
+    return model_finder(read_model(name, imports=imports), dtype)

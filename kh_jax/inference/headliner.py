@@ -1,9 +1,11 @@
-"""From articles to headlines: what `kh_jax.load` returns."""
+"""From articles to headlines."""
 
+import concurrent.futures
+import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +14,11 @@ from kh_jax.data.features import Source
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
+from kh_jax.inference import judging, shapes
 from kh_jax.inference.candidates import Headline
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
+from kh_jax.inference.likelihood import Likelihood
 from kh_jax.inference.ranking import SPARE_PHRASES
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
@@ -32,6 +36,8 @@ MAX_K = 50
 _CHUNK, _ACCELERATOR_CHUNK = 128, 512
 # Of those, the articles for each device that are made ready at a time.
 _PART = 256
+# A headline with no keyphrase of its own is scored under as many as K of this size would search.
+_JUDGED_PHRASES = 3
 
 
 class Outcome(NamedTuple):
@@ -40,54 +46,52 @@ class Outcome(NamedTuple):
     headlines: list[Headline]
     error: str | None = None
 
+    def to_json(self) -> Any:
+        return [vars(headline) for headline in self.headlines], self.error
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Outcome":
+        rows = (
+            {name: tuple(x) if isinstance(x, list) else x for name, x in row.items()} for row in stored[0]
+        )
+        return cls([Headline(**row) for row in rows], stored[1])
+
 
 class Headliner:
-    """A trained headline model. `headlines` is its public method."""
+    """A model on its devices: records in, outcomes out."""
 
-    def __init__(self, saved: SavedModel, finder: Finder | None = None) -> None:
+    def __init__(self, saved: SavedModel, finder: Finder | None = None, dtype: str = "auto") -> None:
         if finds_keyphrases(saved):
             raise UserError(
                 "This model finds keyphrases and writes no headlines. Give it to `kh-jax keyphrases --run`."
             )
-        self.saved, self.searcher = saved, Searcher(saved)
-        self.finder, self._language = finder or default_finder(saved), saved.config.features.language
-        self._checker = functools.cache(Checker)
+        self.saved, self.searcher = saved, Searcher(saved, dtype)
+        self.finder, self._language = finder or default_finder(saved, dtype), saved.config.features.language
+        self._likelihood = Likelihood(self.searcher.runner)
+        self._checker_at = functools.cache(functools.partial(Checker, dtype=dtype))
+        self._warm: set[Any] = set()
 
-    def headlines(
-        self,
-        articles: str | Iterable[str],
-        k: int = 3,
-        keyphrases: Sequence[Any] | None = None,
-        **decoding: Any,
-    ) -> list[list[Headline]]:
-        """Writes `k` different headlines for each article, and returns one list per article.
+    def _checker(self, decoding: Decoding) -> Checker | None:
+        return self._checker_at(self.saved.checker_place(decoding)) if decoding.check else None
 
-        Args:
-            articles: texts. A single string counts as one article.
-            k: headlines per article. Fewer come back only if the limits leave no more.
-            keyphrases: one entry per article: a phrase, a list of phrases, or None to find them. With a
-                single article, the list of its phrases will do.
-            **decoding: any setting of the gin section `Decoding`, such as `max_characters=60`.
-
-        Raises:
-            UserError: if an article is empty, or its keyphrase cannot be written within the limits.
-        """
-        texts = [articles] if isinstance(articles, str) else list(articles)
-        given = _per_article(keyphrases, len(texts))
-        if not all(isinstance(text, str) for text in itertools.chain(texts, *given)):
-            raise UserError("Articles and keyphrases must be strings.")
-        if any(given) and not self.saved.config.model.reads_keyphrase:
-            decoding.setdefault("require_keyphrase", True)
-        records = [
-            Record(str(n), text, keyphrases=own)
-            for n, (text, own) in enumerate(zip(texts, given, strict=True))
-        ]
-        results = []
-        for number, outcome in enumerate(self.stream(records, k, self.settings(**decoding))):
-            if outcome.error:
-                raise UserError(f"Article {number}: {outcome.error}")
-            results.append(outcome.headlines)
-        return results
+    def warm_up(self, decoding: Decoding, articles: Sequence[str] | None = None) -> None:
+        """Compiles, side by side, all that calls for few articles use: of these lengths, or of any."""
+        runner, checker = self.searcher.runner, self._checker(decoding)
+        if articles is None:
+            articles = ["news " * (1 << n) for n in range(6, runner.features.source_length.bit_length() + 1)]
+            articles.append("news")
+        records = [Record("", article) for article in articles]
+        usual = shapes.usual(decoding)[: None if self.uses_keyphrases(decoding) else 1]
+        calls: dict[Any, Callable[[], Any]] = {checker: checker.warm_up} if checker else {}
+        for inputs in runner.padding(len(source.ids) for source in runner.featurizer.sources(records)):
+            for shape in usual:
+                if (key := (inputs.shape, shape, decoding.top_p is None)) not in self._warm:
+                    calls[key] = self.searcher.warm_up(inputs, shape, decoding)
+            calls[inputs.shape] = lambda: [self.finder.rank([record], 1) for record in records]
+        # Programs from two threads could deadlock several devices.
+        with concurrent.futures.ThreadPoolExecutor(1 if jax.local_device_count() > 1 else None) as pool:
+            list(pool.map(lambda key: calls[key](), calls.keys() - self._warm))
+        self._warm.update(calls)
 
     def settings(self, **changes: Any) -> Decoding:
         return changed_settings(self.saved.config, changes)
@@ -98,19 +102,42 @@ class Headliner:
     def stream(self, records: Iterable[Record], k: int, decoding: Decoding) -> Iterator[Outcome]:
         """One outcome per record, in order, in bounded memory. Every host of a job calls this with the same
         records; each decodes its share, and all get all outcomes."""
-        if not isinstance(k, int) or not 1 <= k <= MAX_K:
-            raise UserError(f"K must be between 1 and {MAX_K}, not {k!r}.")
+        check_k(k)
         records, count, index = iter(records), jax.process_count(), jax.process_index()
-        size = _CHUNK * count if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK * jax.device_count()
-        while chunk := _same_on_all_hosts(list(itertools.islice(records, size))):
+        while chunk := _same_on_all_hosts(list(itertools.islice(records, chunk_size()))):
             own = self._written(chunk[index::count], k, decoding)
             if count == 1:
                 yield from own
                 continue
-            shares = hosts.gather([([vars(h) for h in o.headlines], o.error) for o in own])
+            shares = hosts.gather([outcome.to_json() for outcome in own])
             for number in range(len(chunk)):
-                rows, error = shares[number % count][number // count]
-                yield Outcome([_from_json(row) for row in rows], error)
+                yield Outcome.from_json(shares[number % count][number // count])
+
+    def judged(self, records: Sequence[Record], decoding: Decoding) -> list[Outcome]:
+        """Each record's own headline and references, with the scores and checks that written ones get."""
+        # A keyphrase need not fit the limits here.
+        loose = dataclasses.replace(decoding, require_keyphrase=False)
+        runner, errors = self.searcher.runner, []
+        asked: list[tuple[Job, str]] = []
+        texts = [[" ".join(text.split()) for text in (r.headline, *r.references)] for r in records]
+        for record, own, job in zip(
+            records, texts, self._jobs(list(records), _JUDGED_PHRASES, loose), strict=True
+        ):
+            try:
+                if isinstance(job, str):
+                    raise UserError(job)
+                for text in own:
+                    judging.token_count(runner, text, job)
+                job.phrases = record.keyphrases or job.phrases
+                asked += [(job, text) for text in own]
+                errors.append("")
+            except UserError as error:
+                errors.append(str(error))
+        found = iter(judging.judge(runner, self._likelihood, self._checker(decoding), asked, decoding))
+        return [
+            Outcome([], error) if error else Outcome([next(found) for _ in own])
+            for own, error in zip(texts, errors, strict=True)
+        ]
 
     def _written(self, records: list[Record], k: int, decoding: Decoding) -> list[Outcome]:
         """The next part is tokenised, and gets its keyphrases, while the devices decode this one. A model
@@ -138,8 +165,7 @@ class Headliner:
 
     def _outcomes(self, jobs: list[Job | str], k: int, decoding: Decoding) -> list[Outcome]:
         searches = [job for job in jobs if isinstance(job, Job)]
-        if decoding.check:
-            checker = self._checker(self.saved.checker_place(decoding))
+        if checker := self._checker(decoding):
             written = iter(write_checked(self.searcher, checker, searches, k, decoding))
         else:
             written = iter(write(self.searcher, searches, k, decoding))
@@ -195,9 +221,14 @@ class Headliner:
             self.searcher.spellings(phrase, source, decoding)
 
 
-def _from_json(row: dict[str, Any]) -> Headline:
-    row |= {name: tuple(row[name]) for name in ("unsupported", "_tokens")}
-    return Headline(**row)
+def check_k(k: Any) -> None:
+    if not isinstance(k, int) or not 1 <= k <= MAX_K:
+        raise UserError(f"K must be between 1 and {MAX_K}, not {k!r}.")
+
+
+def chunk_size() -> int:
+    on_cpu = jax.default_backend() == "cpu"
+    return _CHUNK * jax.process_count() if on_cpu else _ACCELERATOR_CHUNK * jax.device_count()
 
 
 def _same_on_all_hosts(records: list[Record]) -> list[Record]:
@@ -209,17 +240,3 @@ def _same_on_all_hosts(records: list[Record]) -> list[Record]:
                 "standard input."
             )
     return records
-
-
-def _per_article(keyphrases: Sequence[Any] | None, articles: int) -> list[tuple[str, ...]]:
-    if keyphrases is None:
-        return [()] * articles
-    entries = [keyphrases] if isinstance(keyphrases, str) else list(keyphrases)
-    if articles == 1 and all(isinstance(entry, str) for entry in entries):
-        return [tuple(entries)]
-    if len(entries) != articles:
-        raise UserError(f"Give one entry of keyphrases per article: there are {len(entries)} for {articles}.")
-    return [
-        tuple(entry) if isinstance(entry, list | tuple) else () if entry is None else (entry,)
-        for entry in entries
-    ]

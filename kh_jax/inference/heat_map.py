@@ -10,7 +10,6 @@ from kh_jax import pictures
 from kh_jax.extractive.methods import METHODS
 from kh_jax.inference.candidates import Headline
 from kh_jax.inference.headliner import Headliner
-from kh_jax.inference.searcher import Job
 from kh_jax.models.interface import Generator
 from kh_jax.reading.record import Record
 
@@ -38,7 +37,7 @@ def attention(
     runner = searcher.runner
     source = runner.featurizer.sources([record])[0]
     _, inputs = next(runner.batches([source], 1, lambda: 1))
-    keyphrases = searcher.keyphrase_ids([Job(record.article, source, [headline.keyphrase])], (len(inputs), 1))
+    keyphrases = searcher.keyphrase_ids([[headline.keyphrase]], (len(inputs), 1))
     tokens = headline._tokens[:-1]
     weights = runner.jit(_replay)(inputs, keyphrases, np.array([tokenizer.start, *tokens[:-1]], np.int32)).T
 

@@ -10,6 +10,7 @@ import numpy as np
 from kh_jax.data.features import pad_rows
 from kh_jax.inference.footprint import reading_bytes
 from kh_jax.inference.runner import Runner
+from kh_jax.inference.shapes import FEW
 from kh_jax.models.interface import Batch, Generator
 from kh_jax.reading.record import Record
 
@@ -24,28 +25,27 @@ class Likelihood:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._summed = runner, runner.jit(_summed)
 
-    def __call__(self, records: Sequence[Record]) -> list[float]:
-        """The log probability of each record's headline, end token included, given its first keyphrase."""
+    def __call__(self, records: Sequence[Record], length: int | None = None) -> list[float]:
+        """The log probability of each record's headline, end token included, given its first keyphrase.
+        It is cut at `length` tokens, or else as in training."""
         runner, featurizer, features = self._runner, self._runner.featurizer, self._runner.features
         sources, found = featurizer.sources(records), np.zeros(len(records))
+        length = length or features.target_length
 
         def size() -> int:
-            return (
-                reading_bytes(runner.blueprint, features)
-                + 8 * features.target_length * runner.vocabulary.size
-            )
+            return reading_bytes(runner.blueprint, features) + 8 * length * runner.vocabulary.size
 
-        for numbers, inputs in runner.batches(sources, features.target_length, size):
+        for numbers, inputs in runner.batches(sources, length, size, len(records) < FEW):
             targets = [
                 [
-                    *featurizer.written(records[n].headline, sources[n])[: features.target_length - 1],
+                    *featurizer.written(records[n].headline, sources[n])[: length - 1],
                     runner.vocabulary.end,
                 ]
                 for n in numbers
             ]
             batch: dict[str, Any] = {
                 "inputs": inputs,
-                "targets": pad_rows(targets, (len(inputs), features.target_length)),
+                "targets": pad_rows(targets, (len(inputs), length)),
             }
             if runner.saved.config.model.reads_keyphrase:
                 phrases = featurizer.keyphrases([next(iter(records[n].keyphrases), "") for n in numbers])

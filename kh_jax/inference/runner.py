@@ -1,6 +1,6 @@
 """A saved model on this host's devices, and the batches in which articles go through it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,20 +28,18 @@ def local_mesh(devices: Sequence[Any]) -> jax.sharding.Mesh:
 class Runner:
     """Each device holds all the weights, and takes its share of a batch."""
 
-    def __init__(self, saved: SavedModel) -> None:
-        compiling.use_cache()
+    def __init__(self, saved: SavedModel, dtype: str = "auto") -> None:
         self.saved, self.features = saved, saved.config.features
         self.featurizer = Featurizer(self.features, saved.tokenizer)
         self.vocabulary = vocabulary_of(saved.config, saved.tokenizer)
         self._devices = jax.local_devices()
         mesh = local_mesh(self._devices)
         fused = saved.config.mesh.fused_attention and saved.config.backbone is not None
-        execution = execution_for(mesh, fused_attention=fused)
+        execution = execution_for(mesh, dtype, fused_attention=fused)
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
         self.use(saved.weights)
-        self._sizes_used: set[tuple[int, int]] = set()
 
     def use(self, weights: Weights) -> None:
         """Other weights for the same model run in the programs that are already compiled."""
@@ -60,27 +58,31 @@ class Runner:
         return limit and int(_MEMORY_SHARE * (limit - sum(weight.nbytes for weight in self.weights.values())))
 
     def batches(
-        self, sources: Sequence[Source], beams: int, article_bytes: Callable[[], int]
+        self, sources: Sequence[Source], beams: int, article_bytes: Callable[[], int], few: bool = False
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields the numbers of sources of like length, and their padded ids. `beams` is how many an article
-        has, and `article_bytes` gives the memory that one takes."""
+        has, and `article_bytes` gives the memory that one takes. `few` go one to a device. The sizes depend
+        on nothing that ran before, so neither does the rounding."""
         if (free := self.free_bytes()) is None:
             full = max(1, _CPU_BEAMS // beams)
         else:
             full = min(_MOST_ARTICLES, 1 << max(1, free // article_bytes()).bit_length() - 1)
         # Few sizes come up, since each is compiled: powers of four, and the full one.
         each = 1
-        while each * len(self._devices) < len(sources):
+        while not few and each * len(self._devices) < len(sources):
             each *= 4
-        if each > full or ((beams, full) in self._sizes_used and 16 * each > full):
-            each = full
-        self._sizes_used.add((beams, each))
-        size = each * len(self._devices)
+        size = (full if 2 * each > full and not few else each) * len(self._devices)
         order = sorted(range(len(sources)), key=lambda number: len(sources[number].ids))
         for first in range(0, len(order), size):
             numbers = order[first : first + size]
             rows = [sources[number].ids for number in numbers]
             yield numbers, pad_rows(rows, (size, *self._shape(len(rows[-1]))))
+
+    def padding(self, lengths: Iterable[int]) -> list[np.ndarray]:
+        """An empty batch of few articles for each shape that sources of these lengths have."""
+        return [
+            pad_rows([], (len(self._devices), *shape)) for shape in sorted(set(map(self._shape, lengths)))
+        ]
 
     def _shape(self, longest: int) -> tuple[int, ...]:
         if self.features.hierarchical:

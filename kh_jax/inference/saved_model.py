@@ -124,6 +124,7 @@ def _read_run(
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
     evaluations = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): scores
+        | {"samples": []}  # Users' articles stay out of an export.
         for scores in read_evaluations(folder)
         if (scores["step"], scores.get("averaged")) == (progress.step, average)
     }

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from kh_jax.decoding import beam_search, constraints
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import TokenTable, make_table
 from kh_jax.errors import UserError
+from kh_jax.inference import shapes
 from kh_jax.inference.footprint import search_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel
@@ -21,19 +22,6 @@ from kh_jax.models.interface import Generator, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.text.detokenize import refill_digits, restore
 from kh_jax.text.house_style import in_case
-
-_COMPILED = (
-    "length_penalty",
-    "max_tokens",
-    "min_words",
-    "max_words",
-    "max_characters",
-    "no_repeat_ngram",
-    "polish",
-    "diversity",
-    "carry_diversity",
-    "top_p",
-)
 
 
 class Hypothesis(NamedTuple):
@@ -55,32 +43,44 @@ class Job:
     banned: set[int] = field(default_factory=set)
 
 
+class _Row(NamedTuple):
+    """A row of a batch: a job, or those of its keyphrases that the shape has room for."""
+
+    number: int
+    job: Job
+    groups: range
+
+    @property
+    def phrases(self) -> Sequence[str | None]:
+        return self.job.phrases[self.groups.start : self.groups.stop]
+
+
 def search_articles(
     model: Generator,
     inputs: Any,
     keyphrases: Any,
     request: beam_search.Request,
     table: TokenTable,
+    rules: constraints.Rules,
     *,
     vocabulary: Vocabulary,
-    decoding: Decoding,
-    beams: int,
-    needed: int,
+    shape: shapes.Shape,
 ) -> beam_search.Found:
     memory = model.condition(model.encode(inputs), keyphrases)
-    cache = model.start(memory, keyphrases.shape[1], beams, decoding.max_tokens)
+    cache = model.start(memory, *shape)
     step = functools.partial(model.step, memory)
-    return beam_search.search(step, cache, request, table, vocabulary, decoding, beams, needed)
+    return beam_search.search(step, cache, request, table, rules, vocabulary, shape.beams, shape.length)
 
 
 class Searcher:
-    def __init__(self, saved: SavedModel) -> None:
-        self.runner, self.tokenizer = Runner(saved), saved.tokenizer
+    def __init__(self, saved: SavedModel, dtype: str = "auto") -> None:
+        self.runner, self.tokenizer = Runner(saved, dtype), saved.tokenizer
         self.table = make_table(saved.tokenizer, self.runner.vocabulary.size, self.runner.features.language)
         self._stand_ins = self.runner.featurizer.stand_ins
         self._writable = functools.lru_cache(8)(self._stand_ins.writable)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
-        self._search = self.runner.jit(search_articles, static=("vocabulary", "decoding", "beams", "needed"))
+        self._search = self.runner.jit(search_articles, static=("vocabulary", "shape"))
+        self._table_on_devices = functools.cache(self._table_for)
 
     def spellings(self, phrase: str, source: Source, decoding: Decoding) -> list[list[int]]:
         """The ways to write a keyphrase within the limits: as given, and with the capitals a headline may
@@ -119,75 +119,107 @@ class Searcher:
         return fitting
 
     def run(
-        self, jobs: Sequence[Job], decoding: Decoding, groups: int, beams: int, needed: int, attempt: int = 0
+        self,
+        jobs: Sequence[Job],
+        decoding: Decoding,
+        beams: int,
+        needed: int,
+        attempt: int = 0,
+        few: bool = False,
     ) -> list[list[list[Hypothesis]]]:
         """Hypotheses by job and group, best first. After the first `attempt`, a keyphrase must be followed by
-        a new word or the end, and sampling draws anew. After the second, `polish` lets a word come twice."""
-        table = self.table._replace(closes=self.table.opens_word) if attempt else self.table
-        if attempt > 1:
-            table = table._replace(content=np.full_like(table.content, -1))
-        # Settings that the compiled search does not read are left out, so that they cause no new compilation.
-        rules = Decoding(**{name: getattr(decoding, name) for name in _COMPILED})
-        runner, on_devices = self.runner, self.runner.replicate(table)
-        size = functools.partial(
-            search_bytes, runner.blueprint, runner.features, groups, beams, decoding.max_tokens
-        )
+        a new word or the end, and sampling draws anew. After the second, `polish` lets a word come twice.
+        `few` jobs go one by one, in the usual shapes."""
+        most = max(len(job.phrases) for job in jobs)
+        rows: dict[shapes.Shape, list[_Row]] = {}
+        for number, job in enumerate(jobs):
+            count = len(job.phrases)
+            shape = shapes.for_one(count, beams, decoding) if few else shapes.for_many(most, beams, decoding)
+            for first in range(0, count, shape.groups):
+                rows.setdefault(shape, []).append(
+                    _Row(number, job, range(count)[first : first + shape.groups])
+                )
+        runner, rules = self.runner, constraints.Rules.of(decoding, beams, needed)
+        table = self._table_on_devices(attempt > 0, decoding.polish and attempt < 2)
 
-        def requests() -> Iterator[tuple[list[int], Any]]:
-            for numbers, inputs in runner.batches([job.source for job in jobs], groups * beams, size):
-                batch, shape = [jobs[number] for number in numbers], (len(inputs), groups)
-                request = self._request(batch, shape, decoding, attempt)
-                yield numbers, runner.split((inputs, self.keyphrase_ids(batch, shape), request))
+        def requests() -> Iterator[tuple[list[_Row], shapes.Shape, Any]]:
+            for shape, own in rows.items():
+                size = functools.partial(search_bytes, runner.blueprint, runner.features, *shape)
+                sources = [row.job.source for row in own]
+                for numbers, inputs in runner.batches(sources, shape.groups * shape.beams, size, few):
+                    batch = [own[number] for number in numbers]
+                    yield batch, shape, self._arrays(batch, inputs, shape, decoding, attempt)
 
-        def search(request: tuple[list[int], Any]) -> tuple[list[int], beam_search.Found]:
-            settings = {"vocabulary": runner.vocabulary, "decoding": rules, "beams": beams, "needed": needed}
-            return request[0], self._search(*request[1], on_devices, **settings)
+        def search(request: tuple[list[_Row], shapes.Shape, Any]) -> tuple[list[_Row], beam_search.Found]:
+            batch, shape, arrays = request
+            return batch, self._search(*arrays, table, rules, vocabulary=runner.vocabulary, shape=shape)
 
         # A GPU's loop holds the thread that starts it, so the search gets its own. Meanwhile this one turns
         # the last batch into text, and makes the next.
-        results: list[list[list[Hypothesis]]] = [[] for _ in jobs]
-        for numbers, found in ahead(search, requests()):
-            for number, tokens, scores in zip(numbers, found.tokens, found.scores, strict=False):
-                results[number] = [
-                    [
-                        self._hypothesis(ids, score, jobs[number], phrase, decoding)
-                        for ids, score in zip(tokens[group], scores[group], strict=True)
+        results: list[list[list[Hypothesis]]] = [[[] for _ in job.phrases] for job in jobs]
+        for batch, found in ahead(search, requests()):
+            for row, tokens, scores in zip(batch, found.tokens, found.scores, strict=False):
+                for place, (group, phrase) in enumerate(zip(row.groups, row.phrases, strict=True)):
+                    results[row.number][group] = [
+                        self._hypothesis(ids, score, row.job, phrase, decoding)
+                        for ids, score in zip(tokens[place], scores[place], strict=True)
                         if score > beam_search.DEAD
                     ]
-                    for group, phrase in enumerate(jobs[number].phrases)
-                ]
         return results
 
-    def keyphrase_ids(self, jobs: Sequence[Job], shape: tuple[int, int]) -> np.ndarray:
+    def warm_up(self, inputs: np.ndarray, shape: shapes.Shape, decoding: Decoding) -> Callable[[], Any]:
+        """A search with nothing to find, which leaves its program compiled."""
+        return functools.partial(
+            self._search,
+            *self._arrays([], inputs, shape, decoding, 0),
+            self._table_on_devices(False, decoding.polish),
+            constraints.Rules.of(decoding, 1, 1),
+            vocabulary=self.runner.vocabulary,
+            shape=shape,
+        )
+
+    def _table_for(self, whole_words: bool, no_word_twice: bool) -> TokenTable:
+        table = self.table._replace(closes=self.table.opens_word) if whole_words else self.table
+        return self.runner.replicate(
+            table if no_word_twice else table._replace(content=np.full_like(table.content, -1))
+        )
+
+    def keyphrase_ids(self, phrases: Sequence[Sequence[str | None]], shape: tuple[int, int]) -> np.ndarray:
         length = self.runner.features.keyphrase_length if self._reads_keyphrase else 1
         ids = np.full((*shape, length), -1, np.int32)
-        for row, job in enumerate(jobs if self._reads_keyphrase else ()):
-            ids[row] = pad_rows(
-                self.runner.featurizer.keyphrases([p or "" for p in job.phrases]), ids.shape[1:]
-            )
+        for row, own in enumerate(phrases if self._reads_keyphrase else ()):
+            ids[row] = pad_rows(self.runner.featurizer.keyphrases([p or "" for p in own]), ids.shape[1:])
         return ids
 
-    def _request(
-        self, jobs: Sequence[Job], shape: tuple[int, int], decoding: Decoding, attempt: int
-    ) -> beam_search.Request:
-        active, seeds = np.zeros(shape, bool), np.zeros(shape, np.uint32)
-        banned = np.tile(self.table.banned, (shape[0], 1))
+    def _arrays(
+        self, rows: Sequence[_Row], inputs: np.ndarray, shape: shapes.Shape, decoding: Decoding, attempt: int
+    ) -> tuple[Any, Any, beam_search.Request]:
+        """A batch's inputs, keyphrases and request, on the devices."""
+        sides = (len(inputs), shape.groups)
+        active, seeds = np.zeros(sides, bool), np.zeros(sides, np.uint32)
+        banned = np.tile(self.table.banned, (len(inputs), 1))
         spellings = []
-        for row, job in enumerate(jobs):
-            active[row, : len(job.phrases)] = True
+        for place, row in enumerate(rows):
+            job, count = row.job, len(row.groups)
+            active[place, :count] = True
             # Seeded by the article, so that a sample does not depend on the article's place in the input.
             entropy = [decoding.seed, attempt, zlib.crc32(job.article.encode(errors="replace"))]
-            seeds[row] = np.random.SeedSequence(entropy).generate_state(shape[1])
-            if not decoding.allow_new_numbers:
-                banned[row] |= self.table.digits & ~self._supported_tokens(job)
-            banned[row, [id_ for id_ in job.banned if id_ < banned.shape[1] - 1]] = True
-            required = job.phrases if decoding.require_keyphrase else ()
+            seeds[place, :count] = np.random.SeedSequence(entropy).generate_state(row.groups.stop)[-count:]
+            banned[place] = self.banned_tokens(job, decoding)
+            required = row.phrases if decoding.require_keyphrase else ()
             spellings.append(
                 [self.spellings(phrase, job.source, decoding) if phrase else [] for phrase in required]
             )
-        return beam_search.Request(
-            constraints.pack_phrases(spellings, shape, self.table), active, banned, seeds
-        )
+        phrases = constraints.pack_phrases(spellings, sides, shape.length, self.table)
+        keyphrases = self.keyphrase_ids([row.phrases for row in rows], sides)
+        return self.runner.split((inputs, keyphrases, beam_search.Request(phrases, active, banned, seeds)))
+
+    def banned_tokens(self, job: Job, decoding: Decoding) -> np.ndarray:
+        banned = self.table.banned.copy()
+        if not decoding.allow_new_numbers:
+            banned |= self.table.digits & ~self._supported_tokens(job)
+        banned[[id_ for id_ in job.banned if id_ < len(banned) - 1]] = True
+        return banned
 
     def _supported_tokens(self, job: Job) -> np.ndarray:
         """The tokens of the article, its keyphrases, and the other spellings of its numbers."""

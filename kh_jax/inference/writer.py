@@ -8,6 +8,7 @@ from kh_jax.inference import ranking
 from kh_jax.inference.candidates import Headline, blemishes, candidates, identity
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.searcher import Hypothesis, Job, Searcher
+from kh_jax.inference.shapes import FEW
 from kh_jax.text.words import content_words
 
 _ATTEMPTS = 4
@@ -62,11 +63,12 @@ def _search(
             number
         )
     for (beams, needed), short in by_width.items():
-        groups = max(len(jobs[number].phrases) for number in short)
         for attempt in range(_ATTEMPTS):
             if attempt == _ATTEMPTS - 1:
                 beams = needed = 2 * max(beams, k)
-            found = searcher.run([jobs[number] for number in short], decoding, groups, beams, needed, attempt)
+            found = searcher.run(
+                [jobs[number] for number in short], decoding, beams, needed, attempt, len(jobs) < FEW
+            )
             if not (
                 short := [number for number, own in zip(short, found, strict=True) if not take(number, own)]
             ):

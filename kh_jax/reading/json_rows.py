@@ -60,7 +60,7 @@ def object_rows(values: Iterable[tuple[str, Any]], file: str, options: ReadOptio
             if tuple(value) != known:
                 known = tuple(value)
                 columns = find_columns(known, options.columns, where)
-            yield Row(where, {field: value[known[place]] for field, place in columns.items()})
+            yield Row(where, {field: value[known[place]] for field, place in columns.items()}, whole=value)
 
 
 def _unwrapped(where: str, value: Any, options: ReadOptions) -> list[tuple[str, Any]]:

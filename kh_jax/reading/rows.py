@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from kh_jax.reading.record import Record
+
 MAX_ARTICLE_CHARACTERS = 1_000_000
 MAX_LINE_CHARACTERS = 16_000_000
 MAX_JSON_NESTING = 100
@@ -17,11 +19,13 @@ FORMATS = ("csv", "tsv", "json", "jsonl", "text", "titled", "lines")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`None` means: find it out. `columns` maps a field, such as "article", to the user's name for it."""
+    """`None` means: find it out. `columns` maps a field, such as "article", to the user's name for it.
+    With `all_columns`, a row keeps every cell of its file, by the file's own names, as `whole`."""
 
     format: str | None = None
     encoding: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    all_columns: bool = False
 
 
 @dataclass
@@ -37,6 +41,12 @@ class Row:
     verbatim: bool = False
     incomplete_by_design: bool = False
     has_own_id: bool = True
+    whole: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WholeRecord(Record):
+    whole: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class BadRow:
     id: str
     where: str
     reason: str
+    whole: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

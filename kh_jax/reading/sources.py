@@ -9,7 +9,7 @@ from kh_jax.reading.fields import to_record
 from kh_jax.reading.formats import find_format
 from kh_jax.reading.locations import Source, walk
 from kh_jax.reading.record import Record
-from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, ReadOptions, Row, Skipped, Tally
+from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, ReadOptions, Row, Skipped, Tally, WholeRecord
 
 
 def _read_text(stream: streams.Stream, options: ReadOptions) -> Iterator[Row]:
@@ -84,6 +84,10 @@ def read_records(
         record = (
             row if isinstance(row, BadRow) else to_record(row, tally.changed, need_headline=need_headline)
         )
+        if options.all_columns:
+            record = (WholeRecord if isinstance(record, Record) else BadRow)(
+                **vars(record) | {"whole": row.whole}
+            )
         joins = isinstance(row, Row) and not row.has_own_id and {"keyphrases", "queries"} <= row.cells.keys()
         if held and joins and isinstance(record, Record) and (merged := _merged(held, record)):
             held = merged

@@ -131,7 +131,11 @@ def _table_rows(
         elif not _blank(cells[len(header) :]):
             yield BadRow("", where, "more cells than the header; quote cells that hold the delimiter")
         else:
-            yield Row(where, {field: cells[at] if at < len(cells) else None for field, at in columns.items()})
+            yield Row(
+                where,
+                {field: cells[at] if at < len(cells) else None for field, at in columns.items()},
+                whole=dict(zip(map(str, header), cells, strict=False)),
+            )
 
 
 def _blank(cells: Sequence[Any]) -> bool:
@@ -160,10 +164,12 @@ def read_parquet(stream: streams.Stream, options: ReadOptions) -> Iterator[Row]:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             header = table.schema_arrow.names
             columns = require_columns(header, options.columns, stream.name)
-            batches = table.iter_batches(256, columns=list({header[at] for at in columns.values()}))
+            batches = table.iter_batches(
+                256, columns=None if options.all_columns else list({header[at] for at in columns.values()})
+            )
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 cells = {field: row[header[at]] for field, at in columns.items()}
-                yield Row(f"{stream.name}, row {number}", cells)
+                yield Row(f"{stream.name}, row {number}", cells, whole=row)
         except (pyarrow.ArrowException, OSError) as error:
             raise UserError(f"{stream.name} is not a sound Parquet file ({error}). Save it again.") from None
 

@@ -79,7 +79,7 @@ class Loop:
         )
         self._clock = time.monotonic()
         deadline = self._clock + 60 * minutes if minutes is not None else float("inf")
-        pending = None
+        pending, glances = None, self._glances()
         trace = contextlib.ExitStack()
         with self._catching_signals(), contextlib.closing(batches), trace:
             for step in range(remaining.start + 1, remaining.stop + 1):
@@ -107,11 +107,26 @@ class Loop:
                     pending = None
                     if self._ending:
                         break
+                elif step in glances:
+                    self._write(self._read(pending) | {"validation_loss": self.validation.loss(state)})
+                    pending, self._clock = None, time.monotonic()
             if self.checkpoints.latest_step is None:
                 self.checkpoints.save(state, self.progress)
             # Inside the block, since a scheduler may send its signal again during the save.
             self.checkpoints.wait()
         return Ending.FINISHED if self.progress.step >= steps else self._ending
+
+    def _glances(self) -> range:
+        """A run that would validate only at its end measures the loss after each quarter too, for its curve,
+        if that costs little. These steps are not saved, and cannot be the best."""
+        steps, examples = self.training.steps or 0, self.validation.examples
+        quarter = steps // 4
+        is_cheap = 0 < 2 * examples <= quarter * self.training.rows(self.engine.config.features.source_length)
+        return (
+            range(quarter, 4 * quarter, quarter)
+            if is_cheap and steps <= self.training.validate_every
+            else range(0)
+        )
 
     def _read(self, pending: _Pending) -> dict[str, Any]:
         """Waits for a step, and returns its line of metrics."""

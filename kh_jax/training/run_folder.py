@@ -1,5 +1,6 @@
 """A run's folder: what describes the run, and what a resume may change."""
 
+import contextlib
 import importlib.metadata
 import json
 import logging
@@ -93,6 +94,18 @@ def read_evaluations(location: storage.PathLike) -> list[dict[str, Any]]:
         else:
             log.warning("%s is damaged, and is left out. Run `kh-jax evaluate` again.", file)
     return found
+
+
+def write_evaluation(
+    location: storage.PathLike, fingerprint: str, scores: dict[str, Any], ending: str = ""
+) -> None:
+    """For reports and the model card. A run that cannot be written to is evaluated all the same."""
+    folder = storage.path(location) / EVALUATIONS
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        storage.write_json(
+            folder / f"{fingerprint[:12]}-{scores['split']}-{scores['keyphrases']}{ending}.json", scores
+        )
 
 
 def write_run(location: storage.PathLike, run: Run, idf: Idf) -> None:

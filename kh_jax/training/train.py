@@ -55,6 +55,7 @@ def train(
     data: storage.PathLike | None,
     *,
     minutes: float | None = None,
+    time_is_final: bool = False,
     profile: int | None = None,
     task: str = CORPUS_TASK,
     task_module: str | None = None,
@@ -62,7 +63,8 @@ def train(
     make_scorer: Callable[[run_folder.Run], Scorer] | None = None,
 ) -> Ending:
     """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`.
-    `make_scorer` is for `Training.decode_examples`: decoding belongs to a floor above this one."""
+    `make_scorer` is for `Training.decode_examples`: decoding belongs to a floor above this one.
+    If `time_is_final`, the user is not asked to go on after `minutes`."""
     if config.training.wandb_project:
         wandb_log.require_wandb()
     process.start()
@@ -163,7 +165,7 @@ def train(
         ending = loop.run(state, minutes, profile)
         if summary := loop.meter.summary():
             log.info(describe(summary))
-    _report_end(ending, progress, steps, out)
+    _report_end(ending, progress, steps, out, time_is_final)
     return ending
 
 
@@ -213,11 +215,15 @@ def _report(
         )
 
 
-def _report_end(ending: Ending, progress: Progress, steps: int, out: storage.PathLike) -> None:
+def _report_end(
+    ending: Ending, progress: Progress, steps: int, out: storage.PathLike, time_is_final: bool
+) -> None:
     if progress.skipped:
         log.warning("%d steps were skipped because their loss or gradient was not finite.", progress.skipped)
     if ending == Ending.OUT_OF_PATIENCE:
         log.info("Stopped at step %d: %d validations brought no new best.", progress.step, progress.stalls)
+    elif ending == Ending.OUT_OF_TIME and time_is_final:
+        log.info("Stopped at the time limit, after step %d of %d.", progress.step, steps)
     elif ending != Ending.FINISHED:
         log.info("Saved at step %d of %d. Run the same command to go on.", progress.step, steps)
     best = f" Its best step is {progress.best_step}." if progress.best_step is not None else ""

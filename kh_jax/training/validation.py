@@ -35,6 +35,7 @@ class Scorer(Protocol):
 class Validation:
     def __init__(self, engine: Engine, batches: ValidationBatches, scorer: Scorer | None) -> None:
         self._engine, self._batches, self._scorer = engine, batches, scorer
+        self.examples = batches.examples
         logged = [
             *_OF_A_STEP,
             *(f"validation_{name}" for name in ("loss", *(scorer.names if scorer else ()))),
@@ -48,7 +49,7 @@ class Validation:
             raise UserError(f"Training.best_metric must be one of {', '.join(logged)}, not {metric!r}.{hint}")
 
     def __call__(self, state: State) -> Validated:
-        scores = {"loss": self._loss(state)} if self._batches.examples else {}
+        scores = {"loss": self.loss(state)} if self.examples else {}
         samples: list[tuple[str, str]] = []
         if self._scorer:
             with jax.transfer_guard("allow"):
@@ -60,7 +61,7 @@ class Validation:
             scores |= decoded
         return Validated({f"validation_{name}": value for name, value in scores.items()}, samples)
 
-    def _loss(self, state: State) -> float:
+    def loss(self, state: State) -> float:
         layout = self._engine.validation_layout
         nll = count = 0.0
         for batch in self._batches.batches(layout.own_rows(layout.rows)):

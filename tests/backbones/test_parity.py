@@ -111,7 +111,7 @@ def test_bart_logits_and_greedy_search():
 
     searcher = Searcher(SavedModel(Config(blueprint.config), tokenizer, None, weights, {}, None))
     job = Job(TEXTS[1], searcher.runner.featurizer.sources([Record("", TEXTS[1])])[0], ["coffee"])
-    found = searcher.run([job], Decoding(no_repeat_ngram=0, allow_new_numbers=True), 1, 1, 1)[0][0][0]
+    found = searcher.run([job], Decoding(no_repeat_ngram=0, allow_new_numbers=True), 1, 1)[0][0][0]
     assert found.text == tokenizer.decode(greedy[1].tolist())
 
 
@@ -178,7 +178,7 @@ def test_greedy_search_writes_what_transformers_writes(t5):
     searcher = Searcher(SavedModel(Config(blueprint.config), tokenizer, None, weights, {}, None))
     job = Job(TEXTS[1], searcher.runner.featurizer.sources([Record("", TEXTS[1])])[0], ["coffee"])
     decoding = Decoding(max_tokens=61, no_repeat_ngram=0, allow_new_numbers=True)
-    assert list(searcher.run([job], decoding, groups=1, beams=1, needed=1)[0][0][0].tokens) == expected
+    assert list(searcher.run([job], decoding, beams=1, needed=1)[0][0][0].tokens) == expected
 
 
 def test_the_copy_gate_starts_nearly_shut_and_only_it_is_new():

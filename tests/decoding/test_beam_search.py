@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kh_jax.decoding.beam_search import DEAD, Request, length_penalty, search, top_k
-from kh_jax.decoding.constraints import pack_phrases
+from kh_jax.decoding.constraints import Rules, pack_phrases
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import WORD, TokenTable
 from kh_jax.models.interface import Step, Vocabulary
@@ -33,23 +33,26 @@ TABLE = TokenTable(
 MODELS = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(12, SIZE, SIZE, SIZE))))
 
 
-def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE):
-    count = len(models)
+def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE, spare=0):
+    count, room, length = len(models), beams + spare, decoding.max_tokens + spare
+    table = table if decoding.polish else table._replace(content=np.full(SIZE + 1, -1))
 
     def step(before, tokens, position):
         return Step(jnp.asarray(models)[jnp.arange(count)[:, None, None], before, tokens], None, tokens)
 
-    phrases = pack_phrases([[[phrase]] if phrase else []] * count, (count, 1), table)
+    phrases = pack_phrases([[[phrase]] if phrase else []] * count, (count, 1), length, table)
     request = Request(
         phrases,
         np.ones((count, 1), bool),
         np.tile(TABLE.banned, (count, 1)),
         np.arange(count, dtype="uint32")[:, None],
     )
-    searching = functools.partial(
-        search, step, vocabulary=VOCABULARY, decoding=decoding, beams=beams, needed=needed
+    searching = functools.partial(search, step, vocabulary=VOCABULARY, beams=room, length=length)
+    found = jax.device_get(
+        jax.jit(searching)(
+            np.full((count, 1, room), UNKNOWN, "int32"), request, table, Rules.of(decoding, beams, needed)
+        )
     )
-    found = jax.device_get(jax.jit(searching)(np.full((count, 1, beams), UNKNOWN, "int32"), request, table))
     return [
         [
             (tuple(row[row > 0].tolist()), score)
@@ -166,3 +169,10 @@ def test_top_k_by_blocks_is_top_k_ties_and_all():
     keys = np.random.default_rng(0).normal(size=(5, 3001)).round(1).astype("float32")
     for found, wanted in zip(top_k(keys, 16), jax.lax.top_k(keys, 16), strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize(("settings", "beams"), [({}, 1), ({"diversity": 0.5}, 3), ({"top_p": 0.9}, 2)])
+def test_spare_room_for_beams_and_tokens_changes_nothing(settings, beams):
+    decoding = Decoding(max_tokens=6, min_words=2, **settings)
+    tight, roomy = (run(decoding, beams, beams, spare=spare) for spare in (0, 9))
+    assert tight == roomy and all(tight)

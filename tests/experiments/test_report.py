@@ -14,9 +14,10 @@ from kh_jax.data.dataset import Dataset
 from kh_jax.experiments.report import page
 from kh_jax.experiments.result_tables import result_tables
 from kh_jax.experiments.results import scored
-from kh_jax.experiments.table_formats import as_csv, as_html, as_latex, as_markdown
+from kh_jax.experiments.table_formats import as_csv, as_latex, as_markdown, as_text
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
+from kh_jax.training.logs import read_metrics
 
 HOSTILE = "Peru <script>document.title='ran'</script> bans $x^$ <img src=http://127.0.0.1:9/x> fees"
 NAME = "=A1 | <b>_x_</b> & 5%"
@@ -82,9 +83,10 @@ def test_each_measure_heads_its_ks():
     assert upper[:3] == [("", 2), ("ROUGE-1", 2), ("ROUGE-2", 2)] and lower[1:4] == ["Seeds", "K=1", "K=3"]
     assert sum(span for _, span in upper) == len(lower) == len(table.rows[0])
     assert r"& \multicolumn{2}{c}{ROUGE-1} &" in as_latex(table)
-    assert '<th colspan="2">ROUGE-1</th>' in as_html(table) and "12.00 <small>± 2.83</small>" in as_html(
-        table
-    )
+    text = page("", "", [], [table])
+    assert '<th colspan="2">ROUGE-1</th>' in text and "12.00 <small>± 2.83</small>" in text
+    lines = as_text(table).splitlines()
+    assert NAME in lines[3] and "\\" not in as_text(table) and len(set(map(len, lines[:4]))) == 1
 
 
 def test_prefix_is_tested_against_the_baseline_by_the_figures_that_it_shows(trained_run, corpus):
@@ -159,7 +161,11 @@ def test_a_runs_report_has_each_stored_evaluation_and_outlives_damaged_logs(
     tables = kh("report", run, "--tables", "md")
     assert "ROUGE-1 K=3" in tables.out and f"| 1 | {limited['rouge1']['recall']:.2f} |" in tables.out
     assert "bad.json is damaged" in tables.err
-    assert len(read_model(run).history["evaluations"]) == 1
+    assert [scores["samples"] for scores in read_model(run).history["evaluations"]] == [[]]
+    kh("report", run)
+    shown = Parsed((run / "report.html").read_text()).text
+    assert all(word in shown for word in ("LEAD", "PREFIX", "Samples", "Officials said")) and "`" not in shown
+    assert [row["step"] for row in read_metrics(run) if "validation_loss" in row] == [75, 150, 225, 300]
 
 
 def test_tables_tell_of_the_rows_that_they_lack(kh, tmp_path):

@@ -143,7 +143,7 @@ def test_a_search_writes_what_was_learnt(engines, trained, model):
         Job("", Source(ids[ids >= 0].tolist(), [], [], [], False), [tokenizer.decode(ids[:1])])
         for ids in inputs
     ]
-    found = searcher.run(jobs, Decoding(max_tokens=6), 1, 4, 4)
+    found = searcher.run(jobs, Decoding(max_tokens=6), 4, 4)
     right = [own[0][0].tokens == (ids[0], ids[0], 2) for own, ids in zip(found, inputs, strict=True)]
     assert sum(right) >= len(right) - 1
 

@@ -99,7 +99,7 @@ def test_no_headline_comes_twice_and_new_numbers_are_kept_out_or_flagged(model):
 def test_the_search_bans_digits_that_the_article_lacks(model):
     searcher, article = model.searcher, "Peru cut fees by 4 percent, to twelve."
     job = Job(article, searcher.runner.featurizer.sources([Record("", article)])[0], ["7 banks"])
-    banned = searcher._request([job], (1, 1), model.settings(), 0).banned[0]
+    banned = searcher.banned_tokens(job, model.settings())
     allowed = {searcher.tokenizer.piece(id_) for id_ in (searcher.table.digits & ~banned).nonzero()[0]}
     assert allowed == {" 4", " 1", "2", " 7"}
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from flax import nnx
@@ -15,6 +15,13 @@ from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.own_code import Reference
 from kh_jax.text.tokenizer import SpecialTokens
+
+
+class Portable(NamedTuple):
+    """A whole model as transformers has it: its `config.json`, and its tensors by name."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Any]
 
 
 class Family(abc.ABC):
@@ -63,6 +70,10 @@ class Family(abc.ABC):
     def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
         """A file's tensors under the names of `weight_names`, however its maker spelled them."""
         return stored
+
+    def portable(self, backbone: "Backbone", weights: Mapping[str, Any]) -> Portable | None:
+        """The encoder and a plain decoder, if transformers has their blocks."""
+        return None
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other)
