@@ -1,8 +1,24 @@
-"""Errors that a user can mend."""
+"""Errors that a user can mend, and those that time does."""
 
 import difflib
+import errno
+import os
+import re
+import sys
 from collections.abc import Iterable
 from typing import Any
+
+MISTAKE, UNAVAILABLE = 2, os.EX_UNAVAILABLE
+_PASSING_CODES = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+)
+# TensorStore raises ValueError for everything, and begins its message with the kind.
+_PASSING_KINDS = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED): |retry attempts failed")
 
 
 class UserError(ValueError):
@@ -10,6 +26,39 @@ class UserError(ValueError):
 
     The command line prints it without a traceback and exits with status 2.
     """
+
+
+class PassingFault(OSError):
+    """Storage or the network failed, even after its client's own retries. The same command may work later."""
+
+
+def status_of(error: BaseException) -> int | None:
+    """The exit status for an error that one message explains, or None for a crash."""
+    if isinstance(error, UserError):
+        return MISTAKE
+    if is_passing(error):
+        return UNAVAILABLE
+    return MISTAKE if isinstance(error, OSError) or type(error).__module__.startswith("gcsfs") else None
+
+
+def is_passing(error: BaseException | None) -> bool:
+    """By the error or one of its causes. A client's own rule for what to retry decides for its errors."""
+    if error is None or isinstance(error, UserError | BrokenPipeError):
+        return False
+    bucket, cloud = sys.modules.get("gcsfs.retry"), sys.modules.get("google.api_core.retry")
+    return bool(
+        isinstance(error, PassingFault | ConnectionError | TimeoutError)
+        or getattr(error, "errno", None) in _PASSING_CODES
+        or (isinstance(error, ValueError) and _PASSING_KINDS.search(str(error)))
+        or (bucket and bucket.is_retriable(error))
+        or (cloud and cloud.if_transient_error(error))
+        or is_passing(error.__cause__)
+    )
+
+
+def of_status(status: int | None, message: str) -> Exception:
+    """An error again, from what another process reported."""
+    return (PassingFault if status == UNAVAILABLE else UserError)(message)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

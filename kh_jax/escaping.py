@@ -1,5 +1,6 @@
-"""Keeps a user's text from being read as markup or a formula."""
+"""Keeps a user's text from being read as markup, a formula or a terminal's command."""
 
+import logging
 import re
 
 _LATEX = {
@@ -32,3 +33,13 @@ def for_spreadsheet(text: str) -> str:
 def for_terminal(text: str) -> str:
     """One line, without the control characters that would drive a terminal."""
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
+
+
+def without_controls(text: str) -> str:
+    """A message whose lines stay, with the control characters of a file's or a variant's name spelled out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\x{ord(control[0]):02x}", text)
+
+
+class TerminalFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_controls(super().format(record))

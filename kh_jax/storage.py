@@ -25,6 +25,10 @@ PathLike = str | os.PathLike[str]
 log = logging.getLogger(__name__)
 
 
+class MissingClient(UserError):
+    """This machine lacks the client of an object store. Another may have it."""
+
+
 def is_remote(location: PathLike) -> bool:
     return "://" in os.fspath(location)
 
@@ -42,7 +46,7 @@ def path(location: PathLike) -> epath.Path:
 def _keep_no_listings() -> None:
     """gcsfs would remember a folder's listing for ever, and so miss what Orbax and other hosts write."""
     if importlib.util.find_spec("gcsfs") is None:
-        raise UserError("Reading gs:// needs gcsfs. Install the extra: pip install 'kh_jax[gcs]'.")
+        raise MissingClient("Reading gs:// needs gcsfs. Install the extra: pip install 'kh_jax[gcs]'.")
     import fsspec.config
 
     fsspec.config.conf.setdefault("gs", {})["use_listings_cache"] = False
@@ -74,6 +78,15 @@ def _passing_cache(in_place_of: str) -> tempfile.TemporaryDirectory[str]:
         in_place_of,
     )
     return tempfile.TemporaryDirectory(prefix="kh_jax-")
+
+
+def names_in(location: PathLike) -> set[str]:
+    """What a folder holds, or nothing if it is not there. `exists` and `is_dir` answer False when the storage
+    fails; this raises, so it is safe to act on."""
+    try:
+        return {entry.name for entry in path(location).iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
 
 
 def write_bytes(location: PathLike, data: bytes) -> None:
@@ -137,6 +150,26 @@ def scratch_folder(within: PathLike) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", ".", parent) as folder:
         yield Path(folder)
+
+
+def check_writable(location: PathLike) -> None:
+    """That a folder could be written there. In an object store only a try can tell."""
+    target = path(location)
+    if is_remote(target):
+        probe = target / f".lock-{uuid.uuid4().hex}"
+        probe.write_bytes(b"")
+        probe.unlink()
+    check_local_folder(location)
+
+
+def check_local_folder(location: PathLike) -> None:
+    if is_remote(target := path(location)):
+        return
+    nearest = next(place for place in (target, *target.parents) if os.path.lexists(place))
+    if not nearest.is_dir():
+        raise UserError(f"{target} cannot be written, since {nearest} is not a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise UserError(f"{target} cannot be written, since {nearest} is read-only for you.")
 
 
 def check_new_folder(location: PathLike) -> epath.Path:

@@ -1,12 +1,13 @@
-# The image for `kh-jax launch gke`. The build context holds a kh_jax wheel, and may hold a folder files/,
-# in which the job runs. `launch gke --build` makes one; docs/launching.md shows how to make your own.
+# The image for `kh-jax launch gke`. The build context holds a kh_jax wheel, and may hold constraints.txt
+# and a folder files/, in which the job runs. `launch gke --build` makes one.
 ARG PYTHON=3.11
 FROM python:${PYTHON}-slim
 
 # tpu or cuda. Either brings its runtime as Python packages, so the base image needs none.
 ARG EXTRA=tpu
-COPY kh_jax-*.whl /job/
-RUN pip install --no-cache-dir "$(echo /job/kh_jax-*.whl)[${EXTRA}]"
+# A pattern may match nothing.
+COPY kh_jax-*.whl constraints*.txt /job/
+RUN touch /job/constraints.txt && pip install --no-cache-dir --constraint /job/constraints.txt "$(echo /job/kh_jax-*.whl)[${EXTRA}]"
 
 # GKE mounts the NVIDIA driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64

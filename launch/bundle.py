@@ -6,7 +6,6 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -14,10 +13,14 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from kh_jax.errors import UserError
 from kh_jax.version import __version__
 
 WHEEL = f"kh_jax-{__version__}-py3-none-any.whl"
+CONSTRAINTS = "constraints.txt"
 FILES = "files"  # The folder that holds the user's files. The job runs in it.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # In a checkout, the last three lie beside kh_jax/ and not in it.
@@ -38,7 +41,7 @@ def relative(location: str) -> Path:
 
 
 def contents(include: Sequence[str]) -> list[str]:
-    return [WHEEL, *(f"{FILES}/{relative(location)}" for location in include)]
+    return [WHEEL, CONSTRAINTS, *(f"{FILES}/{relative(location)}" for location in include)]
 
 
 @contextlib.contextmanager
@@ -47,6 +50,7 @@ def staged(include: Sequence[str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="kh-jax-") as scratch:
         folder = Path(scratch)
         write_wheel(folder / WHEEL)
+        (folder / CONSTRAINTS).write_text("".join(f"{pin}\n" for pin in pins()))
         (folder / FILES).mkdir()
         for place in map(relative, include):
             target = folder / FILES / place
@@ -91,20 +95,32 @@ def _digest(data: bytes) -> str:
 
 
 def _metadata() -> str:
-    """The installed metadata, with each direct dependency pinned to the version on this machine.
-
-    Without the pins, hosts made after a preemption could install a newer JAX in the middle of a run.
-    """
     try:
         installed = importlib.metadata.distribution("kh_jax")
     except importlib.metadata.PackageNotFoundError:
         raise UserError("kh_jax is not installed. Run `pip install -e .` in the checkout.") from None
     lines = ["Metadata-Version: 2.1", "Name: kh_jax", f"Version: {__version__}"]
     lines += [f"Provides-Extra: {extra}" for extra in installed.metadata.get_all("Provides-Extra", [])]
-    for requirement in installed.requires or []:
-        lines.append(f"Requires-Dist: {requirement}")
-        if ";" not in requirement:
-            name = re.split(r"[^\w.-]", requirement)[0]
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                lines.append(f"Requires-Dist: {name}=={importlib.metadata.version(name).partition('+')[0]}")
-    return "\n".join(lines) + "\n"
+    return (
+        "\n".join([*lines, *(f"Requires-Dist: {requirement}" for requirement in installed.requires or [])])
+        + "\n"
+    )
+
+
+def pins() -> list[str]:
+    """The version on this machine of all that a host may need, however indirectly. Without them, hosts made
+    after a preemption could install newer packages in the middle of a run."""
+    versions, seen = {}, set()
+    waiting = [("kh-jax", extra) for extra in ("tpu", "cuda")]
+    while waiting:
+        if (wanted := waiting.pop()) in seen:
+            continue
+        seen.add(wanted)
+        name, extra = wanted
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            installed = importlib.metadata.distribution(name)
+            versions[name] = installed.version.partition("+")[0]
+            for each in map(Requirement, installed.requires or []):
+                if not each.marker or each.marker.evaluate({"extra": extra}):
+                    waiting += [(canonicalize_name(each.name), its) for its in each.extras or [""]]
+    return [f"{name}=={version}" for name, version in sorted(versions.items()) if name != "kh-jax"]

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from kh_jax.devices.machines import Machines
 from kh_jax.errors import UserError
@@ -21,6 +21,8 @@ class CloudJob:
     restarts: int = 3
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     include: Sequence[str] = ()
+    # From the name of a PersistentVolumeClaim to where it is mounted.
+    volumes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -33,6 +35,31 @@ class CloudJob:
     def hosts(self) -> int:
         return self.slices * self.machines.hosts
 
+    def is_mounted(self, location: str) -> bool:
+        return any(
+            PurePosixPath(os.path.normpath(location)).is_relative_to(at) for at in self.volumes.values()
+        )
+
+    def check_output(self, location: str) -> None:
+        if "://" not in location and not self.is_mounted(location):
+            raise UserError(
+                f"--out {location} would be on a host's own disk, which the other hosts cannot see and "
+                f"which is "
+                "deleted with the job. Give a gs:// path, or on GKE one under a --volume."
+            )
+
+    def check_input(self, location: str) -> None:
+        if "://" in location or self.is_mounted(location):
+            return
+        place = Path(os.path.normpath(location))
+        if ".." in place.parts or not any(
+            place.is_relative_to(bundle.relative(path)) for path in self.include
+        ):
+            raise UserError(
+                f"The hosts will not have {location}. Give a gs:// path, or a relative path that you also "
+                "pass to --include."
+            )
+
 
 def check_name(name: str) -> None:
     # Both systems build host names from it, and those hold 63 characters.
@@ -40,23 +67,4 @@ def check_name(name: str) -> None:
         raise UserError(
             f"{name!r} cannot name a job. Use up to 40 lower-case letters, digits and hyphens, with a "
             "letter first and no hyphen last."
-        )
-
-
-def check_output(location: str) -> None:
-    if "://" not in location:
-        raise UserError(
-            f"--out {location} would be on a host's own disk, which the other hosts cannot see and which is "
-            "deleted with the job. Give a gs:// path."
-        )
-
-
-def check_input(location: str, include: Sequence[str]) -> None:
-    if "://" in location:
-        return
-    place = Path(os.path.normpath(location))
-    if ".." in place.parts or not any(place.is_relative_to(bundle.relative(path)) for path in include):
-        raise UserError(
-            f"The hosts will not have {location}. Give a gs:// path, or a relative path that you also "
-            "pass to --include."
         )

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from kh_jax.launch.status import MISTAKE
 log = logging.getLogger(__name__)
 
 DOCKERFILE = Path(__file__).with_name("Dockerfile")
-SECONDS_TO_SAVE = 180
+# A Spot node gives a pod 15 s whatever it asks for, unless its node pool is set to allow up to this many.
+SECONDS_TO_SAVE, SPOT_SECONDS_TO_SAVE = 180, 120
+_LABEL = "kh-jax-job"
 _COORDINATOR_PORT = 8482
 _HOSTS = "host"  # The name of the one replicated job, which is part of each pod's name.
 
@@ -27,6 +30,8 @@ class GkeLauncher:
     image: str
     build: bool = False
     service_account: str | None = None
+    selectors: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    parallel: int | None = None
 
     def __post_init__(self) -> None:
         if self.job.include and not self.build:
@@ -35,8 +40,18 @@ class GkeLauncher:
             raise UserError("GKE joins only slices of several hosts. Ask for one larger slice instead.")
 
     def manifest(self) -> dict[str, Any]:
+        """Parallel workers get a JobSet each, so that each has its own hosts and restarts."""
+        if not self.parallel:
+            return self._job_set(self.job.name)
+        return {
+            "apiVersion": "v1",
+            "kind": "List",
+            "items": [self._job_set(f"{self.job.name}-{n}") for n in range(self.parallel)],
+        }
+
+    def _job_set(self, name: str) -> dict[str, Any]:
         job, machines = self.job, self.job.machines
-        metadata: dict[str, Any] = {"name": job.name}
+        metadata: dict[str, Any] = {"name": name, "labels": {_LABEL: job.name}}
         if machines.is_tpu and machines.hosts > 1:
             # A node pool is a slice, and each Job must have one to itself.
             metadata["annotations"] = {
@@ -52,7 +67,7 @@ class GkeLauncher:
             "completionMode": "Indexed",
             "backoffLimit": 0,
             "podFailurePolicy": {"rules": [on_mistake]},
-            "template": {"spec": self._pod()},
+            "template": {"metadata": {"labels": {_LABEL: job.name}}, "spec": self._pod(name)},
         }
         return {
             "apiVersion": "jobset.x-k8s.io/v1alpha2",
@@ -86,11 +101,11 @@ class GkeLauncher:
                 for command in self._building():
                     sys.stderr.write(command.check(folder))
         print(self._submission().check(), end="")
+        selector = f"--selector={_LABEL}={self.job.name}"
         log.info(
-            "Follow it: kubectl logs --selector=jobset.sigs.k8s.io/jobset-name=%s --prefix --tail=-1\n"
-            "Stop it:   kubectl delete jobset %s",
-            self.job.name,
-            self.job.name,
+            "Follow it: kubectl logs %s --prefix --tail=-1\nStop it:   kubectl delete jobset %s",
+            selector,
+            selector,
         )
 
     def _building(self) -> list[shell.Command]:
@@ -109,7 +124,7 @@ class GkeLauncher:
         manifest = json.dumps(self.manifest(), indent=2)
         return shell.Command(["kubectl", "create", "--filename=-"], stdin=manifest + "\n")
 
-    def _pod(self) -> dict[str, Any]:
+    def _pod(self, name: str) -> dict[str, Any]:
         machines = self.job.machines
         if machines.is_tpu:
             resource = "google.com/tpu"
@@ -120,23 +135,34 @@ class GkeLauncher:
         else:
             resource = "nvidia.com/gpu"
             selector = {"cloud.google.com/gke-accelerator": machines.gke_accelerator}
+        selector |= self.selectors
+        claims = {f"volume-{number}": claim for number, claim in enumerate(self.job.volumes)}
         container = {
             "name": "kh-jax",
             "image": self.image,
             "imagePullPolicy": "Always",  # Nodes would keep running an older build under the same tag.
             "command": ["python", "-m", "kh_jax"],
             "args": [_literal(word) for word in self.job.command],
-            "env": self._env(),
+            "env": self._env(name),
             "resources": {"limits": {resource: machines.chips_per_host}},
-            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+            "volumeMounts": [
+                {"name": "shm", "mountPath": "/dev/shm"},
+                *({"name": volume, "mountPath": self.job.volumes[claim]} for volume, claim in claims.items()),
+            ],
         }
         pod = {
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": SECONDS_TO_SAVE,
+            "terminationGracePeriodSeconds": SPOT_SECONDS_TO_SAVE if self.job.spot else SECONDS_TO_SAVE,
             "nodeSelector": selector,
             "containers": [container],
             # A container's own shared memory is 64 MB, too little for NCCL.
-            "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+            "volumes": [
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+                *(
+                    {"name": volume, "persistentVolumeClaim": {"claimName": claim}}
+                    for volume, claim in claims.items()
+                ),
+            ],
         }
         if self.job.spot:
             spot = "cloud.google.com/gke-spot"
@@ -146,7 +172,7 @@ class GkeLauncher:
             pod["serviceAccountName"] = self.service_account
         return pod
 
-    def _env(self) -> list[dict[str, Any]]:
+    def _env(self, job_set: str) -> list[dict[str, Any]]:
         job = self.job
         values = {"PYTHONUNBUFFERED": "1"}
         from_pod: list[dict[str, Any]] = []
@@ -154,7 +180,7 @@ class GkeLauncher:
             values["KH_JAX_CLUSTER"] = "auto"  # GKE tells each TPU pod its peers.
         elif job.hosts > 1:
             # JAX's own detection would need the `kubernetes` package and the right to list pods.
-            values["KH_JAX_COORDINATOR"] = f"{job.name}-{_HOSTS}-0-0.{job.name}:{_COORDINATOR_PORT}"
+            values["KH_JAX_COORDINATOR"] = f"{job_set}-{_HOSTS}-0-0.{job_set}:{_COORDINATOR_PORT}"
             values["KH_JAX_PROCESSES"] = str(job.hosts)
             index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
             from_pod.append({"name": "KH_JAX_PROCESS_ID", "valueFrom": {"fieldRef": index}})

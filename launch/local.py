@@ -2,20 +2,25 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import logging
 import math
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 
 from kh_jax import signals
+from kh_jax.errors import UserError
 from kh_jax.launch import shell
-from kh_jax.launch.status import FINISHED, INTERRUPTED, START_AGAIN, job_status
+from kh_jax.launch.status import FINISHED, INTERRUPTED, MISTAKE, START_AGAIN, Restarts, job_status
 
 log = logging.getLogger(__name__)
 
@@ -26,43 +31,96 @@ SECONDS_AFTER_SAVE = 120.0
 _PR_SET_PDEATHSIG = 1
 
 
-def describe(command: Sequence[str], processes: int) -> str:
-    lines = [shell.HEADER + "unset " + " ".join(CLUSTER_VARIABLES)]
-    for index, variables in enumerate(_variables(processes)):
-        settings = "".join(f"{name}={value} " for name, value in variables.items())
-        quiet = " >/dev/null" if index else ""
-        lines.append(f"{settings}{shell.join(_words(command))}{quiet} &")
-    return "\n".join([*lines, "wait"])
+def gpus() -> list[str]:
+    """Those that a process here may use, as CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.split(",") if name not in ("", "-1")]
+    listed = (
+        shell.Command(["nvidia-smi", "-L"]).run(capture_output=True).stdout
+        if shutil.which("nvidia-smi")
+        else ""
+    )
+    return re.findall(r"^GPU (\d+):", listed, re.MULTILINE)
 
 
-def launch(command: Sequence[str], processes: int) -> int:
-    """Runs the command in every process, and returns the job's exit status."""
-    inherited = {name: value for name, value in os.environ.items() if name not in CLUSTER_VARIABLES}
-    children: list[subprocess.Popen[bytes]] = []
-    try:
-        for index, variables in enumerate(_variables(processes)):
-            child = subprocess.Popen(
-                _words(command),
-                env=inherited | variables,
-                stdout=subprocess.DEVNULL if index else None,
-                # Otherwise Ctrl-C would arrive twice: from the terminal, and from the launcher.
-                start_new_session=True,
-                preexec_fn=_die_with_parent(),
-            )
-            children.append(child)
-        with _forwarding_signals(children):
-            return _wait(children)
-    finally:
-        _kill(children)
-        for child in children:
-            child.wait()
+@dataclasses.dataclass(frozen=True)
+class LocalJob:
+    """Its processes join into one cluster, unless they are `apart`."""
+
+    command: Sequence[str]
+    processes: int = 1
+    apart: bool = False
+    restarts: int = 0
+
+    def __post_init__(self) -> None:
+        if self.apart and 0 < len(gpus()) < self.processes:
+            raise UserError(f"--parallel {self.processes} needs that many GPUs, and there are {len(gpus())}.")
+
+    def _variables(self) -> list[dict[str, str]]:
+        if self.apart:
+            return ([{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus()] or [{}] * self.processes)[
+                : self.processes
+            ]
+        return _cluster_variables(self.processes)
+
+    def describe(self) -> str:
+        lines = [shell.HEADER + "unset " + " ".join(CLUSTER_VARIABLES)]
+        for index, variables in enumerate(self._variables()):
+            settings = "".join(f"{name}={shell.quote(value)} " for name, value in variables.items())
+            quiet = " >/dev/null" if index and not self.apart else ""
+            lines.append(f"{settings}{shell.join(_words(self.command))}{quiet} &")
+        return "\n".join([*lines, "wait"])
+
+    def launch(self) -> int:
+        """Returns the job's exit status once it has ended for good."""
+        restarts = Restarts(self.restarts)
+        signalled: list[int] = []
+        while True:
+            status = self._attempt(signalled)
+            if (
+                signalled
+                or status in (FINISHED, MISTAKE, START_AGAIN, INTERRUPTED)
+                or not restarts.allow(status)
+            ):
+                return status
+
+    def _attempt(self, signalled: list[int]) -> int:
+        inherited = {name: value for name, value in os.environ.items() if name not in CLUSTER_VARIABLES}
+        children: list[subprocess.Popen[bytes]] = []
+        # The checks have loaded JAX, which warns of any fork, even one that goes straight on to exec.
+        warnings.filterwarnings("ignore", "os.fork")
+        try:
+            for index, variables in enumerate(self._variables()):
+                child = subprocess.Popen(
+                    _words(self.command),
+                    env=inherited | variables,
+                    stdout=subprocess.DEVNULL if index and not self.apart else None,
+                    # Otherwise Ctrl-C would arrive twice: from the terminal, and from the launcher.
+                    start_new_session=True,
+                    preexec_fn=_die_with_parent(),
+                )
+                children.append(child)
+            with _forwarding_signals(children, signalled):
+                return (
+                    job_status([_status(child.wait()) for child in children])
+                    if self.apart
+                    else _wait(children)
+                )
+        finally:
+            _kill(children)
+            for child in children:
+                child.wait()
+
+
+def _status(code: int) -> int:
+    return code if code >= 0 else 128 - code
 
 
 def _words(command: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "kh_jax", *command]
 
 
-def _variables(processes: int) -> list[dict[str, str]]:
+def _cluster_variables(processes: int) -> list[dict[str, str]]:
     if processes == 1:
         return [{}]
     with socket.socket() as probe:
@@ -88,16 +146,13 @@ def _die_with_parent() -> Callable[[], object] | None:
 
 
 def _forwarding_signals(
-    children: Sequence[subprocess.Popen[bytes]],
+    children: Sequence[subprocess.Popen[bytes]], signalled: list[int]
 ) -> contextlib.AbstractContextManager[None]:
-    interrupted = False
-
     def forward(number: int) -> None:
-        nonlocal interrupted
         # Only a second Ctrl-C kills. Schedulers may well send SIGTERM twice during one save.
-        if number == signal.SIGINT and interrupted:
+        if number == signal.SIGINT and number in signalled:
             raise KeyboardInterrupt
-        interrupted |= number == signal.SIGINT
+        signalled.append(number)
         for child in children:
             child.send_signal(number)
 
@@ -115,7 +170,7 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
         for index, child in enumerate(children):
             if index in statuses or (code := child.poll()) is None:
                 continue
-            statuses[index] = status = code if code >= 0 else 128 - code
+            statuses[index] = status = _status(code)
             if status != FINISHED:
                 log.info("Process %d exited with status %d.", index, status)
                 saved = status in (START_AGAIN, INTERRUPTED)

@@ -9,6 +9,9 @@ from kh_jax.launch.cloud import CloudJob, check_name
 
 ABSENT = "ABSENT"
 _EVERY_HOST = ("--node=all", "--worker=all")
+# By default SSH waits minutes for a host that is gone, at each of gcloud's tries, and hours for one that
+# vanishes in the middle of a command.
+_SSH_OPTIONS = ("-oConnectTimeout=10", "-oServerAliveInterval=30")
 
 
 def require_gcloud() -> None:
@@ -20,6 +23,7 @@ class QueuedResource:
     job_name: str
     zone: str
     project: str | None = None
+    through_iap: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.job_name)
@@ -48,12 +52,14 @@ class QueuedResource:
         return self._command("list", "--format=json")
 
     def copy(self, file: str) -> shell.Command:
-        return self._command("scp", file, f"{self.name}:", *_EVERY_HOST)
+        return self._command("scp", file, f"{self.name}:", *self._reaching("scp"))
 
     def ssh(self, script: str) -> shell.Command:
-        # A host that vanishes in the middle of a command would otherwise hold the connection for hours.
-        keep_alive = "--ssh-flag=-oServerAliveInterval=30"
-        return self._command("ssh", self.name, *_EVERY_HOST, keep_alive, f"--command={script.rstrip()}")
+        return self._command("ssh", self.name, *self._reaching("ssh"), f"--command={script.rstrip()}")
+
+    def _reaching(self, program: str) -> list[str]:
+        tunnel = ["--tunnel-through-iap"] if self.through_iap else []
+        return [*_EVERY_HOST, *(f"--{program}-flag={option}" for option in _SSH_OPTIONS), *tunnel]
 
     def delete(self) -> shell.Command:
         return self._command("delete", self.name, "--force")

@@ -2,11 +2,20 @@
 
 import dataclasses
 import logging
+import re
 import sys
 from collections.abc import Sequence
 
 from kh_jax.launch import shell
-from kh_jax.launch.status import FINISHED, INTERRUPTED, MISTAKE, START_AGAIN
+from kh_jax.launch.status import (
+    FINISHED,
+    INTERRUPTED,
+    MISTAKE,
+    MOST_FAULTS,
+    SECONDS_AFTER_FAULT,
+    START_AGAIN,
+    UNAVAILABLE,
+)
 
 log = logging.getLogger(__name__)
 
@@ -17,21 +26,29 @@ unset KH_JAX_COORDINATOR KH_JAX_PROCESSES KH_JAX_PROCESS_ID
 export KH_JAX_CLUSTER=slurm PYTHONUNBUFFERED=1
 # Since Slurm 22.05, srun does not inherit this from sbatch.
 if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
+# One task of an array has the id of the whole, so it must be named by its index.
+export KH_JAX_JOB=$SLURM_JOB_ID
+if [ -n "$SLURM_ARRAY_JOB_ID" ]; then KH_JAX_JOB=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID; fi
 
 # This shell gets SIGTERM when Slurm cancels or preempts the job. It stays while the tasks save, and
 # leaves requeueing to Slurm.
 ending=
 trap 'ending=yes' TERM
 
-# srun reports only the worst status, and a task that leaves over a mistake gets its peers killed. So
-# that task tells this shell itself.
+# srun reports only the worst status, and a task that leaves over a mistake or a passing fault gets its
+# peers killed. So that task tells this shell itself.
 mistake=
 trap 'mistake=yes' USR1
+trap 'fault=yes' USR2
 task='trap : TERM; "$@"; status=$?
-if ((status == {MISTAKE})); then scancel --batch --signal=USR1 "$SLURM_JOB_ID"; fi
+if ((status == {MISTAKE})); then scancel --batch --signal=USR1 "$KH_JAX_JOB"; fi
+if ((status == {UNAVAILABLE})); then scancel --batch --signal=USR2 "$KH_JAX_JOB"; fi
 exit $status'
 
-for ((crashes = 0; ; crashes++)); do
+crashes=0
+faults=0
+while :; do
+  fault=
   # The first task to exit must not end one that is still saving, nor leave it waiting for ever.
   srun --kill-on-bad-exit=0 --wait=60 bash -c "$task" kh-jax "${{job[@]}}"
   status=$?
@@ -40,13 +57,19 @@ for ((crashes = 0; ; crashes++)); do
   case $status in
     {START_AGAIN})
       echo "kh-jax: saved; queueing the job again." >&2
-      exec scontrol requeue "$SLURM_JOB_ID"
+      exec scontrol requeue "$KH_JAX_JOB"
       ;;
     # 143 is a SIGTERM with nothing saved: another try would run out of time too.
     {FINISHED} | {MISTAKE} | {INTERRUPTED} | 143) exit "$status" ;;
   esac
-  if ((crashes >= restarts)); then exit "$status"; fi
-  echo "kh-jax: crashed with status $status; restart $((crashes + 1)) of $restarts." >&2
+  if [ -n "$fault" ] && ((++faults <= {MOST_FAULTS})); then
+    echo "kh-jax: passing fault $faults of at most {MOST_FAULTS}; starting again shortly." >&2
+    sleep {SECONDS_AFTER_FAULT}
+    if [ -n "$ending" ]; then exit "$status"; fi
+    continue
+  fi
+  if ((++crashes > restarts)); then exit "$status"; fi
+  echo "kh-jax: crashed with status $status; restart $crashes of $restarts." >&2
 done
 """
 
@@ -58,13 +81,14 @@ class SlurmJob:
     gpus_per_node: int | None = None
     restarts: int = 3
     sbatch: Sequence[str] = ()  # These come last, so they override the launcher's own options.
+    parallel: int | None = None
 
     def script(self) -> str:
         job = shell.join([sys.executable, "-m", "kh_jax", *self.command])
         return f"{shell.HEADER}job=({job})\nrestarts={self.restarts}\n{_BODY}"
 
     def submission(self) -> shell.Command:
-        # JAX gives a task the GPU with its local rank, so all the node's GPUs must be mask to each
+        # JAX gives a task the GPU with its local rank, so all the node's GPUs must be visible to each
         # task. `--gpus-per-task` would hide the others.
         gpus = [f"--gpus-per-node={self.gpus_per_node}"] if self.gpus_per_node else []
         words = [
@@ -74,12 +98,20 @@ class SlurmJob:
             f"--nodes={self.nodes}",
             f"--ntasks-per-node={self.gpus_per_node or 1}",
             *gpus,
+            *([f"--array=0-{self.parallel - 1}"] if self.parallel else []),
             "--requeue",
             "--open-mode=append",
             f"--signal=TERM@{SECONDS_TO_SAVE}",
             *self.sbatch,
         ]
         return shell.Command(words, stdin=self.script())
+
+    @property
+    def devices(self) -> int | None:
+        """Unknown if the user's own options may change their number."""
+        if any(re.match(r"-[NnG]|--(nodes|ntasks|gpus|gres)", option) for option in self.sbatch):
+            return None
+        return self.nodes * (self.gpus_per_node or 1)
 
     def describe(self) -> str:
         return f"{shell.HEADER}{self.submission()}"

@@ -10,16 +10,17 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from kh_jax.errors import UserError
+from kh_jax.errors import PassingFault, UserError
 from kh_jax.launch import bundle, shell, tpu_host
 from kh_jax.launch.cloud import CloudJob
 from kh_jax.launch.queued_resource import ABSENT, QueuedResource, require_gcloud
-from kh_jax.launch.status import CRASHED, FINISHED, MISTAKE, START_AGAIN, job_status
+from kh_jax.launch.status import CRASHED, FINISHED, MISTAKE, START_AGAIN, Restarts, job_status
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 60.0
-PATIENCE = 10  # Polls in a row for which a host, or the service, may stay silent.
+PATIENCE = 8  # A host, or the service, may stay silent for the time of this many polls.
+LONGEST_POLL_SECONDS = 180
 _GCLOUD_PROGRESS = re.compile(r"^(SSH: Attempting|Using ssh batch size|Completed execution in).*\n", re.M)
 
 
@@ -29,6 +30,8 @@ class TpuLauncher:
     ) -> None:
         if not job.machines.is_tpu:
             raise UserError("Cloud TPU has no GPUs. Use `launch gke` or `launch slurm` for them.")
+        if not job.machines.runtime:
+            raise UserError(f"Only GKE offers {job.machines.accelerator_type}. Use `launch gke`.")
         self.job, self.resource, self.keep = job, resource, keep
         self._create = resource.create(job, gcloud)
         self._exists = False
@@ -88,11 +91,11 @@ class TpuLauncher:
     def _pack(self, folder: Path) -> None:
         (folder / tpu_host.SCRIPT).write_text(tpu_host.script(self.job), encoding="utf-8")
         with tarfile.open(folder / tpu_host.ARCHIVE, "w:gz") as archive:
-            for name in (bundle.WHEEL, bundle.FILES, tpu_host.SCRIPT):
+            for name in (bundle.WHEEL, bundle.CONSTRAINTS, bundle.FILES, tpu_host.SCRIPT):
                 archive.add(folder / name, name)
 
     def _supervise(self, folder: Path) -> int:
-        crashes = 0
+        restarts = Restarts(self.job.restarts)
         while True:
             self._acquire()
             status = self._attempt(folder)
@@ -105,13 +108,8 @@ class TpuLauncher:
             if status == START_AGAIN:
                 log.info("The job was interrupted. Starting it again.")
                 continue
-            crashes += 1
-            if crashes > self.job.restarts:
-                log.error("The job crashed with status %d, and has no restarts left.", status)
+            if not restarts.allow(status):
                 return status
-            log.warning(
-                "The job crashed with status %d. Restart %d of %d.", status, crashes, self.job.restarts
-            )
 
     def _acquire(self) -> None:
         """Returns once the resource is ACTIVE."""
@@ -139,24 +137,30 @@ class TpuLauncher:
     def _attempt(self, folder: Path) -> int:
         """Starts the job, or joins it if it is running, and watches it until any host stops."""
         started = failing = False
-        silences = 0
+        silent_since = None
         while not self._preempted():
+            asked = time.monotonic()
             # States come first: the output fetched after them then holds a host's last words.
             states = self._host_states()
             started |= tpu_host.running(self.job) in states
-            if started:
+            silent = len(states) < self.job.hosts
+            if started and not silent:
                 self._show_output()
-            silences = silences + 1 if len(states) < self.job.hosts else 0
-            if silences >= PATIENCE:
+            if (
+                silent
+                and silent_since is not None
+                and time.monotonic() - silent_since >= PATIENCE * POLL_SECONDS
+            ):
                 log.warning("Only %d of %d hosts answer.", len(states), self.job.hosts)
                 self._delete()
                 return CRASHED
-            if not silences and not started:
+            silent_since = (asked if silent_since is None else silent_since) if silent else None
+            if not silent and not started:
                 if not self._start(folder):
                     self._ssh(tpu_host.KILL)
                     return CRASHED
                 started = True
-            elif not silences:
+            elif not silent:
                 # An idle host has rebooted, or was never started.
                 ended = [state for state in states if not state.startswith(tpu_host.RUNNING)]
                 statuses = [int(state) if state.isdecimal() else CRASHED for state in ended]
@@ -191,10 +195,10 @@ class TpuLauncher:
         return states
 
     def _show_output(self) -> None:
-        _run(self.resource.ssh(tpu_host.NEW_OUTPUT))
+        _run(self.resource.ssh(tpu_host.NEW_OUTPUT), timeout=LONGEST_POLL_SECONDS)
 
     def _ssh(self, script: str) -> str:
-        return _run(self.resource.ssh(script), stdout=subprocess.PIPE).stdout
+        return _run(self.resource.ssh(script), stdout=subprocess.PIPE, timeout=LONGEST_POLL_SECONDS).stdout
 
     def _preempted(self) -> bool:
         name, details = self._state()
@@ -209,12 +213,16 @@ class TpuLauncher:
     def _state(self) -> tuple[str, dict]:
         listing = self.resource.listing()
         # A failure of the very first call is a wrong zone, project or login, and waiting will not mend it.
-        for _ in range(PATIENCE if self._last_state else 0):
-            if (result := _run(listing, stdout=subprocess.PIPE)).returncode == 0:
+        for _ in range(PATIENCE + 1 if self._last_state else 0):
+            if (
+                result := _run(listing, stdout=subprocess.PIPE, timeout=LONGEST_POLL_SECONDS)
+            ).returncode == 0:
                 output = result.stdout
                 break
             time.sleep(POLL_SECONDS)
         else:
+            if self._last_state:
+                raise PassingFault("Cloud TPU does not answer.")
             output = listing.check()
         name, details = self.resource.state(output)
         if name != self._last_state:
@@ -237,6 +245,9 @@ def _deleted(state: str, details: dict) -> bool:
 
 def _run(command: shell.Command, **options: object) -> subprocess.CompletedProcess[str]:
     """Runs gcloud, and passes on its messages and the hosts', less a line of progress per host and poll."""
-    result = command.run(stderr=subprocess.PIPE, **options)
+    try:
+        result = command.run(stderr=subprocess.PIPE, **options)
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command.words, CRASHED, "", "")
     sys.stderr.write(_GCLOUD_PROGRESS.sub("", result.stderr))
     return result

@@ -22,7 +22,8 @@ mkdir -p kh-jax/job
 tar -xzf {ARCHIVE} -C kh-jax/job
 python3 -m pip install --quiet --user uv
 python3 -m uv venv --quiet --python {bundle.PYTHON} kh-jax/venv
-python3 -m uv pip install --quiet --python kh-jax/venv/bin/python "./kh-jax/job/{bundle.WHEEL}[tpu]"
+python3 -m uv pip install --quiet --python kh-jax/venv/bin/python \\
+  --constraint kh-jax/job/{bundle.CONSTRAINTS} "./kh-jax/job/{bundle.WHEEL}[tpu]"
 """
 
 START = f"""\

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from kh_jax.errors import UserError
+from kh_jax.errors import UNAVAILABLE, UserError, of_status, status_of
 
 if __name__ == "__main__":
     for kind in ("GPU", "TPU"):
@@ -15,6 +15,8 @@ if __name__ == "__main__":
     function, answer = sys.argv[1:]
     try:
         result = pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*pickle.load(sys.stdin.buffer))
-    except UserError as error:
-        result = error
+    except Exception as error:
+        if not isinstance(error, UserError) and status_of(error) != UNAVAILABLE:
+            raise
+        result = of_status(status_of(error), str(error))
     Path(answer).write_bytes(pickle.dumps(result))

@@ -19,10 +19,15 @@ _CLASSES = [pkgutil.resolve_name(f"{__package__}.{name}") for name in _REGISTERE
 FAMILIES: dict[str, Family] = {family.name: family() for family in _CLASSES}
 
 
-def resolve(backbone: Backbone) -> Backbone:
-    """Settings that are already given win. A backbone that has been resolved before needs no files."""
+def resolve(backbone: Backbone, before: Backbone | None = None) -> Backbone:
+    """Settings that are already given win. A backbone that has been resolved before needs no files, and
+    nor does a run that resumes, which had it `before`."""
     if backbone.family and backbone.vocabulary_size and backbone.norm_epsilon:
         return backbone
+    empty = Backbone()
+    given = {name: value for name, value in vars(backbone).items() if value != getattr(empty, name)}
+    if before and before.name == backbone.name and not hub.is_at_hand(backbone.name):
+        return dataclasses.replace(before, **given)
     if not backbone.name:
         raise UserError("No size was chosen. Add one after the model, such as sizes/bert_tiny.")
     config = hub.read_json(backbone.name, "config.json")
@@ -44,6 +49,4 @@ def resolve(backbone: Backbone) -> Backbone:
         found |= {name: backbone.dropout for name in found if name.endswith("dropout")}
     if not isinstance(backbone.activation, str):
         found["gated"] = found["activation"].startswith("gated-")
-    empty = Backbone()
-    given = {name: value for name, value in vars(backbone).items() if value != getattr(empty, name)}
     return dataclasses.replace(backbone, **{"family": family, **found, **given})

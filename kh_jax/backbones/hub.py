@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kh_jax import storage
-from kh_jax.errors import UserError
+from kh_jax.errors import PassingFault, UserError
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -37,11 +37,37 @@ def find_file(name: str, file: str) -> Path | None:
         return Path(hub.hf_hub_download(name, file)) if file in json.loads(listing.read_bytes()) else None
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(
+        raise (UserError if _is_refusal(error) else PassingFault)(
             f"Could not get {file} of the model {name!r} from the Hugging Face Hub ({reason}). Check the "
             "name and the network, or download the model elsewhere and pass its folder: "
             "--gin 'Backbone.name=\"FOLDER\"'."
         ) from None
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """Whether the name is at fault, or the user's own offline mode, and not the Hub or the way to it."""
+    import huggingface_hub as hub
+
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return (
+        status in (400, 401, 403, 404)
+        or isinstance(error, hub.errors.HFValidationError | hub.errors.OfflineModeIsEnabled)
+        or _is_refusal(error.__cause__)
+    )
+
+
+def is_at_hand(name: str) -> bool:
+    """Whether the model's config can be read without the network."""
+    if (Path(name).expanduser() / "config.json").is_file():
+        return True
+    import huggingface_hub as hub
+
+    try:
+        return isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
+    except hub.errors.HFValidationError:
+        return False
 
 
 def read_json(name: str, file: str) -> dict[str, Any] | None:

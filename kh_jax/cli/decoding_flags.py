@@ -15,6 +15,7 @@ _NUMBERS = {
 }
 _SWITCHES = {
     "require_keyphrase": "make every headline contain its keyphrase",
+    "stop_early": "end a search once no beam leads at its present length, as transformers does",
     "allow_new_numbers": "let headlines hold numbers that the article lacks",
     "refill_digits": "for a model that writes digits as #, take them from the article",
     "free_first": "write the first headline with no keyphrase; train with Features.absent_share for that",

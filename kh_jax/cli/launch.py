@@ -2,11 +2,16 @@
 
 import argparse
 import importlib
+import importlib.util
+import logging
 import os
 import re
+import uuid
 from collections.abc import Callable
+from typing import Any
 
 from kh_jax.cli.main import COMMANDS
+from kh_jax.devices.hardware import hardware
 from kh_jax.devices.machines import machines
 from kh_jax.errors import UserError, suggestion
 from kh_jax.launch import cloud, local, shell, tpu_host
@@ -17,6 +22,8 @@ from kh_jax.launch.tpu import TpuLauncher
 
 _Run = Callable[[argparse.Namespace], int]
 
+log = logging.getLogger(__name__)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     systems = parser.add_subparsers(required=True, metavar="SYSTEM")
@@ -25,12 +32,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         usage = "%(prog)s [options] [--dry-run] -- COMMAND ..."
         chosen = systems.add_parser(name, help=summary, description=summary + ".", usage=usage)
         chosen.add_argument("--dry-run", action="store_true", help="print what would be run, and run nothing")
+        chosen.add_argument(
+            "--no-preflight",
+            action="store_true",
+            help="do not check the job's configs, data and places first",
+        )
+        if name != "tpu":
+            chosen.add_argument(
+                "--parallel", type=_at_least(1), metavar="N", help="share a sweep's rows among N such jobs"
+            )
         chosen.add_argument("job", nargs=argparse.REMAINDER, metavar="COMMAND", help="any kh-jax command")
-        chosen.set_defaults(start=start)
+        chosen.set_defaults(start=start, parallel=None, volume=[])
         return chosen
 
     here = system("local", "Several processes on this machine", _local)
     here.add_argument("--processes", type=_at_least(1), default=1, metavar="N", help="default: 1")
+    here.add_argument(
+        "--restarts", type=_at_least(0), metavar="N", help="after a crash (default: 0, or 3 with --parallel)"
+    )
 
     slurm = system("slurm", "A Slurm batch job that requeues itself", _slurm)
     slurm.add_argument("--nodes", type=_at_least(1), default=1, metavar="N", help="default: 1")
@@ -43,13 +62,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tpu.add_argument("--zone", required=True, help="such as us-east5-b")
     tpu.add_argument("--project", help="default: gcloud's")
     _add_repeated(tpu, "--gcloud", "OPTION", "an option for `queued-resources create`: --gcloud=--reserved")
+    tpu.add_argument("--iap", action="store_true", help="reach hosts that have no public address through IAP")
     tpu.add_argument("--keep", action="store_true", help="do not delete the TPU when the job ends")
     instead = tpu.add_mutually_exclusive_group()
     instead.add_argument("--logs", action="store_true", help="only print every host's output so far")
     instead.add_argument("--delete", action="store_true", help="only delete the TPU, ending its job")
 
     gke = system("gke", "A JobSet on GKE, with TPUs or GPUs", _gke)
-    _add_cloud_arguments(gke, "a crash or a preemption")
+    _add_cloud_arguments(gke, "any failure but a mistake")
     gke.add_argument("--image", required=True, help="the container image")
     gke.add_argument(
         "--build", action="store_true", help="first build the image from this kh_jax, and push it"
@@ -57,6 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     gke.add_argument(
         "--service-account", metavar="NAME", help="a Kubernetes account that may use your bucket"
     )
+    _add_repeated(gke, "--volume", "CLAIM:PATH", "mount a PersistentVolumeClaim there on every host", _volume)
+    _add_repeated(gke, "--selector", "LABEL=VALUE", "one more label that the nodes must have", _label)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -65,22 +87,65 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _local(args: argparse.Namespace) -> int:
-    _parse_job(args.job, has_stdin=args.processes == 1)
+    if args.parallel and args.processes > 1:
+        raise UserError(
+            "--parallel gives each process rows of its own, and --processes all of them each row. Give one."
+        )
+    parsed = _parse_job(args, has_stdin=args.processes == 1)
+    restarts = 3 * bool(args.parallel) if args.restarts is None else args.restarts
+    job = local.LocalJob(args.job, args.parallel or args.processes, bool(args.parallel), restarts)
+    if gpus := len(local.gpus()):
+        devices = args.processes if args.parallel or args.processes > 1 else gpus
+    else:
+        each = os.environ.get("JAX_NUM_CPU_DEVICES", "1")
+        known = (
+            each.isdecimal()
+            and not importlib.util.find_spec("libtpu")
+            and "device_count" not in os.environ.get("XLA_FLAGS", "")
+        )
+        devices = args.processes * int(each) if known else 0
+    _preflight(args, parsed, devices=devices or None, hosts=args.processes)
     if args.dry_run:
-        print(local.describe(args.job, args.processes))
+        print(job.describe())
         return 0
-    return local.launch(args.job, args.processes)
+    return job.launch()
 
 
 def _slurm(args: argparse.Namespace) -> int:
-    _parse_job(args.job)
-    job = SlurmJob(args.job, args.nodes, args.gpus_per_node, args.restarts, _options(args.sbatch, "--sbatch"))
+    parsed = _parse_job(args)
+    job = SlurmJob(
+        args.job,
+        args.nodes,
+        args.gpus_per_node,
+        args.restarts,
+        _options(args.sbatch, "--sbatch"),
+        args.parallel,
+    )
+    _preflight(args, parsed, devices=job.devices, hosts=job.devices or 1)
     print(job.describe() if args.dry_run else job.launch())
     return 0
 
 
+def _preflight(args: argparse.Namespace, parsed: argparse.Namespace, **facts: Any) -> None:
+    if not args.no_preflight:
+        from kh_jax.cli import preflight
+
+        try:
+            preflight.check(args.job[0], parsed, preflight.Preflight(**facts))
+        except UserError as error:
+            raise UserError(f"{error}\nNothing was launched. --no-preflight skips these checks.") from None
+
+
+def _cloud_preflight(
+    args: argparse.Namespace, parsed: argparse.Namespace, job: cloud.CloudJob, ships_files: bool
+) -> None:
+    chosen = hardware(args.hardware)
+    facts = {"hardware": chosen, "cloud": job, "ships_files": ships_files}
+    _preflight(args, parsed, devices=chosen.chips * job.slices, hosts=job.hosts, **facts)
+
+
 def _tpu(args: argparse.Namespace) -> int:
-    resource = QueuedResource(args.name, args.zone, args.project)
+    resource = QueuedResource(args.name, args.zone, args.project, args.iap)
     if args.logs or args.delete:
         # A COMMAND is allowed, so that the flag can be added to the line that launched the job.
         command = resource.ssh(tpu_host.ALL_OUTPUT) if args.logs else resource.delete()
@@ -89,8 +154,9 @@ def _tpu(args: argparse.Namespace) -> int:
             return 0
         require_gcloud()
         return command.run().returncode
-    job = _cloud_job(args, ships_files=True)
+    job, parsed = _cloud_job(args, ships_files=True)
     launcher = TpuLauncher(job, resource, gcloud=_options(args.gcloud, "--gcloud"), keep=args.keep)
+    _cloud_preflight(args, parsed, job, True)
     if args.dry_run:
         print(launcher.describe())
         return 0
@@ -98,9 +164,16 @@ def _tpu(args: argparse.Namespace) -> int:
 
 
 def _gke(args: argparse.Namespace) -> int:
+    job, parsed = _cloud_job(args, ships_files=args.build)
     launcher = GkeLauncher(
-        _cloud_job(args, ships_files=args.build), args.image, args.build, args.service_account
+        job, args.image, args.build, args.service_account, dict(args.selector), args.parallel
     )
+    _cloud_preflight(args, parsed, job, args.build)
+    if job.spot:
+        log.warning(
+            "A Spot pod has 15 s to save. If that is too short, the work since its last checkpoint is lost, "
+            "which Training.save_minutes bounds."
+        )
     if args.dry_run:
         print(launcher.describe())
     else:
@@ -108,10 +181,10 @@ def _gke(args: argparse.Namespace) -> int:
     return 0
 
 
-def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> cloud.CloudJob:
+def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.CloudJob, argparse.Namespace]:
     if not args.hardware:
         raise UserError("Say what to run on, as in --hardware v5e-16.")
-    parsed = _parse_job(args.job)
+    parsed = _parse_job(args)
     job = cloud.CloudJob(
         name=args.name,
         command=args.job,
@@ -121,9 +194,10 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> cloud.CloudJob
         restarts=args.restarts,
         env=dict(args.env),
         include=args.include,
+        volumes=dict(args.volume),
     )
     if out := getattr(parsed, "out", None):
-        cloud.check_output(str(out))
+        job.check_output(str(out))
     if ships_files:
         inputs = [word for word in args.job if word.endswith((".gin", ".py")) and os.path.isfile(word)]
         inputs += [
@@ -131,9 +205,11 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> cloud.CloudJob
             for name in ("data", "run", "file", "init_from")
             if (value := getattr(parsed, name, None))
         ]
-        for location in (*inputs, *_own_modules(parsed)):
-            cloud.check_input(location, job.include)
-    return job
+        if args.job[0] != "prepare" and getattr(parsed, "keyphrases", None) not in (None, "tfidf", "gold"):
+            inputs.append(parsed.keyphrases)
+        for location in (*inputs, *getattr(parsed, "files", ()), *_own_modules(parsed)):
+            job.check_input(location)
+    return job, parsed
 
 
 def _own_modules(job: argparse.Namespace) -> list[str]:
@@ -157,8 +233,10 @@ def _own_modules(job: argparse.Namespace) -> list[str]:
     ]
 
 
-def _parse_job(job: list[str], *, has_stdin: bool = False) -> argparse.Namespace:
-    """Finds a mistyped flag now, and not after hours in a queue."""
+def _parse_job(args: argparse.Namespace, *, has_stdin: bool = False) -> argparse.Namespace:
+    """Finds a mistyped flag now, and not after hours in a queue. Parallel jobs are told to share their
+    rows."""
+    job = args.job
     if not job:
         raise UserError("Say what to run after `--`, as in `-- train models/base --data CORPUS --out RUN`.")
     known = [name for name in COMMANDS if name != "launch"]
@@ -172,6 +250,10 @@ def _parse_job(job: list[str], *, has_stdin: bool = False) -> argparse.Namespace
     parsed = parser.parse_args(job[1:])
     if not has_stdin and "-" in (*job, getattr(parsed, "file", None)):
         raise UserError("Standard input does not reach a launched job. Give a file.")
+    if args.parallel:
+        if job[0] != "sweep" or parsed.jobs > 1:
+            raise UserError("--parallel shares the rows of a sweep. Launch `sweep`, without --jobs.")
+        job += ["--share", uuid.uuid4().hex[:12]]
     return parsed
 
 
@@ -224,3 +306,15 @@ def _variable(text: str) -> tuple[str, str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     name, _, value = text.partition("=")
     return name, value
+
+
+def _label(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([\w./-]+)=([\w.-]*)", text, re.ASCII)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not LABEL=VALUE")
+    return match[1], match[2]
+
+
+def _volume(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([a-z0-9][a-z0-9.-]*):(/[^:]+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not CLAIM:/PATH")
+    return match[1], os.path.normpath(match[2])

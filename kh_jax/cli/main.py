@@ -9,7 +9,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kh_jax.errors import UserError
+from kh_jax import signals
+from kh_jax.errors import UNAVAILABLE, status_of
+from kh_jax.escaping import TerminalFormatter, without_controls
 from kh_jax.version import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
@@ -57,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # JSON is UTF-8 in any locale.
     log = logging.getLogger("kh_jax")
     handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(TerminalFormatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -65,16 +68,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             from kh_jax.own_code import import_named
 
             args.imports = import_named(args.imports)
-        status = args.run_command(args) or 0
+        with signals.unwinding():
+            status = args.run_command(args) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UserError, OSError) as error:
-        print(f"kh-jax: error: {error}", file=sys.stderr)
-        return 2
+    except Exception as error:
+        if (failure := status_of(error)) is None:
+            raise
+        kind = "a passing fault, so try again" if failure == UNAVAILABLE else "error"
+        print(without_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
+        return failure
+    except signals.Terminated:
+        print("kh-jax: terminated.", file=sys.stderr)
+        # A command that goes on where it stopped asks a launcher to start it again.
+        return os.EX_TEMPFAIL if getattr(args, "goes_on", False) else 143
     except KeyboardInterrupt:
         print("kh-jax: interrupted.", file=sys.stderr)
         return 130

@@ -144,6 +144,7 @@ def deliver(
     }
     outcomes = archive.resumable(work, records, args.out, command) if args.out else work(records)
     total = failed = 0
+    args.goes_on = bool(args.out)
 
     def paired() -> Iterator[tuple[Record | BadRow, Outcome]]:
         nonlocal total, failed

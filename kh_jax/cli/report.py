@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from kh_jax.experiments.report import GENERATOR, page
-    from kh_jax.experiments.result_tables import result_tables
     from kh_jax.experiments.sweep_folder import SweepFolder
     from kh_jax.experiments.table_formats import FORMATS
 
@@ -48,10 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if SweepFolder(folder).is_sweep():
         if args.data:
             raise UserError("--data is for a single run. A sweep has its scores already.")
-        manifest, results = SweepFolder(folder).read()
-        title, tables = manifest["title"] or folder.name, result_tables(results, manifest["baseline"])
-        count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
-        about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
+        title, about, results, tables = SweepFolder(folder).for_report()
         if unfinished := [result["name"] for result in results if "scores" not in result]:
             log.warning("These rows are not finished, and no table has them: %s", ", ".join(unfinished))
     elif folder.is_dir() and (folder / RUN_MANIFEST).exists():

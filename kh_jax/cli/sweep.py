@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 
+from kh_jax import storage
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
@@ -27,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="runs at a time, for CPUs (default: 1)"
     )
+    parser.add_argument(
+        "--share",
+        metavar="NAME",
+        help="share the rows with other jobs that give this name, as `launch --parallel` does",
+    )
     parser.add_argument("--dry-run", action="store_true", help="check every config, and list the rows")
     add_import_argument(parser)
 
@@ -34,9 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise UserError("--jobs must be at least 1.")
+    if args.share and args.jobs > 1:
+        raise UserError("A job that shares a sweep takes one run at a time. Leave --jobs out.")
+    storage.check_local_folder(args.out)
     from kh_jax.config.sweeps import load_sweep
     from kh_jax.devices import hosts, process
+    from kh_jax.experiments.report import page
     from kh_jax.experiments.result_tables import result_tables
+    from kh_jax.experiments.shared_sweep import Share
     from kh_jax.experiments.sweep import check, run_sweep
     from kh_jax.experiments.sweep_folder import SweepFolder
     from kh_jax.experiments.table_formats import as_text
@@ -46,18 +57,33 @@ def run(args: argparse.Namespace) -> int:
     plan = dataclasses.replace(plan, imports=(*plan.imports, *args.imports))
     if args.dry_run:
         folder.check_is_free()
-        check(plan, data)
+        check(plan, data, folder)
         for row in plan.rows:
             print(row.name, "finished" if folder.is_finished(row) else "to do")
         return 0
-    outcome = run_sweep(plan, data, args.out, args.jobs)
+
+    def report() -> None:
+        manifest, results = folder.read()
+        print("\n".join(map(as_text, result_tables(results, manifest["baseline"]))), flush=True)
+        if args.share:  # No one may be reading this job's output.
+            storage.write_text(
+                page_file := storage.path(args.out) / "report.html", page(*folder.for_report())
+            )
+            log.info("The report is %s.", page_file)
+        else:
+            log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)
+
+    args.goes_on = True
+    outcome = (
+        Share(plan, data, folder, args.share).run(report)
+        if args.share
+        else run_sweep(plan, data, args.out, args.jobs)
+    )
     if outcome.signal:
         log.info("Stopped. Run the same command to go on.")
         return 130 if outcome.signal == signal.SIGINT else os.EX_TEMPFAIL
-    if not process.is_launched() or hosts.is_first():
-        manifest, results = folder.read()
-        print("\n".join(map(as_text, result_tables(results, manifest["baseline"]))))
-        log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)
+    if not args.share and (not process.is_launched() or hosts.is_first()):
+        report()
     if outcome.failed:
         reasons = "".join(f"\n{name}: {reason}" for name, reason in outcome.failed.items())
         raise UserError(

@@ -2,10 +2,15 @@
 
 import argparse
 import os
+from typing import TYPE_CHECKING
 
+from kh_jax import storage
 from kh_jax.cli.configuring import add_config_arguments, read_config
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from kh_jax.config.sections import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too")
 
 
-def run(args: argparse.Namespace) -> int:
-    data = read_data(args)
+def config_of(args: argparse.Namespace) -> "Config":
     if args.minutes is not None and not args.minutes > 0:
         raise UserError("--minutes must be above 0.")
-    config = read_config(
+    return read_config(
         args, {"Training.steps": args.steps, "Training.seed": args.seed, "Training.wandb_project": args.wandb}
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    data, config = read_data(args), config_of(args)
+    storage.check_local_folder(args.out)
 
     from kh_jax.experiments.training import train_on
     from kh_jax.training.loop import Ending

@@ -62,10 +62,11 @@ class Import(NamedTuple):
 
 
 class Statements(NamedTuple):
-    """Names are in full and in today's spelling. Nothing has been imported."""
+    """Names are in full and in today's spelling. Nothing has been imported. `files` are those read."""
 
     bindings: list[_Binding]
     imports: list[Import]
+    files: list[str]
 
 
 def shipped_configs() -> list[str]:
@@ -118,7 +119,7 @@ def read_statements(
         for each in read
         if isinstance(each, _Binding)
     ]
-    return Statements(found, imports)
+    return Statements(found, imports, [each for each in read if isinstance(each, str)])
 
 
 def import_modules(imports: Iterable[Import]) -> None:
@@ -200,19 +201,20 @@ def to_gin(config: Config) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import]:
+def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import | str]:
     beside = [storage.path(including[-1]).parent / name] if including and not storage.is_remote(name) else []
     for file in (*beside, storage.path(name), SHIPPED / name, SHIPPED / f"{name}.gin"):
         if file.exists() and not file.is_dir():
             if str(file) in including:
                 raise UserError(f"{file} includes itself.")
             text = file.read_bytes().decode("utf-8-sig", errors="replace")
+            yield str(file)
             yield from _parse(text, name, (*including, str(file)))
             return
     raise UserError(f"There is no config or file {name!r}.{suggestion(name, shipped_configs())}")
 
 
-def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Binding | Import]:
+def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Binding | Import | str]:
     try:
         statements = list(config_parser.ConfigParser(text, _Delegate()))
     except (SyntaxError, tokenize.TokenError, ValueError) as error:

@@ -16,14 +16,15 @@ from kh_jax.text.tokenizer import SpecialTokens, Tokenizer
 log = logging.getLogger(__name__)
 
 
-def resolve(config: Config) -> Config:
+def resolve(config: Config, before: Config | None = None) -> Config:
+    """`before` is the config of the run that this one resumes."""
     features = config.features
     if isinstance(config.model, Slot) != (features.target == "span"):
         raise UserError("Features.target is 'span' for the Slot model, and for no other.")
     if config.backbone is None:
         _check_recurrent(config)
         return config
-    backbone = families.resolve(config.backbone)
+    backbone = families.resolve(config.backbone, before.backbone if before else None)
     if features.hierarchical or features.extended_vocabulary:
         raise UserError(
             "A Transformer reads one sequence, in its own vocabulary. Check the Features section."

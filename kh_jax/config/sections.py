@@ -161,7 +161,8 @@ class Training:
     takes its place, and gives short examples more rows, in multiples of `row_multiple`. Tensor2Tensor counts
     tokens per device, so `--hparams` multiplies its batch size by `stands_for_devices`. `epochs` sets the
     run's length if `steps` is None. Batches take at most `length_buckets` shapes, each compiled
-    once.
+    once. A checkpoint is also saved `save_minutes` after the last, which bounds the work that a lost machine
+    costs.
 
     A validation decodes its first `decode_examples` articles. The best checkpoint, `patience` and the halving
     of the rate follow `best_metric`, which under "auto" should fall if it is a loss and else rise."""
@@ -180,6 +181,7 @@ class Training:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     log_every: int = 10
     save_every: int = 500
+    save_minutes: float | None = 10.0
     keep_checkpoints: int = 2
     validate_every: int = 500
     validation_examples: int | None = None
@@ -198,7 +200,7 @@ class Training:
         )
         require_between(self, "validation_examples patience batch_tokens row_multiple stands_for_devices", 1)
         require_between(self, "keep_checkpoints", 2)
-        require_between(self, "steps epochs seed decode_examples", 0)
+        require_between(self, "steps epochs seed decode_examples save_minutes", 0)
         require_between(self, "label_smoothing", 0, 0.99)
         setting = "row_multiple" if self.batch_tokens else "batch_size"
         if getattr(self, setting) % self.microbatches:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 import re
 import typing
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ _NOT_TRAINING = (
     "Mesh.",
     "Training.log_every",
     "Training.save_every",
+    "Training.save_minutes",
     "Training.keep_checkpoints",
     "Training.wandb_project",
 )
@@ -67,6 +69,11 @@ class Sweep:
             raise UserError(f"The sweep has no variant {name!r}.{suggestion(name, self.variants)}")
         if not all((self.seeds, *self.seeds_of.values(), *self.grid.values())):
             raise UserError("Sweep.seeds, and each list in Sweep.seeds_of and Sweep.grid, needs a value.")
+        seeds = sum(len(set(self.seeds_of.get(variant, self.seeds))) for variant in self.variants)
+        if seeds * math.prod(map(len, self.grid.values())) > _MOST_ROWS:
+            raise UserError(
+                f"This sweep has over {_MOST_ROWS} runs. Thin out Sweep.grid, or split the sweep."
+            )
         for name, values in self.grid.items():
             if any(value in values[:place] for place, value in enumerate(values)):
                 raise UserError(f"Sweep.grid has the same value twice for {name}.")
@@ -92,12 +99,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Plan:
-    """`imports` are the modules that the user has named."""
+    """`imports` are the modules that the user has named, and `files` the gin files that were read."""
 
     sweep: Sweep
     rows: tuple[Row, ...]
     keyphrase_model: Row | None
     imports: tuple[str, ...]
+    files: tuple[str, ...] = ()
 
 
 def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -> Plan:
@@ -117,6 +125,7 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
             raise UserError(f"{binding.where}: a sweep has no setting {binding.name!r}.{hint}")
         values[name] = checked(binding.name, binding.value, hints[name])
     sweep, runs, meshes = Sweep(**values), dict[str, str](), dict[str, Mesh]()
+    files = set(read.files)
     for item in itertools.chain(others, sweep.common, *sweep.variants.values(), sweep.grid):
         if item.partition("=")[0].strip() == "Training.seed":
             raise UserError("A sweep binds Training.seed itself. List the seeds in Sweep.seeds.")
@@ -126,7 +135,9 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
         given = [*imports, *filter(_is_binding, items), *others, *last]
         try:
             configs = [_beside(file, item) for item in items if not _is_binding(item)]
-            imported = [each.statement.format() for each in read_statements(configs, given).imports]
+            statements = read_statements(configs, given)
+            imported = [each.statement.format() for each in statements.imports]
+            files.update(statements.files)
             configs.sort(key=functools.partial(_turn, imports=imported))
             config = load_config(configs, given)
         except UserError as error:
@@ -167,12 +178,8 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
                     scoring,
                 )
             )
-        if len(rows) > _MOST_ROWS:
-            raise UserError(
-                f"This sweep has over {_MOST_ROWS} runs. Thin out Sweep.grid, or split the sweep."
-            )
     _warn_of_twins(rows)
-    return Plan(sweep, tuple(rows), finder, tuple(modules_of([finder, rows])))
+    return Plan(sweep, tuple(rows), finder, tuple(modules_of([finder, rows])), tuple(sorted(files)))
 
 
 def _turn(config: str, imports: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ import tempfile
 from typing import Any
 
 from kh_jax import storage
-from kh_jax.errors import UserError
+from kh_jax.errors import PassingFault, UserError
 
 _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -34,6 +34,6 @@ def call(function: str, task: str, corpus: str | None, *arguments: Any) -> Any:
             output.seek(0)
             raise UserError(f"The Task {task!r} failed:\n{''.join(output.readlines()[-25:]).rstrip()}")
         result = pickle.load(answer)
-    if isinstance(result, UserError):
+    if isinstance(result, UserError | PassingFault):
         raise result
     return result

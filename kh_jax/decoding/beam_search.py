@@ -106,7 +106,9 @@ def search(
         chosen = _choose(flat(ranked), live, tally, beams)
         parents, last = chosen // tokens.shape[-1], _pick(flat(tokens), chosen)
         totals = jnp.where(in_use & _pick(live, chosen), _pick(flat(totals), chosen), 2 * DEAD)
-        at_best = totals.max(-1) / length_penalty(rules.max_tokens, rules.length_penalty)
+        at_best = totals.max(-1) / length_penalty(
+            jnp.where(rules.stop_early, position + 1, rules.max_tokens), rules.length_penalty
+        )
         to_beat = scores[..., rules.needed - 1]
         settled = (to_beat > DEAD) & (at_best <= to_beat)
         return _State(

@@ -51,6 +51,7 @@ class Rules(NamedTuple):
     min_words: Any
     no_repeat_ngram: Any
     length_penalty: Any
+    stop_early: Any
     diversity: Any
     carry_diversity: Any
     top_p: Any
@@ -62,6 +63,7 @@ class Rules(NamedTuple):
             *(np.asarray(count, np.int32) for count in counts),
             np.int32(min(decoding.no_repeat_ngram, _NEVER)),
             np.float32(decoding.length_penalty),
+            np.bool_(decoding.stop_early),
             np.float32(decoding.diversity),
             np.bool_(decoding.carry_diversity),
             None if decoding.top_p is None else np.float32(decoding.top_p),

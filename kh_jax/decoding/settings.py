@@ -11,10 +11,12 @@ ENGLISH_CHECKER = "cross-encoder/nli-MiniLM2-L6-H768"
 @dataclass(frozen=True)
 class Decoding:
     """A run's defaults for `generate` and `evaluate`. `top_p` turns search into nucleus sampling.
+    A search goes on while a beam could win at any length, or with `stop_early` at its present one.
     With `check`, the entailment model `checker` scores the candidates, and the best are kept."""
 
     beam: int = 4
     length_penalty: float = 1.0
+    stop_early: bool = False
     max_tokens: int = 32
     min_words: int = 1
     max_words: int | None = None

@@ -17,7 +17,8 @@ _GPU = """
 platform_name: "CUDA" device_description_str: "{gpu.kind}"
 dnn_version_info {{ major: 9 minor: 22 }} runtime_version {{ major: 13 }}
 gpu_device_info {{
-  cuda_compute_capability {{ major: {gpu.generation} }} core_count: {gpu.cores} fpus_per_core: {gpu.units}
+  cuda_compute_capability {{ major: {major} minor: {minor} }}
+  core_count: {gpu.cores} fpus_per_core: {gpu.units}
   clock_rate_ghz: {gpu.gigahertz} device_memory_size: {memory} memory_bandwidth: {gpu.memory_bandwidth}
   l2_cache_size: {gpu.cache} shared_memory_per_core: {gpu.shared} shared_memory_per_block_optin: {block}
   shared_memory_per_block: 49152 threads_per_warp: 32 threads_per_block_limit: 1024
@@ -44,7 +45,10 @@ def absent_devices(hardware: Hardware) -> Iterator[list[Any]]:
         return
     jax.devices()  # This loads the plugin.
     gpu = hardware.gpu
-    described = _GPU.format(gpu=gpu, memory=hardware.memory, block=gpu.shared - 1024)
+    major, minor = f"{gpu.generation:.1f}".split(".")
+    described = _GPU.format(
+        gpu=gpu, major=major, minor=minor, memory=hardware.memory, block=gpu.shared - 1024
+    )
     found = topologies.get_topology_desc(
         hardware.name, "cuda", target_config=described, topology=hardware.topology
     )

@@ -13,11 +13,13 @@ _CALLED = re.compile(r"(?:calls|body|to_apply|true_computation|false_computation
 
 
 class Collective(NamedTuple):
-    """`received` is the bytes that one device takes in during one run of the program, by a ring."""
+    """`received` is the bytes that one device takes in during one run of the program, by a ring of `group`
+    devices."""
 
     kind: str
     shapes: list[tuple[int, ...]]
     received: float
+    group: int
 
 
 def collectives(hlo: str, devices: int) -> list[Collective]:
@@ -89,4 +91,6 @@ def _collective(match: re.Match[str], computation: str, group: int, times: int) 
         factor = {"all-reduce": 2 * share, "reduce-scatter": group - 1, "collective-permute": 1}.get(
             kind, share
         )
-    return Collective(kind, [shape for shape, _ in arrays], times * factor * sum(size for _, size in arrays))
+    return Collective(
+        kind, [shape for shape, _ in arrays], times * factor * sum(size for _, size in arrays), group
+    )

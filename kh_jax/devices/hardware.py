@@ -14,9 +14,12 @@ _CHIPS = {
     "v5e": (16 * GIB, 197e12, 200e9),
     "v5p": (95 * GIB, 459e12, 600e9),
     "v6e": (32 * GIB, 918e12, 400e9),
+    "tpu7x": (96 * GIB, 1153e12, 300e9),  # For each of a chip's two cores, which JAX shows as devices.
     "a100": (80 * GIB, 312e12, 300e9),
     "h100": (80 * GIB, 989e12, 450e9),
     "h200": (141 * GIB, 989e12, 450e9),
+    "b200": (180 * GIB, 2250e12, 900e9),
+    "l4": (24 * 10**9, 121e12, 32e9),
 }
 
 
@@ -26,7 +29,7 @@ class Gpu:
     capability. Each of the `cores` has so many arithmetic `units` and bytes of `shared` memory."""
 
     kind: str
-    generation: int
+    generation: float
     cores: int
     units: int
     gigahertz: float
@@ -40,8 +43,17 @@ _GPUS = {
     "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164 << 10, 40 << 20, 2039 * 10**9),
     "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228 << 10, 50 << 20, 3352 * 10**9),
     "h200": Gpu("NVIDIA H200", 9, 132, 128, 1.98, 228 << 10, 50 << 20, 4800 * 10**9),
+    "b200": Gpu("NVIDIA B200", 10, 148, 128, 1.98, 228 << 10, 126 << 20, 7700 * 10**9),
+    "l4": Gpu("NVIDIA L4", 8.9, 58, 128, 2.04, 100 << 10, 48 << 20, 300 * 10**9),
 }
-_KINDS = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
+_KINDS = {
+    "TPU v4": "v4",
+    "TPU v5 lite": "v5e",
+    "TPU v5": "v5p",
+    "TPU v5p": "v5p",
+    "TPU v6 lite": "v6e",
+    "TPU7x": "tpu7x",
+}
 _KINDS |= {gpu.kind: name for name, gpu in _GPUS.items()}
 
 
@@ -78,4 +90,5 @@ def hardware(name: str) -> Hardware:
     name = name.lower().replace("v5litepod", "v5e")
     family = name.split("-")[0]
     topology = f"{family}:{found.topology}" if found.is_tpu else f"1x{found.hosts}x{found.chips_per_host}"
-    return Hardware(name, found.hosts * found.chips_per_host, topology, *_CHIPS[family], _GPUS.get(family))
+    devices = found.hosts * found.chips_per_host * (2 if family == "tpu7x" else 1)
+    return Hardware(name, devices, topology, *_CHIPS[family], _GPUS.get(family))

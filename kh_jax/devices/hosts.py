@@ -14,7 +14,8 @@ import numpy as np
 from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
-from kh_jax.errors import UserError
+from kh_jax.errors import UserError, of_status, status_of
+from kh_jax.signals import Terminated
 
 _LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000
 _SECONDS_TO_LEAVE = 5.0
@@ -24,9 +25,19 @@ _LEAVING: list[threading.Timer] = []
 
 def patience_seconds() -> int:
     """How long a host may be silent before it counts as lost."""
-    text = os.environ.get("KH_JAX_HEARTBEAT_SECONDS", "100")
+    return _seconds("KH_JAX_HEARTBEAT_SECONDS", 100)
+
+
+def joining_seconds() -> int:
+    """How long the first host waits for the last. A node may still have to start and pull its image, which
+    can outlast JAX's own five minutes."""
+    return _seconds("KH_JAX_JOIN_SECONDS", 1800)
+
+
+def _seconds(variable: str, default: int) -> int:
+    text = os.environ.get(variable, str(default))
     if not text.isdecimal() or not int(text):
-        raise UserError(f"KH_JAX_HEARTBEAT_SECONDS must be a whole number above 0, not {text!r}.")
+        raise UserError(f"{variable} must be a whole number above 0, not {text!r}.")
     return int(text)
 
 
@@ -51,17 +62,20 @@ def gather(value: Any) -> list[Any]:
 
 
 def together(action: Callable[[], Any]) -> list[Any]:
-    """Runs `action` on each host and gathers the results. A user's mistake on one host is raised on all."""
+    """Runs `action` on each host and gathers the results. A mistake or a passing fault on one host is raised
+    on all."""
     if jax.process_count() == 1:
         return [action()]
     try:
         outcome = {"result": action()}
-    except (UserError, OSError) as error:
-        outcome = {"error": str(error)}
+    except Exception as error:
+        if (status := status_of(error)) is None:
+            raise
+        outcome = {"error": (status, str(error))}
     outcomes = gather(outcome)
     for outcome in outcomes:
         if "error" in outcome:
-            raise UserError(outcome["error"])
+            raise of_status(*outcome["error"])
     return [outcome["result"] for outcome in outcomes]
 
 
@@ -80,9 +94,7 @@ def leaving_on_failure() -> Iterator[None]:
         yield
     except BaseException as error:
         if jax.process_count() > 1:
-            status = (
-                2 if isinstance(error, UserError | OSError) else 1 if isinstance(error, Exception) else 130
-            )
+            status = status_of(error) or {KeyboardInterrupt: 130, Terminated: 143}.get(type(error), 1)
             timer = threading.Timer(_SECONDS_TO_LEAVE, _leave, (str(error) or repr(error), status))
             timer.daemon = True
             timer.start()

@@ -31,8 +31,15 @@ _TPUS = {
     "v5e": ("v5litepod", "v2-alpha-tpuv5-lite", "tpu-v5-lite-podslice", _FLAT, 1),
     "v5p": ("v5p", "v2-alpha-tpuv5", "tpu-v5p-slice", _CUBIC, 2),
     "v6e": ("v6e", "v2-alpha-tpuv6e", "tpu-v6e-slice", _FLAT, 1),
+    "tpu7x": ("tpu7x", "", "tpu7x", _CUBIC, 2),  # Only GKE offers it.
 }
-_GPUS = {"a100": "nvidia-a100-80gb", "h100": "nvidia-h100-80gb", "h200": "nvidia-h200-141gb"}
+_GPUS = {
+    "a100": "nvidia-a100-80gb",
+    "h100": "nvidia-h100-80gb",
+    "h200": "nvidia-h200-141gb",
+    "b200": "nvidia-b200",
+    "l4": "nvidia-l4",
+}
 
 
 def machines(name: str) -> Machines:

@@ -58,20 +58,24 @@ def check_rows(ways: int, microbatches: int, rows: int, setting: str = "batch_si
 
 
 def make_mesh(config: Mesh, devices: Sequence[Any]) -> jax.sharding.Mesh:
-    """Only the data axis crosses slices, whose links are slower than those within one."""
     if config.pmap:  # The mesh that pmap makes for itself: one program cannot hold two.
         return jax.sharding.Mesh(devices, ("data",), axis_types=(AxisType.Auto,))
+    return jax.sharding.Mesh(
+        device_grid(config, devices), sharding.MESH_AXES, axis_types=(AxisType.Auto,) * 3
+    )
+
+
+def device_grid(config: Mesh, devices: Sequence[Any]) -> np.ndarray:
+    """Only the data axis crosses slices, whose links are slower than those within one."""
     slices = (
         len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
     )
     shape = mesh_shape(config, len(devices), slices)
     if slices > 1:
-        grid = mesh_utils.create_hybrid_device_mesh(
+        return mesh_utils.create_hybrid_device_mesh(
             shape, (slices, 1, 1), devices, allow_split_physical_axes=True
         )
-    else:
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return jax.sharding.Mesh(grid, sharding.MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+    return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
 
 
 def state_specs(

@@ -27,7 +27,10 @@ def start() -> None:
     coordinator, cluster = os.environ.get("KH_JAX_COORDINATOR"), os.environ.get("KH_JAX_CLUSTER")
     # The trainer handles SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)
-    patience: dict[str, Any] = {"heartbeat_timeout_seconds": hosts.patience_seconds()}
+    patience: dict[str, Any] = {
+        "heartbeat_timeout_seconds": hosts.patience_seconds(),
+        "initialization_timeout": hosts.joining_seconds(),
+    }
     if coordinator:
         try:
             count, index = int(os.environ["KH_JAX_PROCESSES"]), int(os.environ["KH_JAX_PROCESS_ID"])

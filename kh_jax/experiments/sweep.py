@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from kh_jax import signals
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Evaluation
 from kh_jax.config.sweeps import Plan, Row, Sweep
@@ -26,15 +27,12 @@ from kh_jax.inference.finders import model_finder
 from kh_jax.inference.headliner import MAX_K
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
-from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.training import run_folder, run_lock
+from kh_jax.training.checking import check_buildable, check_keyphrases
 from kh_jax.training.engine import make_engine
 from kh_jax.training.given_weights import check_given_weights
 from kh_jax.training.loop import Ending
-from kh_jax.training.schedules import learning_rate
-from kh_jax.training.step import Update
 from kh_jax.training.warm_start import donor_tokenizer
 
 log = logging.getLogger(__name__)
@@ -57,7 +55,7 @@ def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
         process.start()
     # Asking which host this is would take hold of the accelerator that the workers need.
     on_first: Callable[[Callable[[], Any]], Any] = hosts.on_first if launched else lambda action: action()
-    call = _call_here if launched else workers.call
+    call = call_here if launched else workers.call
     failed: dict[str, str] = {}
 
     def finish(rows: list[Row], finder: concurrent.futures.Future | None) -> None:
@@ -65,10 +63,10 @@ def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
         for row in rows:
             try:
                 if finder and plan.keyphrase_model and not finder.done():
-                    call(row.run, _train, plan, row, data, folder)
+                    call(row.run, train_row, plan, row, data, folder)
                 if finder:
                     finder.result()
-                call(row.name, _train_and_score, plan, row, data, folder)
+                call(row.name, train_and_score, plan, row, data, folder)
                 log.info("%s is finished.", row.name)
             except UserError as error:
                 failed[row.name] = str(error)
@@ -80,7 +78,7 @@ def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
         try:
             if not launched:
                 stack.enter_context(workers.passing_signals_on())
-            call("check", check, plan, data, True)
+            call("check", check, plan, data, folder, True)
             on_first(lambda: bool(stack.enter_context(run_lock.hold(out))))
             on_first(lambda: folder.write_manifest(plan, data.name))
             by_run: dict[str, list[Row]] = {}
@@ -92,7 +90,7 @@ def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
 
             def train_finder() -> None:
                 if plan.keyphrase_model and by_run:
-                    call(plan.keyphrase_model.run, _train, plan, plan.keyphrase_model, data, folder)
+                    call(plan.keyphrase_model.run, train_row, plan, plan.keyphrase_model, data, folder)
 
             if launched:
                 train_finder()
@@ -107,20 +105,30 @@ def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
     return Outcome(failed, None)
 
 
-def _call_here(label: str, function: Callable[..., None], *arguments: Any) -> None:
+def call_here(label: str, function: Callable[..., None], *arguments: Any) -> None:
     log.info("[%s]", label)
     try:
         function(*arguments)
     except UserError:
         hosts.recover()
         raise
+    except signals.Terminated:
+        raise Stopped from None
     finally:
         jax.clear_caches()
 
 
-def check(plan: Plan, data: Dataset, on_these_devices: bool = False) -> None:
+def check_settings(plan: Plan) -> None:
+    Variant(stem=True, limit_words=plan.sweep.limit_words, limit_bytes=plan.sweep.limit_bytes)
+    if plan.sweep.k > MAX_K:
+        raise UserError(f"Sweep.k must be at most {MAX_K}.")
+    if plan.keyphrase_model and plan.keyphrase_model.config.features.target == "headline":
+        raise UserError("Sweep.keyphrase_model must find keyphrases, as models/slot does.")
+
+
+def check(plan: Plan, data: Dataset, folder: SweepFolder, on_these_devices: bool = False) -> None:
     """Builds every model without weights, and names all the rows that could not run on this data. A dry run
-    leaves the devices out, since it may be for other ones."""
+    leaves the devices out, since it may be for other ones. A run that has begun needs no files again."""
     if on_these_devices:
         process.start()
     sweep, faults = plan.sweep, {}
@@ -128,34 +136,28 @@ def check(plan: Plan, data: Dataset, on_these_devices: bool = False) -> None:
     start = warm_start(sweep.init_from, plan.imports) if sweep.init_from else None
     fitting: set[Backbone | None] = set()
     _scored_split(sweep, data)
-    Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
-    if sweep.k > MAX_K:
-        raise UserError(f"Sweep.k must be at most {MAX_K}.")
+    check_settings(plan)
     if sweep.keyphrases not in ("tfidf", "gold", "model"):
         model_finder(read_model(sweep.keyphrases, imports=plan.imports))
-    if plan.keyphrase_model and plan.keyphrase_model.config.features.target == "headline":
-        raise UserError("Sweep.keyphrase_model must find keyphrases, as models/slot does.")
-    for row in {row.system: row for row in filter(None, (plan.keyphrase_model, *plan.rows))}.values():
+    # The hosts of a job build an engine together, so they must agree on which runs have begun.
+    begun = hosts.on_first(folder.begun) if on_these_devices else folder.begun()
+    for row in {
+        row.system: row for row in filter(None, (plan.keyphrase_model, *plan.rows)) if row.run not in begun
+    }.values():
         try:
             config = resolve(row.config)
-            size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
-            vocabulary = Vocabulary(size, 1, 2, 0)
-            blueprint = Blueprint(config.model, vocabulary, Execution())
-            Update(blueprint, config)
+            blueprint = check_buildable(config)
             check_metrics(config.evaluation)
             if start and row.variant:
                 donor_tokenizer(start, config)
             if config.words and not data.corpus:
                 raise UserError("It builds its vocabulary from a corpus. Give one with --data.")
             if on_these_devices:
-                make_engine(config, vocabulary)
+                make_engine(config, blueprint.vocabulary)
             if config.backbone is None or config.backbone not in fitting:
-                check_given_weights(config, blueprint.shapes, size)
+                check_given_weights(config, blueprint.shapes, blueprint.vocabulary.size)
                 fitting.add(config.backbone)
-            if config.training.steps:
-                learning_rate(config, 0)
-            if (config.model.reads_keyphrase or config.features.target != "headline") and not has_keyphrases:
-                raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
+            check_keyphrases(config, has_keyphrases)
         except UserError as error:
             faults[row.system] = f"{row.system}: {error}"
     if faults:
@@ -176,7 +178,7 @@ def _scored_split(sweep: Sweep, data: Dataset) -> Split:
     return dataclasses.replace(split, records=records[: sweep.examples])
 
 
-def _train(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     config, run = row.config, folder.run(row)
     if not config.training.decode_examples:  # Then metrics can be added to a sweep that is trained.
         config = dataclasses.replace(config, evaluation=Evaluation())
@@ -189,8 +191,8 @@ def _train(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         raise Stopped
 
 
-def _train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
-    _train(plan, row, data, folder)
+def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    train_row(plan, row, data, folder)
     sweep, saved = plan.sweep, read_model(folder.run(row), imports=plan.imports)
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
     saved = dataclasses.replace(saved, config=config)

@@ -6,6 +6,8 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.config.sweeps import Plan, Row
 from kh_jax.errors import UserError
+from kh_jax.experiments.result_tables import result_tables
+from kh_jax.experiments.table_formats import Table
 from kh_jax.stored import RUN_MANIFEST
 
 FORMAT_VERSION = 1
@@ -24,20 +26,28 @@ class SweepFolder:
 
     def check_is_free(self) -> None:
         """The folder is new, empty, or a sweep in a format that this release may write to."""
-        folder = self._at()
-        if self.is_sweep():
+        names = storage.names_in(self.location)
+        if MANIFEST in names:
             storage.read_manifest(self._at(MANIFEST), "sweep", FORMAT_VERSION)
-        elif folder.exists() and (
-            not folder.is_dir() or any(not file.name.startswith(".lock") for file in folder.iterdir())
-        ):
-            kind = "a run" if folder.is_dir() and (folder / RUN_MANIFEST).exists() else "not a sweep"
-            raise UserError(f"{folder} already exists and is {kind}. Choose another --out, or remove it.")
+        elif self._at().is_file() or any(not name.startswith((".lock", f".{MANIFEST}")) for name in names):
+            kind = "a run" if RUN_MANIFEST in names else "not a sweep"
+            raise UserError(
+                f"{self.location} already exists and is {kind}. Choose another --out, or remove it."
+            )
+
+    def begun(self) -> list[str]:
+        return [
+            run
+            for run in storage.names_in(self._at("runs"))
+            if RUN_MANIFEST in storage.names_in(self._at("runs", run))
+        ]
 
     def write_manifest(self, plan: Plan, corpus: str) -> None:
         sweep = plan.sweep
         baseline = next(row.system for row in plan.rows if sweep.baseline in ("", row.variant))
         rows = [{"name": row.name, "system": row.system, "run": row.run} for row in plan.rows]
         about = {"title": sweep.title, "corpus": corpus, "split": sweep.split, "baseline": baseline}
+        self._at().mkdir(parents=True, exist_ok=True)
         storage.write_json(self._at(MANIFEST), {"format_version": FORMAT_VERSION, **about, "rows": rows})
         self._at("results").mkdir(exist_ok=True)
 
@@ -45,7 +55,7 @@ class SweepFolder:
         return str(self._at("runs", row.run))
 
     def is_finished(self, row: Row) -> bool:
-        return "scores" in self._result(row.name)
+        return "scores" in self.result(row.name)
 
     def write_result(self, row: Row, result: dict[str, Any]) -> None:
         storage.write_text(self._at("results", f"{row.name}.json"), json.dumps(result))
@@ -58,10 +68,22 @@ class SweepFolder:
                 f"{self._at(MANIFEST)} is damaged: it lacks {min(missing)!r}. Run the sweep again."
             )
         return manifest, [
-            row | (self._result(row["name"]) or {"error": "It has not run yet."}) for row in manifest["rows"]
+            row | (self.result(row["name"]) or {"error": "It has not run yet."}) for row in manifest["rows"]
         ]
 
-    def _result(self, name: str) -> dict[str, Any]:
+    def for_report(self) -> tuple[str, str, list[dict[str, Any]], list[Table]]:
+        """Its title, what its scores are of, its results and its tables."""
+        manifest, results = self.read()
+        count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
+        about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
+        return (
+            manifest["title"] or self._at().name,
+            about,
+            results,
+            result_tables(results, manifest["baseline"]),
+        )
+
+    def result(self, name: str) -> dict[str, Any]:
         try:
             return json.loads(self._at("results", f"{name}.json").read_bytes())
         except (FileNotFoundError, ValueError):

@@ -14,7 +14,8 @@ from typing import Any
 
 from kh_jax import signals
 from kh_jax.devices.process import keep_freed_memory
-from kh_jax.errors import UserError
+from kh_jax.errors import UserError, of_status, status_of
+from kh_jax.escaping import TerminalFormatter
 
 
 class Stopped(Exception):
@@ -34,7 +35,7 @@ class Workers:
             self._free_cores.put(cores[job::jobs] if jobs <= len(cores) else cores)
 
     def call(self, label: str, function: Callable[..., None], *arguments: Any) -> None:
-        """Raises a UserError that says why the call failed."""
+        """Raises a UserError or a PassingFault that says why the call failed."""
         cores = self._free_cores.get()
         try:
             self._call(label, cores, function, arguments)
@@ -86,17 +87,17 @@ def _work(sender: Any, label: str, cores: list[int], function: Callable[..., Non
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.setpgrp()  # Ctrl-C goes to the parent alone.
     handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("kh_jax")
-    handler.setFormatter(logging.Formatter("[%(label)s] %(message)s", defaults={"label": label}))
+    handler.setFormatter(TerminalFormatter("[%(label)s] %(message)s", defaults={"label": label}))
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     outcome: Exception | None = None
     try:
-        function(*arguments)
-    except Stopped as stop:
-        outcome = stop
-    except (UserError, OSError) as error:
-        outcome = UserError(str(error))
+        with signals.unwinding():
+            function(*arguments)
+    except (Stopped, signals.Terminated):
+        outcome = Stopped()
     except Exception as error:
-        traceback.print_exc()
-        outcome = UserError(f"{type(error).__name__}: {str(error)[:500]}")
+        if (status := status_of(error)) is None:
+            traceback.print_exc()
+        outcome = of_status(status, str(error) if status else f"{type(error).__name__}: {str(error)[:500]}")
     sender.send(outcome)

@@ -116,8 +116,8 @@ def _read_run(
     folder: Any, average: int | None, step: int | None, imports: Collection[str]
 ) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     # Imported here, so that serving an export loads neither gin nor Orbax.
-    from kh_jax.training.checkpoints import read_weights
     from kh_jax.training.run_folder import read_evaluations, read_run
+    from kh_jax.training.stored_weights import read_weights
 
     run = read_run(folder, imports)
     weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average, step)

@@ -21,6 +21,8 @@ from kh_jax.layers.lstm import LSTM, gates
 from kh_jax.layers.recurrence import State, read_sequences
 
 _LEAST_BFLOAT16_SIDE = 32
+# With few rows, as for one article's beams, the time goes into reading a matrix of this many weights.
+_LARGE = 1 << 17
 # Rows times width. Below this, skipping padding saves less time than compiling its branches takes.
 _MANY_UNITS = 1 << 14
 
@@ -44,7 +46,7 @@ class CpuExecution(Execution):
         depth = math.prod(sizes[axis] for axis in summed)
         a, left = (a.reshape(depth, -1), "km") if left.startswith(summed) else (a.reshape(-1, depth), "mk")
         b, right = (b.reshape(depth, -1), "kn") if right.startswith(summed) else (b.reshape(-1, depth), "nk")
-        if min(*a.shape, *b.shape) < _LEAST_BFLOAT16_SIDE:
+        if min(b.shape) < _LEAST_BFLOAT16_SIDE or (min(a.shape) < _LEAST_BFLOAT16_SIDE and b.size < _LARGE):
             a, b = wide((a, b))
         elif left == "km":
             # A weight's gradient. Asking for a layout gets XLA's blocked transpose; `.T` gets a slow loop.

@@ -1,5 +1,5 @@
 """A run's metrics.jsonl, TensorBoard events, progress bar and, if asked for, Weights & Biases. One host
-writes them. One host writes them."""
+writes them."""
 
 import contextlib
 import importlib
@@ -61,6 +61,7 @@ class RunLog:
         )
         self._last_line = time.monotonic()
         self._smooth: dict[str, float] = {}
+        self._uploaded: dict[Path, int] = {}
 
     def write(self, row: dict[str, Any], samples: Sequence[tuple[str, str]] = ()) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in row.items()}
@@ -106,9 +107,10 @@ class RunLog:
         os.fsync(self._file.fileno())
         self._events.flush()
         if self._remote:
-            for file in self._local.rglob("*"):
-                if file.is_file():
+            for file in filter(Path.is_file, self._local.rglob("*")):
+                if self._uploaded.get(file) != (size := file.stat().st_size):  # They only grow.
                     storage.copy_file(file, self._run / file.relative_to(self._local))
+                    self._uploaded[file] = size
 
     def close(self) -> None:
         self._bar.close()
@@ -136,7 +138,7 @@ def _tensorboardx() -> Any:
 def read_metrics(run: storage.PathLike) -> Iterator[dict[str, Any]]:
     """The lines that are whole. A machine that lost power may leave a garbled one."""
     file = storage.path(run) / METRICS
-    for line in file.read_bytes().split(b"\n")[:-1] if file.exists() else []:
+    for line in file.read_bytes().split(b"\n")[:-1] if METRICS in storage.names_in(run) else []:
         try:
             row = json.loads(line)
         except ValueError:

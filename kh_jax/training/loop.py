@@ -15,7 +15,8 @@ from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
 from kh_jax.overlap import ahead
-from kh_jax.training.checkpoints import Checkpoints, Progress
+from kh_jax.training.checkpoint_folder import Progress
+from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog
 from kh_jax.training.schedules import learning_rate
@@ -68,6 +69,7 @@ class Loop:
         self.training, self.schedule = engine.config.training, engine.config.schedule
         self._own_vote = self._ending = Ending.FINISHED
         self._clock = self._step_seconds = 0.0
+        self._saved_at, self._save_is_due = time.monotonic(), False
         self.meter = Meter(engine)
 
     def run(self, state: State, minutes: float | None, profile: int | None = None) -> Ending:
@@ -91,7 +93,11 @@ class Loop:
                 batch = next(batches)
                 wait = time.monotonic() - asked
                 late = asked + (_STEPS_TO_STOP + 1) * self._step_seconds > deadline
-                vote = max(self._own_vote, Ending.OUT_OF_TIME * late)
+                unsaved = (
+                    training.save_minutes is not None and asked - self._saved_at > 60 * training.save_minutes
+                )
+                # The lowest bit asks for a checkpoint.
+                vote = 2 * max(self._own_vote, Ending.OUT_OF_TIME * late) + unsaved
                 rate = learning_rate(self.engine.config, step - 1) * 0.5**self.progress.halvings
                 controls = Controls.at(training.seed, step, rate)
                 state, report, vote = self.engine.step(state, batch, controls, int(vote))
@@ -100,6 +106,7 @@ class Loop:
                 pending = _Pending(step, rate, wait, layout.flat_shapes(batch), report, vote)
                 if (
                     self._ending
+                    or self._save_is_due
                     or step == steps
                     or not (step % training.validate_every and step % training.save_every)
                 ):
@@ -131,7 +138,8 @@ class Loop:
     def _read(self, pending: _Pending) -> dict[str, Any]:
         """Waits for a step, and returns its line of metrics."""
         report, vote = jax.device_get((pending.report, pending.vote))
-        self._ending = max(self._ending, Ending(int(vote)))
+        self._ending = max(self._ending, Ending(int(vote) // 2))
+        self._save_is_due |= bool(vote % 2)
         now, progress = time.monotonic(), self.progress
         seconds, self._clock = now - self._clock, now
         self._step_seconds += (seconds - self._step_seconds) / min(10, self.meter.steps + 1)
@@ -170,12 +178,15 @@ class Loop:
             row |= scores
             if self.training.best_metric in row:
                 self._note(row, regular)
+        elif self.progress.step in self._glances() and not self._ending:
+            row["validation_loss"] = self.validation.loss(state)
         self._write(row, samples)
         hosts.on_first(lambda: self.run_log.flush() if self.run_log else None)
         self.checkpoints.save(state, self.progress)
         if self._out_of_patience():
             self._ending = max(self._ending, Ending.OUT_OF_PATIENCE)
-        self._clock = time.monotonic()
+        self._clock = self._saved_at = time.monotonic()
+        self._save_is_due = False
 
     def _note(self, row: dict[str, Any], regular: bool) -> None:
         progress, loss = self.progress, self.training.best_sign * row[self.training.best_metric]

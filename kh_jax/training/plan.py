@@ -18,7 +18,7 @@ from kh_jax.config.sections import Config
 from kh_jax.data.batches import full_rows
 from kh_jax.devices.absent import absent_devices, has_gpu_compiler
 from kh_jax.devices.collectives import collectives
-from kh_jax.devices.hardware import MEMORY_SHARE, Hardware
+from kh_jax.devices.hardware import GIB, MEMORY_SHARE, Hardware
 from kh_jax.devices.mesh import check_rows, mesh_shape, state_specs
 from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
@@ -152,6 +152,18 @@ def plan(config: Config, hardware: Hardware, hlo: storage.PathLike | None = None
         traffic_seconds=traffic_seconds,
         least_step_seconds=max(compute_seconds, traffic_seconds),
         advice=[] if fits else _advice(job, hardware, memory),
+    )
+
+
+def memory_warning(config: Config, hardware: Hardware, slices: int) -> str | None:
+    """By the estimate, which needs no compiler. `config` is resolved."""
+    job = _Job(config, hardware.chips * slices)
+    if (memory := _estimated(job).memory or 0) <= hardware.usable_memory:
+        return None
+    return (
+        f"By an estimate this needs {memory / GIB:,.0f} GiB on each chip, and {hardware.name} gives "
+        f"{hardware.usable_memory / GIB:.0f}. {'. '.join(_advice(job, hardware, memory))}. `kh-jax plan` "
+        f"can tell more."
     )
 
 

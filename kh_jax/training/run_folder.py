@@ -17,7 +17,7 @@ from kh_jax.config.bindings import override, to_bindings
 from kh_jax.config.gin_files import read_statements, read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
-from kh_jax.errors import UserError
+from kh_jax.errors import PassingFault, UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.own_code import NotNamed, modules_of
 from kh_jax.stored import CHECKER, EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER
@@ -30,6 +30,7 @@ _FREE_ON_RESUME = (
     "Mesh.",
     "Training.log_every",
     "Training.save_every",
+    "Training.save_minutes",
     "Training.validate_every",
     "Training.keep_checkpoints",
     "Training.wandb_project",
@@ -50,16 +51,14 @@ class Run:
 
 
 def is_run(location: storage.PathLike) -> bool:
-    return (storage.path(location) / RUN_MANIFEST).exists()
+    return RUN_MANIFEST in storage.names_in(location)
 
 
 def check_is_free(location: storage.PathLike) -> None:
     """A new run takes an empty folder, or one that holds only what a killed start left behind."""
     folder = storage.path(location)
-    if not folder.exists():
-        return
-    names = {file.name for file in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if names and LOCK not in names:
+    names = storage.names_in(folder)
+    if folder.is_file() or (LOCK not in names and any(not name.startswith(LOCK) for name in names)):
         raise UserError(f"{folder} already exists and is not a run. Choose another --out, or remove it.")
 
 
@@ -139,7 +138,7 @@ def copy_checker(location: storage.PathLike, name: str) -> None:
     if not (storage.path(location) / CHECKER / "config.json").exists():
         try:
             hub.copy_model(name, storage.path(location) / CHECKER)
-        except UserError as error:
+        except (UserError, PassingFault) as error:
             log.warning("The run has no copy of its checker, so `generate` will fetch it. %s", error)
 
 

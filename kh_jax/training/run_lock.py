@@ -16,21 +16,30 @@ import tensorstore
 
 from kh_jax import storage
 from kh_jax.devices import hosts
-from kh_jax.errors import UserError
+from kh_jax.errors import PassingFault, UserError, is_passing
 from kh_jax.training.run_folder import LOCK
 
 # A holder renews its lease this many times in the period after which it would lapse.
 _RENEWALS = 8
 
+# The version of each lease that this process last saw in another's hands, and since when.
+_SEEN: dict[str, tuple[bytes, float]] = {}
+
 log = logging.getLogger(__name__)
 
 
+class Taken(UserError):
+    def __init__(self, folder: Any) -> None:
+        super().__init__(f"Another job is writing {folder}. Wait for it, or choose another --out.")
+
+
 @contextlib.contextmanager
-def hold(run: storage.PathLike) -> Iterator[Callable[[], None]]:
-    """Yields a check to call before writing. It raises if the run has passed to another job."""
+def hold(run: storage.PathLike, patient: bool = True) -> Iterator[Callable[[], None]]:
+    """Yields a check to call before writing. It raises if the run has passed to another job. One who is not
+    `patient` does not wait to see whether a holder is alive, and finds that out by trying again later."""
     folder = storage.path(run)
     if storage.is_remote(folder):
-        with Lease(f"{folder}/", hosts.patience_seconds()) as lease:
+        with Lease(f"{folder}/", hosts.patience_seconds(), patient) as lease:
             yield lease.renew
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -39,7 +48,7 @@ def hold(run: storage.PathLike) -> Iterator[Callable[[], None]]:
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
-        raise _taken(folder) from None
+        raise Taken(folder) from None
     try:
         yield lambda: None  # The system frees the lock when its holder dies, and not before.
     finally:
@@ -53,8 +62,8 @@ class Lease:
     It goes through TensorStore, because epath has no conditional writes.
     """
 
-    def __init__(self, folder_url: str, seconds: float) -> None:
-        self._url, self._seconds = folder_url, seconds
+    def __init__(self, folder_url: str, seconds: float, patient: bool = True) -> None:
+        self._url, self._seconds, self._patient = folder_url, seconds, patient
         self._owner = uuid.uuid4().hex
         self._renewing, self._done = threading.Lock(), threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -63,17 +72,22 @@ class Lease:
         with self._reporting_failure():
             self._store = tensorstore.KvStore.open(self._url).result()
         holder, version = self._read()
-        if holder:
+        if holder and not self._patient:
+            if _SEEN.get(self._url, (b"", 0))[0] != version:
+                _SEEN[self._url] = version, time.monotonic()
+            if time.monotonic() - _SEEN[self._url][1] < holder["seconds"]:
+                raise Taken(self._url)
+        elif holder:
             log.info("A job on %s held this run. Waiting to see whether it is still alive.", holder["host"])
             deadline = time.monotonic() + holder["seconds"]
             while holder and time.monotonic() < deadline:
                 time.sleep(holder["seconds"] / _RENEWALS / 2)
                 before, (holder, version) = version, self._read()
                 if holder and version != before:
-                    raise _taken(self._url)
+                    raise Taken(self._url)
         self._write(self._claim(), version)
         if self._read()[0].get("owner") != self._owner:
-            raise _taken(self._url)
+            raise Taken(self._url)
         self._renewer.start()
         return self
 
@@ -121,15 +135,16 @@ class Lease:
         try:
             yield
         except ValueError as error:  # TensorStore's one kind of error.
-            raise OSError(f"Cannot lock {self._url}: {str(error).split(' [source locations')[0]}") from None
+            kind = PassingFault if is_passing(error) else OSError
+            raise kind(f"Cannot lock {self._url}: {str(error).split(' [source locations')[0]}") from None
 
 
-def check_all_hosts_see(run: storage.PathLike) -> None:
+def check_all_hosts_see(run: storage.PathLike, file: str = LOCK) -> None:
     """Each host writes its part of a checkpoint, so a folder on one host's disk would lose the rest."""
 
     def look() -> None:
         deadline = time.monotonic() + hosts.patience_seconds()  # NFS may show a new file late.
-        while not (storage.path(run) / LOCK).exists():
+        while file not in storage.names_in(run):
             if time.monotonic() > deadline:
                 raise UserError(
                     f"The host {socket.gethostname()} does not see the run that the first host made in "
@@ -138,7 +153,3 @@ def check_all_hosts_see(run: storage.PathLike) -> None:
             time.sleep(0.5)
 
     hosts.together(look)
-
-
-def _taken(folder: Any) -> UserError:
-    return UserError(f"Another job is writing {folder}. Wait for it, or choose another --out.")

@@ -22,10 +22,12 @@ from kh_jax.data.loading import check_corpus, new_tokenizer, shared_examples
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.stored import RUN_MANIFEST
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.stand_ins import lacking_message
 from kh_jax.training import run_folder, run_lock, wandb_log
-from kh_jax.training.checkpoints import Checkpoints, Progress
+from kh_jax.training.checkpoint_folder import Progress
+from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.given_weights import given_weights
 from kh_jax.training.logs import RunLog
@@ -69,34 +71,26 @@ def train(
         wandb_log.require_wandb()
     process.start()
     corpus = Corpus.open(data) if data else None
-    language = config.features.language
-    config = in_language(resolve(config), corpus.language if corpus and language == ENGLISH else language)
-    check_corpus(config, corpus)
-    described = {
-        "corpus": corpus and storage.path(corpus.location).name,
-        "fingerprint": corpus and corpus.fingerprint,
-        "keyphrase_source": corpus and corpus.keyphrase_source,
-        "task": task,
-        "init_from": start and start.name,
-    }
     with contextlib.ExitStack() as stack, hosts.leaving_on_failure():
+        resuming = hosts.on_first(lambda: run_folder.is_run(out))
+        if resuming:
+            run_lock.check_all_hosts_see(out, RUN_MANIFEST)
+        config, stored, described = settled(
+            config, out, resuming, corpus, task, start.name if start else None
+        )
         check_lock: Any = None
 
-        def claim() -> bool:
+        def claim() -> None:
             nonlocal check_lock
-            if not run_folder.is_run(out):
+            if not resuming:
                 run_folder.check_is_free(out)
             check_lock = stack.enter_context(run_lock.hold(out))
-            return run_folder.is_run(out)
+            if run_folder.is_run(out) != resuming:
+                raise run_lock.Taken(storage.path(out))
 
-        resuming = hosts.on_first(claim)
+        hosts.on_first(claim)
         run_lock.check_all_hosts_see(out)
-        stored = run_folder.read_to_resume(out, config) if resuming else None
         if stored:
-            if config.training.steps is None:
-                config = _with_steps(config, stored.config.training.steps)
-            config = run_folder.without_newer_settings(out, stored, config)
-            run_folder.check_resume(out, stored, config, described)
             tokenizer = stored.tokenizer
         else:
             tokenizer = donor_tokenizer(start, config) if start else new_tokenizer(config, corpus)
@@ -140,7 +134,7 @@ def train(
         else:
             run.data["revision"] = config.backbone and hub.revision(config.backbone.name)
             hosts.on_first(lambda: run_folder.write_run(out, run, corpus.idf() if corpus else Idf.empty()))
-        if config.decoding.check:
+        if config.decoding.check and not stored:
             hosts.on_first(lambda: run_folder.copy_checker(out, config.decoding.checker))
         checkpoints = stack.enter_context(
             contextlib.closing(Checkpoints(out, config.training.keep_checkpoints))
@@ -167,6 +161,36 @@ def train(
             log.info(describe(summary))
     _report_end(ending, progress, steps, out, time_is_final)
     return ending
+
+
+def settled(
+    config: Config,
+    out: storage.PathLike,
+    resuming: bool,
+    corpus: Corpus | None,
+    task: str,
+    init_from: str | None,
+) -> tuple[Config, run_folder.Run | None, dict[str, Any]]:
+    """The config as it will be trained, the run that it resumes, and what describes its data. It raises if
+    they do not agree, and writes nothing."""
+    stored = run_folder.read_to_resume(out, config) if resuming else None
+    language = config.features.language
+    config = resolve(config, stored.config if stored else None)
+    config = in_language(config, corpus.language if corpus and language == ENGLISH else language)
+    check_corpus(config, corpus)
+    described = {
+        "corpus": corpus and storage.path(corpus.location).name,
+        "fingerprint": corpus and corpus.fingerprint,
+        "keyphrase_source": corpus and corpus.keyphrase_source,
+        "task": task,
+        "init_from": init_from,
+    }
+    if stored:
+        if config.training.steps is None:
+            config = _with_steps(config, stored.config.training.steps)
+        config = run_folder.without_newer_settings(out, stored, config)
+        run_folder.check_resume(out, stored, config, described)
+    return config, stored, described
 
 
 def _with_steps(config: Config, steps: int | None) -> Config:

@@ -81,13 +81,15 @@ def test_a_missing_model_or_network_is_named_and_leaves_no_run(kh, corpus, tmp_p
         raise ConnectionError("Name or service not known")
 
     monkeypatch.setattr("huggingface_hub.model_info", unreachable)
-    for name, message in (
-        ("./absent", "does not exist"),
-        ("example/absent", "Check the name and the network"),
+    for name, message, status in (
+        ("./absent", "does not exist", 2),
+        ("not a name", "Check the name", 2),
+        ("example/absent", "Check the name and the network", 69),
     ):
         places = ["--data", corpus, "--out", tmp_path / "run"]
         assert (
-            message in kh("train", "models/base", "--gin", f"Backbone.name={name!r}", *places, status=2).err
+            message
+            in kh("train", "models/base", "--gin", f"Backbone.name={name!r}", *places, status=status).err
         )
     assert not list(tmp_path.iterdir())
 

@@ -176,3 +176,11 @@ def test_spare_room_for_beams_and_tokens_changes_nothing(settings, beams):
     decoding = Decoding(max_tokens=6, min_words=2, **settings)
     tight, roomy = (run(decoding, beams, beams, spare=spare) for spare in (0, 9))
     assert tight == roomy and all(tight)
+
+
+def test_stopping_early_gives_up_only_longer_headlines():
+    exact, early = (
+        run(Decoding(max_tokens=9, length_penalty=3.0, stop_early=stop), 3) for stop in (False, True)
+    )
+    pairs = [(late[0], soon[0]) for late, soon in zip(exact, early, strict=True) if late[0] != soon[0]]
+    assert pairs and all(len(late[0]) > len(soon[0]) and late[1] > soon[1] for late, soon in pairs)

@@ -13,6 +13,7 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
 from kh_jax.errors import UserError
 from kh_jax.experiments.sweep import check
+from kh_jax.experiments.sweep_folder import SweepFolder
 
 
 def write_sweep(folder, tiny, variants, *lines):
@@ -87,9 +88,9 @@ def test_the_check_reads_glove_and_a_real_run_checks_the_devices(tmp_path, tiny,
     with pytest.raises(UserError, match="a: Cannot read the GloVe file"):
         check(load_sweep(str(file)), Dataset(corpus))
     plan = load_sweep(write_sweep(tmp_path, tiny, {"wide": ["models/base", "Mesh.fsdp=3"]}))
-    check(plan, Dataset(corpus))
+    check(plan, Dataset(corpus), SweepFolder("absent"))
     with pytest.raises(UserError, match=r"wide: .*Mesh.fsdp"):
-        check(plan, Dataset(corpus), on_these_devices=True)
+        check(plan, Dataset(corpus), SweepFolder("absent"), on_these_devices=True)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,9 @@ import time
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+from kh_jax.storage import epath
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 SHELLCHECK = shutil.which("shellcheck")
@@ -63,19 +66,37 @@ def words(file):
 
 
 @pytest.fixture
-def stand_ins(tmp_path, monkeypatch):
+def stand_ins(tmp_path, monkeypatch, bucket):
     made = StandIns(tmp_path / "stand-ins")
     monkeypatch.setenv("PATH", str(made.bin))
     monkeypatch.setenv("STAND_INS", str(made.folder))
     monkeypatch.setattr(sys, "executable", str(made.bin / "python"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("kh_jax.launch.status.SECONDS_AFTER_FAULT", 0)
     (tmp_path / "my work").mkdir()
     monkeypatch.chdir(tmp_path / "my work")
     return made
 
 
 @pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """A folder in the place of every bucket, so that no test asks a real one."""
+
+    class InFolder(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).replace("gs://", f"{tmp_path}/buckets/"))
+
+    files = InFolder(auto_mkdir=True)
+    monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: files)
+    (tmp_path / "buckets").mkdir()
+    return tmp_path / "buckets"
+
+
+@pytest.fixture
 def job():
-    """A train command whose arguments would be changed by any shell, or by Kubernetes, given the chance."""
+    """A train command whose arguments would be changed by any shell, or by Kubernetes, given the chance. They
+    are no valid gin, so it is launched with --no-preflight."""
     awkward = [
         "run.note = 'two  spaces'",
         'say "it\'s" \\',

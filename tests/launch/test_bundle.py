@@ -18,24 +18,29 @@ def test_included_files_keep_their_paths_without_hidden_ones(tmp_path, monkeypat
         Path(name).touch()
     with bundle.staged(["mine/", "./deep/er/task.py"]) as folder:
         files = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
-    assert files == {bundle.WHEEL, "files/mine/a.gin", "files/deep/er/task.py"}
+    assert files == {bundle.WHEEL, bundle.CONSTRAINTS, "files/mine/a.gin", "files/deep/er/task.py"}
     assert not folder.exists()
 
 
-def test_direct_dependencies_are_pinned_and_extras_kept(tmp_path, monkeypatch):
+def test_all_dependencies_are_pinned_and_extras_kept(tmp_path, monkeypatch):
     info = tmp_path / "kh_jax-0.dist-info"
     info.mkdir()
-    requirements = ["numpy>=1", "not-installed-here", 'jax[tpu]; extra == "tpu"']
-    lines = ["Name: kh_jax", "Provides-Extra: tpu", *(f"Requires-Dist: {line}" for line in requirements)]
+    requirements = ["jinja2>=1", "not-installed-here", 'optax; extra == "tpu"', 'ruff; extra == "dev"']
+    lines = [
+        "Name: kh_jax",
+        "Version: 0",
+        "Provides-Extra: tpu",
+        *(f"Requires-Dist: {line}" for line in requirements),
+    ]
     (info / "METADATA").write_text("\n".join(lines))
     monkeypatch.syspath_prepend(tmp_path)
-    bundle.write_wheel(tmp_path / "a.whl")
-    with zipfile.ZipFile(tmp_path / "a.whl") as wheel:
+    with bundle.staged([]) as folder, zipfile.ZipFile(folder / bundle.WHEEL) as wheel:
         (name,) = [name for name in wheel.namelist() if name.endswith("/METADATA")]
         metadata = email.message_from_bytes(wheel.read(name))
-    pin = f"numpy=={importlib.metadata.version('numpy')}"
-    assert set(metadata.get_all("Requires-Dist")) == {*requirements, pin}
-    assert metadata.get_all("Provides-Extra") == ["tpu"]
+        pins = dict(line.split("==") for line in (folder / bundle.CONSTRAINTS).read_text().split())
+    assert (metadata.get_all("Requires-Dist"), metadata.get_all("Provides-Extra")) == (requirements, ["tpu"])
+    assert all(pins[name] == importlib.metadata.version(name) for name in ("jinja2", "markupsafe", "jaxlib"))
+    assert "ruff" not in pins
 
 
 @pytest.mark.slow

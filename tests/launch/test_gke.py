@@ -8,7 +8,7 @@ import pytest
 from kh_jax.cli.main import main
 from kh_jax.launch import bundle, gke
 
-LAUNCH = ["launch", "gke", "--name", "job", "--image", "images.example/kh:1"]
+LAUNCH = ["launch", "gke", "--no-preflight", "--name", "job", "--image", "images.example/kh:1"]
 
 # The fields that the manifest may use, with their types or allowed values. JobSet's were checked against
 # api/jobset/v1alpha2/jobset_types.go of kubernetes-sigs/jobset at commit 816ba51e81df, and those of Job and
@@ -30,7 +30,9 @@ POD = {
     "nodeSelector": {"*": str},
     "tolerations": [{"key": str, "operator": {"Equal", "Exists"}, "value": str, "effect": {"NoSchedule"}}],
     "containers": [CONTAINER],
-    "volumes": [{"name": str, "emptyDir": {"medium": {"", "Memory"}}}],
+    "volumes": [
+        {"name": str, "emptyDir": {"medium": {"", "Memory"}}, "persistentVolumeClaim": {"claimName": str}}
+    ],
 }
 POD_RULE = {
     "action": {"FailJob", "FailIndex", "Ignore", "Count"},
@@ -42,7 +44,7 @@ JOB = {
     "completionMode": {"Indexed", "NonIndexed"},
     "backoffLimit": int,
     "podFailurePolicy": {"rules": [POD_RULE]},
-    "template": {"spec": POD},
+    "template": {"metadata": {"labels": {"*": str}}, "spec": POD},
 }
 JOBSET_RULE = {
     "name": str,
@@ -52,7 +54,11 @@ JOBSET_RULE = {
 JOBSET = {
     "apiVersion": {"jobset.x-k8s.io/v1alpha2"},
     "kind": {"JobSet"},
-    "metadata": {"name": str, "annotations": {"alpha.jobset.sigs.k8s.io/exclusive-topology": str}},
+    "metadata": {
+        "name": str,
+        "labels": {"*": str},
+        "annotations": {"alpha.jobset.sigs.k8s.io/exclusive-topology": str},
+    },
     "spec": {
         "failurePolicy": {
             "maxRestarts": int,
@@ -177,3 +183,33 @@ def test_dry_run_prints_the_very_calls(stand_ins, job, capsys, shellcheck):
     shellcheck(printed)
     (run,) = re.findall(r"^RUN (.*)", gke.DOCKERFILE.read_text(), re.M)
     shellcheck(run)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "label", "hosts"),
+    [("tpu7x-32", "tpu7x", 4), ("b200-16", "nvidia-b200", 2), ("l4-2", "nvidia-l4", 1)],
+)
+def test_volumes_selectors_and_newer_hardware(stand_ins, job, hardware, label, hosts):
+    options = ["--hardware", hardware, "--volume", "shared:/mnt/", "--selector", "example.org/policy=near"]
+    _, one_slice, pod, container = submit(stand_ins, [*job, "--out", "/mnt/run"], *options)
+    assert {label, "near"} <= set(pod["nodeSelector"].values()) and one_slice["completions"] == hosts
+    volume, mount = pod["volumes"][-1], container["volumeMounts"][-1]
+    assert (volume["name"], volume["persistentVolumeClaim"], mount["mountPath"]) == (
+        mount["name"],
+        {"claimName": "shared"},
+        "/mnt",
+    )
+
+
+def test_a_parallel_sweep_is_a_jobset_for_each_worker(stand_ins):
+    assert (
+        main([*LAUNCH, "--hardware", "h100-16", "--parallel", "3", "--", "sweep", "s", "--out", "gs://b/s"])
+        == 0
+    )
+    job_sets, shares = json.loads(stand_ins.stdin("kubectl"))["items"], set()
+    for number, each in enumerate(job_sets):
+        check_fields(each, JOBSET)
+        (container,) = each["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"]
+        assert variables(container)["KH_JAX_COORDINATOR"].startswith(f"job-{number}-host-0-0.job-{number}:")
+        shares.add(tuple(container["args"][-2:]))
+    assert [each["metadata"]["name"] for each in job_sets] == ["job-0", "job-1", "job-2"] and len(shares) == 1

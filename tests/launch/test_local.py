@@ -24,7 +24,7 @@ def alive(pid):
 def test_processes_get_the_arguments_and_one_cluster(stand_ins, job, capfd, monkeypatch):
     monkeypatch.setenv("KH_JAX_CLUSTER", "slurm")
     stand_ins.behave('echo "result $id"; echo "log $id" >&2')
-    assert main(["launch", "local", "--processes", "3", "--", *job]) == 0
+    assert main(["launch", "local", "--no-preflight", "--processes", "3", "--", *job]) == 0
 
     environments = [stand_ins.environment(index) for index in range(3)]
     (coordinator,) = {environment["KH_JAX_COORDINATOR"] for environment in environments}
@@ -40,12 +40,12 @@ def test_processes_get_the_arguments_and_one_cluster(stand_ins, job, capfd, monk
 
 
 def test_one_process_runs_alone(stand_ins, job):
-    assert main(["launch", "local", "--", *job]) == 0
+    assert main(["launch", "local", "--no-preflight", "--", *job]) == 0
     assert not {*local.CLUSTER_VARIABLES, "JAX_LOCAL_DEVICE_IDS"} & set(stand_ins.environment())
 
 
 def test_dry_run_prints_a_script_that_does_the_same(stand_ins, job, capsys, shellcheck):
-    assert main(["launch", "local", "--processes", "2", "--dry-run", "--", *job]) == 0
+    assert main(["launch", "local", "--no-preflight", "--processes", "2", "--dry-run", "--", *job]) == 0
     script = capsys.readouterr().out
     assert stand_ins.attempts() == 0
     shellcheck(script)
@@ -62,14 +62,14 @@ def test_a_failure_ends_the_others_and_their_children(
         if [ $id = 0 ]; then trap '' TERM; sleep 600 & echo $! >pid; wait; fi
         until [ -s pid ]; do sleep 0.02; done
         {failure}""")
-    assert main(["launch", "local", "--processes", "2", "--", *job]) == status
+    assert main(["launch", "local", "--no-preflight", "--processes", "2", "--", *job]) == status
     wait_until(lambda: not alive(int(Path("pid").read_text())))
 
 
 def test_a_process_that_saved_does_not_cut_another_short(stand_ins, job, monkeypatch):
     monkeypatch.setattr(local, "SECONDS_AFTER_FAILURE", 0)
     stand_ins.behave("if [ $id = 0 ]; then sleep 0.3; touch saved; fi; exit 75")
-    assert main(["launch", "local", "--processes", "2", "--", *job]) == 75
+    assert main(["launch", "local", "--no-preflight", "--processes", "2", "--", *job]) == 75
     assert Path("saved").exists()
 
 
@@ -85,7 +85,7 @@ def launcher(stand_ins, wait_until):
         "import signal, sys; from kh_jax.cli.main import main; sys.executable = sys.argv[1];"
         # A test run in the background inherits an ignored SIGINT, which Bash could then not trap.
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "sys.exit(main('launch local --processes 2 -- summarize articles.jsonl'.split()))"
+        "sys.exit(main('launch local --no-preflight --processes 2 -- summarize articles.jsonl'.split()))"
     )
     with subprocess.Popen([PYTHON, "-c", code, sys.executable]) as process:
         try:
@@ -134,3 +134,18 @@ def test_two_real_trainers_save_on_sigterm(corpus, tiny, tmp_path, wait_until):
     assert status == 75, log
     assert "on 2 x cpu" in log
     assert "Saved at step" in log
+
+
+def test_a_passing_fault_starts_the_job_again_and_a_crash_does_not(stand_ins, job):
+    stand_ins.behave("exit $((attempt < 4 ? 69 : 1))")
+    assert main(["launch", "local", "--no-preflight", "--", *job]) == 1
+    assert stand_ins.attempts() == 4
+
+
+def test_each_gpu_gets_its_own_rows(stand_ins, capfd):
+    stand_ins.program("nvidia-smi", "echo 'GPU 0: A (UUID: a)'; echo 'GPU 1: A (UUID: b)'")
+    stand_ins.behave('echo "$CUDA_VISIBLE_DEVICES $KH_JAX_COORDINATOR${*: -2:1}"')
+    sweep = ["--no-preflight", "--", "sweep", "s", "--out", "o"]
+    assert main(["launch", "local", "--parallel", "2", *sweep]) == 0
+    assert sorted(capfd.readouterr().out.splitlines()) == ["0 --share", "1 --share"]
+    assert main(["launch", "local", "--parallel", "3", *sweep]) == 2

@@ -8,8 +8,8 @@ import pytest
 from kh_jax.cli.main import main
 
 TRAIN = "train models/base --data gs://b/corpus --out gs://b/run"
-TPU = "tpu --name job --zone z --hardware v5e-16"
-GKE = "gke --name job --image i --hardware v5e-16"
+TPU = "tpu --no-preflight --name job --zone z --hardware v5e-16"
+GKE = "gke --no-preflight --name job --image i --hardware v5e-16"
 
 
 def launch(line):
@@ -49,6 +49,11 @@ def launch(line):
         (f"{TPU} --include gone.gin -- {TRAIN}", "no such file"),
         (f"{TPU} --include .. -- {TRAIN}", "inside the current folder"),
         (f"{GKE} --include mine.gin -- {TRAIN}", "needs --build"),
+        (f"{TPU} --hardware tpu7x-16 -- {TRAIN}", "Only GKE offers"),
+        (f"{GKE} --volume data -- {TRAIN}", "CLAIM:/PATH"),
+        (f"{GKE} --volume data:/data -- {TRAIN} --out /data/../run", "deleted with the job"),
+        (f"slurm --parallel 2 -- {TRAIN}", "rows of a sweep"),
+        ("local --parallel 2 --processes 2 -- sweep s --data c --out o", "Give one"),
     ],
 )
 def test_mistakes_are_named(stand_ins, capsys, line, message):
@@ -65,7 +70,9 @@ def test_included_inputs_are_accepted(stand_ins):
     assert launch(f"{TPU} --include in/ --dry-run -- train ./in/a.gin --data in/corpus --out gs://b/r") == 0
 
 
-@pytest.mark.parametrize(("system", "program"), [("slurm", "sbatch"), (TPU, "gcloud"), (GKE, "kubectl")])
+@pytest.mark.parametrize(
+    ("system", "program"), [("slurm --no-preflight", "sbatch"), (TPU, "gcloud"), (GKE, "kubectl")]
+)
 def test_only_a_real_launch_needs_the_program(stand_ins, capsys, system, program):
     (stand_ins.bin / program).unlink()
     assert launch(f"{system} --dry-run -- {TRAIN}") == 0

@@ -24,6 +24,7 @@ PROGRAMS = (
     "scontrol",
     "scancel",
     "sinfo",
+    "squeue",
     "unshare",
     "nsenter",
     "ip",
@@ -89,9 +90,9 @@ class Slurm:
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    def launch(self, *command):
+    def launch(self, *command, options=("--no-preflight", "--sbatch=--ntasks-per-node=2")):
         # -P keeps a stand-in in the current folder from replacing the launcher too.
-        launcher = [sys.executable, "-P", "-m", "kh_jax", "launch", "slurm", "--sbatch=--ntasks-per-node=2"]
+        launcher = [sys.executable, "-P", "-m", "kh_jax", "launch", "slurm", *options]
         return self.run(*launcher, "--", *map(str, command)).strip()
 
     def wait(self, job_id, *states):
@@ -196,3 +197,42 @@ def test_a_mistake_is_not_retried_though_it_crashes_a_peer(slurm, job):
     fields = slurm.wait(slurm.launch(*job))
     assert (fields["JobState"], fields["ExitCode"]) == ("FAILED", "2:0")
     assert starts() == [[job]] * 2
+
+
+def test_an_array_with_a_task_killed_ends_with_the_table_of_a_plain_sweep(
+    kh, slurm, corpus, tiny, wait_until
+):
+    Path("six.gin").write_text(
+        """
+Sweep.variants = {"BASE": ["models/base"], "KEY": ["models/key"]}
+Sweep.grid = {"Decoding.beam": [2]}
+Sweep.seeds = [0, 1, 2]
+Sweep.keyphrases = "model"
+Sweep.keyphrase_model = ["models/slot"]
+Sweep.k = 2
+"""
+    )
+    sweep = [
+        "sweep",
+        "six.gin",
+        *tiny,
+        "--gin",
+        "Training.steps=30",
+        "--gin",
+        "Training.save_every=10",
+        "--data",
+        corpus,
+        "--out",
+    ]
+    job_id = slurm.launch(*sweep, "array", options=["--parallel", "3"])
+    log = Path(f"slurm-{job_id}_0.out")
+    wait_until(
+        lambda: log.exists() and re.search(r"\[(base|key)-[^]]*\]\n(.*\n)*?Training", log.read_text()), 400
+    )
+    slurm.run("scancel", "--signal=KILL", f"{job_id}_0")
+    wait_until(lambda: not slurm.run("squeue", "--noheader", "--name=kh-jax").strip(), 600)
+    assert "is finished" not in log.read_text()
+    printed = "".join(file.read_text() for file in Path().glob("slurm-*.out"))
+    table = kh(*sweep, "plain", "--jobs", 2).out
+    assert "| KEY" in table and printed.count(table) == printed.count("| System") == 1
+    assert Path("array/report.html").exists()

@@ -10,7 +10,7 @@ OPTIONS = ["--nodes", "4", "--gpus-per-node", "8", "--sbatch=--comment=it's $min
 
 
 def test_each_gpu_gets_a_task(stand_ins, job, capsys):
-    assert main(["launch", "slurm", *OPTIONS, "--", *job]) == 0
+    assert main(["launch", "slurm", "--no-preflight", *OPTIONS, "--", *job]) == 0
     assert capsys.readouterr().out == "41\n"
     (call,) = stand_ins.calls("sbatch")
     assert {"--nodes=4", "--ntasks-per-node=8", "--gpus-per-node=8", "--requeue"} <= set(call)
@@ -18,11 +18,11 @@ def test_each_gpu_gets_a_task(stand_ins, job, capsys):
 
 
 def test_dry_run_prints_the_very_submission(stand_ins, job, capsys, shellcheck):
-    assert main(["launch", "slurm", *OPTIONS, "--dry-run", "--", *job]) == 0
+    assert main(["launch", "slurm", "--no-preflight", *OPTIONS, "--dry-run", "--", *job]) == 0
     printed = capsys.readouterr().out
     assert stand_ins.calls("sbatch") == []
     subprocess.run(["bash", "-c", printed], check=True)
-    main(["launch", "slurm", *OPTIONS, "--", *job])
+    main(["launch", "slurm", "--no-preflight", *OPTIONS, "--", *job])
     by_hand, launched = stand_ins.calls("sbatch")
     assert by_hand == launched
     assert stand_ins.stdin("sbatch", 1) == stand_ins.stdin("sbatch", 2)
@@ -39,14 +39,18 @@ def test_dry_run_prints_the_very_submission(stand_ins, job, capsys, shellcheck):
         ("exit 130", 1, 130, False),
         ("exit 143", 1, 143, False),
         ("exit 1", 3, 1, False),
+        ("exit $((attempt < 6 ? 69 : 0))", 6, 0, False),
+        ("exit 69", 23, 69, False),
         ("exit $((attempt == 1))", 2, 0, False),
         ("kill -TERM $BATCH; exit 75", 1, 75, False),  # scancel signals the batch shell as well.
     ],
 )
 def test_the_script_acts_on_the_status(stand_ins, job, monkeypatch, behaviour, attempts, status, requeued):
-    main(["launch", "slurm", "--restarts", "2", "--", *job])
+    main(["launch", "slurm", "--no-preflight", "--restarts", "2", "--", *job])
     stand_ins.program("srun", 'while [[ $1 == --* ]]; do shift; done; BATCH=$PPID exec "$@"')
-    stand_ins.program("scancel", 'kill -USR1 "$BATCH"')
+    stand_ins.program("scancel", 'kill "-${2#*=}" "$BATCH"')
+    (stand_ins.bin / "sleep").unlink()
+    stand_ins.program("sleep", "")
     stand_ins.behave(behaviour)
     monkeypatch.setenv("SLURM_JOB_ID", "41")
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
@@ -56,3 +60,16 @@ def test_the_script_acts_on_the_status(stand_ins, job, monkeypatch, behaviour, a
     assert stand_ins.arguments() == ["-m", "kh_jax", *job]
     assert stand_ins.environment()["KH_JAX_CLUSTER"] == "slurm"
     assert stand_ins.environment()["SRUN_CPUS_PER_TASK"] == "6"
+
+
+def test_a_parallel_sweep_is_an_array_whose_tasks_requeue_alone(stand_ins, monkeypatch):
+    sweep = ["sweep", "s", "--data", "c", "--out", "o"]
+    main(["launch", "slurm", "--no-preflight", "--parallel", "6", "--", *sweep])
+    assert "--array=0-5" in stand_ins.calls("sbatch")[0]
+    stand_ins.program("srun", 'while [[ $1 == --* ]]; do shift; done; exec "$@"')
+    stand_ins.behave("exit 75")
+    for name, value in {"JOB_ID": "41", "ARRAY_JOB_ID": "41", "ARRAY_TASK_ID": "5"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    subprocess.run(["bash", "-c", stand_ins.stdin("sbatch")], check=True)
+    assert stand_ins.calls("scontrol") == [["requeue", "41_5"]]
+    assert stand_ins.arguments()[2:-1] == [*sweep, "--share"]

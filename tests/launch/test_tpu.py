@@ -1,6 +1,7 @@
 """Cloud TPU against a stand-in gcloud, which runs the real host commands in one folder per host."""
 
 import subprocess
+import types
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from kh_jax.devices.machines import machines
 from kh_jax.launch import tpu, tpu_host
 from kh_jax.launch.cloud import CloudJob
 
-PLACE = ["launch", "tpu", "--name", "job", "--zone", "us-east5-b", "--project", "p"]
+PLACE = ["launch", "tpu", "--no-preflight", "--name", "job", "--zone", "us-east5-b", "--project", "p"]
 # Two hosts. The variable is emptied because cluster detection asks a cloud's metadata server.
 LAUNCH = [*PLACE, "--hardware", "v5p-8", "--slices", "2", "--spot", "--env", "KH_JAX_CLUSTER="]
 # The flags of `gcloud compute tpus queued-resources`, as checked against Google Cloud CLI 528.0.0.
@@ -25,8 +26,8 @@ FLAGS = {
         "reserved",
     },
     "list": {"format"},
-    "scp": {"node", "worker"},
-    "ssh": {"node", "worker", "command", "ssh-flag"},
+    "scp": {"node", "worker", "scp-flag", "tunnel-through-iap"},
+    "ssh": {"node", "worker", "command", "ssh-flag", "tunnel-through-iap"},
     "delete": {"force"},
 }
 UNTIL_RELEASED = "until [ -e $here/released ]; do sleep 0.02; done"
@@ -63,7 +64,7 @@ def test_a_job_from_request_to_deletion(cloud, job, capfd):
     Path("my configs").mkdir()
     Path("my configs/a.gin").write_text("mine")
     cloud.behave('echo "log $id" >&2; if [ $id = 1 ]; then cat "my configs/a.gin"; fi')
-    options = ["--include", "my configs", "--env", "NOTE=a $b 'c'", "--gcloud=--reserved"]
+    options = ["--include", "my configs", "--env", "NOTE=a $b 'c'", "--gcloud=--reserved", "--iap"]
     assert main([*LAUNCH, *options, "--", *job]) == 0
 
     out, err = capfd.readouterr()
@@ -84,6 +85,7 @@ def test_a_job_from_request_to_deletion(cloud, job, capfd):
     for call in calls:
         flags = {word[2:].partition("=")[0] for word in call if word.startswith("--")}
         assert flags - FLAGS[call[3]] == {"zone", "project", "quiet"}
+        assert ("tunnel-through-iap" in flags) == (call[3] in ("ssh", "scp"))
 
 
 def test_dry_run_prints_every_call_and_no_other(cloud, job, capsys):
@@ -140,6 +142,7 @@ def test_preemption_gets_new_hosts_and_uses_no_restart(cloud, job, monkeypatch, 
     [
         ("exit $((id == 1 ? 2 : 134))", 1, 2),
         ("exit 1", 2, 1),
+        ("exit $((attempt > 3 ? 0 : id ? 69 : 134))", 4, 0),
         ("exit $((attempt < 3 ? 75 : 0))", 3, 0),
         (f"if [ $attempt = 2 ]; then exit 0; elif [ $id = 0 ]; then exit 1; fi; {UNTIL_RELEASED}", 2, 0),
     ],
@@ -195,7 +198,6 @@ def test_the_job_outlives_the_launcher_which_can_join_it_again(cloud, job, monke
         ("ACCEPTED\nFAILED", "could not provide", ["create", "delete"]),
         ("ACCEPTED\nDELETING", "Someone deleted", ["create"]),
         ("ACTIVE\nSUSPENDING USER", "Someone deleted", ["create"]),
-        ("ACCEPTED\nOFFLINE", "still exists", ["create"]),
     ],
 )
 def test_it_does_not_ask_again_when_that_cannot_help(cloud, job, capsys, states, message, expected):
@@ -210,3 +212,34 @@ def test_a_short_outage_is_waited_out(cloud, job):
     assert main([*LAUNCH, "--", *job]) == 0
     assert changes(cloud) == ["create", "delete"]
     assert cloud.attempts() == 1
+
+
+def test_a_long_outage_is_a_passing_fault_and_deletes_nothing(cloud, job, capsys):
+    (cloud.folder / "upcoming").write_text("ACCEPTED\nOFFLINE\n")
+    assert main([*LAUNCH, "--", *job]) == 69
+    assert "still exists" in capsys.readouterr().err and changes(cloud) == ["create"]
+
+
+def test_a_silent_host_is_noticed_within_a_quarter_of_an_hour(stand_ins, job, monkeypatch):
+    monkeypatch.setenv("STAND_IN_HOSTS", "2")
+    (stand_ins.folder / "upcoming").write_text("ACTIVE\n")
+    clock = stand_ins.folder / "clock"
+    clock.touch()
+
+    def now():
+        return sum(map(float, clock.read_text().split()))
+
+    def sleep(seconds):
+        if stand_ins.attempts(1) and not went_silent:
+            (stand_ins.folder / "hosts/1/unreachable").touch()
+            went_silent.append(now())
+        clock.write_text(f"{clock.read_text()}{seconds}\n")
+
+    went_silent = []
+    monkeypatch.setattr(tpu, "time", types.SimpleNamespace(monotonic=now, sleep=sleep))
+    stand_ins.behave(UNTIL_RELEASED)
+    try:
+        assert main([*LAUNCH, "--restarts", "0", "--", *job]) == 1
+    finally:
+        (stand_ins.folder / "released").touch()
+    assert changes(stand_ins) == ["create", "delete"] and 8 * 60 < now() - went_silent[0] < 15 * 60

@@ -1,22 +1,36 @@
 """A stand-in for Cloud Storage's JSON interface, on loopback. Objects are written whole: nothing can append.
 
 Run as a script, it serves for as long as the command in its arguments runs, then prints its objects' names.
+While a file named `faults` is in its folder, one request in ten fails. If that file holds the name of an
+object, all fail for a minute from the first request that names it.
 """
 
 import email
 import itertools
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 import threading
+import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 OBJECTS, UPLOADS = {}, {}
 GENERATIONS, LOCK = itertools.count(1), threading.Lock()
 TIME = "2026-01-01T00:00:00.000Z"
+CHANCE, OUTAGE, FAILED = random.Random(0), [], []
+
+
+def fails(request):
+    if not os.path.exists("faults"):
+        return False
+    with open("faults") as file:
+        if not OUTAGE and (name := file.read()) and name in urllib.parse.unquote(request):
+            OUTAGE.append(time.monotonic() + 60)
+    return any(time.monotonic() < end for end in OUTAGE) or CHANCE.random() < 0.1
 
 
 def described(bucket, name):
@@ -38,7 +52,10 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.bucket, listing, name = re.search(r"/b/([^/]+)(/o)?/?(.*)", url.path).groups()
         with LOCK:
-            if url.path.startswith("/upload"):
+            if fails(self.path):
+                FAILED.append(self.path)
+                answer = (503,)
+            elif url.path.startswith("/upload"):
                 answer = self.upload()
             elif name:
                 answer = self.object(urllib.parse.unquote(name))
@@ -134,8 +151,8 @@ if __name__ == "__main__":
         "GOOGLE_APPLICATION_CREDENTIALS": "/nonexistent",
         "NO_GCE_CHECK": "true",
         "FSSPEC_GS_TOKEN": "anon",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     }
     status = subprocess.run(sys.argv[1:], env=os.environ | variables).returncode
+    print(f"{len(FAILED)} requests failed, in {len(OUTAGE)} outages and by chance.", file=sys.stderr)
     print(json.dumps(sorted(OBJECTS)))
     sys.exit(status)

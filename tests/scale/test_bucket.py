@@ -39,18 +39,54 @@ subprocess.run(launch, env=os.environ | {"KH_JAX_CACHE": "new"}, check=True)
 storage.copy_file("gs://news/run/metrics.jsonl", "copy/metrics.jsonl")
 assert main(["generate", "gs://news/run", stories, "--json", "-k", "1"]) == 0
 assert "tensorflow" not in sys.modules
+assert type(storage.epath.backend.fsspec_backend.fs("gs://news")).__name__ == "ExtendedGcsFileSystem"
+"""
+STORMY = """
+import json, pathlib, subprocess, sys
+import numpy as np
+from kh_jax.inference.saved_model import read_model
+from kh_jax.training.logs import read_metrics
+
+train, calm = json.loads(sys.argv[1]), sys.argv[2]
+pathlib.Path("faults").write_text("checkpoints/200")
+subprocess.run([sys.executable, "-m", "kh_jax", "launch", "local", "--", *train], check=True)
+pathlib.Path("faults").unlink()
+np.testing.assert_equal(*(read_model(run, step=200).weights for run in ("gs://news/run", calm)))
+np.testing.assert_equal(*([row["loss"] for row in read_metrics(run)] for run in ("gs://news/run", calm)))
 """
 
 
-def test_train_resume_and_generate(train, corpus, logged, tmp_path):
+@pytest.fixture
+def with_store():
     if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs `ip` and the right to make namespaces with unshare")
-    store = [sys.executable, Path(__file__).with_name("object_store.py")]
+    return [*ISOLATED, sys.executable, Path(__file__).with_name("object_store.py")]
+
+
+def test_a_run_outlives_failing_requests_and_a_minute_of_outage(with_store, train, tmp_path):
+    assert main(train(tmp_path / "calm", steps=200)) == 0
+    stormy = [
+        sys.executable,
+        "-c",
+        STORMY,
+        json.dumps(train(RUN, "Training.save_every=100", steps=200)),
+        "calm",
+    ]
+    environment = os.environ | {"KH_JAX_HEARTBEAT_SECONDS": "20"}
+    done = subprocess.run(
+        [*with_store, *stormy], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900
+    )
+    print(done.stderr)
+    assert done.returncode == 0 and "Traceback" not in done.stderr
+    assert "in 1 outages" in done.stderr and "Resuming after step" in done.stderr
+
+
+def test_train_resume_and_generate(with_store, train, corpus, logged, tmp_path):
     remote = ["gs://news/corpus" if word == corpus else word for word in train(RUN, "Training.save_every=5")]
     journey = [sys.executable, "-c", JOURNEY, Path(corpus).with_name("stories.jsonl"), json.dumps(remote)]
     environment = os.environ | {"KH_JAX_CACHE": str(tmp_path / "old")}
     done = subprocess.run(
-        [*ISOLATED, *store, *journey],
+        [*with_store, *journey],
         cwd=tmp_path,
         env=environment,
         capture_output=True,

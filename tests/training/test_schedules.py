@@ -133,7 +133,7 @@ def test_a_run_applies_the_rate_that_it_logs_and_averages_its_checkpoints(
     kh, corpus, tiny_bert, tmp_path, microbatches
 ):
     """Under plain SGD, a step moves the weights by the rate times the gradient's norm."""
-    from kh_jax.training.checkpoints import _read_arrays
+    from kh_jax.training.stored_weights import _read_arrays
 
     run = tmp_path / "run"
     hparams = "hidden_size=16,filter_size=32,num_heads=2,num_hidden_layers=1,max_length=40,batch_size=40"

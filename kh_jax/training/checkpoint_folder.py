@@ -1,0 +1,118 @@
+"""What a run's checkpoints folder holds, and what a failure to read it means. Nothing goes on doubt."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from kh_jax import storage
+from kh_jax.errors import PassingFault, UserError, is_passing
+
+# isort: split
+# After kh_jax.storage, which keeps Orbax's paths away from TensorFlow.
+import orbax.checkpoint as ocp
+
+FALLING_BACK = "The checkpoint of step %d cannot be read: %s Using step %d."
+# Orbax writes under another name and renames. An object store cannot, so there a last file marks the end.
+_BEING_WRITTEN, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
+
+
+@dataclass
+class Progress:
+    """What a resumed run must remember besides its arrays. `plateau_loss` and `stalls` follow the regular
+    validations only, so that a pause changes neither the learning rate nor when the run stops.
+
+    `best_value` and `plateau_loss` are of `Training.best_metric`, with the sign that makes lower better.
+    `best_loss` is the validation loss at the best step."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    plateau_loss: float | None = None
+    stalls: int = 0
+    halvings: int = 0
+    skipped: int = 0
+    bad_streak: int = 0
+    best_value: float | None = None
+
+
+def is_crash(error: BaseException | None) -> bool:
+    """Whether a device or a lost host caused this, and not the storage. Launchers then restart the job."""
+    return error is not None and (
+        isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error) or is_crash(error.__cause__)
+    )
+
+
+def damage(error: Exception, place: Any) -> str:
+    """What is wrong with a checkpoint. Orbax and TensorStore raise many kinds. One that says nothing about
+    the checkpoint is raised again."""
+    if is_crash(error):
+        raise error
+    if is_passing(error):
+        raise PassingFault(f"Reading {place} failed: {first_line(error)}") from None
+    return first_line(error)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Orbax and its tasks log pages of each failure, some of them long after. It is reported here in a
+    line."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    try:
+        yield
+    except Exception:
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+        raise
+
+
+def survey(folder: Any) -> tuple[list[int], list[str]]:
+    """The whole steps, and the names of the unfinished. It goes by listings, so a failed look raises."""
+    whole, unfinished = [], []
+    for name in storage.names_in(folder):
+        step, being_written, _ = name.partition(_BEING_WRITTEN)
+        if not step.isdecimal():
+            continue
+        if being_written:
+            unfinished.append(name)
+        elif not storage.is_remote(folder) or _COMMITTED in (held := storage.names_in(folder / name)):
+            whole.append(int(step))
+        elif held:
+            unfinished.append(name)
+    return sorted(whole), unfinished
+
+
+def whole_steps(folder: Any) -> list[int]:
+    return survey(folder)[0]
+
+
+def remove(place: Any) -> None:
+    """It first stops being whole, in one move. What a fault then leaves is cleared at the next start."""
+    with contextlib.suppress(Exception):
+        if storage.is_remote(place):
+            (place / _COMMITTED).unlink()
+        else:
+            place = place.rename(f"{place}{_BEING_WRITTEN}")
+        place.rmtree()
+
+
+def read_progress(place: Any) -> Progress:
+    stored = ocp.JsonCheckpointHandler().restore(place / "progress")
+    return Progress(**{"best_value": stored.get("best_loss"), **stored})  # The first runs followed the loss.
+
+
+def first_line(error: Exception) -> str:
+    """TensorStore names the cause last, after several long paths."""
+    line = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return re.sub(r'"[^" ]{60,}"', '"..."', line)[:300].split(" [source locations")[0].rstrip(".") + "."
+
+
+def none_readable(folder: Any, damaged: dict[int, str]) -> UserError:
+    step = max(damaged)
+    return UserError(
+        f"No checkpoint in {folder} can be read. Step {step}: {damaged[step]} Restore the folder from a "
+        "copy, or train anew with another --out."
+    )

@@ -1,0 +1,168 @@
+"""Finds a job's mistakes on this machine, before any other is asked for.
+
+What cannot be checked from here, such as a bucket that only the job may read, is said and let through.
+"""
+
+import concurrent.futures
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from kh_jax import storage
+from kh_jax.config.gin_files import SHIPPED
+from kh_jax.config.resolve import resolve
+from kh_jax.config.sections import Config
+from kh_jax.corpus.store import Corpus
+from kh_jax.devices.hardware import Hardware
+from kh_jax.devices.mesh import check_rows, mesh_shape
+from kh_jax.errors import UserError, status_of
+from kh_jax.launch.cloud import CloudJob
+from kh_jax.stored import EXPORT_MANIFEST, RUN_MANIFEST
+from kh_jax.training import run_folder
+from kh_jax.training.checking import check_buildable, check_keyphrases
+from kh_jax.training.plan import memory_warning
+from kh_jax.training.train import settled
+
+# A client's own retries take minutes, and the job will make them itself.
+PATIENCE_SECONDS = 15.0
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Preflight:
+    """`devices` counts those of all hosts, if it is known. `cloud` is the job, if its hosts have other disks
+    than this one. It `ships_files` unless they come in an image of the user's own."""
+
+    devices: int | None
+    hosts: int = 1
+    hardware: Hardware | None = None
+    cloud: CloudJob | None = None
+    ships_files: bool = False
+    _out_of_reach: set[str] = field(default_factory=set)
+
+    def at(self, location: str, check: Callable[[], Result]) -> Result | None:
+        """A check that reads `location`. None, if that cannot be done from here."""
+        remote, cloud = storage.is_remote(location), self.cloud
+        if (
+            cloud
+            and not remote
+            and (cloud.is_mounted(location) or not (self.ships_files or os.path.exists(location)))
+        ):
+            log.warning("Not checked: %s, which only the hosts have.", location)
+            return None
+        return self.across("/".join(location.split("/")[:3]), check) if remote else check()
+
+    def across(self, place: str, check: Callable[[], Result]) -> Result | None:
+        """A check that may need the network. Once a place has failed, it is not asked again."""
+        if place in self._out_of_reach:
+            return None
+        future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                future.set_result(check())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return future.result(PATIENCE_SECONDS)
+        except Exception as error:
+            lacks_client = isinstance(error, storage.MissingClient) and self.cloud
+            if not lacks_client and (
+                isinstance(error, UserError | FileNotFoundError) or status_of(error) is None
+            ):
+                raise
+            self._out_of_reach.add(place)
+            reason = str(error).partition("\n")[0] or "No answer came in time."
+            log.warning("Not checked: whatever needs %s, which cannot be used from here. %s", place, reason)
+            return None
+
+    def sent(self, locations: Iterable[str]) -> None:
+        """Files of this machine that the job reads must go with it."""
+        for location in locations if self.cloud and self.ships_files else ():
+            if not Path(location).is_relative_to(SHIPPED):
+                self.cloud.check_input(location)  # type: ignore[union-attr]
+
+    def gin_files(self, files: Iterable[str]) -> None:
+        own = (
+            file for file in files if not storage.is_remote(file) and not Path(file).is_relative_to(SHIPPED)
+        )
+        self.sent(map(os.path.relpath, own))
+
+    def model(self, location: str) -> None:
+        def check() -> None:
+            if not storage.names_in(location) & {RUN_MANIFEST, EXPORT_MANIFEST}:
+                raise UserError(f"There is no run or export at {storage.path(location)}.")
+
+        self.at(location, check)
+
+    def corpus(self, location: str | None) -> Corpus | None:
+        return self.at(location, lambda: Corpus.open(location)) if location else None
+
+    def config(self, config: Config, before: Config | None = None) -> Config | None:
+        """The config as resolved, if its backbone can be read from here."""
+        self._check_devices(config)
+        name = config.backbone.name if config.backbone else ""
+        own = [
+            name,
+            config.words.glove if config.words else "",
+            config.decoding.checker * config.decoding.check,
+        ]
+        self.sent(location for location in own if os.path.exists(location))
+        if name.startswith((".", "/", "~")):
+            resolved = self.at(name, lambda: resolve(config, before))
+        else:
+            resolved = (
+                self.across("the Hugging Face Hub", lambda: resolve(config, before))
+                if name
+                else resolve(config)
+            )
+        if resolved:
+            check_buildable(resolved)
+        return resolved
+
+    def _check_devices(self, config: Config) -> None:
+        training = config.training
+        if config.mesh.pmap and self.hosts > 1:
+            raise UserError("Mesh.pmap runs on one host. Leave it out to train on several.")
+        if self.devices:
+            setting = "row_multiple" if training.batch_tokens else "batch_size"
+            mesh_shape(config.mesh, self.devices, self.cloud.slices if self.cloud else 1)
+            rows = getattr(training, setting) // training.microbatches
+            check_rows(self.devices // config.mesh.tensor, training.microbatches, rows, setting)
+
+    def memory(self, config: Config) -> None:
+        if self.hardware and (
+            warning := memory_warning(config, self.hardware, self.cloud.slices if self.cloud else 1)
+        ):
+            log.warning("It may not fit. %s", warning)
+
+    def training(
+        self, config: Config, out: str, data: str | None, task: str, init_from: str | None, is_task: bool
+    ) -> None:
+        self._check_devices(config)
+        if config.backbone and not config.backbone.name:
+            resolve(config)  # It says so without the wait for a bucket.
+        stored = self.at(
+            out, lambda: run_folder.read_to_resume(out, config) if run_folder.is_run(out) else None
+        )
+        resolved, corpus = self.config(config, stored.config if stored else None), self.corpus(data)
+        if init_from and not stored:
+            self.model(init_from)
+        if not stored:
+            self.at(out, lambda: run_folder.check_is_free(out))
+        self.at(out, lambda: storage.check_writable(out))
+        if resolved and (corpus or not data):
+            began = storage.path(init_from).name if init_from else None
+            self.at(out, lambda: settled(resolved, out, bool(stored), corpus, task, began))
+            if corpus and not is_task:
+                check_keyphrases(resolved, corpus.keyphrase_source != "none")
+        if resolved:
+            self.memory(resolved)
