@@ -12,7 +12,7 @@ from kh_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kh_jax.inference.candidates import Headline
-    from kh_jax.inference.model import Model
+    from kh_jax.inference.headliner import Headliner
 
 __all__ = ["Headline", "UserError", "load"]
 
@@ -23,17 +23,17 @@ def load(
     *,
     warm: bool = False,
     dtype: str = "auto",
-) -> "Model":
+) -> "Headliner":
     """Opens a run or an export: `kh_jax.load(path).headlines(articles, k=3)`. `imports` names the modules
     or Python files of a model that was trained with code of its own. `warm` compiles now what the first calls
     would. `dtype` is "float32", "bfloat16", or by default the faster one."""
-    from kh_jax.inference.model import Model
+    from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.saved_model import read_model
     from kh_jax.own_code import import_named
 
     if not isinstance(path, str | os.PathLike):
         raise UserError(f"The place of a model is a string or a path, not {type(path).__name__}.")
-    return Model(read_model(path, imports=import_named(imports)), dtype, warm)
+    return Headliner(read_model(path, imports=import_named(imports)), dtype=dtype, warm=warm)
 
 
 def __getattr__(name: str) -> Any:

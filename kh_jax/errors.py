@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 MISTAKE, UNAVAILABLE = 2, os.EX_UNAVAILABLE
+_NEAR = 0.7
 _PASSING_CODES = (
     errno.EIO,
     errno.ESTALE,
@@ -64,8 +65,13 @@ def of_status(status: int | None, message: str) -> Exception:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the known name nearest to `name`, or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    near = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
-    return f" Did you mean {by_lower_case[near[0]]!r}?" if near else ""
+    for near in difflib.get_close_matches(name.lower(), by_lower_case, cutoff=_NEAR):
+        # A section or folder that both begin with says nothing.
+        prefix = re.sub(r"[^./]*$", "", near)
+        shared = len(prefix) * name.lower().startswith(prefix)
+        if difflib.SequenceMatcher(None, name.lower()[shared:], near[shared:]).ratio() >= _NEAR:
+            return f" Did you mean {by_lower_case[near]!r}?"
+    return ""
 
 
 def require_between(section: Any, names: str, least: float, most: float = float("inf")) -> None:

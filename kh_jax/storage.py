@@ -95,6 +95,7 @@ def write_bytes(location: PathLike, data: bytes) -> None:
     if is_remote(target):
         target.write_bytes(data)
         return
+    target = path(os.path.realpath(target))  # A link stays a link.
     partial = Path(target.parent / f".{target.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(data)
@@ -166,16 +167,22 @@ def check_local_folder(location: PathLike) -> None:
     if is_remote(target := path(location)):
         return
     nearest = next(place for place in (target, *target.parents) if os.path.lexists(place))
-    if not nearest.is_dir():
+    if not os.path.isdir(nearest):
         raise UserError(f"{target} cannot be written, since {nearest} is not a folder.")
     if not os.access(nearest, os.W_OK):
         raise UserError(f"{target} cannot be written, since {nearest} is read-only for you.")
 
 
 def check_new_folder(location: PathLike) -> epath.Path:
-    target = path(location)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} already exists and is not empty. Choose another place, or remove it.")
+    """What a killed try left there, and the folder that a new file system comes with, do not count."""
+    target = path(location if is_remote(location) else os.path.realpath(path(location)))
+    if target.is_file() or any(
+        not name.endswith(".partial") and name != "lost+found" for name in names_in(target)
+    ):
+        raise UserError(
+            f"{path(location)} already exists and is not empty. Choose another place, or remove it."
+        )
+    check_local_folder(target)
     return target
 
 
@@ -183,21 +190,25 @@ def check_new_folder(location: PathLike) -> epath.Path:
 def new_folder(location: PathLike, last: str) -> Iterator[Path]:
     """Yields a local scratch folder whose files become `location` if the block succeeds.
 
-    A local folder appears by one rename. An object store has no rename, so the file named `last`, which
-    readers look for first, is uploaded after all the others.
+    A new local folder appears by one rename. One that is there may be a mount point or the current folder,
+    and an object store has no rename. So into those, the file named `last`, which readers look for first,
+    goes last.
     """
     target = check_new_folder(location)
-    parent = cache_folder("staging") if is_remote(target) else Path(target.parent)
+    remote, is_there = is_remote(target), not is_remote(target) and target.is_dir()
+    if remote:
+        check_writable(target)
+    parent = cache_folder("staging") if remote else Path(target if is_there else target.parent)
     scratch = parent / f".{target.name}.{uuid.uuid4().hex}.partial"
-    scratch.mkdir(parents=True)
     try:
+        scratch.mkdir(parents=True)
         yield scratch
-        if is_remote(target):
-            files = [file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()]
-            for file in sorted(files, key=lambda file: str(file) == last):
-                copy_file(scratch / file, target / file)
-        else:
+        if not remote and not is_there:
             scratch.replace(target)
+            return
+        entries = filter(Path.is_file, scratch.rglob("*")) if remote else scratch.iterdir()
+        for entry in sorted(entries, key=lambda entry: entry == scratch / last):
+            (copy_file if remote else os.replace)(entry, target / entry.relative_to(scratch))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

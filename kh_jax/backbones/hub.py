@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.errors import PassingFault, UserError
 
 
@@ -86,8 +86,15 @@ def revision(name: str) -> str | None:
 
 def copy_model(name: str, target: storage.PathLike) -> None:
     """From the Hub or from any folder. `config.json` comes last, to mark the copy whole."""
+    sources = {}
     for file in ("model.safetensors", "tokenizer.json", "config.json"):
-        source = storage.path(name) / file if storage.is_remote(name) else find_file(name, file)
-        if source is None:
+        if (
+            source := storage.path(name) / file if storage.is_remote(name) else find_file(name, file)
+        ) is None:
             raise UserError(f"{name} has no {file}.")
+        sources[file] = source
+    checksums.verify(name)
+    storage.path(target).mkdir(parents=True, exist_ok=True)
+    checksums.write(target, (), {file: checksums.digest(source) for file, source in sources.items()})
+    for file, source in sources.items():
         storage.copy_file(source, storage.path(target) / file)

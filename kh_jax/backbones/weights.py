@@ -56,6 +56,8 @@ def read_weights(backbone: Backbone, shapes: Mapping[str, Any]) -> Iterator[tupl
                 f"{expected.shape}. Remove the Backbone bindings that change its size, or bind "
                 "Backbone.pretrained = False."
             )
+        if not np.isfinite(weight).all():
+            raise UserError(f"The weights of {backbone.name} are not finite: {theirs} holds NaN or infinity.")
         yield path, weight
 
 

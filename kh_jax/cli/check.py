@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     rows = outcomes.read_rows(args)
 
-    from kh_jax.inference.headliner import Outcome, chunk_size
+    from kh_jax.inference.pipeline import Outcome, chunk_size
 
-    headliner, decoding = outcomes.load(args)
+    pipeline, decoding = outcomes.load(args)
     missing = Outcome(
         [], "There is no headline to check. Give --headline, or name its column with --headline-column."
     )
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
                 part = [
                     dataclasses.replace(record, headline=first, references=tuple(others)) for record in part
                 ]
-            for record, outcome in zip(part, headliner.judged(part, decoding), strict=True):
+            for record, outcome in zip(part, pipeline.judged(part, decoding), strict=True):
                 yield outcome if record.headline else missing
 
-    outcomes.deliver(args, rows, check, headliner, decoding, args.headline)
+    outcomes.deliver(args, rows, check, pipeline, decoding, args.headline)

@@ -13,6 +13,7 @@ from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.printing import as_json
 from kh_jax.data.dataset import Split
 from kh_jax.errors import UserError
+from kh_jax.escaping import without_controls
 from kh_jax.experiments.score_tables import headline_table, keyphrase_table
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import SPLITS
@@ -89,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
     if not hosts.is_first():
         return
     title = "{articles} {split} articles of {corpus}; step {step}; keyphrases: {keyphrases}".format(**scores)
-    print(json.dumps(scores) if args.json else f"{title}\n{table}")
+    print(json.dumps(scores) if args.json else without_controls(f"{title}\n{table}"))
     folder = storage.path(args.run)
     if (folder / RUN_MANIFEST).exists() and not args.examples and not decoding_changes(args):
         extras = {
@@ -135,16 +136,16 @@ def _score_headlines(
     from kh_jax.experiments.own_metrics import OwnMetrics
     from kh_jax.experiments.results import headline_samples
     from kh_jax.inference.finders import named_finder
-    from kh_jax.inference.headliner import Headliner
+    from kh_jax.inference.pipeline import Pipeline
 
     variant = Variant(stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes)
     records, gold = split.records, args.keyphrases == "gold"
-    headliner = Headliner(saved, named_finder("tfidf" if gold else args.keyphrases, saved, args.imports))
-    decoding = headliner.settings(**decoding_changes(args))
-    source = "none" if not headliner.uses_keyphrases(decoding) else "gold" if gold else headliner.finder.name
-    own = OwnMetrics(saved.config.evaluation, split, headliner.searcher.runner)
+    pipeline = Pipeline(saved, named_finder("tfidf" if gold else args.keyphrases, saved, args.imports))
+    decoding = pipeline.settings(**decoding_changes(args))
+    source = "none" if not pipeline.uses_keyphrases(decoding) else "gold" if gold else pipeline.finder.name
+    own = OwnMetrics(saved.config.evaluation, split, pipeline.searcher.runner)
     evaluation = evaluate_headlines(
-        headliner, records, args.k or 3, decoding, given_keyphrases=source == "gold", variant=variant, own=own
+        pipeline, records, args.k or 3, decoding, given_keyphrases=source == "gold", variant=variant, own=own
     )
     if args.predictions and hosts.is_first():
         lines = (

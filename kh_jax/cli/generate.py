@@ -11,7 +11,7 @@ from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 
 if TYPE_CHECKING:
-    from kh_jax.inference.headliner import Outcome
+    from kh_jax.inference.pipeline import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -34,30 +34,30 @@ def run(args: argparse.Namespace) -> None:
 
     from kh_jax import pictures
     from kh_jax.devices import hosts
-    from kh_jax.inference.headliner import check_k
     from kh_jax.inference.heat_map import draw_attention
+    from kh_jax.inference.pipeline import check_k
 
     check_k(k)
     if to_draw := args.attention:
         pictures.check_path("--attention", args.attention)
-    headliner, decoding = outcomes.load(args)
+    pipeline, decoding = outcomes.load(args)
     # An extended vocabulary can write whatever the article holds, so it is checked article by article.
-    for phrase in () if headliner.saved.config.features.extended_vocabulary else args.keyphrase:
-        headliner.check_phrase(
-            phrase, headliner.searcher.runner.featurizer.sources([Record("", "a")])[0], decoding
+    for phrase in () if pipeline.saved.config.features.extended_vocabulary else args.keyphrase:
+        pipeline.check_phrase(
+            phrase, pipeline.searcher.runner.featurizer.sources([Record("", "a")])[0], decoding
         )
     total = short = 0
 
     def write(records: Iterable[Record]) -> Iterator["Outcome"]:
         nonlocal total, short, to_draw
         records, read_ahead = itertools.tee(records)
-        for outcome, record in zip(headliner.stream(read_ahead, k, decoding), records, strict=True):
+        for outcome, record in zip(pipeline.stream(read_ahead, k, decoding), records, strict=True):
             total, short = total + 1, short + (0 < len(outcome.headlines) < k)
             yield outcome
             if to_draw and outcome.headlines and hosts.is_first():
-                draw_attention(headliner, record, outcome.headlines[0], to_draw)
+                draw_attention(pipeline, record, outcome.headlines[0], to_draw)
                 to_draw = None
 
-    outcomes.deliver(args, rows, write, headliner, decoding, k)
+    outcomes.deliver(args, rows, write, pipeline, decoding, k)
     if short:
         log.warning("%d of %d articles got fewer than %d different headlines.", short, total, k)

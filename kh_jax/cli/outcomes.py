@@ -25,7 +25,7 @@ from kh_jax.reading.rows import BadRow
 
 if TYPE_CHECKING:
     from kh_jax.decoding.settings import Decoding
-    from kh_jax.inference.headliner import Headliner, Outcome
+    from kh_jax.inference.pipeline import Outcome, Pipeline
 
 Work = Callable[[Iterable[Record]], Iterable["Outcome"]]
 _SECONDS_BETWEEN_LINES = 15
@@ -101,33 +101,33 @@ def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
     return itertools.chain(first, rows)
 
 
-def load(args: argparse.Namespace) -> tuple["Headliner", "Decoding"]:
+def load(args: argparse.Namespace) -> tuple["Pipeline", "Decoding"]:
     from kh_jax.devices import process
     from kh_jax.inference.finders import named_finder
-    from kh_jax.inference.headliner import Headliner
+    from kh_jax.inference.pipeline import Pipeline
     from kh_jax.inference.saved_model import read_model
 
     process.start()
     saved = read_model(args.run, imports=args.imports).in_language(args.language)
-    headliner = Headliner(saved, named_finder(args.keyphrases, saved, args.imports, args.dtype), args.dtype)
+    pipeline = Pipeline(saved, named_finder(args.keyphrases, saved, args.imports, args.dtype), args.dtype)
     changes = decoding_changes(args)
     if (args.keyphrase or args.keyphrases) and not saved.config.model.reads_keyphrase:
         changes.setdefault("require_keyphrase", True)
-    return headliner, headliner.settings(**changes)
+    return pipeline, pipeline.settings(**changes)
 
 
 def deliver(
     args: argparse.Namespace,
     rows: Iterable[Record | BadRow],
     work: Work,
-    headliner: "Headliner",
+    pipeline: "Pipeline",
     decoding: "Decoding",
     task: Any,
 ) -> None:
     """Prints each row's outcome, or writes `--out`. `task` tells this work from other work by that model."""
     from kh_jax.devices import hosts
     from kh_jax.inference import archive
-    from kh_jax.inference.headliner import Outcome
+    from kh_jax.inference.pipeline import Outcome
 
     rows, read_ahead = itertools.tee(rows)
     records = (
@@ -137,7 +137,7 @@ def deliver(
         for row in read_ahead
     )
     command = {
-        "model": archive.model_digest(headliner.saved),
+        "model": archive.model_digest(pipeline.saved),
         "way to find keyphrases": args.keyphrases,
         "number of headlines": task,
         "decoding": [args.dtype, vars(decoding)],

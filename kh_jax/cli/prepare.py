@@ -10,6 +10,7 @@ from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.corpus.clicks import FUNNEL, Mining
 from kh_jax.corpus.filters import FILTERS
 from kh_jax.corpus.prepare import KEYPHRASE_CHOICES, MAX_BAD_SHARE, prepare
+from kh_jax.escaping import without_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,4 +100,4 @@ def report(location: str, manifest: dict[str, Any]) -> str:
         else ""
     )
     lines.append(f"Keyphrases: {manifest['keyphrase_source']}.{leak}")
-    return "\n".join(lines)
+    return without_controls("\n".join(lines))

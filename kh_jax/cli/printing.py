@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kh_jax.escaping import for_terminal
 
 if TYPE_CHECKING:
-    from kh_jax.inference.headliner import Outcome
+    from kh_jax.inference.pipeline import Outcome
 
 
 def as_json(id_: str, outcome: "Outcome") -> str:

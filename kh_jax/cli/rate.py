@@ -5,9 +5,10 @@ import json
 import logging
 from collections.abc import Iterator
 
-from kh_jax.cli.reading import add_reading_arguments, read_articles
+from kh_jax.cli.reading import add_encoding_argument, add_reading_arguments, read_articles
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
+from kh_jax.escaping import for_terminal
 from kh_jax.experiments import rating
 from kh_jax.reading.record import SPLITS, Record
 from kh_jax.reading.rows import BadRow
@@ -38,10 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     score = actions.add_parser("score", help="qualified rates and agreement from filled sheets")
     score.set_defaults(action=_score)
     score.add_argument("key", metavar="KEY")
-    score.add_argument("sheets", metavar="SHEET", nargs="+", help="one filled copy for each rater, as CSV")
+    score.add_argument(
+        "sheets", metavar="SHEET", nargs="+", help="one filled copy for each rater, as CSV or xlsx"
+    )
     score.add_argument(
         "--min-votes", type=int, metavar="N", help="votes that qualify a headline (default: 2)"
     )
+    add_encoding_argument(score)
     score.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -77,7 +81,7 @@ def _records(args: argparse.Namespace) -> Iterator[Record]:
 
 
 def _score(args: argparse.Namespace) -> None:
-    result = rating.score_sheets(args.key, args.sheets, args.min_votes)
+    result = rating.score_sheets(args.key, args.sheets, args.min_votes, args.encoding)
     if result["unrated"]:
         log.warning("Left out %d headlines that some rater did not rate.", result["unrated"])
     if args.json:
@@ -87,7 +91,7 @@ def _score(args: argparse.Namespace) -> None:
     print(" " * width + "  headlines  qualified  unanimous   per vote")
     for system, rates in result["systems"].items():
         row = "{headlines:11}{qualified:10.1f}%{unanimous:10.1f}%{per_vote:10.1f}%".format(**rates)
-        print(system.ljust(width) + row)
+        print(for_terminal(system).ljust(width) + row)
     print("Qualified: at least {min_votes} of {raters} votes.".format(**result))
     if result["agreement"] is not None:
         kappa = "undefined" if result["kappa"] is None else f"{result['kappa']:.2f}"

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from kh_jax.reading.columns import FLAGS, USUAL_NAMES
 from kh_jax.reading.locations import find_sources
@@ -25,7 +26,11 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         choices=FORMATS,
         help="text: one article a file; titled: its first line is the headline; lines: one article a line",
     )
-    group.add_argument("--encoding", metavar="NAME", help="if not UTF-8, UTF-16 or Windows-1252")
+    add_encoding_argument(group)
+
+
+def add_encoding_argument(parser: Any) -> None:
+    parser.add_argument("--encoding", metavar="NAME", help="such as cp1251; by default it is guessed")
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:

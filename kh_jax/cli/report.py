@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kh_jax import storage
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
+from kh_jax.escaping import without_controls
 from kh_jax.stored import RUN_MANIFEST
 
 if TYPE_CHECKING:
@@ -59,11 +60,11 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{folder} is neither a run nor a sweep.")
     if not args.tables:
         storage.write_text(out, page(title, about, results, tables, advice))
-        print(out)
+        print(without_controls(str(out)))
     elif not tables:
         raise UserError(f"{folder} has no scores yet.")
     else:
-        print("\n".join(map(FORMATS[args.tables], tables)), end="")
+        print(without_controls("\n".join(map(FORMATS[args.tables], tables))), end="")
 
 
 def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list["Table"], str]:

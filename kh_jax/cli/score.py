@@ -4,11 +4,13 @@ import argparse
 import dataclasses
 import json
 import logging
-import sys
 from typing import Any
 
 from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.reading import add_encoding_argument
 from kh_jax.errors import UserError
+from kh_jax.escaping import for_terminal
+from kh_jax.reading.formats import text_lines
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--against", metavar="FILE", help="another system's predictions, for paired significance tests"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_encoding_argument(parser)
     add_language_argument(parser)
 
 
@@ -42,8 +45,23 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.metrics.significance import compare
 
     variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode, args.language)
-    predictions = _lines(args.predictions)
-    references = list(zip(*(_lines(file, len(predictions)) for file in args.references), strict=True))
+    files = {
+        name: text_lines(name, args.encoding)
+        for name in (args.predictions, *args.references, args.against)
+        if name
+    }
+    # Blank lines at the end count only as far as another file has text.
+    count = max((n for lines in files.values() for n, line in enumerate(lines, 1) if line.strip()), default=0)
+    for name, lines in files.items():
+        if len(lines) < count:
+            longest = max(files, key=lambda other: len(files[other]))
+            raise UserError(
+                f"{name} has {len(lines)} lines, and {longest} has {count}. Line n of every file must "
+                f"belong to "
+                "the same article."
+            )
+    predictions = files[args.predictions][:count]
+    references = list(zip(*(files[name][:count] for name in args.references), strict=True))
     for number, group in enumerate(references, 1):
         if not "".join(group).strip():
             raise UserError(f"Line {number} has no reference. Add one, or remove that line from every file.")
@@ -58,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         "mean_words": sum(len(prediction.split()) for prediction in predictions) / len(predictions),
     }
     if args.against:
-        other = rouge(_lines(args.against, len(predictions)), references, variant)
+        other = rouge(files[args.against][:count], references, variant)
         result["against"] = {
             metric: {
                 measure: dataclasses.asdict(
@@ -77,25 +95,8 @@ def run(args: argparse.Namespace) -> None:
         print(metric + "".join(f"{result[metric][measure]:11.2f}" for measure in MEASURES))
     print("{lines} lines, {mean_words:.1f} words a prediction. {variant}.".format(**result))
     if args.against:
-        print(f"\nMinus {args.against}, with the 95% bootstrap interval and the paired t-test:")
+        print(f"\nMinus {for_terminal(args.against)}, with the 95% bootstrap interval and the paired t-test:")
         row = "{} {:<9} {difference:+7.2f}  [{low:+.2f}, {high:+.2f}]  p = {p_value:.2g}"
         for metric, measures in result["against"].items():
             for measure, comparison in measures.items():
                 print(row.format(metric, measure, **comparison))
-
-
-def _lines(location: str, expected: int | None = None) -> list[str]:
-    from kh_jax import storage
-
-    data = sys.stdin.buffer.read() if location == "-" else storage.path(location).read_bytes()
-    try:
-        # As bytes, because `str.splitlines` also splits at characters that can stand inside a headline.
-        lines = [line.decode("utf-8-sig") for line in data.splitlines()]
-    except UnicodeDecodeError:
-        raise UserError(f"{location} is not UTF-8 text. Decompress or convert it first.") from None
-    if expected is not None and len(lines) != expected:
-        raise UserError(
-            f"{location} has {len(lines)} lines, and the predictions have {expected}. "
-            "Line n of every file must belong to the same article."
-        )
-    return lines

@@ -7,6 +7,7 @@ from itertools import tee
 
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
+from kh_jax.escaping import for_terminal
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all
 from kh_jax.reading.rows import BadRow
@@ -42,6 +43,10 @@ def run(args: argparse.Namespace) -> None:
         if args.json:
             print(json.dumps(result, ensure_ascii=False))
         else:
-            print(row.id, *(f"  {method:<9} {text}".rstrip() for method, text in extracts.items()), sep="\n")
+            print(
+                for_terminal(row.id),
+                *(f"  {method:<9} {text}".rstrip() for method, text in extracts.items()),
+                sep="\n",
+            )
     if unread:
         _log.warning("%d of %d rows gave no article, and have empty extracts.", unread, total)

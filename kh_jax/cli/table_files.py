@@ -5,7 +5,9 @@ import csv
 import itertools
 import json
 import math
+import os
 import pickle
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -30,7 +32,8 @@ def kind_of(out: str) -> str:
 def write_table(rows: Iterable[Row], out: str, last: dict[str, type], scratch: Path) -> None:
     """`last` are the columns that a table ends in, with their types. It is read, and the other columns are
     known, only once every row has been seen. Meanwhile the rows wait on disk, in the folder `scratch`."""
-    rows, names, count = iter(rows), {}, 0
+    names: dict[str, Any] = {}
+    rows, count = iter(rows), 0
     with tempfile.TemporaryFile(dir=scratch) as waiting:
         while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             names |= dict.fromkeys(name for row in part for name in row)
@@ -48,7 +51,7 @@ def write_table(rows: Iterable[Row], out: str, last: dict[str, type], scratch: P
     if storage.is_remote(out):
         storage.copy_file(file, out)
     else:
-        file.replace(storage.path(out))
+        shutil.move(file, os.path.realpath(storage.path(out)))
 
 
 def _json(value: Any) -> str:
@@ -91,7 +94,7 @@ def _write_parquet(file: Path, parts: Parts, columns: dict[str, Any]) -> None:
         name: {str: pyarrow.string(), float: pyarrow.float64()}.get(kind, pyarrow.null())
         for name, kind in columns.items()
     }
-    mixed = set()
+    mixed: set[str] = set()
     for part in parts():
         for name in columns.keys() - mixed:
             mixed.add(name)

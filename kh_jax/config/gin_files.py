@@ -21,6 +21,7 @@ from kh_jax.config.bindings import MODEL, MODELS, RENAMED, check_name, from_bind
 from kh_jax.config.sections import Config, Evaluation
 from kh_jax.errors import UserError, suggestion
 from kh_jax.own_code import Reference, import_module, is_within, modules_of, references_in, search_also
+from kh_jax.reading.formats import text_lines
 
 SHIPPED = Path(kh_jax.gin_configs.__file__).parent
 
@@ -207,7 +208,7 @@ def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import |
         if file.exists() and not file.is_dir():
             if str(file) in including:
                 raise UserError(f"{file} includes itself.")
-            text = file.read_bytes().decode("utf-8-sig", errors="replace")
+            text = "".join(f"{line}\n" for line in text_lines(str(file)))
             yield str(file)
             yield from _parse(text, name, (*including, str(file)))
             return

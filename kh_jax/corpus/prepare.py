@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.corpus import runners, store, writing
 from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
@@ -162,6 +162,14 @@ def prepare(
         }
         writing.write_metadata(shards, folder)
         storage.write_json(folder / CORPUS_MANIFEST, manifest)
+        sums = {
+            writing.shard_name(split, n): s.sha256
+            for split, parts in shards.items()
+            for n, s in enumerate(parts)
+        }
+        checksums.write(
+            folder, {file.name for file in folder.iterdir() if file.is_file()} - sums.keys(), sums
+        )
     return Corpus.open(out)
 
 

@@ -4,12 +4,11 @@ import bisect
 import hashlib
 import itertools
 import os
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 from kh_jax.stored import CORPUS_MANIFEST
@@ -47,6 +46,8 @@ class Corpus:
             if folder.is_dir() and (folder / CORPUS_MANIFEST).exists():
                 raise
             raise UserError(f"{error} Make one with `kh-jax prepare FILE --out CORPUS`.") from None
+        # A shard is checked when it is first read.
+        checksums.verify(folder, but=(name for name in checksums.read(folder) if ".array_record-" in name))
         try:
             return cls(
                 location=str(folder),
@@ -81,19 +82,23 @@ class Corpus:
 
     def local_file(self, name: str) -> str:
         """ArrayRecord seeks, so a file in an object store is first copied to this machine's cache."""
-        source = storage.path(self.location) / name
-        if not storage.is_remote(source):
-            return str(source)
-        key = hashlib.sha256(f"{self.location} {self.fingerprint} {self.manifest['shards']}".encode())
-        copy = storage.cache_folder(f"corpora/{key.hexdigest()[:24]}") / source.name
-        if not copy.exists():
-            partial = copy.with_name(f".{uuid.uuid4().hex}.partial")
-            try:
-                storage.copy_file(source, partial)
-                os.replace(partial, copy)
-            finally:
-                partial.unlink(missing_ok=True)
-        return str(copy)
+        file = source = storage.path(self.location) / name
+        expected = checksums.read(self.location).get(name)
+        if storage.is_remote(source):
+            key = hashlib.sha256(f"{self.location} {self.fingerprint} {self.manifest['shards']}".encode())
+            file = storage.path(storage.cache_folder(f"corpora/{key.hexdigest()[:24]}") / name)
+            if file.exists() and checksums.matches(file, expected):
+                return str(file)
+            with storage.scratch_folder(file.parent) as scratch:
+                storage.copy_file(source, scratch / name)
+                os.replace(scratch / name, file)
+        if not checksums.matches(file, expected):
+            raise checksums.damaged(self.location, name)
+        return str(file)
+
+    def check_shards(self, splits: Iterable[str]) -> None:
+        for name in (name for split in splits for name in self.manifest["shards"].get(split, ())):
+            self.local_file(name)
 
 
 class _Records(Sequence[Record]):

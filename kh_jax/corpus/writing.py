@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS
 from kh_jax.reading.record import Record
 from kh_jax.reading.tfds import import_tfds
@@ -26,6 +26,7 @@ class Shard:
     records: int
     size: int
     digests: bytes
+    sha256: str
 
 
 def _dataset_info(folder: storage.PathLike) -> Any:
@@ -51,7 +52,12 @@ def write_shards(records: Iterable[tuple[str, Record]], prefix: str) -> list[Sha
         for split, joined in digests.items():
             (file,) = Path(folder).glob(f"{_NAME}-{split}.*")
             shard = Shard(
-                f"{prefix}.{split}", split, len(joined) // 8, info.splits[split].num_bytes, bytes(joined)
+                f"{prefix}.{split}",
+                split,
+                len(joined) // 8,
+                info.splits[split].num_bytes,
+                bytes(joined),
+                checksums.digest(file),
             )
             (storage.copy_file if remote else Path.replace)(file, shard.location)
             shards.append(shard)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import CORPUS_TASK
@@ -122,9 +122,10 @@ def write_examples(examples: Iterable[Mapping[str, Any]], folder: Path) -> None:
 
 def write_manifest(folder: Path, splits: Mapping[str, Any], read: Mapping[str, Any]) -> None:
     """`read` holds the stamp of each file that a user's Task read."""
-    files = {str(file.relative_to(folder)): file.stat().st_size for file in folder.glob("*/*")}
-    manifest = {"splits": splits, "files": files, "read": read}
-    storage.write_text(folder / MANIFEST, json.dumps(manifest, indent=2, sort_keys=True))
+    storage.write_text(
+        folder / MANIFEST, json.dumps({"splits": splits, "read": read}, indent=2, sort_keys=True)
+    )
+    checksums.write(folder, [MANIFEST, *(str(file.relative_to(folder)) for file in folder.glob("*/*"))])
 
 
 def file_stamp(file: str) -> list[int] | None:
@@ -137,13 +138,10 @@ def file_stamp(file: str) -> list[int] | None:
 
 
 def is_whole(folder: Path) -> bool:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        return all(
-            (folder / name).stat().st_size == size for name, size in manifest["files"].items()
-        ) and all(file_stamp(file) == stamp for file, stamp in manifest["read"].items())
-    except (OSError, ValueError, KeyError):
-        return False
+    return checksums.is_sound(folder) and all(
+        file_stamp(file) == stamp
+        for file, stamp in json.loads((folder / MANIFEST).read_bytes())["read"].items()
+    )
 
 
 def _mapped(file: Path, dtype: type) -> np.ndarray:

@@ -3,6 +3,7 @@
 A subprocess writes a cache on first use, so that the trainer never loads TensorFlow or seqio.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -13,10 +14,12 @@ from typing import Any
 
 import filelock
 
-from kh_jax import storage
+from kh_jax import checksums, storage
+from kh_jax.corpus.store import Corpus
 from kh_jax.data import task_process
-from kh_jax.data.cache_files import MANIFEST, CacheRequest, Examples, is_whole
+from kh_jax.data.cache_files import CACHED_SPLITS, MANIFEST, CacheRequest, Examples, is_whole
 from kh_jax.data.dataset import CORPUS_TASK
+from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +42,23 @@ def open_cache(request: CacheRequest, shared: storage.PathLike | None = None) ->
     with filelock.FileLock(f"{folder}.lock"):
         for unfinished in folder.parent.glob(f".{key}.*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
-        if not is_whole(folder) and copy is not None and (copy / MANIFEST).exists():
+        whole, is_shared = is_whole(folder), copy is not None and MANIFEST in storage.names_in(copy)
+        if not whole and is_shared:
             shutil.rmtree(folder, ignore_errors=True)
-            with storage.new_folder(folder, MANIFEST) as scratch:
+            with (
+                contextlib.suppress(UserError, FileNotFoundError),
+                storage.new_folder(folder, MANIFEST) as scratch,
+            ):
                 _copy(copy, scratch)
-        if not is_whole(folder):
+            whole = is_shared = is_whole(folder)
+        if not whole:
             shutil.rmtree(folder, ignore_errors=True)
+            if request.corpus:
+                Corpus.open(request.corpus).check_shards(CACHED_SPLITS)
             log.info("Tokenising the data. Later runs with these features reuse the result.")
             with storage.new_folder(folder, MANIFEST) as scratch:
                 _write(request, scratch)
-        if copy is not None and not (copy / MANIFEST).exists():
+        if copy is not None and not is_shared:
             _copy(folder, copy)
         return {
             split: [Examples(folder / part["folder"], part) for part in parts]
@@ -59,7 +69,7 @@ def open_cache(request: CacheRequest, shared: storage.PathLike | None = None) ->
 def _copy(source: Any, target: Any) -> None:
     """The manifest goes last and in one move, since readers take it to mean that the rest is there."""
     manifest = (source / MANIFEST).read_bytes()
-    for name in json.loads(manifest)["files"]:
+    for name in (*checksums.read(source).keys() - {MANIFEST}, checksums.FILE):
         storage.copy_file(source / name, target / name)
     storage.write_bytes(target / MANIFEST, manifest)
 

@@ -59,7 +59,7 @@ class Rules(NamedTuple):
     @classmethod
     def of(cls, decoding: Decoding, width: int, needed: int) -> "Rules":
         counts = (width, needed, limits(decoding), decoding.max_tokens, decoding.min_words)
-        return cls(
+        values: tuple[Any, ...] = (
             *(np.asarray(count, np.int32) for count in counts),
             np.int32(min(decoding.no_repeat_ngram, _NEVER)),
             np.float32(decoding.length_penalty),
@@ -68,6 +68,7 @@ class Rules(NamedTuple):
             np.bool_(decoding.carry_diversity),
             None if decoding.top_p is None else np.float32(decoding.top_p),
         )
+        return cls(*values)
 
 
 def limits(decoding: Decoding) -> np.ndarray:

@@ -3,12 +3,14 @@
 import concurrent.futures
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from kh_jax import storage
@@ -48,7 +50,7 @@ def _cache_settings() -> dict[str, Any]:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return {}
     folder = storage.cache_folder("programs")
-    _clear_damaged(folder)
+    _adopt(folder)
     size = jax.config.values["jax_compilation_cache_max_size"]
     return {
         "jax_compilation_cache_dir": str(folder),
@@ -58,12 +60,36 @@ def _cache_settings() -> dict[str, Any]:
 
 
 @functools.cache
-def _clear_damaged(folder: Path) -> None:
-    """A kill or a full disk can leave an entry without its time stamp, which would fail every later write."""
+def _adopt(folder: Path) -> None:
+    """Has the entries of this folder carry a checksum. JAX would run a damaged program, or else compile it at
+    every start and never replace it, and has no public way to give it another cache."""
+    usual = jax_cache.get_file_cache
+
+    def checked(path: str) -> Any:
+        found = usual(path)
+        return (_Checked(found[0], folder), path) if found and path == str(folder) else found
+
+    jax_cache.get_file_cache = checked
+    # A kill or a full disk can leave an entry without its time stamp, which would fail every later write.
     names = set(os.listdir(folder))
     for name in names:
         if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
             (folder / name).unlink(missing_ok=True)
+
+
+class _Checked:
+    def __init__(self, cache: Any, folder: Path) -> None:
+        self._cache, self._path = cache, folder
+
+    def get(self, key: str) -> bytes | None:
+        entry = self._cache.get(key)
+        if entry is not None and hashlib.sha256(entry[32:]).digest() != entry[:32]:
+            (self._path / f"{key}-cache").unlink(missing_ok=True)
+            return None
+        return entry and entry[32:]
+
+    def put(self, key: str, program: bytes) -> None:
+        self._cache.put(key, hashlib.sha256(program).digest() + program)
 
 
 def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.experiments.evaluation import Evaluation, evaluate_headlines
 from kh_jax.experiments.results import headline_samples
 from kh_jax.inference.export import write_export
-from kh_jax.inference.headliner import Headliner
+from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import read_model
 from kh_jax.reading.record import Record
 from kh_jax.stored import KEYPHRASE_MODEL
@@ -42,6 +42,7 @@ def run_demo(out: storage.PathLike) -> Demo:
     folder = storage.path(out)
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose another --out.")
+    storage.check_local_folder(folder)
     process.start()
     run, tagger = folder / "run", folder / "tagger"
     log.info("1/4 Preparing the articles.")
@@ -56,14 +57,14 @@ def run_demo(out: storage.PathLike) -> Demo:
         write_export(read_model(tagger), run / KEYPHRASE_MODEL)
 
     log.info("\n4/4 Writing headlines for %d articles that training never saw.", _SCORED_ARTICLES)
-    headliner = Headliner(read_model(run))
+    pipeline = Pipeline(read_model(run))
     every = corpus.splits["test"] // _SCORED_ARTICLES
     records = [dataclasses.replace(record, keyphrases=()) for record in corpus.records("test")[::every]]
-    evaluation = evaluate_headlines(headliner, records, 3, headliner.settings())
+    evaluation = evaluate_headlines(pipeline, records, 3, pipeline.settings())
     about = {
         "corpus": "corpus",
         "split": "test",
-        "step": headliner.saved.history["step"],
+        "step": pipeline.saved.history["step"],
         "keyphrases": "slot",
     }
     samples = headline_samples(records, evaluation.outcomes)

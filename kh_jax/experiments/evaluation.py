@@ -15,7 +15,7 @@ from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.experiments.own_metrics import OwnMetrics
 from kh_jax.inference.finders import Finder
-from kh_jax.inference.headliner import Headliner, Outcome
+from kh_jax.inference.pipeline import Outcome, Pipeline
 from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.keyphrases import keyphrase_metrics
@@ -55,7 +55,7 @@ def prefixes_of(records: Iterable[Record], mask_digits: bool = False, language: 
 
 
 def evaluate_headlines(
-    headliner: Headliner,
+    pipeline: Pipeline,
     records: Sequence[Record],
     k: int,
     decoding: Decoding,
@@ -64,14 +64,14 @@ def evaluate_headlines(
     variant: Variant | None = None,
     own: OwnMetrics | None = None,
 ) -> Evaluation:
-    """With `given_keyphrases` the records' own are used, and otherwise the headliner finds them. `variant`
+    """With `given_keyphrases` the records' own are used, and otherwise the pipeline finds them. `variant`
     is the ROUGE of the first headline; best-of-K is always stemmed F1."""
     if not all(record.headline for record in records):
         raise UserError("Some of these records have no headline to score against.")
     if given_keyphrases and not any(record.keyphrases for record in records):
         raise UserError("This corpus has no keyphrases. Evaluate with --keyphrases tfidf.")
     asked = (record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records)
-    stream = headliner.stream(asked, k, decoding)
+    stream = pipeline.stream(asked, k, decoding)
     outcomes = list(
         tqdm.tqdm(
             stream,
@@ -88,9 +88,9 @@ def evaluate_headlines(
         log.warning("%d articles got no headline, and score 0. The first is %s: %s", len(failed), *failed[0])
 
     # A model that writes digits as # is compared with references that are masked alike.
-    masked = headliner.saved.tokenizer.masks_digits and not decoding.refill_digits
+    masked = pipeline.saved.tokenizer.masks_digits and not decoding.refill_digits
     variant = dataclasses.replace(
-        variant or Variant(stem=True), language=headliner.saved.config.features.language
+        variant or Variant(stem=True), language=pipeline.saved.config.features.language
     )
     texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
     scores = {

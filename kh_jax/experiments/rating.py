@@ -16,7 +16,12 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.escaping import for_spreadsheet
+from kh_jax.reading.fields import as_text
+from kh_jax.reading.formats import text_lines
+from kh_jax.reading.locations import Source
 from kh_jax.reading.record import Record
+from kh_jax.reading.rows import BadRow, ReadOptions, Tally
+from kh_jax.reading.sources import read_rows
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +49,7 @@ def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str]]]:
         if name in systems or name in _CONTROLS:
             raise UserError(f"A system is named after its file, and {name!r} is taken. Rename {file}.")
         systems[name] = {}
-        for number, line in enumerate(storage.path(file).read_bytes().splitlines(), 1):
+        for number, line in enumerate(text_lines(file), 1):
             if not line.strip():
                 continue
             try:
@@ -140,7 +145,7 @@ def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.Pat
 
 
 def score_sheets(
-    key: storage.PathLike, sheets: Sequence[str], min_votes: int | None = None
+    key: storage.PathLike, sheets: Sequence[str], min_votes: int | None = None, encoding: str | None = None
 ) -> dict[str, Any]:
     """Scores one filled sheet per rater. Rates and agreement run from 0 to 100.
 
@@ -154,7 +159,7 @@ def score_sheets(
     if not 1 <= min_votes <= raters:
         raise UserError(f"--min-votes must be from 1 to the number of sheets, {raters}; got {min_votes}.")
     items = _read_key(key)
-    ballots = [_read_votes(sheet, items) for sheet in sheets]
+    ballots = [_read_votes(sheet, items, encoding) for sheet in sheets]
     votes = {n: sum(ballot[n] for ballot in ballots) for n in items if all(n in ballot for ballot in ballots)}
     if not votes:
         raise UserError("No headline was rated on every sheet. Write yes or no in the `usable` column.")
@@ -192,7 +197,7 @@ def _agreement(yes: np.ndarray, raters: int) -> dict[str, float | None]:
 
 def _read_key(location: storage.PathLike) -> dict[str, dict[str, Any]]:
     try:
-        key = json.loads(storage.path(location).read_bytes())
+        key = json.loads("".join(text_lines(str(location))))
         version = int(key["format_version"])
         items = {
             n: {"headline": item["headline"], "systems": item["systems"]} for n, item in key["items"].items()
@@ -204,24 +209,35 @@ def _read_key(location: storage.PathLike) -> dict[str, dict[str, Any]]:
     return items
 
 
-def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]]) -> dict[str, int]:
-    # Spreadsheets save in many encodings and with several separators. All that is needed from here is ASCII.
-    data = storage.path(sheet).read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, restval="")
+def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str | None) -> dict[str, int]:
+    # A sheet is read as a table of articles is. The vote stands in the place of the one column that it must
+    # have.
+    options = ReadOptions(None, encoding, {"article": "usable", "headline": "headline", "id": "item"})
     try:
-        columns, rows = set(reader.fieldnames or ()), list(reader)
-    except csv.Error:
-        columns, rows = set(), []
-    if not columns >= {"item", "headline", "usable"}:
-        raise UserError(f"{sheet} lacks the columns item, headline and usable. Save the filled sheet as CSV.")
+        rows = list(read_rows([Source(sheet)], options, Tally()))
+    except UserError as error:
+        if not (columns := re.search(r"Its columns are: .*?'(, \.\.\.)?\.", str(error))):
+            raise
+        raise UserError(
+            f"{sheet} needs the columns item, headline and usable. {columns[0]} Save the filled sheet as CSV."
+        ) from None
     votes, seen = {}, set()
     for row in rows:
-        number, vote = row["item"].strip(), row["usable"].strip().lower()
+        if isinstance(row, BadRow):
+            raise UserError(f"{row.where}: {row.reason}.")
+        if "headline" not in row.cells:
+            raise UserError(
+                f"{sheet} lacks the columns item, headline and usable. Save the filled sheet as CSV."
+            )
+        number, vote = (
+            as_text(row.cells[field]).strip().lower().removesuffix(".0") for field in ("id", "article")
+        )
+        number *= row.has_own_id
         if not number and not vote:
             continue
-        if number not in items or _letters(row["headline"]) != _letters(items[number]["headline"]):
+        if number not in items or _letters(as_text(row.cells["headline"])) != _letters(
+            items[number]["headline"]
+        ):
             raise UserError(f"Item {number!r} of {sheet} is not the key's. Use the key made with this sheet.")
         if number in seen:
             raise UserError(f"{sheet} has item {number} twice. Give each rater a copy of their own.")

@@ -13,8 +13,8 @@ from kh_jax.data.dataset import Split
 from kh_jax.experiments import evaluation
 from kh_jax.experiments.own_metrics import OwnMetrics
 from kh_jax.inference.finders import TfIdfFinder, finds_keyphrases, model_finder, named_finder
-from kh_jax.inference.headliner import Headliner, Outcome
 from kh_jax.inference.heat_map import attention
+from kh_jax.inference.pipeline import Outcome, Pipeline
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.headlines import best_of_k
 from kh_jax.metrics.keyphrases import keyphrase_metrics
@@ -112,10 +112,10 @@ def _headlines(
 ) -> dict[str, Any]:
     records, gold, decoding = split.records, keyphrases == "gold", saved.config.decoding
     variant = dataclasses.replace(variant, language=saved.config.features.language)
-    headliner = Headliner(saved, named_finder("tfidf" if gold else keyphrases, saved, imports))
-    own = OwnMetrics(saved.config.evaluation, split, headliner.searcher.runner)
+    pipeline = Pipeline(saved, named_finder("tfidf" if gold else keyphrases, saved, imports))
+    own = OwnMetrics(saved.config.evaluation, split, pipeline.searcher.runner)
     done = evaluation.evaluate_headlines(
-        headliner, records, k, decoding, given_keyphrases=gold, variant=variant, own=own
+        pipeline, records, k, decoding, given_keyphrases=gold, variant=variant, own=own
     )
     written = [outcome.headlines for outcome in done.outcomes]
     masked = saved.tokenizer.masks_digits and not decoding.refill_digits
@@ -133,7 +133,7 @@ def _headlines(
         }
     else:
         each = {"per_article": best_of_k(texts, references, k, variant.language)["rouge1"]}
-    source = "none" if not headliner.uses_keyphrases(decoding) else "gold" if gold else headliner.finder.name
+    source = "none" if not pipeline.uses_keyphrases(decoding) else "gold" if gold else pipeline.finder.name
     found = {
         "scores": done.scores | {"keyphrases": source, "limited": limited},
         "compared": "ROUGE-1 recall" if limited else f"ROUGE-1, K={k}",
@@ -141,6 +141,6 @@ def _headlines(
         "samples": headline_samples(records, done.outcomes),
     }
     if written[0]:
-        rows, columns, weights = attention(headliner, records[0], written[0][0])
+        rows, columns, weights = attention(pipeline, records[0], written[0][0])
         found["attention"] = written[0][0].text, rows, columns, weights.astype(float).round(3).tolist()
     return found

@@ -24,7 +24,7 @@ from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.training import train_on, warm_start
 from kh_jax.experiments.workers import Stopped, Workers
 from kh_jax.inference.finders import model_finder
-from kh_jax.inference.headliner import MAX_K
+from kh_jax.inference.pipeline import MAX_K
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
 from kh_jax.models.transformer.backbone import Backbone

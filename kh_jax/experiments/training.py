@@ -10,7 +10,7 @@ from kh_jax.data.dataset import Dataset
 from kh_jax.experiments import evaluation
 from kh_jax.experiments.own_metrics import OwnMetrics, check_metrics
 from kh_jax.inference.finders import finds_keyphrases, model_finder
-from kh_jax.inference.headliner import Headliner
+from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.metrics.headlines import headline_metrics
@@ -71,7 +71,7 @@ class _HeadlineScorer:
 
     def __init__(self, saved: SavedModel, data: Dataset) -> None:
         split = data.split(["validation"], saved.config.training.decode_examples)
-        self._records, self._headliner = list(split.records), Headliner(saved)
+        self._records, self._headliner = list(split.records), Pipeline(saved)
         self._own = OwnMetrics(saved.config.evaluation, split, self._headliner.searcher.runner)
         self.names = [*_ROUGES, *_apart(self._own([[record.headline] for record in self._records]))]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from kh_jax.errors import UserError, suggestion
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
+from kh_jax.text.words import spaced_words
 
 METHODS = ("lead", "luhn", "lsa", "lexrank", "textrank", "sumbasic", "klsum")
 BACKENDS = {"native": "kh_jax.extractive.native", "sumy": "kh_jax.extractive.sumy_backend"}
@@ -23,7 +24,7 @@ def extract(
     """Returns an extract of at most `words` words for each of METHODS. A blank article gives empty ones."""
     sentences = distinct_sentences(article, language)
     return tuple(
-        " ".join(" ".join(sentences[number] for number in chosen).split()[:words])
+        "".join(spaced_words(" ".join(sentences[number] for number in chosen))[:words]).rstrip()
         for chosen in choose(sentences, words, backend, language)
     )
 
@@ -46,7 +47,7 @@ def choose(
             len(sentences) - MAX_SENTENCES,
         )
         sentences = sentences[:MAX_SENTENCES]
-    lengths = [len(sentence.split()) for sentence in sentences]
+    lengths = [len(spaced_words(sentence)) for sentence in sentences]
     lead = range(len(sentences))
     if len(sentences) <= 1 or sum(lengths) <= words:
         return [list(lead) for _ in METHODS]

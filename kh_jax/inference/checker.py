@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import tokenizers
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.backbones import families, hub
 from kh_jax.backbones.tokenizers import definition_of
 from kh_jax.backbones.weights import read_weights, stored_name
@@ -78,6 +78,7 @@ class Checker:
 
 def _local(place: str) -> str:
     if not storage.is_remote(place):
+        checksums.verify(place)
         return place
     weights = (storage.path(place) / "model.safetensors").stat()
     copy = (
@@ -85,6 +86,6 @@ def _local(place: str) -> str:
         / hashlib.sha256(f"{place} {weights.length} {weights.mtime}".encode()).hexdigest()[:24]
     )
     with filelock.FileLock(f"{copy}.lock"):
-        if not (copy / "config.json").exists():
+        if not checksums.is_sound(copy):
             hub.copy_model(place, copy)
     return str(copy)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.backbones import hub
 from kh_jax.config.bindings import to_json
 from kh_jax.inference.model_card import model_card
@@ -29,6 +29,7 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
     storage.write_json(
         folder / EXPORT_MANIFEST, manifest | {"config": to_json(saved.config), "history": saved.history}
     )
+    checksums.write(folder, (WEIGHTS, TOKENIZER, IDF, EXPORT_MANIFEST))  # The card is the user's to edit.
     if saved.config.decoding.check:
         hub.copy_model(saved.checker_place(saved.config.decoding), folder / CHECKER)
     if saved.keyphrase_model:

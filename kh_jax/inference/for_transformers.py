@@ -19,7 +19,7 @@ from kh_jax.models.transformer.generator import Transformer
 from kh_jax.stored import TOKENIZER
 from kh_jax.text.stand_ins import StandIns
 
-_RECIPE = "runs/portable_headlines"
+_RECIPE = "runs/headlines"
 # Latin letters, punctuation and signs.
 _WITH_STAND_INS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x2045), range(0x2212, 0x2213))
 

@@ -9,7 +9,7 @@ import numpy as np
 from kh_jax import pictures
 from kh_jax.extractive.methods import METHODS
 from kh_jax.inference.candidates import Headline
-from kh_jax.inference.headliner import Headliner
+from kh_jax.inference.pipeline import Pipeline
 from kh_jax.models.interface import Generator
 from kh_jax.reading.record import Record
 
@@ -27,13 +27,13 @@ def _replay(model: Generator, inputs: jax.Array, keyphrases: jax.Array, previous
 
 
 def attention(
-    headliner: Headliner, record: Record, headline: Headline
+    pipeline: Pipeline, record: Record, headline: Headline
 ) -> tuple[list[str], list[str], np.ndarray]:
     """Row labels, the headline's tokens, and weights [row, token].
 
     Rows are segments, with equal ones merged; or, for a flat model, the most attended source tokens.
     """
-    searcher, tokenizer = headliner.searcher, headliner.saved.tokenizer
+    searcher, tokenizer = pipeline.searcher, pipeline.saved.tokenizer
     runner = searcher.runner
     source = runner.featurizer.sources([record])[0]
     _, inputs = next(runner.batches([source], 1, lambda: 1))
@@ -58,5 +58,5 @@ def attention(
     return labels, columns, np.stack([weights[numbers].sum(0) for numbers in places.values()])
 
 
-def draw_attention(headliner: Headliner, record: Record, headline: Headline, path: str) -> None:
-    pictures.save(pictures.heat_map(headline.text, *attention(headliner, record, headline)), path)
+def draw_attention(pipeline: Pipeline, record: Record, headline: Headline, path: str) -> None:
+    pictures.save(pictures.heat_map(headline.text, *attention(pipeline, record, headline)), path)

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
 from kh_jax.config.sections import Config
@@ -74,6 +75,12 @@ def read_model(
     config, tokenizer, weights, history = (
         _read_export(folder, imports) if is_export else _read_run(folder, average, step, imports)
     )
+    for name, weight in weights.items():
+        if not np.isfinite(weight).all():
+            raise UserError(
+                f"The weights in {folder} are not finite: {name} holds NaN or infinity. Use another "
+                f"checkpoint."
+            )
     carried = folder / KEYPHRASE_MODEL
     idf = Idf.from_bytes((folder / IDF).read_bytes())
     return SavedModel(
@@ -94,6 +101,7 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     """An export is JSON and arrays alone, so reading one runs no code of its maker's."""
     manifest = storage.read_manifest(folder / EXPORT_MANIFEST, "export", EXPORT_FORMAT_VERSION)
+    checksums.verify(folder)
     try:
         config, history = from_json(manifest["config"], imports), manifest["history"]
         file = folder / WEIGHTS
@@ -104,7 +112,7 @@ def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokeniz
         )
     except (KeyError, safetensors.SafetensorError) as error:
         raise UserError(f"The export {folder} is damaged ({error}). Export it again.") from None
-    tokenizer = Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
+    tokenizer = Tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
     if {name: x.shape for name, x in weights.items()} != {
         name: x.shape for name, x in _shapes(config, tokenizer).items()
     }:
@@ -122,7 +130,7 @@ def _read_run(
     run = read_run(folder, imports)
     weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average, step)
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
-    evaluations = {
+    evaluations: dict[str, Any] = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): scores
         | {"samples": []}  # Users' articles stay out of an export.
         for scores in read_evaluations(folder)

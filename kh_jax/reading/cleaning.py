@@ -6,39 +6,57 @@ import re
 import unicodedata
 from collections import Counter
 
-_BLOCK_TAGS = (
-    "p|div|h[1-6]|ul|ol|li|table|tr|blockquote|section|article|figure|figcaption|pre|hr|header|footer"
+import lxml.html
+from lxml import etree
+from lxml.html import defs
+
+HTML_TAGS = defs.tags | {"main", "picture"}
+_HIDDEN = (
+    "head",
+    "script",
+    "style",
+    "noscript",
+    "template",
+    "svg",
+    "nav",
+    "button",
+    "select",
+    "video",
+    "audio",
 )
-_OTHER_TAGS = (
-    "a|abbr|b|big|body|br|center|cite|code|em|font|head|html|i|iframe|img|link|meta|small|span|strong|"
-    "sub|sup|tbody|td|th|thead|time|u"
+_BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol li dl dt dd table tr blockquote pre hr figure figcaption"
+_GAPS = dict.fromkeys(f"{_BLOCKS} section article main aside header footer".split(), "\n\n") | {
+    "br": "\n",
+    "td": " ",
+    "th": " ",
+}
+_TAG = re.compile(
+    r"<(?:(/?)([a-z][\w:-]*)((?:\s+[\w:-]+)*?\s+[\w:-]+\s*=[^<>]*|\s*/|\s*)>|!--|!doctype)|[<&]", re.I
 )
-_TAG = re.compile(rf"<(/?)({_BLOCK_TAGS}|{_OTHER_TAGS})((?:\s+[\w:-]+\s*=[^<>]*)?\s*/?)>", re.IGNORECASE)
-_BLOCK = re.compile(_BLOCK_TAGS)
-_HIDDEN = re.compile(r"<(?:!--|(script|style)\b[^<>]*>|!doctype[^<>]*>)", re.IGNORECASE)
+_SHORTCODE = re.compile(
+    r"\[(caption|embed)\b[^]\[]*\][^[]*\[/\1\]|\[/?(?:gallery|audio|video|vc_\w+)(?: \w+=[^]\[]*)?\]"
+)
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # A terminal's colour codes, control and zero-width characters, and Excel's carriage return.
-_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff]|_x000D_")
-# Windows-1252's quotation marks and dashes, in text that was once read as Latin-1.
-_C1_CONTROLS = re.compile("[\x80-\x84\x86-\x9f]")
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffe\uffff]|_x000D_")
+# Bytes that the encoding lacked, and Windows-1252's marks in text that was once read as Latin-1.
+_STRAY = re.compile("[\x80-\x84\x86-\x9f\ud800-\udfff]")
 _WORD = re.compile(r"\w+")
 
 
 def clean(text: str, changed: Counter[str]) -> str:
     """Paragraphs end up one blank line apart, and words one space apart. Repairs are counted in `changed`."""
     if not text.isascii():
-        if _SURROGATE.search(text):
+        if _STRAY.search(text):
             changed["stray bytes read as Windows-1252"] += 1
-            text = _SURROGATE.sub(_windows_character, text)
-        text = unicodedata.normalize("NFC", _C1_CONTROLS.sub(_windows_character, text))
-    if "&" in text or "<" in text:
-        plain = _without_tags(_ENTITY.sub(_entity, text))
-        if plain != text:
-            changed["HTML tags or entities cleaned"] += 1
-        text = plain
-    if "_x000D_" in text or not text.replace("\n", "").isprintable():
-        text = _INVISIBLE.sub("", text)
+        text = unicodedata.normalize("NFC", mended(text))
+    plain = _ENTITY.sub(_entity, text) if "&" in text else text
+    is_marked_up = plain != text
+    if "_x000D_" in plain or not plain.replace("\n", "").isprintable():
+        plain = "\n".join(_INVISIBLE.sub("", plain).replace("\x1f", " ").splitlines())
+    text = _without_tags(_SHORTCODE.sub("", plain)) if "<" in plain or "[" in plain else plain
+    if is_marked_up or text != plain:
+        changed["HTML tags or entities cleaned"] += 1
     text = "\n".join(" ".join(line.split()) for line in text.splitlines()).strip()
     return re.sub(r"\n{3,}", "\n\n", text) if "\n\n\n" in text else text
 
@@ -47,50 +65,57 @@ def clean_line(text: str, changed: Counter[str]) -> str:
     return " ".join(clean(text, changed).split())
 
 
-def _windows_character(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    is_byte = code < 0x100 or 0xDC80 <= code <= 0xDCFF
-    return bytes([code & 0xFF]).decode("cp1252", "replace") if is_byte else "\ufffd"
+def mended(text: str) -> str:
+    def as_windows(stray: re.Match[str]) -> str:
+        is_byte = (code := ord(stray[0])) < 0x100 or 0xDC80 <= code <= 0xDCFF
+        return bytes([code & 0xFF]).decode("cp1252", "replace") if is_byte else "\ufffd"
+
+    return _STRAY.sub(as_windows, text)
 
 
 def _entity(match: re.Match[str]) -> str:
     """Needs the semicolon and a whole name: `html.unescape` alone turns "R&D&notes" into "R&D¬es"."""
-    name = match[1]
-    if name.startswith("#"):
-        return html.unescape(f"&{name};")
-    return html.entities.html5.get(f"{name};", match[0].replace("&amp;", "&"))
+    if match[1].startswith("#"):
+        return html.unescape(f"&{match[1]};")
+    return html.entities.html5.get(f"{match[1]};", match[0].replace("&amp;", "&"))
 
 
 def _without_tags(text: str) -> str:
-    if "<" not in text:
-        return text
-    text = _without_hidden(text)
-    closed = {match[2] for match in _TAG.finditer(text) if match[1]}
+    """News has angle brackets of its own: <SRD>, <P> and <Time Inc> are companies. They are escaped for
+    lxml."""
+    closed = (
+        {name.lower() for name in re.findall(r"</([\w:-]+)>", text)} | {"--"}
+        if "</" in text or "-->" in text
+        else set()
+    )
 
-    def replace(match: re.Match[str]) -> str:
-        name = match[2]
-        # <P>, <BR> and <B> are also tickers. In capitals, a tag needs attributes or a closing tag.
-        if not (name.islower() or match[3] or (closed and (name in closed or name in ("BR", "P", "HR")))):
-            return match[0]
-        name = name.lower()
-        return "\n\n" if _BLOCK.fullmatch(name) else {"br": "\n", "td": " ", "th": " "}.get(name, "")
+    def kept(match: re.Match[str]) -> str:
+        name = match[2] or ""
+        if name.lower() in _HIDDEN or match[0] == "<!--":
+            is_tag = name.lower() in closed or (
+                not name and "--" in closed
+            )  # Else it would take all that follows.
+        else:
+            is_known = (
+                name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or match[0].lower() == "<!doctype"
+            )
+            is_tag = bool(is_known or name.lower() in closed or (match[3] or "").strip())
+        # Other tags change no text. Left unclosed, they could nest deeper than lxml reads.
+        matters = not name or name.lower() in (*_HIDDEN, *_GAPS, "html", "body", "form")
+        return match[0] * matters if is_tag else html.escape(match[0], quote=False)
 
-    return _TAG.sub(replace, text)
-
-
-def _without_hidden(text: str) -> str:
-    """Removes comments, scripts and styles in one pass; a lazy pattern is quadratic on unclosed ones."""
-    kept, start = [], 0
-    while opening := _HIDDEN.search(text, start):
-        end = opening.end()
-        if opening[1] or opening[0] == "<!--":
-            closing = re.compile(f"</{opening[1]}>" if opening[1] else "-->", re.IGNORECASE).search(text, end)
-            if closing is None:
-                break
-            end = closing.end()
-        kept.append(text[start : opening.start()])
-        start = end
-    return "".join(kept) + text[start:]
+    if "<" not in (markup := _TAG.sub(kept, text)):
+        return html.unescape(markup)
+    is_page = re.match(r"\s*<(!doctype|html)", markup, re.I)
+    root = lxml.html.document_fromstring(
+        f"{markup}<p>" if is_page else f"<body>{markup}", lxml.html.HTMLParser(huge_tree=True)
+    )
+    etree.strip_elements(root, *_HIDDEN, *("aside", "footer", "form") * bool(is_page), with_tail=False)
+    for element in root.iter(*_GAPS):
+        element.text = _GAPS[element.tag] * (element.tag != "br") + (element.text or "")
+        element.tail = _GAPS[element.tag] + (element.tail or "")
+    stories = root.xpath("//article | //main[not(.//article)]") if is_page else []
+    return str(max(stories or [root], key=lambda story: len(story.text_content())).text_content())
 
 
 def without_headline(article: str, headline: str) -> str:

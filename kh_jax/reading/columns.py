@@ -1,9 +1,13 @@
 """Which of a file's columns holds which field."""
 
+import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kh_jax.errors import UserError, suggestion
+from kh_jax.reading.rows import ReadOptions, Row
 
 # A field's own name, the first in its list, wins over the others.
 USUAL_NAMES = {
@@ -16,16 +20,15 @@ USUAL_NAMES = {
     "references": ("references",),
 }
 FLAGS = {
-    "article": "--article-column",
-    "headline": "--headline-column",
-    "id": "--id-column",
-    "keyphrases": "--keyphrase-column",
-    "queries": "--query-column",
-    "clicks": "--clicks-column",
+    field: f"--{name}-column"
+    for field, name in zip(
+        USUAL_NAMES, ("article", "headline", "id", "keyphrase", "query", "clicks"), strict=False
+    )
 }
 
 
-def plain(name: object) -> str:
+@functools.lru_cache(1024)
+def plain(name: Any) -> str:
     """ "Article Text", "article_text" and "articleText" are one name."""
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
@@ -57,7 +60,9 @@ def find_columns(header: Sequence[object], given: Mapping[str, str], file: str) 
             rivals = " and ".join(repr(header[place]) for place in places)
             same = len({header[place] for place in places}) == 1
             fix = "Rename one." if same or field not in FLAGS else f"Choose one with {FLAGS[field]}."
-            raise UserError(f"{file}: the columns {rivals} could each hold the {field}. {fix}")
+            raise UserError(
+                f"{file}: the columns {rivals} could each hold the {field}. {_listed(header)} {fix}"
+            )
         if places:
             columns[field] = places[0]
     return columns
@@ -66,8 +71,7 @@ def find_columns(header: Sequence[object], given: Mapping[str, str], file: str) 
 def require_columns(header: Sequence[object], given: Mapping[str, str], file: str) -> dict[str, int]:
     """As `find_columns`, but the article and every column that the user named must be there."""
     columns = find_columns(header, given, file)
-    names = [str(name)[:40] for name in header if name not in (None, "")][:20]
-    has = f"Its columns are: {', '.join(map(repr, names))}."
+    names, has = [str(name) for name in header], _listed(header)
     for field, name in given.items():
         if field not in columns:
             raise UserError(f"{file} has no column {name!r} ({FLAGS[field]}). {has}{suggestion(name, names)}")
@@ -77,3 +81,16 @@ def require_columns(header: Sequence[object], given: Mapping[str, str], file: st
             "Name the right one with --article-column, or add a header row if there is none."
         )
     return columns
+
+
+def _listed(header: Sequence[object]) -> str:
+    names = [repr(str(name)[:40]) for name in header if name not in (None, "")]
+    return f"Its columns are: {', '.join(names[:40])}{', ...' * (len(names) > 40)}."
+
+
+def row_of(
+    where: str, header: Sequence[Any], cells: Sequence[Any], columns: Mapping[str, int], options: ReadOptions
+) -> Row:
+    named = itertools.zip_longest(header, cells) if options.all_columns else ()
+    fields = {field: cells[place] if place < len(cells) else None for field, place in columns.items()}
+    return Row(where, fields, whole={str(name): cell for name, cell in named if name not in (None, "")})

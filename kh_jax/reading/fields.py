@@ -3,12 +3,17 @@
 import ast
 import json
 import re
+import warnings
 from collections import Counter
 from typing import Any
 
 from kh_jax.reading.cleaning import clean, clean_line, without_headline
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
+
+_LIST = re.compile(r"\s*(?:array\(\[|c\(|[\[({])(.*?)(?:\](?:,\s*dtype=[^()]+)?\)|[\])}])\s*+", re.DOTALL)
+_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+_ITEM = re.compile(rf"{_STRING.pattern}|(?<![\w.])-?\d+(?:\.\d*)?")
 
 
 def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -> Record | BadRow:
@@ -49,24 +54,18 @@ def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -
 
 def as_text(value: Any) -> str:
     """A list is taken as paragraphs. Spreadsheets and pandas turn the id 7 into 7.0, and a gap into NaN."""
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    if isinstance(value, list | tuple):
+    if isinstance(value := _unspelled(value), list | tuple):
         return "\n\n".join(map(as_text, value))
     if isinstance(value, dict):
         raise TypeError("an object is not text")
+    if value is None or value != value:
+        return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def as_list(value: Any, *, delimited: bool = False) -> list[str]:
-    """Takes a list, a list written out as JSON or Python, or one string, which `delimited` splits."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and len(value) < 100_000:
-        value = _parsed_list(value.strip())
-    if isinstance(value, list | tuple):
+    """Takes a list, a list that was written out, or one string, which `delimited` splits."""
+    if isinstance(value := _unspelled(value, _ITEM), list | tuple):
         return [as_text(item) for item in value]
     text = as_text(value)
     if not delimited:
@@ -76,10 +75,20 @@ def as_list(value: Any, *, delimited: bool = False) -> list[str]:
     return re.split(r"[;|\n]" if re.search(r"[;|\n]", text) else r"(?<!\d),|,(?!\d{3}\b)", text)
 
 
-def _parsed_list(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return text
+def _unspelled(value: Any, item: re.Pattern[str] = _STRING) -> Any:
+    """A cell that holds a list as JSON, Python, NumPy or R prints one gives that list."""
+    value = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    inside = isinstance(value, str) and _LIST.fullmatch(value)
+    if not inside or not re.fullmatch(r"(?:[\s,()]|np\.\w+|None|null|nan)*+", item.sub("", inside[1])):
+        return value
+    items = item.findall(inside[1])
+    if (not items and item is _STRING) or (value.lstrip()[0] == "(" and "," not in item.sub("", inside[1])):
+        return value
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of a backslash that escapes nothing.
+            return [
+                json.loads(each) if re.search(r'^".*\\(/|ud)', each) else ast.literal_eval(each)
+                for each in items
+            ]
+    except (ValueError, SyntaxError):
+        return value

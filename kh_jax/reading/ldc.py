@@ -69,7 +69,7 @@ def _gigaword_row(document: str, where: str) -> Row | Skipped:
 
 def read_nyt(stream: streams.Stream, options: ReadOptions, depth: int = 0) -> Iterator[Row | BadRow]:
     """Reads one NITF file, or streams a tar archive of them, or of such archives. Nothing is unpacked."""
-    if not is_tar(stream):
+    if stream.guess["mime_type"] != "application/x-tar":
         yield _nyt_row(io.BufferedReader(stream).read(MAX_LINE_CHARACTERS), stream.name)
         return
     if depth == _MAX_ARCHIVE_DEPTH:
@@ -91,10 +91,6 @@ def read_nyt(stream: streams.Stream, options: ReadOptions, depth: int = 0) -> It
         raise UserError(f"{stream.name} is damaged or cut short ({error}). Fetch it again.") from None
     if not found and not depth:
         raise UserError(f"{stream.name} is an archive with no NYT articles. Unpack it, and name the folder.")
-
-
-def is_tar(stream: streams.Stream) -> bool:
-    return stream.head[257:262] == b"ustar"
 
 
 def _nyt_row(xml: bytes, where: str) -> Row | BadRow:

@@ -16,7 +16,7 @@ from kh_jax.stored import is_corpus
 logger = logging.getLogger(__name__)
 
 _TEXT_SUFFIXES = {"", ".txt", ".text", ".md", ".html", ".htm"}
-_IN_FOLDERS = {*BY_SUFFIX, *_TEXT_SUFFIXES, ".parquet", ".xlsx", ".xml", ".tgz", ".tar"}
+_IN_FOLDERS = {*BY_SUFFIX, *_TEXT_SUFFIXES, ".xml", ".tgz", ".tar"}
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,14 @@ def walk(folder: str) -> Iterator[str]:
 
 def _folder_files(location: str) -> list[str]:
     found = list(walk(location))
+    names = storage.names_in(location)
+    if "dataset_dict.json" in names:
+        splits = ", ".join(sorted(name for name in names if "." not in name))
+        raise UserError(
+            f"{location} was written by save_to_disk, and has a folder for each split ({splits}). Name one."
+        )
+    if {"state.json", "dataset_info.json"} <= names:  # One split from save_to_disk.
+        found = [file for file in found if re.search(r"/(?!cache-)[^/]*\.arrow$", file)]
     if benchmarks.is_duc(found):
         return [location]
     headline_files = {

@@ -1,9 +1,11 @@
 """The one way in: streams the rows and records of any source."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 from kh_jax import storage
+from kh_jax.errors import UserError
 from kh_jax.reading import benchmarks, json_rows, ldc, streams, tables
 from kh_jax.reading.fields import to_record
 from kh_jax.reading.formats import find_format
@@ -18,6 +20,15 @@ def _read_text(stream: streams.Stream, options: ReadOptions) -> Iterator[Row]:
             yield Row(f"{stream.name}, line {number}", {"article": line})
         return
     text = streams.open_text(stream, options.encoding).read(MAX_ARTICLE_CHARACTERS + 1)
+    is_page = re.match(r"\W*<(!doctype )?html", text, re.I)
+    if (
+        is_page
+        and not re.search(r"<(article|main)\b", text, re.I)
+        and len(re.findall(r"<a\s", text, re.I)) > 4
+    ):
+        raise UserError(
+            f"{stream.name} is an HTML page that does not mark its article. Save the article's text."
+        )
     if options.format == "titled" and len(text) <= MAX_ARTICLE_CHARACTERS:
         headline, _, text = text.lstrip().partition("\n")
         yield Row(stream.name, {"headline": headline, "article": text})
@@ -25,16 +36,12 @@ def _read_text(stream: streams.Stream, options: ReadOptions) -> Iterator[Row]:
         yield Row(stream.name, {"article": text})
 
 
-_READERS = {
-    "csv": tables.read_delimited,
-    "tsv": tables.read_delimited,
+_READERS: dict[str, Callable[[streams.Stream, ReadOptions], Iterable[Row | BadRow | Skipped]]] = {
+    **dict.fromkeys(("csv", "tsv"), tables.read_delimited),
+    **dict.fromkeys(("parquet", "arrow"), tables.read_arrow),
+    **dict.fromkeys(("json", "jsonl"), json_rows.read_json),
+    **dict.fromkeys(("text", "titled", "lines"), _read_text),
     "xlsx": tables.read_xlsx,
-    "parquet": tables.read_parquet,
-    "json": json_rows.read_json,
-    "jsonl": json_rows.read_json_lines,
-    "text": _read_text,
-    "titled": _read_text,
-    "lines": _read_text,
     "gigaword": ldc.read_gigaword,
     "nyt": ldc.read_nyt,
 }
@@ -85,9 +92,8 @@ def read_records(
             row if isinstance(row, BadRow) else to_record(row, tally.changed, need_headline=need_headline)
         )
         if options.all_columns:
-            record = (WholeRecord if isinstance(record, Record) else BadRow)(
-                **vars(record) | {"whole": row.whole}
-            )
+            kind: Any = WholeRecord if isinstance(record, Record) else BadRow
+            record = kind(**vars(record) | {"whole": row.whole})
         joins = isinstance(row, Row) and not row.has_own_id and {"keyphrases", "queries"} <= row.cells.keys()
         if held and joins and isinstance(record, Record) and (merged := _merged(held, record)):
             held = merged

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import regex
+
 from kh_jax.text.languages import ENGLISH, segment
 
 # A name or an example always follows these.
@@ -33,6 +35,12 @@ _OPENING = "\"'`“‘«([{<"
 _CLOSING = "\"'”’»)]}"
 # The stop, any closing quotation marks, and a space. Tokenised text has a space before its closing ''.
 _STOP = re.compile(r"([.!?…।؟])[\"'”’»)\]}]*(?: (?:''|”)(?= ))? |[。！？][」』”）]* ?")
+# A stop with no space after it, where paragraphs were joined: "its walls.The library".
+_GLUED = regex.compile(
+    r"(?<=[\p{L}\p{N}%)\]\"”’])[.!?][\"”’)]?(?=[\"“‘]?(?:\p{Lu}\p{Ll}|[AI][ '’]))"
+    r"|(?<=\p{Ll}{3})[.!?][\"”’)]?(?=\p{Lu}[\p{Lu}.])"
+)
+_IN_ADDRESS = re.compile(r"(?i:com|org|net|gov|edu|io|co|js|pdf|html?|docx?|jpe?g|png|txt|exe)\b|[\w.-]*[@/]")
 _INITIALS = re.compile(r"(?:[^\W\d_]\.)*[^\W\d_]")
 _LAST_WORD = re.compile(r"[\w.&]*$")
 _NEXT_WORD = re.compile(r"[^\W_]+[.-]?")
@@ -44,11 +52,12 @@ _CONTEXT = 24  # characters read on either side of a stop
 
 def split_sentences(text: str, language: str = ENGLISH) -> list[str]:
     """Returns the sentences in order, with each run of white space made one space. Nothing else is lost."""
+    paragraphs = map(_unglued, _paragraphs(text))
     if language != ENGLISH:
-        return [sentence for paragraph in _paragraphs(text) for sentence in segment(paragraph, language)]
+        return [sentence for paragraph in paragraphs for sentence in segment(paragraph, language)]
     has_capitals = not text.islower()
     sentences = []
-    for paragraph in _paragraphs(text):
+    for paragraph in paragraphs:
         start = 0
         for stop in _STOP.finditer(paragraph):
             before = paragraph[max(start, stop.start() - _CONTEXT) : stop.start()]
@@ -78,6 +87,21 @@ def _paragraphs(text: str) -> Iterator[str]:
         last_indent = indent
     if words:
         yield " ".join(words)
+
+
+def _unglued(paragraph: str) -> str:
+    def spaced(stop: regex.Match[str]) -> str:
+        before = paragraph[max(0, stop.start() - _CONTEXT) : stop.start()]
+        after = paragraph[stop.end() : stop.end() + _CONTEXT]
+        in_address = re.search(r"@|//|www\.", before.rpartition(" ")[2]) or _IN_ADDRESS.match(after)
+        if in_address or not _ends_sentence(before, stop[0], after, True):
+            return stop[0]
+        # A straight quotation mark opens the next sentence, unless the last one before it opened a quotation.
+        earlier = paragraph.rfind('"', 0, stop.start())
+        is_open = earlier >= 0 and paragraph[earlier + 1].isalnum()
+        return f"{stop[0][0]} {stop[0][1]}" if stop[0].endswith('"') and not is_open else f"{stop[0]} "
+
+    return _GLUED.sub(spaced, paragraph)
 
 
 def _ends_sentence(before: str, stop: str, after: str, has_capitals: bool) -> bool:

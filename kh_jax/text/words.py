@@ -13,6 +13,8 @@ _RUN = r"(?:(?:\p{L}\.){2,}(?![\p{L}\p{N}])|[[\p{L}\p{N}]--\p{Han}][[\p{L}\p{N}\
 _JOINER = r"(?:[-‐‑'’.&]|(?<=\d)[,:/](?=\d))"
 _WORD = regex.compile(rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?", regex.V1)
 _PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_SPACED = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
 _ACCENT = regex.compile("[\u0300-\u036f]")
 _PLAIN_MARKS = str.maketrans("’‘‐‑“”", "''--\"\"")
 
@@ -39,6 +41,11 @@ _NAMES_LIKE_STOP_WORDS = frozenset({"May", "WHO"})
 def words(text: str) -> list[str]:
     """The words of `text`, as written."""
     return _WORD.findall(text)
+
+
+def spaced_words(text: str) -> list[str]:
+    """Runs between spaces, each with the space after it. In Chinese and Japanese, each character is one."""
+    return _SPACED.findall(text)
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:

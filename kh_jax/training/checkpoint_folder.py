@@ -1,13 +1,16 @@
 """What a run's checkpoints folder holds, and what a failure to read it means. Nothing goes on doubt."""
 
 import contextlib
+import functools
 import logging
 import re
-from collections.abc import Iterator
+import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from kh_jax import storage
 from kh_jax.errors import PassingFault, UserError, is_passing
@@ -27,7 +30,8 @@ class Progress:
     validations only, so that a pause changes neither the learning rate nor when the run stops.
 
     `best_value` and `plateau_loss` are of `Training.best_metric`, with the sign that makes lower better.
-    `best_loss` is the validation loss at the best step."""
+    `best_loss` is the validation loss at the best step. `checksums` are of the arrays that were saved with
+    it."""
 
     step: int = 0
     best_step: int | None = None
@@ -38,6 +42,18 @@ class Progress:
     skipped: int = 0
     bad_streak: int = 0
     best_value: float | None = None
+    checksums: dict[str, int] | None = None
+
+
+def checksum(tree: Any) -> int:
+    """The sum of the bit patterns of this host's numbers. The hosts' sums add up to the same on any mesh."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        shards = getattr(leaf, "addressable_shards", None)
+        for part in [leaf] if shards is None else [shard.data for shard in shards if shard.replica_id == 0]:
+            numbers = np.asarray(jax.device_get(part))
+            total += int(numbers.view(f"u{numbers.itemsize}").sum(dtype=np.uint64))
+    return total % 2**64
 
 
 def is_crash(error: BaseException | None) -> bool:
@@ -57,16 +73,21 @@ def damage(error: Exception, place: Any) -> str:
     return first_line(error)
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Orbax and its tasks log pages of each failure, some of them long after. It is reported here in a
-    line."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    try:
-        yield
-    except Exception:
-        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-        raise
+@functools.cache
+def quieten_orbax() -> None:
+    """A failure is reported here in a line. Orbax would log pages of it. And one array that fails leaves the
+    others' tasks unfinished, each of which prints a traceback when it ends or is collected."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    usual = sys.unraisablehook
+
+    def hook(failure: Any) -> None:
+        code = getattr(failure.object, "cr_code", None)
+        if not (code and "orbax" in code.co_filename) and str(failure.exc_value) != "Event loop is closed":
+            usual(failure)
+
+    sys.unraisablehook = hook
 
 
 def survey(folder: Any) -> tuple[list[int], list[str]]:

@@ -20,12 +20,13 @@ from kh_jax.stored import CHECKPOINTS
 from kh_jax.training.checkpoint_folder import (
     FALLING_BACK,
     Progress,
+    checksum,
     damage,
     first_line,
     is_crash,
     none_readable,
     ocp,
-    quietly,
+    quieten_orbax,
     read_progress,
     remove,
     survey,
@@ -46,6 +47,7 @@ class Checkpoints:
     """
 
     def __init__(self, run: storage.PathLike, keep: int = 2) -> None:
+        quieten_orbax()
         self._folder, self._keep = storage.path(run) / CHECKPOINTS, keep
         self.latest_step: int | None = max(hosts.on_first(self._clear_unfinished), default=None)
         self._orbax = ocp.AsyncCheckpointer(
@@ -59,8 +61,9 @@ class Checkpoints:
         """Returns once the arrays are off the devices. Writing goes on in the background."""
         self.wait()
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
+        progress = dataclasses.replace(progress, checksums=_checksums(_items(state)))
         arguments = ocp.args.Composite(**items, progress=ocp.args.JsonSave(dataclasses.asdict(progress)))
-        with self._reporting_failure(), quietly():
+        with self._reporting_failure():
             self._orbax.save(self._folder / str(progress.step), args=arguments)
         self.latest_step = progress.step
         self._writing = self._watcher.submit(self._finish)
@@ -76,12 +79,14 @@ class Checkpoints:
             nonlocal progress, found
             place, fault = self._folder / str(step), ""
             try:
-                with quietly():
-                    progress = read_progress(place)
-                    found = self._orbax.restore(place, args=ocp.args.Composite(**items))
+                progress = read_progress(place)
+                found = self._orbax.restore(place, args=ocp.args.Composite(**items))
             except Exception as error:
                 fault = damage(error, place)
-            return next(filter(None, hosts.gather(fault)), "")
+            if fault := next(filter(None, hosts.gather(fault)), ""):
+                return fault
+            sound = progress.checksums in (None, _checksums({name: found[name] for name in items}))
+            return "" if sound else "Its arrays do not match their checksums."
 
         for step in reversed(hosts.on_first(lambda: whole_steps(self._folder))):
             # A second try tells damage from a look that failed.
@@ -114,7 +119,7 @@ class Checkpoints:
     def close(self) -> None:
         """Lets a save in the background end. Only `wait` and `check` report how."""
         self._watcher.shutdown()
-        with contextlib.suppress(Exception), quietly():
+        with contextlib.suppress(Exception):
             self._orbax.close()
 
     def _set_aside(self, step: int) -> str:
@@ -133,8 +138,7 @@ class Checkpoints:
 
     def _finish(self) -> None:
         """Older checkpoints go only once the new one is whole. The two latest each keep their best."""
-        with quietly():
-            self._orbax.wait_until_finished()
+        self._orbax.wait_until_finished()
         if not hosts.is_first():
             return
         try:
@@ -162,6 +166,11 @@ class Checkpoints:
                 f"Saving a checkpoint in {self._folder} failed: {first_line(error)} Earlier checkpoints are "
                 "intact. Mend the cause, and run the same command to resume."
             ) from None
+
+
+def _checksums(items: dict[str, Any]) -> dict[str, int]:
+    parts = hosts.gather({name: checksum(tree) for name, tree in items.items()})
+    return {name: sum(part[name] for part in parts) % 2**64 for name in items}
 
 
 def _key(path: tuple) -> str:

@@ -27,6 +27,8 @@ from kh_jax.training.validation import Validation
 # When a vote to stop is cast, three steps are still to end: the one in flight, its own, and the one that
 # starts before it is read.
 _STEPS_TO_STOP = 3
+# A shorter run has no curve worth the validations.
+_GLANCE_STEPS = 5
 _TRACED_STEPS = 3
 
 
@@ -131,7 +133,7 @@ class Loop:
         is_cheap = 0 < 2 * examples <= quarter * self.training.rows(self.engine.config.features.source_length)
         return (
             range(quarter, 4 * quarter, quarter)
-            if is_cheap and steps <= self.training.validate_every
+            if is_cheap and quarter >= _GLANCE_STEPS and steps <= self.training.validate_every
             else range(0)
         )
 

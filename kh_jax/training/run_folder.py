@@ -1,6 +1,7 @@
 """A run's folder: what describes the run, and what a resume may change."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import logging
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.backbones import hub
 from kh_jax.config.bindings import override, to_bindings
 from kh_jax.config.gin_files import read_statements, read_stored_config, to_gin
@@ -66,6 +67,7 @@ def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
     """`imports` are the modules that the user has named."""
     folder = storage.path(location)
     manifest = storage.read_manifest(folder / RUN_MANIFEST, "run", FORMAT_VERSION)
+    checksums.verify(folder)
     config = read_stored_config(str(folder / RUN_CONFIG), imports)
     return Run(config, Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config)), manifest["data"])
 
@@ -113,7 +115,10 @@ def write_run(location: storage.PathLike, run: Run, idf: Idf) -> None:
     storage.write_text(folder / TOKENIZER, run.tokenizer.definition)
     storage.write_bytes(folder / IDF, idf.to_bytes())
     manifest = {"format_version": FORMAT_VERSION, "data": run.data, "versions": _versions()}
-    storage.write_json(folder / RUN_MANIFEST, manifest)
+    text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
+    # The manifest comes last, since it is what makes the folder a run.
+    checksums.write(folder, (TOKENIZER, IDF), {RUN_MANIFEST: hashlib.sha256(text.encode()).hexdigest()})
+    storage.write_text(folder / RUN_MANIFEST, text)
 
 
 def write_config(location: storage.PathLike, config: Config, stored: Config | None = None) -> None:
@@ -148,6 +153,13 @@ def without_newer_settings(location: storage.PathLike, stored: Run, config: Conf
     newer = {
         name: before[name] for name in sorted(_unlisted(location, stored.config)) if now[name] != before[name]
     }
+    # runs/headlines had a copy head until it came to bind this.
+    if (
+        "Decoding.stop_early" in newer
+        and before.get("Transformer.copy")
+        and not now.get("Transformer.copy", True)
+    ):
+        newer["Transformer.copy"] = True
     if newer:
         log.warning("This run is older than %s, and goes on without.", ", ".join(newer))
     return override(config, newer) if newer else config

@@ -14,10 +14,11 @@ from kh_jax.stored import CHECKPOINTS
 from kh_jax.training.checkpoint_folder import (
     FALLING_BACK,
     Progress,
+    checksum,
     damage,
     none_readable,
     ocp,
-    quietly,
+    quieten_orbax,
     read_progress,
     whole_steps,
 )
@@ -106,6 +107,11 @@ def _read_arrays(place: Any, shapes: Weights) -> Weights:
         primary_host=jax.process_index(), active_processes={jax.process_index()}
     )
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    with quietly():
+    try:
         found = handler.restore(place / "weights", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    except Exception:
+        quieten_orbax()  # Not before, since this may be a user's own program.
+        raise
+    if (stored := read_progress(place).checksums) and stored["weights"] != checksum(found):
+        raise ValueError("Its weights do not match their checksum.")
     return {name: found[key] for name, key in keys.items()}

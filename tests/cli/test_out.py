@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kh_jax.inference.headliner import Headliner
+from kh_jax.inference.pipeline import Pipeline
 from tests import toy
 
 DAY = datetime.date(2024, 2, 1)
@@ -23,7 +23,7 @@ ROWS = [
 
 @pytest.fixture
 def articles(tmp_path, monkeypatch):
-    monkeypatch.setattr("kh_jax.inference.headliner._CHUNK", 2)
+    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK", 2)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "in.parquet")
     return tmp_path / "in.parquet"
 
@@ -69,7 +69,7 @@ def test_the_same_command_does_only_the_parts_that_are_missing_or_damaged(
     kh, trained_run, articles, tmp_path, monkeypatch
 ):
     kh("generate", trained_run, articles, "--out", tmp_path / "whole.csv")
-    done, stream = [], Headliner.stream
+    done, stream = [], Pipeline.stream
 
     def stopping(self, records, *rest):
         records = list(records)
@@ -78,7 +78,7 @@ def test_the_same_command_does_only_the_parts_that_are_missing_or_damaged(
             raise KeyboardInterrupt
         return stream(self, records, *rest)
 
-    monkeypatch.setattr(Headliner, "stream", stopping)
+    monkeypatch.setattr(Pipeline, "stream", stopping)
     command = ("generate", trained_run, articles, "--out", tmp_path / "a.csv")
     kh(*command, status=130)
     assert not (tmp_path / "a.csv").exists()

@@ -44,7 +44,7 @@ def test_two_systems_are_compared(capsys):
     [
         ("ours short", "short has 1 lines"),
         ("ours gaps", "Line 2 has no reference"),
-        ("ours binary", "not UTF-8"),
+        ("ours binary", "damaged or cut short"),
         ("ours absent", "absent"),
         ("empty empty", "nothing to score"),
         ("ours gold --limit-bytes 0", "at least 1"),

@@ -198,3 +198,13 @@ def test_a_sweep_can_score_the_long_articles_alone(kh, tmp_path, tiny, corpus):
     assert (
         json.loads(result.read_text())["scores"]["articles"] == sum(n >= 22 for n in lengths) < len(lengths)
     )
+
+
+def test_a_huge_grid_is_refused_before_any_row_is_made(tmp_path, monkeypatch):
+    grid = {
+        f"Training.{name}": list(range(1, 60)) for name in ("steps", "log_every", "save_every", "patience")
+    }
+    (tmp_path / "huge.gin").write_text(f"Sweep.variants = {{'A': ['models/base']}}\nSweep.grid = {grid}")
+    monkeypatch.setattr("kh_jax.config.sweeps.load_config", None)
+    with pytest.raises(UserError, match="over 1000 runs"):
+        load_sweep(str(tmp_path / "huge.gin"))

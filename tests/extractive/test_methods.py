@@ -92,3 +92,13 @@ def test_the_native_back_end_loads_no_heavy_library():
         "print(*{'jax', 'tensorflow', 'sumy', 'loky'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_chinese_is_summarised():
+    sentences = [
+        f"第{n}号图书馆的墙上出现了{kind}，市政府说将尽快修好。"
+        for n, kind in enumerate(["裂缝", "水渍", "霉斑"] * 3)
+    ]
+    for language in ("en", "zh"):
+        extracts = extract("".join(sentences), language=language)
+        assert all(len(parts := text.split()) == 2 and set(parts) <= set(sentences) for text in extracts)

@@ -55,6 +55,23 @@ def test_the_run_resumes(kh, stored):
     assert "Resuming after step 200" in said and losses[-1] < 2 * losses[-3]
 
 
+def test_a_run_resumes_as_it_began_under_a_recipe_that_has_since_dropped_the_copy_head(kh, stored):
+    run = stored / "run"
+    recipe = [
+        run / "config.gin",
+        "--gin",
+        "Transformer.copy=False",
+        "--data",
+        stored / "corpus",
+        "--out",
+        run,
+    ]
+    assert "Transformer.copy was True" in kh("train", *recipe, "--steps", 202, status=2).err
+    said = kh("train", *recipe, "--gin", "Decoding.stop_early=True", "--steps", 202).err
+    assert "Resuming after step 200" in said and "older than Decoding.stop_early" in said
+    assert "Transformer.copy = True" in (run / "config.gin").read_text()
+
+
 def test_the_sweep_reports_what_it_reported(kh, stored):
     found = csv.DictReader(kh("report", stored / "sweep", "--tables", "csv").out.splitlines())
     expected = csv.DictReader((stored / "expected.csv").read_text().splitlines())

@@ -67,6 +67,4 @@ def test_the_cards_code_writes_our_greedy_headlines(kh, corpus, tmp_path, family
 
 def test_a_model_that_transformers_lacks_is_refused_with_the_recipe_that_fits(kh, trained_run, tmp_path):
     error = kh("export", trained_run, "--format", "transformers", "--out", tmp_path / "out", status=2).err
-    assert (
-        "reads a keyphrase" in error and "runs/portable_headlines" in error and not list(tmp_path.iterdir())
-    )
+    assert "reads a keyphrase" in error and "runs/headlines" in error and not list(tmp_path.iterdir())

@@ -47,7 +47,7 @@ def test_the_seed_changes_samples(model):
 
 
 def test_a_long_input_is_read_a_chunk_at_a_time(model, monkeypatch):
-    monkeypatch.setattr("kh_jax.inference.headliner._CHUNK", 4)
+    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK", 4)
     counter = itertools.count()
     next(model.stream((Record(str(n), ARTICLES[0]) for n in counter), 3, model.settings()))
     assert next(counter) == 4
@@ -150,5 +150,5 @@ def test_a_batch_is_sized_by_the_devices_memory(model, monkeypatch):
 
 def test_parts_that_are_made_ready_meanwhile_change_nothing(model, monkeypatch):
     whole = texts(model.headlines(ARTICLES * 2))
-    monkeypatch.setattr("kh_jax.inference.headliner._PART", 4)
+    monkeypatch.setattr("kh_jax.inference.pipeline._PART", 4)
     assert texts(model.headlines(ARTICLES * 2)) == whole

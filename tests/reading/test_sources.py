@@ -197,7 +197,6 @@ def test_bad_rows_name_their_line_and_cost_no_other_row(read, tmp_path):
         ("a.jsonl", '{"story": "B"}\n', "'story'.*--article-column"),
         ("a.csv", "text,body\nA,B\n", "'text' and 'body'.*--article-column"),
         ("a.csv", "text,text\nA,B\n", "Rename one"),
-        ("a.csv", ("text\n" + "Новости дня " * 9).encode("cp1251"), "--encoding"),
         ("a.json", '[{"text": "A"},\n{"text": B}]', "line 2: not valid JSON"),
         ("a.json", '[{"text": "A"},', "not valid JSON"),
         ("a.json", "[" * 100_000, "nested deeper"),
@@ -208,7 +207,7 @@ def test_bad_rows_name_their_line_and_cost_no_other_row(read, tmp_path):
         ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
         ("a.txt", b"%PDF-1.7", "PDF"),
     ],
-    ids=range(14),
+    ids=range(13),
 )
 def test_refusals_name_the_cause_and_the_fix(read, name, content, message):
     with pytest.raises(UserError, match=message):

@@ -138,8 +138,15 @@ class Handler(BaseHTTPRequestHandler):
         return {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)}
 
 
+class Server(ThreadingHTTPServer):
+    def handle_error(self, *arguments):
+        """A client may give up on a request."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(*arguments)
+
+
 if __name__ == "__main__":
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = Server(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     # Each client is pointed here, and kept from looking for credentials anywhere else.

@@ -21,8 +21,9 @@ from kh_jax.training.engine import make_engine
 grid = mesh.device_grid
 def sliced(config, devices):
     # Odd and even devices, so that no plain reshape gives the right mesh.
-    facts = {"platform": "tpu", "device_kind": "cpu", "process_index": 0}
-    found = grid(config, [types.SimpleNamespace(id=d.id, slice_index=d.id % 2, **facts) for d in devices])
+    facts = {"platform": "tpu", "device_kind": "TPU v5 lite", "process_index": 0, "core_on_chip": 0}
+    places = [{"slice_index": n % 2, "coords": (n // 2 % 2, n // 4, 0)} for n in range(8)]
+    found = grid(config, [types.SimpleNamespace(id=d.id, **places[d.id], **facts) for d in devices])
     return np.vectorize(lambda each: devices[each.id])(found)
 mesh.device_grid = sliced
 config = resolve(load_config(["models/add_fuse_key"], [*sys.argv[1:], "Mesh.fsdp=4"]))

@@ -84,3 +84,17 @@ def test_only_white_space_is_lost(text):
     sentences = split_sentences(text)
     assert "".join("".join(sentences).split()) == "".join(text.split())
     assert all(sentence and sentence == " ".join(sentence.split()) for sentence in sentences)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["It has cracks in its walls.", "The library shut in 2019.", "A year passed.", "NASA paid."],
+        ["They left the U.S.", "The U.S.Senate asked Mr.Smith of St.Louis why?", "Nobody knew."],
+        ['"We stay," he said.', '"It is ours."', "Crowds cheered."],
+        ["See example.com, Amazon.Com, www.example.org/a.Then or jo.Smith@example.org for report.PDF now."],
+        ["图书馆的墙上有裂缝。", "市政府说将在五月修好！", "居民表示欢迎。"],
+    ],
+)
+def test_sentences_with_no_space_between_them(sentences):
+    assert split_sentences("".join(sentences)) == sentences

@@ -1,0 +1,220 @@
+"""Files as other programs write them."""
+
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import pytest
+
+from kh_jax.errors import UserError, suggestion
+from kh_jax.reading.rows import BadRow
+from tests.reading.test_sources import read, read_location, table  # noqa: F401
+
+# ruff: noqa: F811
+PAIRS = [("Tram line opens", 'The "Blue" tram ran today, at last.'), ("Pool shuts", "The pool's roof leaks.")]
+FRAME = pd.DataFrame(PAIRS, columns=["Title", "Text"])
+
+
+def pairs(rows):
+    return [(row.headline, row.article) for row in rows]
+
+
+@pytest.mark.parametrize("layout", ["columns", "index", "split", "records", "table", "list"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_pandas_layouts(read, layout, indent):
+    text = (
+        json.dumps(FRAME.to_dict(layout), indent=indent)
+        if layout == "list"
+        else FRAME.to_json(orient=layout, indent=indent)
+    )
+    assert pairs(read("a.json", text)) == PAIRS
+
+
+def test_an_object_of_articles_by_id_and_one_article_of_lists(read):
+    by_id = {"a7": {"text": "One."}, "b9": {"text": "Two."}}
+    assert [(row.id, row.article) for row in read("a.json", json.dumps(by_id))] == [
+        ("a7", "One."),
+        ("b9", "Two."),
+    ]
+    (one,) = read("a.json", json.dumps({"text": ["One.", "Two."], "keyphrases": ["a", "b"]}))
+    assert (one.article, one.keyphrases) == ("One.\n\nTwo.", ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        str,
+        json.dumps,
+        lambda x: str(tuple(x)),
+        lambda x: str(np.array(x)),
+        lambda x: repr(np.array(x, object)),
+        lambda x: repr(np.array(x)),
+        lambda x: str(list(np.array(x))),
+        lambda x: f"c({json.dumps(x, ensure_ascii=False)[1:-1]})",
+    ],
+)
+def test_lists_in_a_cell(read, spell):
+    items = ["the pool's roof, which is old and leaks on to the swimmers below", 'a "Blue" tram', "café 😀"]
+    (record,) = read("a.csv", table([["text", "keywords"], [spell(items)] * 2]))
+    assert (record.article, record.keyphrases) == ("\n\n".join(items), tuple(items))
+
+
+@pytest.mark.parametrize(
+    "text", ['["Stop," he said]', "[1]", "[Updated] It rained [again]", '("Stop")', "[]"]
+)
+def test_text_in_brackets_stays_text(read, text):
+    assert read("a.csv", table([["text"], [text]]))[0].article == text
+
+
+def test_spark_quotes(read):
+    text = 'title,text\nA,"He said \\"no\\", twice."\nB,"Two\nlines \\"end\\""\n'
+    text += 'C,"In C:\\\\ is \\"it\\""\nD,"C:\\"\n'
+    assert [row.article for row in read("a.csv", text)] == [
+        'He said "no", twice.',
+        'Two\nlines "end"',
+        'In C:\\ is "it"',
+        "C:\\",
+    ]
+
+
+def test_joined_exports_each_have_their_header(read):
+    text = (
+        table([["title", "text"], PAIRS[0]])
+        + "\ufeff"
+        + table([["Desk", "Body", "Headline"], ["x", *PAIRS[1][::-1]]])
+    )
+    assert pairs(read("a.csv", text)) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "rows", ["Fares rise, again,Text.,\n", "A,Text.,\nUp 1,200,Text.,\n", "A,Text.,k,more\n"]
+)
+def test_a_row_with_more_cells_than_the_header_is_never_shifted(read, rows):
+    last = read("a.csv", "title,text,keywords\n" + rows)[-1]
+    assert isinstance(last, BadRow) and "more cells" in last.reason
+
+
+def test_a_delimiter_that_ends_every_row_is_harmless(read):
+    assert pairs(read("a.csv", table([["title", "text"], *([*pair, ""] for pair in PAIRS)]))) == PAIRS
+
+
+def test_a_content_systems_markup(read):
+    cell = (
+        '<!-- wp:paragraph --><p class="x">Acme &lt;ACM&gt; rose<o:p></o:p>.</p><!-- /wp:paragraph -->'
+        '[caption id="7"]<img src="a.png"> A photo[/caption]<picture><source srcset="a"></picture>'
+        "<svg><title>icon</title></svg><amp-ad data-slot=1></amp-ad><video controls src=a>No "
+        "video</video>R&D grew."
+    )
+    assert read("a.csv", table([["text"], [cell]]))[0].article == "Acme <ACM> rose.\n\nR&D grew."
+    assert read("a.txt", "<p>" + "<b>" * 5000 + "Deep.")[0].article == "Deep."
+
+
+def test_a_saved_page_gives_its_article(read):
+    page = (
+        "<!DOCTYPE html><html><head><title>Site</title></head><body><div>"
+        + "<a href=x>Menu</a>" * 9
+        + "</div>%s</body></html>"
+    )
+    assert (
+        read("a.html", page % "<article><p>One.</p><aside>Ad</aside><p>Two.</p></article>")[0].article
+        == "One.\n\nTwo."
+    )
+    with pytest.raises(UserError, match="HTML page"):
+        read("a.html", page % "<div>One.</div>")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{\\rtf1\\ansi Some words.\\par}", "is RTF"),
+        ('<!DOCTYPE wire SYSTEM "w.dtd">\n<STORY N="1"><BODY>One.</BODY></STORY>', "tagged text"),
+        ('<doc id="1" title="A">\nOne.\n</doc>\n<doc id="2">\nTwo.\n</doc>', "tagged text"),
+        ("<s> one . </s>\n<s> two . </s>", "tagged text"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(40), "image/png"),
+        (bytes(range(32)) * 40, "not text"),
+    ],
+    ids=range(6),
+)
+def test_what_is_no_article_is_refused_for_what_it_is(read, content, message):
+    with pytest.raises(UserError, match=message):
+        read("notes.txt", content)
+
+
+def test_a_save_to_disk_folder(tmp_path):
+    (split := tmp_path / "train").mkdir()
+    for file in (tmp_path / "dataset_dict.json", split / "state.json", split / "dataset_info.json"):
+        file.write_text("{}")
+    rows = pyarrow.Table.from_pandas(FRAME)
+    for name in ("data-00000-of-00001.arrow", "cache-1f.arrow"):
+        with pyarrow.ipc.new_stream(str(split / name), rows.schema) as writer:
+            writer.write_table(rows)
+    assert pairs(read_location(split)) == PAIRS
+    with pytest.raises(UserError, match=r"each split \(train\)"):
+        read_location(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Городской совет утвердил новые цены на проезд в трамвае."),
+        ("cp1250", "Městská rada schválila nové ceny jízdného, řekl včera její předseda."),
+        ("shift_jis", "市議会は路面電車の新しい運賃を承認しました。"),
+    ],
+)
+def test_a_guessed_encoding_is_right_and_reported(read, caplog, encoding, text):
+    assert read("a.csv", f"text\n{text}\n".encode(encoding))[0].article == text
+    assert caplog.text.count("--encoding") == 1
+    assert read("a.csv", f"text\n{text}\n".encode(encoding), encoding=encoding)[0].article == text
+    assert caplog.text.count("--encoding") == 1
+
+
+def test_stray_bytes_spoil_no_other_letter_unnoticed(read, caplog):
+    mixed = "text\nCafé one\n".encode() + b"It\x92s two\n"
+    assert read("a.csv", mixed) and "--encoding" in caplog.text
+    assert [row.article for row in read("a.csv", mixed, encoding="utf-8")] == ["Café one", "It’s two"]
+    assert read("a.csv", b"text\n" + b"Plain words.\n" * 30_000 + b"Caf\xe9\n")[-1].article == "Café"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_scored_lines_and_gin_files_are_read_as_articles_are(kh, tmp_path, encoding, end):
+    from kh_jax.config.gin_files import load_config
+
+    said = "El niño comió jamón en el café"
+    (tmp_path / "a.txt").write_bytes(f"{said}{end}two{end}{end}".encode(encoding))
+    (tmp_path / "b.txt").write_bytes(f"{said}\ntwo".encode())
+    assert (
+        kh("score", tmp_path / "a.txt", tmp_path / "b.txt", "--unicode", "--json").rows[0]["rouge1"]["f1"]
+        == 100
+    )
+    (tmp_path / "a.gin").write_bytes(f"# {said}{end}Features.source_prefix = '{said}'{end}".encode(encoding))
+    assert load_config(["models/base", str(tmp_path / "a.gin")]).features.source_prefix == said
+
+
+def test_unclosed_quotes_and_packed_blank_lines_are_read_only_a_few_times(read, monkeypatch):
+    from kh_jax.reading import streams, tables
+
+    parsed, total = tables._parsed, []
+
+    def counted(*arguments, **options):
+        cells, lines = parsed(*arguments, **options)
+        total.append(lines)
+        return cells, lines
+
+    monkeypatch.setattr(tables, "_parsed", counted)
+    assert len(read("a.csv", "title,text,id\n" + 'a","b\n' * 3000)) == 3000 and sum(total) < 10 * 3000
+    monkeypatch.setattr(streams, "lines", None)
+    with pytest.raises(UserError, match="unpacks to over"):
+        read("a.csv.gz", gzip.compress(b"text\n" + b"\n" * (130 << 20)))
+
+
+def test_only_a_close_name_is_suggested():
+    known = ["Training.batch_size", "Training.seed", "models/base"]
+    assert "batch_size" in suggestion("Training.batchsize", known) and "base" in suggestion(
+        "models/bsae", known
+    )
+    assert not any(
+        suggestion(name, known) for name in ("Training.speed_of_light", "Training.lr", "models/gpt")
+    )
