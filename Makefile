@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test test-slow test-gpu benchmark-gpu accelerator lint laid-out
+.PHONY: demo install test test-slow test-gpu benchmark-gpu accelerator lint docs laid-out
 
 demo: install
 	$(BIN)/kh-jax demo
@@ -39,11 +39,14 @@ lint: $(VENV)/.installed-dev laid-out
 	cd build/laid-out && $(abspath $(BIN))/lint-imports $(CURDIR)/pyproject.toml --no-cache --no-logo
 	$(BIN)/mypy build/laid-out
 
+docs: install
+	$(BIN)/python -P docs/write_reference.py
+
 # A copy that is laid out like the installed package. Neither mypy nor a bare Python follows pyproject.toml's
 # mapping of tasks/ and launch/ into kh_jax.
 laid-out:
 	@rm -rf build/laid-out && mkdir -p build/laid-out
-	@cp -r kh_jax benchmarks/*.py build/laid-out && cp -r tasks launch gin_configs build/laid-out/kh_jax
+	@cp -r kh_jax benchmarks/*.py docs/*.py build/laid-out && cp -r tasks launch gin_configs build/laid-out/kh_jax
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kh_jax needs Python 3.11 or 3.12. Try: make PYTHON=python3.12")'

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BINDING",
         help="an import, or a binding for Evaluation.metrics; may be repeated",
     )
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print JSON")
     add_decoding_arguments(parser)
     add_import_argument(parser)
 

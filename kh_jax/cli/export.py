@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN", help="a run or an export")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
     parser.add_argument(
         "--format", choices=("kh_jax", "transformers"), default="kh_jax", help="the library that will open it"

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hardware", required=True, metavar="NAME", help="such as v5e-16, v5p-128, v6e-256 or h100-8"
     )
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled program there, as text")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:

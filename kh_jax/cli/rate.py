@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     score = actions.add_parser("score", help="qualified rates and agreement from filled sheets")
     score.set_defaults(action=_score)
-    score.add_argument("key", metavar="KEY")
+    score.add_argument("key", metavar="KEY", help="the file that `rate sheet --key` wrote")
     score.add_argument(
         "sheets", metavar="SHEET", nargs="+", help="one filled copy for each rater, as CSV or xlsx"
     )

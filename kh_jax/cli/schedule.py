@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--at", metavar="STEP,...", help="updates already made, from 0 (default: a spread)")
     parser.add_argument("--steps", type=int, metavar="N", help="the run's length")
     parser.add_argument("--plot", metavar="PATH", help="draw the whole schedule, as a .png, .svg or .pdf")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="save and stop after this long; the schedule stays as it is",
     )
-    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--seed", type=int, metavar="N", help="sets Training.seed")
     parser.add_argument("--profile", type=int, metavar="STEP", help="trace three steps from this one on")
     parser.add_argument(
         "--init-from", metavar="RUN", help="start from this run's or export's weights, with a new optimiser"

@@ -8,7 +8,7 @@ from typing import Any
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError, suggestion
 
-_SETTINGS = {
+SETTINGS = {
     "learning_rate_schedule": "Schedule.factors",
     "learning_rate_constant": "Schedule.learning_rate",
     "learning_rate": "Schedule.learning_rate",
@@ -65,7 +65,7 @@ def hparams_bindings(text: str, config: Config) -> list[str]:
     # The general names come first, so that the particular ones win.
     return [
         f"{setting} = {_converted(name, given[name], config)!r}"
-        for name, settings in _SETTINGS.items()
+        for name, settings in SETTINGS.items()
         if name in given
         for setting in settings.split()
     ]
@@ -75,8 +75,8 @@ def _pair(item: str) -> tuple[str, Any]:
     name, equals, text = (part.strip() for part in item.partition("="))
     if not equals:
         raise UserError(f"--hparams: {item.strip()!r} is not NAME=VALUE.")
-    if name not in _SETTINGS:
-        raise UserError(f"--hparams: {name} is not supported.{suggestion(name, _SETTINGS)}")
+    if name not in SETTINGS:
+        raise UserError(f"--hparams: {name} is not supported.{suggestion(name, SETTINGS)}")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):

@@ -28,15 +28,19 @@ FACTORS = (
 
 @dataclass(frozen=True)
 class Features:
-    """What a model reads and writes. Lengths count tokens, opening and closing ones included.
+    """What a model reads and writes. Lengths count tokens, opening and closing ones included, and `train`
+    counts what they cut. `source_prefix` and `keyphrase_template` are text around the article and the
+    keyphrase.
 
     The sources `sentences` and `extracts` are up to `segments` sequences of `source_length` each.
     `chosen_sentences` is the article if it fits, and else the sentences that the summarisers pick.
 
+    A BERT reads the keyphrase between [CLS] and [SEP], which gives attention somewhere to rest.
+    `first_pieces_only` reads it bare, and by its words' first pieces, as the authors' code does.
+
     In training, `found_share` of the keyphrases give way to one that TF-IDF finds, and `absent_share` to
     none. A pair is left out unless the source holds `least_support` of its headline's content words, and
-    then also its numbers and quotations.
-    """
+    then also its numbers and quotations. `language` is the corpus's, unless it is bound."""
 
     source: Literal[
         "article", "chosen_sentences", "first_sentence", "sentences", "extracts", "joined_extracts"
@@ -80,7 +84,11 @@ class Features:
 
 @dataclass(frozen=True)
 class WordVocabulary:
-    """For models with no backbone: the corpus's most frequent words. `glove` is a file of word vectors."""
+    """For models with no backbone: the corpus's `size` most frequent words. `mask_digits` writes each
+    digit as #.
+
+    `glove` is a text file of word vectors, plain or gzipped, as wide as every word table of the model.
+    They start those tables unscaled, and words that it lacks get random vectors of the same variance."""
 
     size: int = 40_000
     mask_digits: bool = False
@@ -162,10 +170,15 @@ class Training:
     tokens per device, so `--hparams` multiplies its batch size by `stands_for_devices`. `epochs` sets the
     run's length if `steps` is None. Batches take at most `length_buckets` shapes, each compiled
     once. A checkpoint is also saved `save_minutes` after the last, which bounds the work that a lost machine
-    costs.
+    costs. `keep_checkpoints` are kept besides the best.
 
-    A validation decodes its first `decode_examples` articles. The best checkpoint, `patience` and the halving
-    of the rate follow `best_metric`, which under "auto" should fall if it is a loss and else rise."""
+    The logged `loss` is less the constant entropy of `label_smoothing`, and `nll` is unsmoothed. A step that
+    is not finite is skipped, and `max_bad_steps` in a row stop the run. The `dtype` "auto" is bfloat16 on
+    TPUs, on GPUs from Ampere on and on CPUs with AVX-512 BF16.
+
+    A validation takes the loss on its first `validation_examples`, and decodes its first `decode_examples`.
+    The best checkpoint, `patience` and the halving of the rate follow `best_metric`, which is any logged
+    loss or score, and under "auto" should fall if it is a loss and else rise."""
 
     steps: int | None = None
     epochs: float = 3.0

@@ -38,10 +38,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sweep:
-    """A recipe is a list of configs and bindings. Each variant is trained with `common`, at each point of
-    `grid` and each seed. `keyphrases` is "tfidf", "gold", a run, or "model" for the run of
-    `keyphrase_model`. Every variant starts from the weights of `init_from`, if that names a run or export.
-    Only articles of `least_words` or more are scored."""
+    """A recipe is a list of configs and bindings. Each of the `variants` is trained with `common`, at each
+    point of `grid` and each of `seeds`, or of its own in `seeds_of`. They are tested against `baseline`,
+    by default the first. Every variant starts from the weights of `init_from`, if that names a run or
+    export.
+
+    `k` headlines are scored for the first `examples` of `split`, among articles of `least_words` or more.
+    Keep "test" for settings that are already chosen. `limit_words` or `limit_bytes` gives length-limited
+    recall in place of best-of-K F1. `keyphrases` is "tfidf", "gold", a run, or "model" for the run of
+    `keyphrase_model`."""
 
     title: str = ""
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)

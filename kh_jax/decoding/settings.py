@@ -10,9 +10,21 @@ ENGLISH_CHECKER = "cross-encoder/nli-MiniLM2-L6-H768"
 
 @dataclass(frozen=True)
 class Decoding:
-    """A run's defaults for `generate` and `evaluate`. `top_p` turns search into nucleus sampling.
-    A search goes on while a beam could win at any length, or with `stop_early` at its present one.
-    With `check`, the entailment model `checker` scores the candidates, and the best are kept."""
+    """A run's defaults for `generate` and `evaluate`.
+
+    `beam` is widened to K, and to 3 for a required keyphrase. Scores are divided by ((5 + tokens) / 6) to
+    the power `length_penalty`. A search goes on while a beam could win at any length, or with `stop_early`
+    at its present one. `max_tokens` is raised as needed for a word limit. `no_repeat_ngram` counts tokens,
+    and 0 turns it off. `diversity` is the sibling penalty of Li et al. (2016), which `carry_diversity`
+    keeps in the score. `top_p` turns search into nucleus sampling, the best of `beam` samples.
+
+    `polish` passes over found keyphrases that are pieces of a sentence, writes no content word twice, and
+    prefers a headline with no open quotation and no end in mid-air. `lead_bias` makes TF-IDF favour early
+    phrases. `free_first` gives the first headline no keyphrase. `refill_digits` takes a word model's
+    masked numbers from the article.
+
+    With `check`, the entailment model `checker` scores the candidates, and the best are kept.
+    `check_quotations` passes over a headline whose quoted words the article does not quote."""
 
     beam: int = 4
     length_penalty: float = 1.0

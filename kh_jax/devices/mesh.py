@@ -19,10 +19,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Mesh:
-    """Devices along each axis. The data axis takes those that are left, and spans the slices.
+    """`fsdp` and `tensor` count the devices along those axes. The data axis takes those that are left, and
+    spans the slices. `rematerialize` computes each block's activations again in the backward pass. `pmap`
+    is pure data parallelism, with dropout masks of its own.
+
     `fused_attention` allows cuDNN's or Pallas's kernel where the device has one. `deterministic` makes a
-    GPU give the same bits for the same seed, as other devices do. `scan_layers` has no effect, and stays for
-    the configs that bind it."""
+    GPU give the same bits for the same seed, as other devices do, at some cost in speed. `scan_layers` has
+    no effect, and stays for the configs that bind it."""
 
     fsdp: int = 1
     tensor: int = 1

@@ -30,7 +30,8 @@ def extract_all(
 ) -> Iterator[tuple[str, ...]]:
     """Yields `extract` of each article, in order, reading only a few batches ahead.
 
-    `workers` defaults to the number of cores this process may use.
+    `workers` defaults to the number of cores this process may use. They are fresh interpreters, so the caller
+    may have JAX loaded, and needs no `__main__` guard.
     """
     check_settings(words, backend)
     if workers is not None and workers < 1:

@@ -19,7 +19,8 @@ class Comparison:
 
 
 def compare(first: ArrayLike, second: ArrayLike, *, seed: int = 0) -> Comparison:
-    """`first` and `second` are two systems' scores, [article]."""
+    """`first` and `second` are two systems' scores, [article]. Gives the mean `difference`, its 95% bootstrap
+    interval (`low`, `high`), and the `p_value` of a two-tailed paired t-test."""
     low, high = paired_bootstrap(first, second, seed=seed)
     return Comparison(float(_differences(first, second).mean()), low, high, paired_t_test(first, second))
 

@@ -86,7 +86,7 @@ def test_the_check_reads_glove_and_a_real_run_checks_the_devices(tmp_path, tiny,
     recipe = ["models/seass", "sizes/recurrent_small", f"WordVocabulary.glove='{tmp_path / 'none.txt'}'"]
     file.write_text(f"Sweep.variants = { {'a': recipe} }")
     with pytest.raises(UserError, match="a: Cannot read the GloVe file"):
-        check(load_sweep(str(file)), Dataset(corpus))
+        check(load_sweep(str(file)), Dataset(corpus), SweepFolder("absent"))
     plan = load_sweep(write_sweep(tmp_path, tiny, {"wide": ["models/base", "Mesh.fsdp=3"]}))
     check(plan, Dataset(corpus), SweepFolder("absent"))
     with pytest.raises(UserError, match=r"wide: .*Mesh.fsdp"):

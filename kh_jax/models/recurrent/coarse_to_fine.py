@@ -43,6 +43,10 @@ class CoarseToFine(RecurrentConfig):
     segments      over the control states alone: doc_hierenc_att
     none          doc_hierenc
     flat          over words, with no control layer: lead_flat_att, summ_flat_att
+
+    The last `key_width` units of a state make the attention weights. `peepholes` gives Graves's cell. Weights
+    start uniform within `init_range`. With `initialize_state` the article's vector starts each decoder layer,
+    in place of being the first input. `tie_embeddings` is not in the paper.
     """
 
     attention: str = "hierarchical"

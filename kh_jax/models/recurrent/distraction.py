@@ -31,6 +31,9 @@ from kh_jax.models.recurrent.generator import (
 
 @dataclass(frozen=True)
 class Distraction(BaselineConfig):
+    """doc-Distraction. Its output kernel starts uniform within 3 over the root of `embedding_width`: at
+    Glorot's scale, a small model learns only how common words are."""
+
     embedding_width: int = 120
     width: int = 600
     attention_width: int = 100

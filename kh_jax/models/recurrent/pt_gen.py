@@ -40,6 +40,8 @@ IMPOSSIBLE = -1e9
 
 @dataclass(frozen=True)
 class PointerGenerator(BaselineConfig):
+    """PT-GEN. With `coverage`, that loss counts from the first step, times `coverage_weight`."""
+
     embedding_width: int = 128
     width: int = 256
     coverage: bool = False

@@ -89,7 +89,8 @@ class Family(abc.ABC):
 class Backbone:
     """`name` is a Hugging Face model or a folder. It gives the tokenizer, the weights if `pretrained`, and
     every setting left at its empty value here. An `activation` by name is gated if it begins with "gated-",
-    and a function of your own if `gated`."""
+    and a function of your own if `gated`. `dropout` sets the other rates too, unless they are bound.
+    `norm_after` puts the norm after the residual."""
 
     name: str = ""
     pretrained: bool = True

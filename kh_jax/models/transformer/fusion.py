@@ -46,7 +46,9 @@ _KEYPHRASE_POSITIONS = 32
 
 @dataclass(frozen=True)
 class Fusion:
-    """`deferred` memories are read in their stage but added after the last one, as in the authors' code for
+    """Each decoder block reads the `stages` in turn, and the memories of one stage side by side.
+
+    `deferred` memories are read in their stage but added after the last one, as in the authors' code for
     ParallelFuse+KEY. `printed_filter` follows Eq. 2 as printed: the keyphrase attends to the article, which
     leaves one state per keyphrase token, so that the result can be neither added nor copied from."""
 

@@ -31,7 +31,7 @@ _NEARLY_SHUT = 4.0
 
 @dataclass(frozen=True)
 class Transformer(ModelConfig):
-    """`prompt` puts the keyphrase before the article in the encoder's input."""
+    """`copy` adds the copy head. `prompt` puts the keyphrase before the article in the encoder's input."""
 
     backbone: Backbone = field(default_factory=Backbone)
     fusion: Fusion = field(default_factory=Fusion)

@@ -18,6 +18,8 @@ from kh_jax.models.transformer.encoder import Encoder
 
 @dataclass(frozen=True)
 class Slot(ModelConfig):
+    """An encoder that points to the keyphrase's first and last token. Its settings are the `Backbone`'s."""
+
     backbone: Backbone = field(default_factory=Backbone)
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "SpanTagger":
