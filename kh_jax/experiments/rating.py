@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -229,15 +230,16 @@ def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str |
             raise UserError(
                 f"{sheet} lacks the columns item, headline and usable. Save the filled sheet as CSV."
             )
-        number, vote = (
-            as_text(row.cells[field]).strip().lower().removesuffix(".0") for field in ("id", "article")
-        )
-        number *= row.has_own_id
-        if not number and not vote:
-            continue
-        if number not in items or _letters(as_text(row.cells["headline"])) != _letters(
-            items[number]["headline"]
-        ):
+        number = _item_number(as_text(row.cells["id"])) * row.has_own_id
+        vote = as_text(row.cells["article"]).strip().lower().removesuffix(".0")
+        if number not in items:
+            if vote not in _VOTES:  # A note, or a row of some other kind.
+                continue
+            raise UserError(
+                f"{row.where}: the key has no item {number!r}. Leave the item column as it was, and use the "
+                "key made with this sheet."
+            )
+        if _letters(as_text(row.cells["headline"])) != _letters(items[number]["headline"]):
             raise UserError(f"Item {number!r} of {sheet} is not the key's. Use the key made with this sheet.")
         if number in seen:
             raise UserError(f"{sheet} has item {number} twice. Give each rater a copy of their own.")
@@ -249,6 +251,13 @@ def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str |
     return votes
 
 
+def _item_number(cell: str) -> str:
+    try:
+        return f"{float(cell):.15g}"
+    except ValueError:
+        return cell.strip()
+
+
 def _letters(text: str) -> str:
     """What survives a spreadsheet's change of encoding, quoting and number format."""
-    return re.sub(r"[^A-Za-z]", "", text)
+    return re.sub(r"[^A-Za-z]", "", unicodedata.normalize("NFC", text))

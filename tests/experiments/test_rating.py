@@ -87,6 +87,25 @@ def test_rates_and_agreement(study):
     assert score_sheets(key, sheets, min_votes=1)["systems"]["a"]["qualified"] == 100
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("é", "e\u0301"), ("\n3,", "\n3e+00,"), ("\n3,", "\n３,"), ("\n3,", "\n```\n-,-,-,-,-\n3.0,")],
+)
+def test_a_sheet_that_was_saved_another_way_scores_the_same(study, tmp_path, old, new):
+    key, _, fill = study
+    clean = score_sheets(key, [fill("x", "y,n,y,n")])
+    (tmp_path / "x").write_text((tmp_path / "x").read_text().replace(old, new))
+    assert new in (tmp_path / "x").read_text() and score_sheets(key, [str(tmp_path / "x")]) == clean
+
+
+def test_a_vote_for_no_item_is_refused(study, tmp_path):
+    key, _, fill = study
+    sheet = fill("x", "y,n,y,n")
+    (tmp_path / "x").write_text((tmp_path / "x").read_text().replace("\n3,", "\n#REF!,"))
+    with pytest.raises(UserError, match="the key has no item '#REF!'"):
+        score_sheets(key, [sheet])
+
+
 def test_blank_votes_are_counted_and_left_out(study):
     key, _, fill = study
     result = score_sheets(key, [fill("x", "y,y,y,y"), fill("y", "y,,y,y")])
