@@ -130,7 +130,7 @@ def _read_run(
     run = read_run(folder, imports)
     weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average, step)
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
-    evaluations: dict[str, Any] = {
+    evaluations: dict[tuple[Any, ...], Any] = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): scores
         | {"samples": []}  # Users' articles stay out of an export.
         for scores in read_evaluations(folder)
