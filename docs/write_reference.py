@@ -134,6 +134,17 @@ def configs() -> Iterator[str]:
         yield _table(("Config", "Is"), ((f"[`{n}`](../../gin_configs/{n}.gin)", comment(n)) for n in names))
 
 
+def _signature(target: Any) -> inspect.Signature:
+    """Without types, and with only those defaults that read as literals."""
+
+    def shown(each: inspect.Parameter) -> inspect.Parameter:
+        is_plain = each.default is each.empty or isinstance(each.default, str | int | float | tuple | None)
+        return each.replace(annotation=each.empty, default=each.default if is_plain else ...)
+
+    parameters = inspect.signature(target).parameters.values()
+    return inspect.Signature([shown(each) for each in parameters if not re.match("self$|_", each.name)])
+
+
 def python() -> Iterator[str]:
     yield "These names keep working from release to release. All else is internal."
     for module, names in (PUBLIC | {"extend": " ".join(extend.__all__)}).items():
@@ -141,9 +152,7 @@ def python() -> Iterator[str]:
         for name in names.split():
             target = pkgutil.resolve_name(f"{module}:{name}")
             takes = inspect.isfunction(target) or dataclasses.is_dataclass(target)
-            parameters = inspect.signature(target).parameters if takes else ()
-            listed = ", ".join(each for each in parameters if not re.match("self$|_", each))
-            yield f"### `{name}({listed})`" if takes else f"### `{name}`"
+            yield f"### `{name}{_signature(target) if takes else ''}`".replace("=Ellipsis", "=...")
             yield _prose(target) if callable(target) else f"`{target!r}`"
 
 

@@ -23,6 +23,8 @@ from kh_jax.errors import UserError
 PathLike = str | os.PathLike[str]
 
 log = logging.getLogger(__name__)
+# It logs a traceback of each error that it raises, and those are reported here in a line.
+logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
 
 
 class MissingClient(UserError):

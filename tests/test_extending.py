@@ -97,9 +97,8 @@ def test_a_sweep_varies_an_examples_parameter(kh, corpus, tiny, name):
     results = [json.loads(file.read_text()) for file in pathlib.Path("sweep/results").iterdir()]
     assert sorted(result["config"][parameter] for result in results) == values
     if name == "lengths":
-        assert (
-            sorted(result["scores"]["own"]["fits"] for result in results) == [0, 100] and "| fits |" in table
-        )
+        assert sorted(result["scores"]["own"]["fits"] for result in results) == [0, 100]
+        assert re.search(r"\| +fits \|", table)
     else:
         assert len({losses(run)[-1] for run in pathlib.Path("sweep/runs").iterdir()}) == 2
 

@@ -7,11 +7,33 @@ import inspect
 import json
 import pkgutil
 
-from docs.write_reference import PUBLIC
 from kh_jax.cli.main import COMMANDS
 from kh_jax.config.bindings import MODELS, settings_of
 from kh_jax.config.gin_files import shipped_configs
 from kh_jax.config.sweeps import Sweep
+
+# What the manual names, and the modules that it sends a reader to.
+NAMED = {
+    "": "load Headline UserError",
+    "inference.headliner": "Headliner.headlines",
+    "corpus.clicks": "Mining",
+    "corpus.prepare": "prepare",
+    "extractive.methods": "extract METHODS",
+    "extractive.parallel": "extract_all",
+    "extractive.shorten": "shorten",
+    "text.sentences": "split_sentences",
+    "text.detokenize": "restore refill_digits",
+    "keyphrases.tfidf": "Idf rank_phrases",
+    "keyphrases.derive": "from_headline",
+    "keyphrases.choose": "choose_different",
+    "keyphrases.spans": "find_span rank_spans",
+    "metrics.rouge": "rouge Variant",
+    "metrics.headlines": "headline_metrics",
+    "metrics.keyphrases": "keyphrase_metrics",
+    "metrics.retrieval": "retrieval_metrics",
+    "metrics.significance": "compare",
+    "metrics.faithfulness": "faithfulness_metrics unsupported_numbers unsupported_names",
+}
 
 
 def flags(parser, command):
@@ -33,7 +55,7 @@ def surface():
     found["gin"] = sorted({name for model in MODELS for name in settings_of(model)})
     found["sweep"] = [field.name for field in dataclasses.fields(Sweep)]
     for name in (
-        f"kh_jax.{module}".rstrip(".") + f":{each}" for module in PUBLIC for each in PUBLIC[module].split()
+        f"kh_jax.{module}".rstrip(".") + f":{each}" for module in NAMED for each in NAMED[module].split()
     ):
         target = pkgutil.resolve_name(name)
         has_signature = inspect.isfunction(target) or dataclasses.is_dataclass(target)
