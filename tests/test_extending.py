@@ -85,7 +85,7 @@ def test_a_sweep_varies_an_examples_parameter(kh, corpus, tiny, name):
     sweep = f"Sweep.variants = {{'Mine': {configs}}}\nSweep.grid = {{{parameter!r}: {values}}}\nSweep.k = 1"
     pathlib.Path("sweep.gin").write_text(FILES["momentum.gin"] if name == "signum" else sweep)
     size = [*size_for(name, tiny), "--gin", "Training.steps=5"]
-    table = kh(
+    done = kh(
         "sweep",
         "sweep.gin" if name != "signum" else "momentum.gin",
         *size,
@@ -93,7 +93,9 @@ def test_a_sweep_varies_an_examples_parameter(kh, corpus, tiny, name):
         corpus,
         "--out",
         "sweep",
-    ).out
+    )
+    table = done.out
+    assert "same settings" not in done.err
     results = [json.loads(file.read_text()) for file in pathlib.Path("sweep/results").iterdir()]
     assert sorted(result["config"][parameter] for result in results) == values
     if name == "lengths":

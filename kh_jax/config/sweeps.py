@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kh_jax import storage
-from kh_jax.config.bindings import FIRST_NAMES, MODEL, checked
+from kh_jax.config.bindings import FIRST_NAMES, MODEL, checked, to_bindings
 from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.sections import Config
 from kh_jax.devices.mesh import Mesh
@@ -205,7 +205,7 @@ def _identity(keyphrases: str) -> str:
 
 def _warn_of_twins(rows: Sequence[Row]) -> None:
     firsts: dict[str, str] = {}
-    twins = {row.system: firsts.setdefault(repr(row.config), row.system) for row in rows}
+    twins = {row.system: firsts.setdefault(repr(to_bindings(row.config)), row.system) for row in rows}
     for system, first in twins.items():
         if system != first:
             log.warning(

@@ -13,15 +13,15 @@ def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[
     their first occurrence in the article. No run crosses punctuation."""
     headline_spans = word_spans(headline)
     headline_words = [fold(headline[start:end]) for start, end in headline_spans]
-    spans = word_spans(article)
+    # Any other word is a gap that no run crosses.
+    vocabulary = set(headline_words)
+    spans = [(start, end) for start, end in word_spans(article) if fold(article[start:end]) in vocabulary]
     article_words = [fold(article[start:end]) for start, end in spans]
 
-    vocabulary = set(headline_words)
     spellings: dict[tuple[str, ...], str] = {}
     for first, last in phrase_positions(article, spans, language):
-        if article_words[first] in vocabulary and article_words[last] in vocabulary:
-            spelling = " ".join(article[spans[first][0] : spans[last][1]].split())
-            spellings.setdefault(tuple(article_words[first : last + 1]), spelling)
+        spelling = " ".join(article[spans[first][0] : spans[last][1]].split())
+        spellings.setdefault(tuple(article_words[first : last + 1]), spelling)
 
     runs = [
         run
