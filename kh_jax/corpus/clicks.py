@@ -99,7 +99,7 @@ def query_terms(query: str, language: str = ENGLISH) -> list[str]:
 
 
 def mine(
-    rows: Iterable[Row | BadRow], mining: Mining, tally: Tally, scratch: str | None = None
+    rows: Iterable[Row], mining: Mining, tally: Tally, scratch: str | None = None
 ) -> Iterator[Record | BadRow]:
     """Yields a record for each article whose best phrase is in both it and its headline, in the log's order.
 
@@ -126,7 +126,7 @@ def mine(
 
 
 def _spool_log(
-    rows: Iterable[Row | BadRow], log: str, spool: IO[bytes], tally: Tally, language: str
+    rows: Iterable[Row], log: str, spool: IO[bytes], tally: Tally, language: str
 ) -> Iterator[BadRow]:
     import pyarrow as pa
     import pyarrow.parquet
@@ -144,11 +144,10 @@ def _spool_log(
             batch.clear()
 
         for row in rows:
-            clicked = row if isinstance(row, BadRow) else _clicked_queries(row, tally.changed)
+            clicked = _clicked_queries(row, tally.changed)
             if isinstance(clicked, BadRow):
                 yield clicked
                 continue
-            assert isinstance(row, Row)
             tally.merged += 1
             text = as_text(row.cells["article"]).strip()
             article = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
@@ -176,7 +175,7 @@ def _clicked_queries(row: Row, changed: Counter[str]) -> list[tuple[str, float]]
     except ValueError:
         return BadRow("", row.where, "clicks are not a count")
     if not has_article:
-        return BadRow("", row.where, "no article")
+        return BadRow("", row.where, row.fault or "no article")
     if not any(queries):
         return BadRow("", row.where, "no query")
     if max(map(len, queries)) > _MAX_QUERY_CHARACTERS:

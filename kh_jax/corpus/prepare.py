@@ -24,7 +24,7 @@ from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.reading.locations import Source, find_sources, own_splits
 from kh_jax.reading.record import SPLITS, Record
-from kh_jax.reading.rows import ReadOptions, Row, Tally
+from kh_jax.reading.rows import ReadOptions, Tally
 from kh_jax.reading.sources import read_rows
 from kh_jax.stored import CORPUS_MANIFEST
 from kh_jax.text.languages import ENGLISH, language_code
@@ -205,10 +205,8 @@ def _plan_splits(
 def _is_click_log(source: Source, options: ReadOptions) -> bool:
     if source.location == "-" or not storage.path(source.location).is_file():
         return False  # A pipe cannot be read twice.
-    rows = (
-        row for row in itertools.islice(read_rows([source], options, Tally()), 100) if isinstance(row, Row)
-    )
-    fields = next((set(row.cells) for row in rows), set())
+    rows = itertools.islice(read_rows([source], options, Tally()), 100)
+    fields = next((set(row.cells) for row in rows if not row.fault), set())
     return {"queries", "clicks"} <= fields and "keyphrases" not in fields
 
 

@@ -21,7 +21,7 @@ from kh_jax.reading.fields import as_text
 from kh_jax.reading.formats import text_lines
 from kh_jax.reading.locations import Source
 from kh_jax.reading.record import Record
-from kh_jax.reading.rows import BadRow, ReadOptions, Tally
+from kh_jax.reading.rows import ReadOptions, Tally
 from kh_jax.reading.sources import read_rows
 
 log = logging.getLogger(__name__)
@@ -224,8 +224,8 @@ def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str |
         ) from None
     votes, seen = {}, set()
     for row in rows:
-        if isinstance(row, BadRow):
-            raise UserError(f"{row.where}: {row.reason}.")
+        if row.fault:
+            raise UserError(f"{row.where}: {row.fault}.")
         if "headline" not in row.cells:
             raise UserError(
                 f"{sheet} lacks the columns item, headline and usable. Save the filled sheet as CSV."

@@ -9,10 +9,11 @@ from typing import Any
 
 from kh_jax import storage
 from kh_jax.errors import UserError
-from kh_jax.reading import ldc, streams
-from kh_jax.reading.columns import require_columns
+from kh_jax.reading import ldc
+from kh_jax.reading.columns import find_columns
 from kh_jax.reading.record import SPLITS
-from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, ReadOptions, Row
+from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, ReadOptions, Row
+from kh_jax.reading.streams import open_stream
 from kh_jax.reading.tfds import import_tfds
 
 TFDS_PREFIX = "tfds:"
@@ -42,9 +43,7 @@ def aligned_headline_files(location: str) -> list[str]:
 def read_aligned(location: str, options: ReadOptions) -> Iterator[Row]:
     files = [location, *aligned_headline_files(location)]
     with contextlib.ExitStack() as stack:
-        columns = [
-            streams.lines(stack.enter_context(streams.open_stream(f)), options.encoding) for f in files
-        ]
+        columns = [stack.enter_context(open_stream(file, options.encoding)).lines() for file in files]
         for number, lines in enumerate(itertools.zip_longest(*columns), 1):
             if None in lines:
                 if not any(line and line.strip() for line in lines):
@@ -62,12 +61,12 @@ def is_duc(files: Sequence[str]) -> bool:
     return any(_DUC_REFERENCE.fullmatch(os.path.basename(file)) for file in files)
 
 
-def read_duc(folder: str, files: Sequence[str], options: ReadOptions) -> Iterator[Row | BadRow]:
+def read_duc(folder: str, files: Sequence[str], options: ReadOptions) -> Iterator[Row]:
     """Task 1. `files` are all those under a folder that holds both the documents and the references."""
 
     def read(file: str) -> str:
-        with streams.open_stream(file) as stream:
-            return streams.open_text(stream, options.encoding).read(2 * MAX_ARTICLE_CHARACTERS)
+        with open_stream(file, options.encoding) as stream:
+            return stream.text().read(2 * MAX_ARTICLE_CHARACTERS)
 
     documents: dict[str, str] = {}
     references: dict[str, dict[str, str]] = {}
@@ -81,7 +80,7 @@ def read_duc(folder: str, files: Sequence[str], options: ReadOptions) -> Iterato
         raise UserError(f"{folder} has DUC references but no documents. Name a folder that holds both.")
     for name, file in documents.items():
         if len(references.get(name, {})) != 4:
-            yield BadRow(name, file, "DUC document does not have four references")
+            yield Row(file, {"id": name}, "DUC document does not have four references")
             continue
         headline, *others = (read(reference) for _, reference in sorted(references[name].items()))
         article = _DATELINE.sub("", "\n\n".join(ldc.paragraphs(ldc.element("TEXT", read(file)))))
@@ -111,25 +110,19 @@ def tfds_splits(location: str) -> dict[str, str]:
 
 def read_tfds(location: str, options: ReadOptions) -> Iterator[Row]:
     builder, split = _tfds_builder(location)
-    split = split or "train"
-    if split not in builder.info.splits:
-        raise UserError(
-            f"{location}: there is no split {split!r}. Choose from {', '.join(builder.info.splits)}."
-        )
+    if (split := split or "train") not in builder.info.splits:
+        raise UserError(f"{location} has no split {split!r}. Choose from {', '.join(builder.info.splits)}.")
     # Only in Gigaword is the summary a headline. Newsroom's headline is its `title`.
     is_gigaword = builder.name == "gigaword"
     given = {"headline": "summary"} | options.columns if is_gigaword else options.columns
-    header = list(builder.info.features)
-    columns = require_columns(header, given, location)
+    columns = find_columns(list(builder.info.features), given, location)
     if builder.info.file_format is not None and builder.info.file_format.value in ("array_record", "parquet"):
         examples = builder.as_data_source(split)
     else:  # TFDS loads TensorFlow to read TFRecord.
         examples = builder.as_dataset(split=split, shuffle_files=False).as_numpy_iterator()
     for number, example in enumerate(examples, 1):
-        values = {field: example[header[place]] for field, place in columns.items()}
-        cells = {
-            field: value.tolist() if hasattr(value, "tolist") else value for field, value in values.items()
-        }
+        values = {field: example[name] for field, name in columns.items()}
+        cells = {field: each.tolist() if hasattr(each, "tolist") else each for field, each in values.items()}
         if is_gigaword:
             cells = {field: _one_unknown(value.decode(errors="replace")) for field, value in cells.items()}
         yield Row(f"{location}, example {number}", cells, verbatim=is_gigaword)

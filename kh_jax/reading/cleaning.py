@@ -10,29 +10,15 @@ import lxml.html
 from lxml import etree
 from lxml.html import defs
 
-HTML_TAGS = defs.tags | {"main", "picture"}
-_HIDDEN = (
-    "head",
-    "script",
-    "style",
-    "noscript",
-    "template",
-    "svg",
-    "nav",
-    "button",
-    "select",
-    "video",
-    "audio",
-)
+HTML_TAGS = defs.tags - defs.nonstandard_tags | {"main", "picture"}
+PAGE = re.compile(r"\ufeff?\s*(?:<[?!][^>]*>\s*)*<(?:!doctype )?html", re.I)
+_HIDDEN = "head title script style noscript template svg nav button select video audio".split()  # noqa: SIM905
 _BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol li dl dt dd table tr blockquote pre hr figure figcaption"
-_GAPS = dict.fromkeys(f"{_BLOCKS} section article main aside header footer".split(), "\n\n") | {
-    "br": "\n",
-    "td": " ",
-    "th": " ",
-}
-_TAG = re.compile(
-    r"<(?:(/?)([a-z][\w:-]*)((?:\s+[\w:-]+)*?\s+[\w:-]+\s*=[^<>]*|\s*/|\s*)>|!--|!doctype)|[<&]", re.I
-)
+_GAPS = dict.fromkeys(f"{_BLOCKS} section article main aside header footer".split(), "\n\n")
+_GAPS |= {"br": "\n", "td": " ", "th": " "}
+_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*=(?:"[^"<]*"|[^<>])*+|\s*/|\s*"""
+_TAG = re.compile(rf"</?([a-z][\w:-]*)({_ATTRIBUTES})>|<!--|[<&]", re.I)
+_DECLARATION = re.compile(r"<!\[CDATA\[|\]\]>|<(?:\?xml|!doctype|!\[(?:end)?if)[^<>]*(?<!--)>", re.I)
 _SHORTCODE = re.compile(
     r"\[(caption|embed)\b[^]\[]*\][^[]*\[/\1\]|\[/?(?:gallery|audio|video|vc_\w+)(?: \w+=[^]\[]*)?\]"
 )
@@ -81,41 +67,28 @@ def _entity(match: re.Match[str]) -> str:
 
 
 def _without_tags(text: str) -> str:
-    """News has angle brackets of its own: <SRD>, <P> and <Time Inc> are companies. They are escaped for
-    lxml."""
-    closed = (
-        {name.lower() for name in re.findall(r"</([\w:-]+)>", text)} | {"--"}
-        if "</" in text or "-->" in text
-        else set()
-    )
+    """News has angle brackets of its own: <SRD>, <P> and <Time Inc> are companies. lxml gets them escaped."""
+    closed, is_page = set(map(str.lower, re.findall(r"</([\w:-]+)>", text))), bool(PAGE.match(text))
+    has_comment = "-->" in text
 
     def kept(match: re.Match[str]) -> str:
-        name = match[2] or ""
-        if name.lower() in _HIDDEN or match[0] == "<!--":
-            is_tag = name.lower() in closed or (
-                not name and "--" in closed
-            )  # Else it would take all that follows.
-        else:
-            is_known = (
-                name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or match[0].lower() == "<!doctype"
-            )
-            is_tag = bool(is_known or name.lower() in closed or (match[3] or "").strip())
-        # Other tags change no text. Left unclosed, they could nest deeper than lxml reads.
-        matters = not name or name.lower() in (*_HIDDEN, *_GAPS, "html", "body", "form")
-        return match[0] * matters if is_tag else html.escape(match[0], quote=False)
+        name, lower = match[1] or "", (match[1] or "").lower()
+        is_known = name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or (match[2] or "").strip()
+        # What is hidden must be closed, or it would take all that follows.
+        if lower in closed or (is_known and lower not in _HIDDEN) or (has_comment and match[0] == "<!--"):
+            # Other tags change no text. Left unclosed, they could nest deeper than lxml reads.
+            return "<p>" if lower == "body" else match[0] * (lower in ("", "form", *_HIDDEN, *_GAPS))
+        return html.escape(match[0], quote=False)
 
-    if "<" not in (markup := _TAG.sub(kept, text)):
+    if "<" not in (markup := _TAG.sub(kept, _DECLARATION.sub("", text) if "<" in text else text)):
         return html.unescape(markup)
-    is_page = re.match(r"\s*<(!doctype|html)", markup, re.I)
-    root = lxml.html.document_fromstring(
-        f"{markup}<p>" if is_page else f"<body>{markup}", lxml.html.HTMLParser(huge_tree=True)
-    )
-    etree.strip_elements(root, *_HIDDEN, *("aside", "footer", "form") * bool(is_page), with_tail=False)
+    root = lxml.html.document_fromstring(f"<body>{markup}", lxml.html.HTMLParser(huge_tree=True))
+    etree.strip_elements(root, *_HIDDEN, *("aside", "footer", "form") * is_page, with_tail=False)
     for element in root.iter(*_GAPS):
         element.text = _GAPS[element.tag] * (element.tag != "br") + (element.text or "")
         element.tail = _GAPS[element.tag] + (element.tail or "")
     stories = root.xpath("//article | //main[not(.//article)]") if is_page else []
-    return str(max(stories or [root], key=lambda story: len(story.text_content())).text_content())
+    return max((str(story.text_content()) for story in stories or [root]), key=len)
 
 
 def without_headline(article: str, headline: str) -> str:

@@ -1,9 +1,8 @@
 """Which of a file's columns holds which field."""
 
 import functools
-import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kh_jax.errors import UserError, suggestion
@@ -19,12 +18,8 @@ USUAL_NAMES = {
     "clicks": ("clicks", "click", "clickcount"),
     "references": ("references",),
 }
-FLAGS = {
-    field: f"--{name}-column"
-    for field, name in zip(
-        USUAL_NAMES, ("article", "headline", "id", "keyphrase", "query", "clicks"), strict=False
-    )
-}
+_SINGULAR = {"keyphrases": "keyphrase", "queries": "query"}
+FLAGS = {field: f"--{_SINGULAR.get(field, field)}-column" for field in USUAL_NAMES if field != "references"}
 
 
 @functools.lru_cache(1024)
@@ -40,42 +35,39 @@ def names_for(field: str, given: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(name for name in USUAL_NAMES[field] if name not in taken)
 
 
-def header_strength(cells: Sequence[object], given: Mapping[str, str]) -> int:
+def header_strength(cells: Iterable[object], given: Mapping[str, str]) -> int:
     """How many fields these cells name, or 0 if the article is not among them."""
     names = {plain(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
-    found = [field for field in USUAL_NAMES if names.intersection(names_for(field, given))]
-    return len(found) if "article" in found else 0
+    if names.isdisjoint(names_for("article", given)):
+        return 0
+    return sum(not names.isdisjoint(names_for(field, given)) for field in USUAL_NAMES)
 
 
-def find_columns(header: Sequence[object], given: Mapping[str, str], file: str) -> dict[str, int]:
-    """Maps each field that is present to its place in `header`."""
-    names = [plain(name) for name in header]
-    columns = {}
+def find_columns(
+    header: Sequence[Any], given: Mapping[str, str], file: str, *, required: bool = True
+) -> dict[str, Any]:
+    """Maps each field that is present to its name in `header`. The article and every column that the user
+    named are `required`."""
+    listed = [repr(str(name)[:40]) for name in header if name not in (None, "")]
+    has, columns = f"Its columns are: {', '.join(listed[:40])}{', ...' * (len(listed) > 40)}.", {}
     for field, usual in USUAL_NAMES.items():
-        wanted = names_for(field, given)
-        places = [place for place, name in enumerate(names) if name in wanted]
-        exact = [place for place in places if header[place] == given.get(field)]
-        places = exact or [place for place in places if names[place] == usual[0]] or places
-        if len(places) > 1:
-            rivals = " and ".join(repr(header[place]) for place in places)
-            same = len({header[place] for place in places}) == 1
-            fix = "Rename one." if same or field not in FLAGS else f"Choose one with {FLAGS[field]}."
-            raise UserError(
-                f"{file}: the columns {rivals} could each hold the {field}. {_listed(header)} {fix}"
+        found = [name for name in header if plain(name) in names_for(field, given)]
+        exact = [name for name in found if name == given.get(field)]
+        found = exact or [name for name in found if plain(name) == usual[0]] or found
+        if len(found) > 1:
+            fix = (
+                f"Choose one with {FLAGS[field]}."
+                if field in FLAGS and len(set(found)) > 1
+                else "Rename one."
             )
-        if places:
-            columns[field] = places[0]
-    return columns
-
-
-def require_columns(header: Sequence[object], given: Mapping[str, str], file: str) -> dict[str, int]:
-    """As `find_columns`, but the article and every column that the user named must be there."""
-    columns = find_columns(header, given, file)
-    names, has = [str(name) for name in header], _listed(header)
-    for field, name in given.items():
-        if field not in columns:
-            raise UserError(f"{file} has no column {name!r} ({FLAGS[field]}). {has}{suggestion(name, names)}")
-    if "article" not in columns:
+            rivals = " and ".join(map(repr, found))
+            raise UserError(f"{file}: the columns {rivals} could each hold the {field}. {has} {fix}")
+        if found:
+            columns[field] = found[0]
+        elif required and field in given:
+            near = suggestion(given[field], map(str, header))
+            raise UserError(f"{file} has no column {given[field]!r} ({FLAGS[field]}). {has}{near}")
+    if required and "article" not in columns:
         raise UserError(
             f"{file} has no column called article, text, body, content or document. {has} "
             "Name the right one with --article-column, or add a header row if there is none."
@@ -83,14 +75,6 @@ def require_columns(header: Sequence[object], given: Mapping[str, str], file: st
     return columns
 
 
-def _listed(header: Sequence[object]) -> str:
-    names = [repr(str(name)[:40]) for name in header if name not in (None, "")]
-    return f"Its columns are: {', '.join(names[:40])}{', ...' * (len(names) > 40)}."
-
-
-def row_of(
-    where: str, header: Sequence[Any], cells: Sequence[Any], columns: Mapping[str, int], options: ReadOptions
-) -> Row:
-    named = itertools.zip_longest(header, cells) if options.all_columns else ()
-    fields = {field: cells[place] if place < len(cells) else None for field, place in columns.items()}
-    return Row(where, fields, whole={str(name): cell for name, cell in named if name not in (None, "")})
+def row_of(where: str, cells: Mapping[Any, Any], columns: Mapping[str, Any], options: ReadOptions) -> Row:
+    whole = {str(k): v for k, v in cells.items() if k not in (None, "")} if options.all_columns else {}
+    return Row(where, {field: cells[name] for field, name in columns.items()}, whole=whole)

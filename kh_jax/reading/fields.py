@@ -11,52 +11,43 @@ from kh_jax.reading.cleaning import clean, clean_line, without_headline
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
 
+_LISTS = ("references", "keyphrases", "queries")
 _LIST = re.compile(r"\s*(?:array\(\[|c\(|[\[({])(.*?)(?:\](?:,\s*dtype=[^()]+)?\)|[\])}])\s*+", re.DOTALL)
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _ITEM = re.compile(rf"{_STRING.pattern}|(?<![\w.])-?\d+(?:\.\d*)?")
 
 
 def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -> Record | BadRow:
-    cells = row.cells
-    identifier = ""
+    cells, identifier = row.cells, ""
     try:
         identifier = re.sub(r"^(\d+)\.0$", r"\1", clean_line(as_text(cells.get("id")), changed))
         article, headline = as_text(cells.get("article")), as_text(cells.get("headline"))
         if max(len(article), len(headline)) > MAX_ARTICLE_CHARACTERS:
             return BadRow(identifier, row.where, f"longer than {MAX_ARTICLE_CHARACTERS:,} characters")
-        lists = {
-            "references": as_list(cells.get("references")),
-            "keyphrases": as_list(cells.get("keyphrases"), delimited=True),
-            "queries": as_list(cells.get("queries")),
-        }
+        lists = {name: _items(name, cells[name], changed) for name in _LISTS if name in cells}
     except TypeError:
         return BadRow(identifier, row.where, "a field holds an object where text should be")
     article, headline = clean(article, changed), clean_line(headline, changed)
-    if not article:
-        return BadRow(identifier, row.where, "no article")
-    if need_headline and not headline:
-        return BadRow(identifier, row.where, "no headline")
+    if not article or (need_headline and not headline):
+        return BadRow(identifier, row.where, row.fault or ("no headline" if article else "no article"))
     if not row.verbatim and (body := without_headline(article, headline)) != article:
         changed["headline removed from the top of the article"] += 1
         article = body
-    tidy = {
-        name: [line for item in items if (line := clean_line(item, changed))] for name, items in lists.items()
-    }
-    return Record(
-        identifier,
-        article,
-        headline,
-        references=tuple(tidy["references"]),
-        keyphrases=tuple(dict.fromkeys(tidy["keyphrases"])),
-        queries=tuple(dict.fromkeys(tidy["queries"])),
-    )
+    return Record(identifier, article, headline, **lists)
+
+
+def _items(name: str, cell: Any, changed: Counter[str]) -> tuple[str, ...]:
+    lines = [clean_line(item, changed) for item in as_list(cell, delimited=name == "keyphrases")]
+    return tuple(filter(None, lines if name == "references" else dict.fromkeys(lines)))
 
 
 def as_text(value: Any) -> str:
     """A list is taken as paragraphs. Spreadsheets and pandas turn the id 7 into 7.0, and a gap into NaN."""
     if isinstance(value := _unspelled(value), list | tuple):
         return "\n\n".join(map(as_text, value))
-    if isinstance(value, dict):
+    if isinstance(value, dict):  # WordPress, Drupal and MongoDB wrap a value so.
+        for key in filter(value.__contains__, ("rendered", "value", "$oid")):
+            return as_text(value[key])
         raise TypeError("an object is not text")
     if value is None or value != value:
         return ""
@@ -70,7 +61,8 @@ def as_list(value: Any, *, delimited: bool = False) -> list[str]:
     text = as_text(value)
     if not delimited:
         return [text] if text else []
-    text = clean(text, Counter())  # The semicolon of "&amp;" separates nothing.
+    # The semicolon of "&amp;" separates nothing. Spark writes [a, b], and R's empty list has a name.
+    text = re.sub(r"\A(?:\[([^][]*)\]|character\(0\))\Z", r"\1", clean(text, Counter()))
     # Commas separate only where nothing stronger does, and never inside a number.
     return re.split(r"[;|\n]" if re.search(r"[;|\n]", text) else r"(?<!\d),|,(?!\d{3}\b)", text)
 
@@ -81,7 +73,7 @@ def _unspelled(value: Any, item: re.Pattern[str] = _STRING) -> Any:
     inside = isinstance(value, str) and _LIST.fullmatch(value)
     if not inside or not re.fullmatch(r"(?:[\s,()]|np\.\w+|None|null|nan)*+", item.sub("", inside[1])):
         return value
-    items = item.findall(inside[1])
+    items = item.findall(re.sub(r"(?<=['\"]), ?[\d.]+(?=\))", "", inside[1]))  # ("phrase", 0.9) has a score.
     if (not items and item is _STRING) or (value.lstrip()[0] == "(" and "," not in item.sub("", inside[1])):
         return value
     try:

@@ -4,51 +4,54 @@ import os
 import re
 
 from kh_jax.errors import UserError
-from kh_jax.reading import streams, tables
+from kh_jax.reading import tables
 from kh_jax.reading.cleaning import HTML_TAGS, mended
 from kh_jax.reading.rows import ReadOptions
+from kh_jax.reading.streams import Stream, open_stream
 
 BY_SUFFIX = {".tab": "tsv", ".ndjson": "jsonl"} | {
     f".{kind}": kind for kind in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "arrow")
 }
-_BY_START = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
-# Those that chardet takes for text, or does not name.
-_REFUSED = {b"\xd0\xcf\x11\xe0": "an old Excel or Word file", b"{\\rtf": "RTF", b"%PDF": "a PDF"}
-_FIRST_TAG = re.compile(r"(?:<[?!][^>]*>\s*)*(?:<FILE[^>]*>\s*)?<([\w.:-]+)[^<>]*>")
+_BY_START = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+# By the last word of the type that chardet names. Some programs' workbooks look like any zip.
+_BY_TYPE = {"sheet": "xlsx", "zip": "xlsx", "tar": "nyt"}
+_REFUSED = {
+    b"\xd0\xcf\x11\xe0": "an old Excel or Word file",
+    b"{\\rtf": "RTF",
+    b"%PDF": "a PDF",
+    b"From: <Saved by": "a browser's archive of an HTML page",
+}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_FIRST_TAG = re.compile(r"(?:(?:<!--(?s:.*?)-->|<[?!][^>]*>)\s*)*+(?:<FILE[^>]*>\s*)?<([\w.:-]+)[^<>]*>")
 
 
 def suffix_of(name: str) -> str:
     return os.path.splitext(name.lower().removesuffix(".gz"))[1]
 
 
-def refuse_other_than_text(stream: streams.Stream, head: str) -> None:
+def _opening(stream: Stream) -> str:
+    """The text of the head. A file that is no plain text is refused."""
+    text, guess = stream.text(only_head=True).read().lstrip("\ufeff").lstrip(), stream.guess
     kind = next((name for start, name in _REFUSED.items() if stream.head.startswith(start)), "")
-    if not stream.guess["encoding"] and (
-        stream.guess["confidence"] == 1 or head.rstrip("\0").count("\0") > 10
-    ):
-        kind = kind or f"not text, but {stream.guess['mime_type']}"
-    if kind:
+    # chardet goes by the first letters alone, and would take "MZUZU, Malawi" for a program.
+    has_bytes = text.rstrip("\0").count("\0") > 10 or (guess["confidence"] == 1 and _NOT_TEXT.search(text))
+    if kind or (has_bytes and not guess["encoding"]):
+        kind = kind or f"not text, but {guess['mime_type']}"
         raise UserError(f"{stream.name} is {kind}. Save it as xlsx, CSV or plain text, or unpack it.")
+    return text
 
 
-def find_format(stream: streams.Stream, options: ReadOptions) -> str:
+def find_format(stream: Stream, options: ReadOptions) -> str:
     """Content decides before the name does: KeyAware News is JSON Lines in `.txt` files."""
     kind = next((kind for start, kind in _BY_START.items() if stream.head.startswith(start)), options.format)
-    if kind or stream.guess["mime_type"] == "application/x-tar":
-        return kind or "nyt"
-    text = streams.open_text(stream, options.encoding, only_head=True).read().lstrip("\ufeff").lstrip()
-    refuse_other_than_text(stream, text)
-    named, suffix = BY_SUFFIX.get(suffix_of(stream.name)), suffix_of(stream.name)
+    if kind := _BY_TYPE.get(re.sub(r".*\W", "", stream.guess["mime_type"] or ""), kind):
+        return kind
+    text, named = _opening(stream), BY_SUFFIX.get(suffix := suffix_of(stream.name))
     tag = match[1] if (match := _FIRST_TAG.match(text[:2000])) else ""
     if tag in ("nitf", "DOC") or re.match(r"(<\?.*>\s*)?<!DOCTYPE nitf", text):
         return "gigaword" if tag == "DOC" else "nyt"
-    if suffix in (".xml", ".sgm") or (
-        tag and tag.lower() not in HTML_TAGS - {"s", "title"} and f"</{tag}>" in text
-    ):
-        raise UserError(
-            f"{stream.name} is tagged text (XML or SGML), but not Gigaword's or the NYT's. Convert it to "
-            f"JSON Lines."
-        )
+    if suffix in (".xml", ".sgm") or (tag.lower() not in HTML_TAGS - {"s", "title"} and f"</{tag}>" in text):
+        raise UserError(f"{stream.name} is tagged text (XML or SGML) of an unknown kind. Convert it to CSV.")
     code = re.sub(r"\A(?:(?:```|//|#).*\n\s*)+", "", text)  # Pasted JSON opens with a fence or a comment.
     if named in ("json", "jsonl") or re.match(r'\{\s*"|\[\s*(\{\s*"|\]\s*$)', code):
         if re.match(r'\[\s*[{"\]]|\{ *\n\s*"', code) or (named == "json" and code.startswith("[")):
@@ -63,6 +66,6 @@ def find_format(stream: streams.Stream, options: ReadOptions) -> str:
 
 def text_lines(location: str, encoding: str | None = None) -> list[str]:
     """A file of plain lines, such as predictions or gin, without their ends."""
-    with streams.open_stream(location) as stream:
-        refuse_other_than_text(stream, streams.open_text(stream, encoding, only_head=True).read())
-        return [mended(line.removesuffix("\n")) for line in streams.lines(stream, encoding) if line]
+    with open_stream(location, encoding) as stream:
+        _opening(stream)
+        return [mended(line.removesuffix("\n")) for line in stream.lines() if line]

@@ -1,18 +1,21 @@
 """Readers for LDC's Gigaword, plain and annotated, and for the NYT Annotated Corpus."""
 
 import io
+import itertools
 import re
 import tarfile
 from collections.abc import Iterator
-from typing import Any
+
+from defusedxml import ElementTree
 
 from kh_jax.errors import UserError
-from kh_jax.reading import streams
-from kh_jax.reading.rows import MAX_LINE_CHARACTERS, BadRow, ReadOptions, Row, Skipped
+from kh_jax.reading.rows import MAX_LINE_CHARACTERS, ReadOptions, Row
+from kh_jax.reading.streams import Stream
 
 _BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
 _LEAF = re.compile(r"\([^\s()]+\s+([^\s()]+)\s*(?=\)|$)")
 _TREE = re.compile(r"\(\s*(?:ROOT\s*)?\([A-Z]+\s")
+_WANTED = re.compile(r"(?!(.*/)?(\._|(docs|dtd|tools)/)).*\.(xml|tgz|tar|tar\.gz)$")
 _MAX_ARCHIVE_DEPTH = 3
 
 
@@ -34,86 +37,64 @@ def _prose(text: str) -> str:
     return " ".join(_BRACKETS.get(leaf, leaf).replace("\\/", "/") for leaf in _LEAF.findall(text))
 
 
-def read_gigaword(stream: streams.Stream, options: ReadOptions) -> Iterator[Row | BadRow | Skipped]:
-    document: list[str] = []
-    where, size = "", 0
-    for number, line in enumerate(streams.lines(stream, options.encoding), 1):
-        if line.lstrip().startswith(("<DOC ", "<DOC>")):
-            if document:
-                yield BadRow("", where, "DOC element is not closed")
-            document, where, size = [], f"{stream.name}, line {number}", 0
-        elif not document:
-            continue
-        document.append(line)
-        size += len(line)
+def read_gigaword(stream: Stream, options: ReadOptions) -> Iterator[Row]:
+    document, where = io.StringIO(), ""
+    for number, line in enumerate(itertools.chain(stream.lines(), ["<DOC>"]), 1):
+        opens = line.lstrip().startswith(("<DOC ", "<DOC>"))
+        if where and (opens or document.tell() > MAX_LINE_CHARACTERS):
+            yield Row(where, fault="DOC element is not closed")
+            where = ""
+        if opens:
+            document, where = io.StringIO(), f"{stream.name}, line {number}"
         # The annotations after the text are most of the annotated edition, and are passed over.
-        if "</TEXT>" in line or "</DOC>" in line:
-            yield _gigaword_row("".join(document), where)
-            document = []
-        elif size > MAX_LINE_CHARACTERS:
-            yield BadRow("", where, "DOC element is not closed")
-            document = []
-    if document:
-        yield BadRow("", where, "DOC element is not closed")
+        if where and document.write(line) and ("</TEXT>" in line or "</DOC>" in line):
+            yield _gigaword_row(document.getvalue(), where)
+            where = ""
 
 
-def _gigaword_row(document: str, where: str) -> Row | Skipped:
+def _gigaword_row(document: str, where: str) -> Row:
     attributes = dict(re.findall(r'\s(id|type)="([^"]*)"', document.partition(">")[0]))
     if attributes.get("type", "story") != "story":
-        return Skipped("Gigaword document is not a story")
+        return Row(where, fault="Gigaword document is not a story", incomplete_by_design=True)
     headline = _prose(" ".join(element("HEADLINE", document).split()))
     article = "\n\n".join(map(_prose, paragraphs(element("TEXT", document))))
     identifier = attributes.get("id") or element("DOCNO", document).strip()
     return Row(where, {"id": identifier, "headline": headline, "article": article}, incomplete_by_design=True)
 
 
-def read_nyt(stream: streams.Stream, options: ReadOptions, depth: int = 0) -> Iterator[Row | BadRow]:
+def read_nyt(stream: Stream, options: ReadOptions, depth: int = 0) -> Iterator[Row]:
     """Reads one NITF file, or streams a tar archive of them, or of such archives. Nothing is unpacked."""
-    if stream.guess["mime_type"] != "application/x-tar":
+    if stream.head[257:262] != b"ustar":
         yield _nyt_row(io.BufferedReader(stream).read(MAX_LINE_CHARACTERS), stream.name)
         return
     if depth == _MAX_ARCHIVE_DEPTH:
         raise UserError(f"{stream.name} lies over {depth} archives deep. Unpack the outer ones.")
     found = False
-    try:
-        with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # It would remember every file.
-                wanted = member.name.endswith((".xml", ".tgz", ".tar", ".tar.gz"))
-                if wanted and member.isfile() and not re.search(r"(^|/)(\._|(docs|dtd|tools)/)", member.name):
-                    file = archive.extractfile(member)
-                    assert file is not None
+    with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|") as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would remember every file.
+            if member.isfile() and _WANTED.match(member.name):
+                inner = Stream(f"{stream.name}/{member.name}", archive.extractfile(member), None).unpacked()
+                if member.name.endswith(".xml") or inner.head[257:262] == b"ustar":
                     found = True
-                    yield from read_nyt(
-                        streams.unpacked(f"{stream.name}/{member.name}", file), options, depth + 1
-                    )
-    except tarfile.TarError as error:
-        raise UserError(f"{stream.name} is damaged or cut short ({error}). Fetch it again.") from None
+                    yield from read_nyt(inner, options, depth + 1)
     if not found and not depth:
         raise UserError(f"{stream.name} is an archive with no NYT articles. Unpack it, and name the folder.")
 
 
-def _nyt_row(xml: bytes, where: str) -> Row | BadRow:
-    from defusedxml import ElementTree
-
+def _nyt_row(xml: bytes, where: str) -> Row:
     try:
         root = ElementTree.fromstring(xml)  # Refuses entity declarations, and never fetches the DTD.
     except (ElementTree.ParseError, ValueError, LookupError):
-        return BadRow("", where, "XML is not well formed, or declares entities")
+        return Row(where, fault="XML is not well formed, or declares entities")
 
     def texts(path: str) -> list[str]:
         return [" ".join("".join(node.itertext()).split()) for node in root.iterfind(path)]
 
     # Other blocks repeat the opening, or hold corrections.
-    body = texts("body/body.content/block[@class='full_text']/p")
-    if body and body[0].startswith("LEAD:"):
-        lead = body.pop(0).removeprefix("LEAD:").strip()
-        if not " ".join(body).startswith(lead[:40]):
-            body.insert(0, lead)
-    identifier: Any = root.find("head/docdata/doc-id")
-    cells = {
-        "id": None if identifier is None else identifier.get("id-string"),
-        "headline": " ".join(texts("body/body.head/hedline/hl1")),
-        "article": "\n\n".join(body),
-    }
+    lead, *rest = texts("body/body.content/block[@class='full_text']/p") or [""]
+    is_repeated = lead.startswith("LEAD:") and " ".join(rest).startswith(lead[5:].strip()[:40])
+    article = "\n\n".join(rest if is_repeated else [lead.removeprefix("LEAD:"), *rest])
+    identifier = "".join(node.get("id-string", "") for node in root.iterfind("head/docdata/doc-id"))
+    cells = {"id": identifier, "headline": " ".join(texts("body/body.head/hedline/hl1")), "article": article}
     return Row(where, cells, incomplete_by_design=True)

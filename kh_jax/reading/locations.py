@@ -15,8 +15,7 @@ from kh_jax.stored import is_corpus
 
 logger = logging.getLogger(__name__)
 
-_TEXT_SUFFIXES = {"", ".txt", ".text", ".md", ".html", ".htm"}
-_IN_FOLDERS = {*BY_SUFFIX, *_TEXT_SUFFIXES, ".xml", ".tgz", ".tar"}
+_IN_FOLDERS = {*BY_SUFFIX, "", ".txt", ".text", ".md", ".html", ".htm", ".xml", ".tgz", ".tar"}
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,7 @@ def _expand(location: str) -> list[str]:
     if location == "-" or location.startswith(benchmarks.TFDS_PREFIX):
         return [location]
     if is_corpus(location):
-        raise UserError(
-            f"{location} is a corpus. Pipe in one split: kh-jax show {location} --split test | ..."
-        )
+        raise UserError(f"{location} is a corpus. Pipe a split in: kh-jax show {location} --split test | ...")
     path = storage.path(location)
     if path.is_dir():
         return _folder_files(location)
@@ -81,18 +78,15 @@ def _folder_files(location: str) -> list[str]:
     names = storage.names_in(location)
     if "dataset_dict.json" in names:
         splits = ", ".join(sorted(name for name in names if "." not in name))
-        raise UserError(
-            f"{location} was written by save_to_disk, and has a folder for each split ({splits}). Name one."
-        )
+        raise UserError(f"{location}, from save_to_disk, has a folder for each split ({splits}). Name one.")
     if {"state.json", "dataset_info.json"} <= names:  # One split from save_to_disk.
         found = [file for file in found if re.search(r"/(?!cache-)[^/]*\.arrow$", file)]
     if benchmarks.is_duc(found):
         return [location]
-    headline_files = {
-        file for article_file in found for file in benchmarks.aligned_headline_files(article_file)
-    }
-    found = [file for file in found if file not in headline_files]
+    aligned = {other for file in found for other in benchmarks.aligned_headline_files(file)}
+    found = [file for file in found if file not in aligned]
     files = [file for file in found if suffix_of(file) in _IN_FOLDERS or suffix_of(file)[1:].isdigit()]
+    files = [file for file in files if not re.search(r"/(readme|licen[cs]e)(\.\w+)?$", file, re.I)]
     if not files:
         raise UserError(f"The folder {location} holds no text, CSV, TSV, JSON, Parquet or xlsx files.")
     if others := sorted(set(found) - set(files)):

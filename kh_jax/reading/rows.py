@@ -30,14 +30,16 @@ class ReadOptions:
 
 @dataclass
 class Row:
-    """A row before cleaning. `cells` is keyed by the fields of `kh_jax.reading.columns.USUAL_NAMES`.
+    """A row before cleaning: its `cells`, by the fields of `columns.USUAL_NAMES`, or else its `fault`.
 
     A `verbatim` row is a benchmark's, and keeps a headline at the top of its article. A row that is
-    `incomplete_by_design` comes from an archive where many lack a headline or a body, which is no fault.
+    `incomplete_by_design` comes from an archive where many are no whole story, so it is dropped without
+    blame.
     """
 
     where: str
-    cells: dict[str, Any]
+    cells: dict[str, Any] = field(default_factory=dict)
+    fault: str = ""
     verbatim: bool = False
     incomplete_by_design: bool = False
     has_own_id: bool = True
@@ -57,13 +59,6 @@ class BadRow:
     where: str
     reason: str
     whole: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """A sound row that is left out by rule, such as a Gigaword advisory."""
-
-    reason: str
 
 
 @dataclass

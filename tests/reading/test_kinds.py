@@ -1,7 +1,9 @@
 """Files as other programs write them."""
 
 import gzip
+import io
 import json
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,8 @@ import pytest
 
 from kh_jax.errors import UserError, suggestion
 from kh_jax.reading.rows import BadRow
-from tests.reading.test_sources import read, read_location, table  # noqa: F401
+from tests.reading.test_ldc import tar
+from tests.reading.test_sources import read, read_location, table, workbook  # noqa: F401
 
 # ruff: noqa: F811
 PAIRS = [("Tram line opens", 'The "Blue" tram ran today, at last.'), ("Pool shuts", "The pool's roof leaks.")]
@@ -88,6 +91,85 @@ def test_joined_exports_each_have_their_header(read):
     assert pairs(read("a.csv", text)) == PAIRS
 
 
+def test_a_later_header_with_more_fields_hides_no_row_above_it(read):
+    rows = [["title", "text"], PAIRS[0], ["id", "title", "text"], ["7", *PAIRS[1]]]
+    assert pairs(read("a.csv", table(rows))) == pairs(read("a.xlsx", workbook(rows))) == PAIRS
+    assert [row.article for row in read("a.csv", "text\nOne.\ntext\nTwo.\n")] == ["One.", "Two."]
+
+
+def test_a_rule_under_the_header_and_an_error_in_a_cell_are_no_articles(read):
+    assert pairs(read("a.csv", table([["title", "text"], ["-----", ":--"], *PAIRS]))) == PAIRS
+    (row,) = read("a.xlsx", workbook([["title", "text"], ["Pool shuts", "#N/A"]]))
+    assert row.reason == "no article"
+
+
+@pytest.mark.parametrize(
+    "row", ['"Pool shuts","The roof lea', 'Pool,"It lea', '"Pool","He said "no" twice."\n']
+)
+def test_a_quoted_cell_that_is_cut_or_broken_is_reported(read, row):
+    assert "quotation mark" in read("a.csv", f"title,text\n{row}")[0].reason
+
+
+def test_text_does_not_spill_into_a_column_with_no_name(read):
+    good, bad = read("a.csv", "title,text,\nA,One.,checked\nB,Books, maps and films\n")
+    assert good.article == "One." and "more cells" in bad.reason
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("[('tram line', 0.9), ('route 7', 0.41)]", ("tram line", "route 7")),
+        ("[tram line, route 7]", ("tram line", "route 7")),
+        ("character(0)", ()),
+    ],
+)
+def test_keyphrases_from_extractors_spark_and_r(read, cell, expected):
+    assert read("a.csv", table([["text", "keywords"], ["One.", cell]]))[0].keyphrases == expected
+
+
+def test_values_that_a_content_system_wraps(read):
+    post = {"_id": {"$oid": "a7"}, "title": {"rendered": "Pool shuts"}, "body": [{"value": "<p>One.</p>"}]}
+    (record,) = read("a.json", json.dumps([post]))
+    assert (record.id, record.headline, record.article) == ("a7", "Pool shuts", "One.")
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        "<html><body><p>One.</p></body></html><p>Two.</p>",
+        "<html><body>One.</body></html><!DOCTYPE html><html><body>Two.</body></html>",
+        '<?xml version="1.0"?><!DOCTYPE html><html><head><title>Site</title></head><p>One.<p>Two.</html>',
+        "<?xml:namespace prefix = o /><p><![if !supportLists]><![endif]>One.</p><p>Two.</p>",
+        "<!--[if gte mso 9]><xml>Normal</xml><![endif]--><p>One.</p>Two.",
+        "<![CDATA[<p>One.</p><p>Two.</p>]]>",
+        '<p>One.</p><img src="a.png" alt="a > b"><p>Two.</p>',
+    ],
+    ids=range(7),
+)
+def test_markup_loses_no_text_and_adds_none(read, markup):
+    assert read("a.csv", table([["text"], [markup]]))[0].article == "One.\n\nTwo."
+    assert read("a.html", markup)[0].article == "One.\n\nTwo."
+
+
+@pytest.mark.parametrize(
+    "text", ["MZUZU (AP) - It rained.", "PAR1 is a gene.", "ID3 sales rose.", "No <blink> tag."]
+)
+def test_prose_that_opens_like_another_kind_of_file_is_prose(read, text):
+    assert read("a.txt", text)[0].article == text
+
+
+def test_a_folders_notes_are_no_articles(tmp_path, caplog):
+    for name in ("README.md", "LICENSE", "a.txt"):
+        (tmp_path / name).write_text("One.")
+    assert [record.id for record in read_location(tmp_path)] == ["a.txt"] and "left out 2" in caplog.text
+
+
+def word_file():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("word/document.xml", "<document/>")
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     "rows", ["Fares rise, again,Text.,\n", "A,Text.,\nUp 1,200,Text.,\n", "A,Text.,k,more\n"]
 )
@@ -134,8 +216,12 @@ def test_a_saved_page_gives_its_article(read):
         ("<s> one . </s>\n<s> two . </s>", "tagged text"),
         (b"\x89PNG\r\n\x1a\n" + bytes(40), "image/png"),
         (bytes(range(32)) * 40, "not text"),
+        (word_file(), "wordprocessing"),
+        (tar({"a.csv.tar": b"text\nOne.\n"}, "w:gz"), "Unpack it"),
+        ("From: <Saved by Blink>\nMIME-Version: 1.0\n", "HTML page"),
+        (FRAME.to_html(), "HTML page"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_what_is_no_article_is_refused_for_what_it_is(read, content, message):
     with pytest.raises(UserError, match=message):
@@ -205,7 +291,7 @@ def test_unclosed_quotes_and_packed_blank_lines_are_read_only_a_few_times(read, 
 
     monkeypatch.setattr(tables, "_parsed", counted)
     assert len(read("a.csv", "title,text,id\n" + 'a","b\n' * 3000)) == 3000 and sum(total) < 10 * 3000
-    monkeypatch.setattr(streams, "lines", None)
+    monkeypatch.setattr(streams.Stream, "lines", None)
     with pytest.raises(UserError, match="unpacks to over"):
         read("a.csv.gz", gzip.compress(b"text\n" + b"\n" * (130 << 20)))
 
