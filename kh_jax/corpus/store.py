@@ -154,8 +154,18 @@ class _Records(Sequence[Record]):
             ) from None
 
 
+# TFDS's own encoding and decoding go through NumPy, at several times the cost.
+def encode(record: Record) -> bytes:
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    example = tf_example_pb2.Example()
+    for name, value in vars(record).items():
+        texts = [value] if name in TEXT_FIELDS else value
+        example.features.feature[name].bytes_list.value.extend([text.encode() for text in texts])
+    return example.SerializeToString(deterministic=True)
+
+
 def _decode(serialized: bytes) -> Record:
-    # TFDS's own decoding goes through NumPy, at several times the cost.
     from tensorflow_datasets.proto import tf_example_pb2
 
     features = tf_example_pb2.Example.FromString(serialized).features.feature

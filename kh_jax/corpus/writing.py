@@ -3,13 +3,14 @@
 import hashlib
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kh_jax import checksums, storage
-from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS
+from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, encode
 from kh_jax.reading.record import Record
 from kh_jax.reading.tfds import import_tfds
 
@@ -39,48 +40,39 @@ def _dataset_info(folder: storage.PathLike) -> Any:
 
 def write_shards(records: Iterable[tuple[str, Record]], prefix: str) -> list[Shard]:
     """Writes one shard, named `prefix` and the split, for each split that has records."""
-    remote = storage.is_remote(prefix)
+    remote, shards = storage.is_remote(prefix), []
     with tempfile.TemporaryDirectory(dir=None if remote else Path(prefix).parent) as folder:
-        info = _dataset_info(folder)
         try:
-            digests = _write(records, info)
+            digests, sizes = _write(records, folder)
         except RuntimeError as error:  # How ArrayRecord reports a full disk.
-            if "array_record" not in str(error):
+            if folder not in str(error):
                 raise
             raise OSError(f"Could not write the corpus ({error}). Free some disk.") from None
-        shards = []
         for split, joined in digests.items():
-            (file,) = Path(folder).glob(f"{_NAME}-{split}.*")
-            shard = Shard(
-                f"{prefix}.{split}",
-                split,
-                len(joined) // 8,
-                info.splits[split].num_bytes,
-                bytes(joined),
-                checksums.digest(file),
+            file, location = Path(folder, split), f"{prefix}.{split}"
+            count, sha256 = len(joined) // 8, checksums.digest(file)
+            shards.append(Shard(location, split, count, sizes[split], bytes(joined), sha256))
+            (storage.copy_file if remote else Path.replace)(file, location)
+    return shards
+
+
+def _write(records: Iterable[tuple[str, Record]], folder: str) -> tuple[dict[str, bytearray], Counter[str]]:
+    """Writes a file for each split, and returns each one's joined record hashes and its records' bytes."""
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writers, digests, sizes = {}, dict[str, bytearray](), Counter[str]()
+    for split, record in records:
+        if split not in writers:
+            writers[split], digests[split] = (
+                ArrayRecordWriter(f"{folder}/{split}", "group_size:1"),
+                bytearray(),
             )
-            (storage.copy_file if remote else Path.replace)(file, shard.location)
-            shards.append(shard)
-        return shards
-
-
-def _write(records: Iterable[tuple[str, Record]], info: Any) -> dict[str, bytearray]:
-    """Returns each split's joined record hashes."""
-    writer = import_tfds().core.SequentialWriter(info, 1 << 62, file_format="array_record")
-    digests: dict[str, bytearray] = {}
-    batch: dict[str, list[dict[str, Any]]] = {}
-    for number, (split, record) in enumerate(records, 1):
-        if split not in digests:
-            writer.initialize_splits([split])
-            digests[split] = bytearray()
+        writers[split].write(example := encode(record))
         digests[split] += hashlib.sha256(json.dumps(vars(record), sort_keys=True).encode()).digest()[:8]
-        batch.setdefault(split, []).append(vars(record))
-        if number % 1000 == 0:  # Each call rewrites the metadata.
-            writer.add_examples(batch)
-            batch = {}
-    writer.add_examples(batch)
-    writer.close_all()
-    return digests
+        sizes[split] += len(example)
+    for writer in writers.values():
+        writer.close()
+    return digests, sizes
 
 
 def shard_name(split: str, number: int) -> str:

@@ -1,5 +1,6 @@
 """Keyphrases by TF-IDF over runs of 2 to 4 words."""
 
+import functools
 import io
 import itertools
 import zlib
@@ -10,7 +11,7 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import fold, phrase_positions, word_spans
+from kh_jax.text.words import fold, is_plain_gap, is_stop_word, word_spans
 
 _FORMAT_VERSION = 1
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -99,20 +100,29 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: st
 def _candidates(
     article: str, language: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[tuple[int, int]]]:
-    """Each candidate's hash, first word and last word (all [candidate]), and the article's word spans."""
+    """Each candidate's hash, first word and last word (all [candidate]), and the article's word spans.
+    The candidates are those of `phrase_positions`, found a length at a time."""
     spans = word_spans(article)
-    positions = np.fromiter(
-        itertools.chain.from_iterable(phrase_positions(article, spans, language)), np.int64
-    )
-    first, last = positions[0::2], positions[1::2]
-    # Python's own hash differs from process to process.
-    word_hashes = np.array([zlib.crc32(fold(article[a:b]).encode()) for a, b in spans], np.uint64)
+    codes = np.array([_code(article[a:b], language) for a, b in spans], np.uint64)
+    is_joined = np.array([is_plain_gap(article[a[1] : b[0]]) for a, b in itertools.pairwise(spans)], bool)
+    word_hashes, is_content = codes >> 1, codes & 1 == 0
+    first = np.flatnonzero(is_content)
     hashes = word_hashes[first]
+    found = [(hashes, first, first)]
     for step in (1, 2, 3):
-        hashes = np.where(
-            first + step <= last, hashes * _MIX + word_hashes[np.minimum(first + step, last)], hashes
-        )
+        goes_on = np.append(is_joined, False)[first + step - 1]
+        first = first[goes_on]
+        hashes = hashes[goes_on] * _MIX + word_hashes[first + step]
+        may_end = is_content[first + step]
+        found.append((hashes[may_end], first[may_end], first[may_end] + step))
+    hashes, first, last = map(np.concatenate, zip(*found, strict=True))
     return hashes, first, last, spans
+
+
+@functools.lru_cache(1 << 16)
+def _code(word: str, language: str) -> int:
+    """The word's hash, and a last bit that marks a stop word. Python's own hash differs between processes."""
+    return zlib.crc32(fold(word).encode()) << 1 | is_stop_word(word, language)
 
 
 def _merge(hashes: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,8 @@ from kh_jax.text.languages import ENGLISH, listed_stop_words
 # Chinese is written without spaces, so each ideograph is a word, as it is for BERT.
 _RUN = r"(?:(?:\p{L}\.){2,}(?![\p{L}\p{N}])|[[\p{L}\p{N}]--\p{Han}][[\p{L}\p{N}\p{M}]--\p{Han}]*)"
 _JOINER = r"(?:[-‐‑'’.&]|(?<=\d)[,:/](?=\d))"
-_WORD = regex.compile(rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?", regex.V1)
+_ANY_WORD = rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?"
+_WORD = regex.compile(rf"[A-Za-z]++(?= )|{_ANY_WORD}", regex.V1)  # The first branch only saves time.
 _PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SPACED = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
@@ -50,7 +51,8 @@ def spaced_words(text: str) -> list[str]:
 
 def word_spans(text: str) -> list[tuple[int, int]]:
     """Where each word starts and ends, in characters."""
-    return [match.span() for match in _WORD.finditer(text)]
+    # Giving up Python's lock at each word would take a fifth of the time.
+    return [match.span() for match in _WORD.finditer(text, concurrent=False)]
 
 
 def fold(text: str) -> str:

@@ -2,10 +2,13 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from kh_jax.errors import UserError
 from kh_jax.keyphrases import tfidf
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
+from kh_jax.text.words import phrase_positions
 
 
 def weight(idf, phrase):
@@ -18,6 +21,13 @@ def test_phrases_keep_clear_of_stop_words_and_punctuation():
         *["Bank of Norland", "ferry fares"],
         *["Bank", "Norland", "ferry", "fares", "Rain"],
     ]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.sampled_from(["tram ", "May ", "may ", "of ", "U.S. ", ", ", "\n", "café "])).map("".join))
+def test_candidates_are_the_phrases_that_a_headline_could_share(text):
+    _, first, last, spans = tfidf._candidates(text, "en")
+    assert sorted(zip(first, last, strict=True)) == sorted(phrase_positions(text, spans))
 
 
 def test_no_phrase_is_longer_than_four_words():
