@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import json
 import os
@@ -17,10 +18,12 @@ _FLAGS = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later releases abort at this flag.
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
+# At Python's usual pace, collecting garbage among JAX's and TensorFlow's objects takes a tenth of the time.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def own_cache(tmp_path_factory, pytestconfig):
     """Keeps the tests out of the user's cache. They run Tasks in this process, which spares a
     TensorFlow import for each; tests that start the command as a process cover the usual way."""
 
@@ -32,7 +35,10 @@ def own_cache(tmp_path_factory):
         return pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KH_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KH_JAX_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
+        # Compiled programs are known by their content, so workers and later runs can share them.
+        (programs := pytestconfig.rootpath / "build" / "test-programs").mkdir(parents=True, exist_ok=True)
+        (cache / "programs").symlink_to(programs)
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
@@ -83,6 +89,24 @@ def trained_run(tmp_path_factory, corpus, tiny):
         main(["train", "models/add_fuse_key", *tiny, "--data", corpus, "--out", run, "--steps", "300"]) == 0
     )
     return run
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """A folder in the place of every bucket, so that no test asks a real one."""
+    from fsspec.implementations.local import LocalFileSystem
+
+    from kh_jax.storage import epath
+
+    class InFolder(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).replace("gs://", f"{tmp_path}/buckets/"))
+
+    files = InFolder(auto_mkdir=True)
+    monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: files)
+    (tmp_path / "buckets").mkdir()
+    return tmp_path / "buckets"
 
 
 @pytest.fixture

@@ -3,12 +3,14 @@
 import json
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import kh_jax
+from kh_jax.backbones import hub
 from tests import toy
 
 PAGE = (pathlib.Path(__file__).parents[1] / "docs" / "extending.md").read_text()
@@ -135,6 +137,7 @@ def test_lion_a_schedule_and_an_activation_from_libraries(kh, corpus, tiny):
 def test_decoding_a_stage_or_a_simple_model_equals_the_full_pass():
     import dataclasses
 
+    import jax
     import numpy as np
 
     from kh_jax.config.gin_files import load_config
@@ -142,20 +145,27 @@ def test_decoding_a_stage_or_a_simple_model_equals_the_full_pass():
     from kh_jax.models.parameters import Blueprint
     from tests.models.transformer import test_generator as shared
 
-    gate = dataclasses.replace(load_config(["gate.gin"]).model, backbone=shared.BACKBONES["bert"])
-    for config in (gate, load_config(["bag.gin"]).model):
-        blueprint = Blueprint(config, shared.VOCABULARY, Execution())
-        model = blueprint.bind(shared.random_weights(blueprint))
-        whole = model.log_probs(shared.one_row_per_beam())
+    def both(blueprint, weights):
+        model, steps = blueprint.bind(weights), []
         memory = model.condition(model.encode(shared.INPUTS), shared.KEYPHRASES)
         cache, tokens = model.start(memory, 2, 3, 4), np.full((2, 2, 3), shared.VOCABULARY.start)
         for position in range(2):
             found, _, cache = model.step(memory, cache, tokens, np.int32(position))
-            np.testing.assert_allclose(found.reshape(12, -1), whole[:, position], atol=1e-4)
+            steps.append(found.reshape(12, -1))
             tokens = shared.TARGETS[..., position]
+        return steps, model.log_probs(shared.one_row_per_beam())
+
+    gate = dataclasses.replace(load_config(["gate.gin"]).model, backbone=shared.BACKBONES["bert"])
+    for config in (gate, load_config(["bag.gin"]).model):
+        blueprint = Blueprint(config, shared.VOCABULARY, Execution())
+        steps, whole = jax.jit(both, static_argnums=0)(blueprint, shared.random_weights(blueprint))
+        np.testing.assert_allclose(np.stack(steps, 1), whole[:, :2], atol=1e-4)
 
 
-def test_a_cloud_launch_needs_the_module_included(kh):
+def test_a_cloud_launch_needs_the_module_included(kh, bucket, corpus, tiny_bert, monkeypatch):
+    shutil.copytree(corpus, bucket / "b" / "c")
+    find = hub.find_file
+    monkeypatch.setattr(hub, "find_file", lambda _, file: find(tiny_bert, file))
     launch = [
         "launch",
         "tpu",
@@ -170,6 +180,7 @@ def test_a_cloud_launch_needs_the_module_included(kh):
         "gate.gin",
     ]
     job = ["--", "train", "gate.gin", "sizes/bert_tiny", "--data", "gs://b/c", "--out", "gs://b/r"]
+    job += ["--gin", "Features.source_length=40"]
     assert "gate.py" in kh(*launch, *job, status=2).err
     assert "files/gate.py" in kh(*launch, "--include", "gate.py", *job).out
 

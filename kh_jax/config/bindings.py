@@ -49,6 +49,7 @@ def _is_section(hint: Any) -> bool:
     return dataclasses.is_dataclass(hint) and hint is not Reference
 
 
+@functools.cache
 def _settings(section: type, prefix: str = "") -> dict[str, Any]:
     """The types of a section's settings, and of those of the sections inside it."""
     found: dict[str, Any] = {}

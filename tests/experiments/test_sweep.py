@@ -180,24 +180,15 @@ def test_a_killed_sweep_repeats_no_finished_run_and_outlives_a_failed_one(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_sweep_runs_through_a_launcher_on_two_hosts(tmp_path, tiny, corpus):
-    file = write_sweep(tmp_path, tiny, {"bad": DIVERGING, "good": ["models/base"]})
+def test_a_sweep_runs_through_a_launcher_on_two_hosts_and_scores_the_long_articles(tmp_path, tiny, corpus):
+    file = write_sweep(tmp_path, tiny, {"bad": DIVERGING, "good": ["models/base"]}, "Sweep.least_words = 22")
     job = ["sweep", file, "--data", corpus, "--out", tmp_path / "out"]
     launch = [sys.executable, "-m", "kh_jax", "launch", "local", "--processes", "2", "--"]
     done = subprocess.run([*launch, *job], capture_output=True, text=True)
     assert done.returncode == 2 and "1 of 2 rows failed" in done.stderr, done.stderr
     (good,) = (tmp_path / "out").glob("results/good-*")
-    assert json.loads(good.read_text())["scores"]["articles"] == 5
-
-
-def test_a_sweep_can_score_the_long_articles_alone(kh, tmp_path, tiny, corpus):
-    file = write_sweep(tmp_path, tiny, {"a": ["models/base"]}, "Sweep.least_words = 22")
     lengths = [len(record.article.split()) for record in Corpus.open(corpus).records("validation")]
-    kh("sweep", file, "--data", corpus, "--out", tmp_path / "out")
-    (result,) = (tmp_path / "out" / "results").iterdir()
-    assert (
-        json.loads(result.read_text())["scores"]["articles"] == sum(n >= 22 for n in lengths) < len(lengths)
-    )
+    assert json.loads(good.read_text())["scores"]["articles"] == sum(n >= 22 for n in lengths) < len(lengths)
 
 
 def test_a_huge_grid_is_refused_before_any_row_is_made(tmp_path, monkeypatch):

@@ -6,9 +6,6 @@ import time
 from pathlib import Path
 
 import pytest
-from fsspec.implementations.local import LocalFileSystem
-
-from kh_jax.storage import epath
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 SHELLCHECK = shutil.which("shellcheck")
@@ -76,21 +73,6 @@ def stand_ins(tmp_path, monkeypatch, bucket):
     (tmp_path / "my work").mkdir()
     monkeypatch.chdir(tmp_path / "my work")
     return made
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """A folder in the place of every bucket, so that no test asks a real one."""
-
-    class InFolder(LocalFileSystem):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(str(path).replace("gs://", f"{tmp_path}/buckets/"))
-
-    files = InFolder(auto_mkdir=True)
-    monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: files)
-    (tmp_path / "buckets").mkdir()
-    return tmp_path / "buckets"
 
 
 @pytest.fixture

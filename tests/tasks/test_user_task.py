@@ -90,7 +90,8 @@ def test_a_mixture_trains_and_does_not_resume_on_other_data(train, corpus, tmp_p
     assert "has other examples or rates" in train("both", "--data", corpus, status=2)
 
 
-def test_mistakes_are_named(train, corpus):
+def test_mistakes_are_named(train, corpus, monkeypatch):
+    monkeypatch.setattr("kh_jax.tasks.user_task._LEAST_ENDLESS", 1000)
     assert "Did you mean 'mine'" in train("mien", status=2)
     assert "'mine' 1.0e-09 of the steps" in train("lopsided", "--data", corpus, status=2)
     assert "add_global_cache_dirs" in train("cached", status=2)
