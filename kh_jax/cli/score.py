@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import logging
+import unicodedata
 from typing import Any
 
 from kh_jax.cli.language_flag import add_language_argument
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
     variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode, args.language)
     files = {
-        name: text_lines(name, args.encoding)
+        name: [unicodedata.normalize("NFC", line) for line in text_lines(name, args.encoding)]
         for name in (args.predictions, *args.references, args.against)
         if name
     }

@@ -16,9 +16,9 @@ _HIDDEN = "head title script style noscript template svg nav button select video
 _BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol li dl dt dd table tr blockquote pre hr figure figcaption"
 _GAPS = dict.fromkeys(f"{_BLOCKS} section article main aside header footer".split(), "\n\n")
 _GAPS |= {"br": "\n", "td": " ", "th": " "}
-_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*=(?:"[^"<]*"|[^<>])*+|\s*/|\s*"""
+_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*(?==)(?:="[^"<]*"(?=[\s/>])|[^<>])*+|\s*/|\s*"""
 _TAG = re.compile(rf"</?([a-z][\w:-]*)({_ATTRIBUTES})>|<!--|[<&]", re.I)
-_DECLARATION = re.compile(r"<!\[CDATA\[|\]\]>|<(?:\?xml|!doctype|!\[(?:end)?if)[^<>]*(?<!--)>", re.I)
+_DECLARATION = re.compile(r"<(?:\?xml|!doctype|!\[(?:end)?if)[^<>]*(?<!--)>", re.I)
 _SHORTCODE = re.compile(
     r"\[(caption|embed)\b[^]\[]*\][^[]*\[/\1\]|\[/?(?:gallery|audio|video|vc_\w+)(?: \w+=[^]\[]*)?\]"
 )
@@ -70,6 +70,7 @@ def _without_tags(text: str) -> str:
     """News has angle brackets of its own: <SRD>, <P> and <Time Inc> are companies. lxml gets them escaped."""
     closed, is_page = set(map(str.lower, re.findall(r"</([\w:-]+)>", text))), bool(PAGE.match(text))
     has_comment = "-->" in text
+    text = text.replace("<![CDATA[", "").replace("]]>", "") if "<![CDATA[" in text else text
 
     def kept(match: re.Match[str]) -> str:
         name, lower = match[1] or "", (match[1] or "").lower()

@@ -12,7 +12,9 @@ from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
 
 _LISTS = ("references", "keyphrases", "queries")
-_LIST = re.compile(r"\s*(?:array\(\[|c\(|[\[({])(.*?)(?:\](?:,\s*dtype=[^()]+)?\)|[\])}])\s*+", re.DOTALL)
+_LIST = re.compile(
+    r"\s*(?:array\(\[|c\(|[\[({])(.*?)(?:\](?:,\s*dtype=[^()]{1,40})?\)|[\])}])\s*+", re.DOTALL
+)
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _ITEM = re.compile(rf"{_STRING.pattern}|(?<![\w.])-?\d+(?:\.\d*)?")
 
@@ -57,7 +59,7 @@ def as_text(value: Any) -> str:
 def as_list(value: Any, *, delimited: bool = False) -> list[str]:
     """Takes a list, a list that was written out, or one string, which `delimited` splits."""
     if isinstance(value := _unspelled(value, _ITEM), list | tuple):
-        return [as_text(item) for item in value]
+        return [as_text(item) for item in value if not (delimited and isinstance(item, float))]  # No scores.
     text = as_text(value)
     if not delimited:
         return [text] if text else []
@@ -71,9 +73,9 @@ def _unspelled(value: Any, item: re.Pattern[str] = _STRING) -> Any:
     """A cell that holds a list as JSON, Python, NumPy or R prints one gives that list."""
     value = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
     inside = isinstance(value, str) and _LIST.fullmatch(value)
-    if not inside or not re.fullmatch(r"(?:[\s,()]|np\.\w+|None|null|nan)*+", item.sub("", inside[1])):
+    if not inside or not re.fullmatch(rf"(?:{item.pattern}|[\s,()]|np\.\w+|None|null|nan)*+", inside[1]):
         return value
-    items = item.findall(re.sub(r"(?<=['\"]), ?[\d.]+(?=\))", "", inside[1]))  # ("phrase", 0.9) has a score.
+    items = item.findall(inside[1])
     if (not items and item is _STRING) or (value.lstrip()[0] == "(" and "," not in item.sub("", inside[1])):
         return value
     try:

@@ -14,7 +14,7 @@ BY_SUFFIX = {".tab": "tsv", ".ndjson": "jsonl"} | {
 }
 _BY_START = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 # By the last word of the type that chardet names. Some programs' workbooks look like any zip.
-_BY_TYPE = {"sheet": "xlsx", "zip": "xlsx", "tar": "nyt"}
+_BY_TYPE = {"sheet": "xlsx", "zip": "xlsx"}
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "an old Excel or Word file",
     b"{\\rtf": "RTF",
@@ -44,13 +44,14 @@ def _opening(stream: Stream) -> str:
 def find_format(stream: Stream, options: ReadOptions) -> str:
     """Content decides before the name does: KeyAware News is JSON Lines in `.txt` files."""
     kind = next((kind for start, kind in _BY_START.items() if stream.head.startswith(start)), options.format)
-    if kind := _BY_TYPE.get(re.sub(r".*\W", "", stream.guess["mime_type"] or ""), kind):
-        return kind
+    if (kind := _BY_TYPE.get(re.sub(r".*\W", "", stream.guess["mime_type"] or ""), kind)) or stream.is_tar:
+        return kind or "nyt"
     text, named = _opening(stream), BY_SUFFIX.get(suffix := suffix_of(stream.name))
     tag = match[1] if (match := _FIRST_TAG.match(text[:2000])) else ""
     if tag in ("nitf", "DOC") or re.match(r"(<\?.*>\s*)?<!DOCTYPE nitf", text):
         return "gigaword" if tag == "DOC" else "nyt"
-    if suffix in (".xml", ".sgm") or (tag.lower() not in HTML_TAGS - {"s", "title"} and f"</{tag}>" in text):
+    is_foreign = tag and tag.lower() not in HTML_TAGS - {"s", "title"} and f"</{tag}>" in text
+    if is_foreign or suffix in (".xml", ".sgm"):
         raise UserError(f"{stream.name} is tagged text (XML or SGML) of an unknown kind. Convert it to CSV.")
     code = re.sub(r"\A(?:(?:```|//|#).*\n\s*)+", "", text)  # Pasted JSON opens with a fence or a comment.
     if named in ("json", "jsonl") or re.match(r'\{\s*"|\[\s*(\{\s*"|\]\s*$)', code):

@@ -65,7 +65,7 @@ def _rows_in(value: dict[str, Any], given: Mapping[str, str]) -> list[Any]:
         if all(part.keys() == first.keys() for part in parts) and (len(parts) > 1 or "0" in first):
             return [{name: part[key] for name, part in value.items()} for key in first]
     lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
-    if not lists and all(isinstance(part, list) and len(part) == len(first) for part in parts):
+    if first not in lists and all(isinstance(part, list) and len(part) == len(first) for part in parts):
         is_one = set(map(plain, value)) <= {name for field in _LISTS for name in names_for(field, given)}
         return [] if is_one else [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
     if header_strength([name for name, part in value.items() if part not in lists], given):

@@ -10,7 +10,7 @@ from defusedxml import ElementTree
 
 from kh_jax.errors import UserError
 from kh_jax.reading.rows import MAX_LINE_CHARACTERS, ReadOptions, Row
-from kh_jax.reading.streams import Stream
+from kh_jax.reading.streams import Stream, damaged
 
 _BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
 _LEAF = re.compile(r"\([^\s()]+\s+([^\s()]+)\s*(?=\)|$)")
@@ -64,20 +64,23 @@ def _gigaword_row(document: str, where: str) -> Row:
 
 def read_nyt(stream: Stream, options: ReadOptions, depth: int = 0) -> Iterator[Row]:
     """Reads one NITF file, or streams a tar archive of them, or of such archives. Nothing is unpacked."""
-    if stream.head[257:262] != b"ustar":
+    if not stream.is_tar:
         yield _nyt_row(io.BufferedReader(stream).read(MAX_LINE_CHARACTERS), stream.name)
         return
     if depth == _MAX_ARCHIVE_DEPTH:
         raise UserError(f"{stream.name} lies over {depth} archives deep. Unpack the outer ones.")
     found = False
-    with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|") as archive:
+    try:
+        archive = tarfile.open(fileobj=io.BufferedReader(stream), mode="r|")  # noqa: SIM115
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would remember every file.
             if member.isfile() and _WANTED.match(member.name):
                 inner = Stream(f"{stream.name}/{member.name}", archive.extractfile(member), None).unpacked()
-                if member.name.endswith(".xml") or inner.head[257:262] == b"ustar":
+                if member.name.endswith(".xml") or inner.is_tar:
                     found = True
                     yield from read_nyt(inner, options, depth + 1)
+    except tarfile.TarError as error:
+        raise damaged(stream.name, error) from None
     if not found and not depth:
         raise UserError(f"{stream.name} is an archive with no NYT articles. Unpack it, and name the folder.")
 

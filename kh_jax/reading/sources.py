@@ -22,13 +22,13 @@ def _read_lines(stream: Stream, options: ReadOptions) -> Iterator[Row]:
 
 
 def _read_text(stream: Stream, options: ReadOptions) -> Iterator[Row]:
-    text, headline = stream.text().read(MAX_ARTICLE_CHARACTERS + 1), ""
+    text, cells = stream.text().read(MAX_ARTICLE_CHARACTERS + 1), {}
     has_menus = PAGE.match(text) and len(re.findall(r"<a\s", text, re.I)) > 4
     if (has_menus and not re.search(r"<(article|main)\b", text, re.I)) or text.startswith("<table"):
         raise UserError(f"{stream.name} is an HTML page that marks no article. Save it as text or CSV.")
     if options.format == "titled" and len(text) <= MAX_ARTICLE_CHARACTERS:
-        headline, _, text = text.lstrip().partition("\n")
-    yield Row(stream.name, {"headline": headline, "article": text})
+        cells["headline"], _, text = text.lstrip().partition("\n")
+    yield Row(stream.name, cells | {"article": text})
 
 
 _READERS: dict[str, Callable[[Stream, ReadOptions], Iterator[Row]]] = {

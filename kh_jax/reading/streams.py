@@ -7,7 +7,6 @@ import gzip
 import io
 import logging
 import sys
-import tarfile
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
@@ -21,6 +20,7 @@ from kh_jax.reading.rows import MAX_LINE_CHARACTERS, MAX_PACKING_RATIO, MAX_UNPA
 log = logging.getLogger(__name__)
 
 HEAD_BYTES = 1 << 18
+_TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
 _GUESSED = (
     "%s is not sound UTF-8, and is read as %s. If letters come out wrong, try --encoding utf-8 or another."
 )
@@ -32,24 +32,33 @@ class Stream(io.RawIOBase):
     """Shows its first bytes as `head` without using them up, which a pipe cannot do by itself."""
 
     def __init__(self, name: str, file: Any, encoding: str | None, packed: "Stream | None" = None) -> None:
-        self.name, self.encoding, self.packed, self.head = name, encoding, packed, file.read(HEAD_BYTES)
-        self._unread, self._rest, self.bytes_read = io.BytesIO(self.head), file, 0
+        self.name, self.encoding, self.packed, self.bytes_read, self._file = name, encoding, packed, 0, file
+        self.head = self._next(HEAD_BYTES)
+        self._unread, self.is_tar = io.BytesIO(self.head), self.head[257:265] in _TAR_MARKS
+
+    def _next(self, size: int) -> bytes:
+        try:
+            self.bytes_read += len(data := self._file.read(size))
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise damaged(self.name, error) from None
+        check_unpacked_size(self.name, self.bytes_read, (self.packed or self).bytes_read)
+        return data
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        size = self._unread.readinto(buffer) or self._rest.readinto(buffer)
-        self.bytes_read += size
-        check_unpacked_size(self.name, self.bytes_read, (self.packed or self).bytes_read)
-        return size
+        data = self._unread.read(len(buffer)) or self._next(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def unpacked(self) -> "Stream":
         """Gzip is known by its first bytes, whatever its name. They also show most that pass the limit."""
         if not self.head.startswith(b"\x1f\x8b"):
             return self
-        size = len(zlib.decompressobj(31).decompress(self.head, MAX_UNPACKED_BYTES + 1))
-        check_unpacked_size(self.name, size, len(self.head))
+        with contextlib.suppress(zlib.error):
+            size = len(zlib.decompressobj(31).decompress(self.head, MAX_UNPACKED_BYTES + 1))
+            check_unpacked_size(self.name, size, len(self.head))
         return Stream(self.name, gzip.GzipFile(fileobj=io.BufferedReader(self)), self.encoding, self)
 
     @functools.cached_property
@@ -81,6 +90,10 @@ class Stream(io.RawIOBase):
             yield line.strip("\ufeff\x1a")
 
 
+def damaged(name: str, error: Exception) -> UserError:
+    return UserError(f"{name} is damaged or cut short ({error}). Fetch it again.")
+
+
 def check_unpacked_size(name: str, unpacked: int, packed: int) -> None:
     if unpacked > max(MAX_UNPACKED_BYTES, MAX_PACKING_RATIO * packed):
         raise UserError(
@@ -93,9 +106,7 @@ def check_unpacked_size(name: str, unpacked: int, packed: int) -> None:
 def open_stream(location: str, encoding: str | None) -> Iterator[Stream]:
     if location == "-":  # Notebooks and tests replace standard input with text that has no bytes beneath it.
         binary = getattr(sys.stdin, "buffer", None) or io.BytesIO(sys.stdin.read().encode())
-    name = "standard input" if location == "-" else location
-    with contextlib.nullcontext(binary) if location == "-" else storage.path(location).open("rb") as file:
-        try:
-            yield Stream(name, file, encoding).unpacked()
-        except (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
-            raise UserError(f"{name} is damaged or cut short ({error}). Fetch it again.") from None
+        yield Stream("standard input", binary, encoding).unpacked()
+    else:
+        with storage.path(location).open("rb") as file:
+            yield Stream(location, file, encoding).unpacked()

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 HEADER_SEARCH_ROWS, _DELIMITERS, _LINES_OF_A_ROW = 50, ",\t;|", 100_000
 _SHIFTED = "more cells than the header; quote cells that hold the delimiter"
 _BLANK = re.compile(r"\s*+(:?--+:?\s*)?")  # Or a rule under the header.
+_NAME = re.compile(r"(?s).{0,60}(?<![.!?])")
 _QUOTED = re.compile(r'"(.*"|[^"]*)')
 # Of quotation marks: the standard one, Spark's backslash, and spaces typed after the closing mark.
 _SPELLINGS: list[Callable[[str], str]] = [
@@ -38,17 +39,20 @@ class _Grid:
 
     def __init__(self, file: str, options: ReadOptions) -> None:
         self.file, self.options, self.header = file, options, list[Any]()
+        self.columns: dict[str, Any] = {}
 
     def row(self, where: str, cells: list[Any]) -> Row | None:
         """None for a header or a blank."""
         if _blank(cells):
             return None
-        is_short = all(len(str(cell)) < 100 for cell in cells)
-        if self.header in ([], cells) or (is_short and header_strength(cells, self.options.columns) > 1):
+        named = dict(itertools.zip_longest(self.header, cells))
+        # A column of labels may say "text" or "id", so the article's cell must be no sentence.
+        may_name = self.header and _NAME.fullmatch(str(named[self.columns["article"]]))
+        if self.header in ([], cells) or (may_name and header_strength(cells, self.options.columns) > 1):
             self.columns = find_columns(cells, self.options.columns, where if self.header else self.file)
             self.header = cells
             return None
-        return row_of(where, dict(itertools.zip_longest(self.header, cells)), self.columns, self.options)
+        return row_of(where, named, self.columns, self.options)
 
 
 def _blank(cells: Iterable[Any]) -> bool:
@@ -91,7 +95,7 @@ def read_delimited(stream: Stream, options: ReadOptions) -> Iterator[Row]:
             # Empty cells past the header are harmless if every row has them, and no comma is the text's.
             padded, has_more = padded and len(cells) != width, len(cells) > width
             is_shifted = has_more and not (padded and _blank(cells[width:]))
-            if not spaced and (has_more or not grid.header[-1]):
+            if not spaced and (has_more or (not grid.header[-1] and not _blank(cells[width - 1 :]))):
                 is_shifted |= f"{delimiter} " in re.sub(r'"[^"]*"?', "", line)
             yield Row(where, fault=_SHIFTED) if is_shifted else row
         elif cells is grid.header:
@@ -118,7 +122,7 @@ def _split(source: Iterator[str], number: int, delimiter: str, grid: _Grid) -> I
             run_over = max(run_over, number + max(taken for _, taken in tries) - 1)
             # A row whose every cell is quoted, or that the file's end cuts short, is broken instead.
             quoted = [_QUOTED.fullmatch(cell) for cell in literal]
-            is_broken = count > 1 or (width > 1 and (all(quoted) or (quoted[-1] and line[-1] != "\n")))
+            is_broken = count > 1 or (width > 1 and (all(quoted) or (quoted[-1] and line[-1] not in '"\n')))
             is_literal = len(literal) == width and (is_tsv or not is_broken)
             cells, count = literal if is_literal else [], 1
         yield number, line, cells
@@ -175,7 +179,8 @@ def read_xlsx(stream: Stream, options: ReadOptions) -> Iterator[Row]:
             if any(strengths) and sheet.sheet_state == "visible":
                 found, place = True, strengths.index(max(strengths))
                 for number, cells in enumerate(itertools.chain(top[place:], rows), place + 1):
-                    if row := grid.row(f"{stream.name}, sheet {sheet.title}, row {number}", cells):
+                    row = grid.row(f"{stream.name}, sheet {sheet.title}, row {number}", cells)
+                    if row and not _blank(cells[: len(grid.header)]):  # Else it is a note beside the table.
                         yield row
             elif filled := [cells for cells in top if not _blank(cells)]:
                 passed_over[sheet.title] = max(filled, key=len)

@@ -115,6 +115,7 @@ def test_blank_votes_are_counted_and_left_out(study):
 def test_mistakes_are_explained(study, tmp_path):
     key, _, fill = study
     good = fill("x", "y,y,y,y")
+    (tmp_path / "notes.txt").write_text("my notes on the sheet")
     write_sheet(draw_items(RECORDS, SYSTEMS), tmp_path / "other.csv", tmp_path / "other.json")
     for arguments, message in [
         ((key, [fill("y", "y,maybe,y,y")]), "'maybe'"),
@@ -122,6 +123,7 @@ def test_mistakes_are_explained(study, tmp_path):
         ((key, [good, good]), "twice"),
         ((key, [good], 2), "--min-votes"),
         ((key, [str(key)]), "as CSV"),
+        ((key, [str(tmp_path / "notes.txt")]), "lacks the columns"),
         ((good, [good]), "not a key"),
         ((tmp_path / "other.json", [good]), "key made with this sheet"),
     ]:

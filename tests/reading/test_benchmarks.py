@@ -29,6 +29,13 @@ def test_harvard_lines_stay_aligned_past_a_blank_one(tmp_path):
         read(tmp_path / "train.article.txt.gz")
 
 
+def test_of_aligned_files_the_damaged_one_is_named(tmp_path):
+    (tmp_path / "a.article.txt.gz").write_bytes(gzip.compress((b"a" * 999 + b"\n") * 600)[:-20])
+    (tmp_path / "a.title.txt").write_text("b\n" * 600)
+    with pytest.raises(UserError, match=r"a.article.txt.gz is damaged"):
+        read(tmp_path)
+
+
 def test_harvard_references(tmp_path):
     (tmp_path / "input.txt").write_text("the dam burst .\n")
     for number in range(4):

@@ -164,6 +164,42 @@ def test_a_folders_notes_are_no_articles(tmp_path, caplog):
     assert [record.id for record in read_location(tmp_path)] == ["a.txt"] and "left out 2" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("content", "article"),
+    [
+        ("id,text\n1,A fragment ends with </> now.\n", "A fragment ends with </> now."),
+        ("id,text,\n1, One.,\n", "One."),
+        ('id,text\n1,"Hi" and "bye"', '"Hi" and "bye"'),
+        ('id,text,\n1,"Say \\"yes, sir\\" now",\n', 'Say "yes, sir" now'),
+        (table([["text"], ["""<img alt="a 5" nail">Say "hi. Sales > costs."""]]), 'Say "hi. Sales > costs.'),
+        (table([["text"], ["""<img alt='a 5" nail'>Say "hi" now."""]]), 'Say "hi" now.'),
+        (table([["text"], ["""['His play ("Storm", 1911) ran.']"""]]), 'His play ("Storm", 1911) ran.'),
+        ("text\n<p>x[a[0]]>1 holds</p>\n", "x[a[0]]>1 holds"),
+        ("text\n" + "x" * 250 + " mustard\n", "x" * 250 + " mustard"),
+        (workbook([["id", "text"], [1, "One."], [None, None, None, "A note"]]), "One."),
+    ],
+    ids=range(10),
+)
+def test_what_only_resembles_a_fault_is_read(read, content, article):
+    assert [row.article for row in read("a.csv", content)] == [article]
+
+
+def test_labels_that_are_column_names_make_no_header(read):
+    text = "text,title,type,lang\nIt rained.,Rain,article,id\nIt snowed.,Snow,video,en\n"
+    assert pairs(read("a.csv", text)) == [("Rain", "It rained."), ("Snow", "It snowed.")]
+
+
+def test_column_lists_beside_a_column_of_objects(read):
+    assert pairs(read("a.json", json.dumps(FRAME.to_dict("list") | {"desk": [{"n": 1}, {"n": 2}]}))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "text", ["[" + '\\"' * 450_000 + "]", '["' + "a],dtype=" * 100_000 + "x"], ids=range(2)
+)
+def test_a_long_cell_that_is_nearly_a_list_stays_text(read, text):
+    assert read("a.txt", f"{text}", format="text")[0].article == text
+
+
 def word_file():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("word/document.xml", "<document/>")
@@ -277,6 +313,12 @@ def test_scored_lines_and_gin_files_are_read_as_articles_are(kh, tmp_path, encod
     )
     (tmp_path / "a.gin").write_bytes(f"# {said}{end}Features.source_prefix = '{said}'{end}".encode(encoding))
     assert load_config(["models/base", str(tmp_path / "a.gin")]).features.source_prefix == said
+
+
+def test_accents_that_a_mac_saved_apart_score_the_same(kh, tmp_path):
+    (tmp_path / "a.txt").write_bytes("Zu\u0308rich votes".encode())
+    (tmp_path / "b.txt").write_bytes("Zürich votes".encode())
+    assert kh("score", tmp_path / "a.txt", tmp_path / "b.txt", "--json").rows[0]["rouge1"]["f1"] == 100
 
 
 def test_unclosed_quotes_and_packed_blank_lines_are_read_only_a_few_times(read, monkeypatch):
