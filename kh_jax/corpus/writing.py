@@ -63,10 +63,8 @@ def _write(records: Iterable[tuple[str, Record]], folder: str) -> tuple[dict[str
     writers, digests, sizes = {}, dict[str, bytearray](), Counter[str]()
     for split, record in records:
         if split not in writers:
-            writers[split], digests[split] = (
-                ArrayRecordWriter(f"{folder}/{split}", "group_size:1"),
-                bytearray(),
-            )
+            writers[split] = ArrayRecordWriter(f"{folder}/{split}", "group_size:1")
+            digests[split] = bytearray()
         writers[split].write(example := encode(record))
         digests[split] += hashlib.sha256(json.dumps(vars(record), sort_keys=True).encode()).digest()[:8]
         sizes[split] += len(example)

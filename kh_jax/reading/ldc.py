@@ -6,8 +6,6 @@ import re
 import tarfile
 from collections.abc import Iterator
 
-from defusedxml import ElementTree
-
 from kh_jax.errors import UserError
 from kh_jax.reading.rows import MAX_LINE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import Stream, damaged
@@ -86,6 +84,8 @@ def read_nyt(stream: Stream, options: ReadOptions, depth: int = 0) -> Iterator[R
 
 
 def _nyt_row(xml: bytes, where: str) -> Row:
+    from defusedxml import ElementTree
+
     try:
         root = ElementTree.fromstring(xml)  # Refuses entity declarations, and never fetches the DTD.
     except (ElementTree.ParseError, ValueError, LookupError):
