@@ -1,6 +1,7 @@
 """Cloud TPU against a stand-in gcloud, which runs the real host commands in one folder per host."""
 
 import subprocess
+import time
 import types
 from pathlib import Path
 
@@ -47,6 +48,11 @@ def changes(cloud):
     return [call[3] for call in cloud.calls("gcloud") if call[3] in ("create", "delete")]
 
 
+def on_sleep(patch, sleep):
+    """The launcher's own sleeps alone: `subprocess` sleeps too, while it waits for a child."""
+    patch.setattr(tpu, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+
+
 def leave_running(cloud, job, monkeypatch):
     """Launches the job, and presses Ctrl-C once it runs."""
 
@@ -56,7 +62,7 @@ def leave_running(cloud, job, monkeypatch):
 
     cloud.behave(f'echo "before $id" >&2; {UNTIL_RELEASED}; echo "after $id" >&2')
     with monkeypatch.context() as patch:
-        patch.setattr(tpu.time, "sleep", interrupt)
+        on_sleep(patch, interrupt)
         assert main([*LAUNCH, "--", *job]) == 130
 
 
@@ -178,7 +184,7 @@ def test_the_job_outlives_the_launcher_which_can_join_it_again(cloud, job, monke
     assert main([*LAUNCH, "--", *job, "--steps", "9"]) == 2
     assert "running a different command" in capfd.readouterr().err
 
-    monkeypatch.setattr(tpu.time, "sleep", lambda _seconds: (cloud.folder / "released").touch())
+    on_sleep(monkeypatch, lambda _seconds: (cloud.folder / "released").touch())
     assert main([*LAUNCH, "--keep", "--", *job]) == 0
     assert cloud.attempts(0) == cloud.attempts(1) == 1
     assert changes(cloud) == ["create"]
