@@ -23,7 +23,7 @@ gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory, pytestconfig):
+def own_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache. They run Tasks in this process, which spares a
     TensorFlow import for each; tests that start the command as a process cover the usual way."""
 
@@ -35,10 +35,7 @@ def own_cache(tmp_path_factory, pytestconfig):
         return pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KH_JAX_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
-        # Compiled programs are known by their content, so workers and later runs can share them.
-        (programs := pytestconfig.rootpath / "build" / "test-programs").mkdir(parents=True, exist_ok=True)
-        (cache / "programs").symlink_to(programs)
+        patch.setenv("KH_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
