@@ -15,7 +15,7 @@ from typing import Any
 from kh_jax import extend
 from kh_jax.cli.main import COMMANDS
 from kh_jax.config import hparams
-from kh_jax.config.bindings import MODELS, RENAMED
+from kh_jax.config.bindings import MODELS
 from kh_jax.config.gin_files import SHIPPED, shipped_configs
 from kh_jax.config.sections import Config, WordVocabulary
 from kh_jax.config.sweeps import Sweep
@@ -117,9 +117,6 @@ def settings() -> Iterator[str]:
                 rows.append((f"`{field.name}`", f"`{default!r}`", others))
         yield from (f"## {section.__name__}", _prose(section))
         yield _table(("Setting", "Default", "Or"), rows) if rows else ""
-    yield "## Other names"
-    yield "The first of each pair works too, and is the key in stored JSON."
-    yield _table(("Name", "Setting"), ((f"`{old}`", f"`{new}`") for old, new in RENAMED.items()))
     yield "## hparams"
     yield _table(("Name", "Sets"), ((f"`{name}`", f"`{to}`") for name, to in hparams.SETTINGS.items()))
 

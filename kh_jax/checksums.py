@@ -28,7 +28,7 @@ def write(folder: storage.PathLike, names: Iterable[str], known: Mapping[str, st
 
 
 def read(folder: storage.PathLike) -> dict[str, str]:
-    """Nothing, for what was stored before there were checksums."""
+    """A folder without the file is read unchecked."""
     try:
         text = (storage.path(folder) / FILE).read_bytes().decode(errors="replace")
     except (FileNotFoundError, NotADirectoryError):

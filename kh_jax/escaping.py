@@ -30,6 +30,11 @@ def for_spreadsheet(text: str) -> str:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) else text
 
 
+def from_spreadsheet(text: str) -> str:
+    """Undoes `for_spreadsheet`."""
+    return text[1:] if text and for_spreadsheet(text[1:]) == text else text
+
+
 def for_terminal(text: str) -> str:
     """One line, without the control characters that would drive a terminal."""
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()

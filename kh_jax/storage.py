@@ -114,24 +114,6 @@ def write_json(location: PathLike, value: Any) -> None:
     write_text(location, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_manifest(location: PathLike, kind: str, newest_format: int) -> dict[str, Any]:
-    """Reads the JSON file that describes a corpus, run, export or sweep, and checks its format version."""
-    file = path(location)
-    try:
-        manifest = json.loads(file.read_bytes())
-        version = int(manifest["format_version"])
-    except (FileNotFoundError, NotADirectoryError):
-        raise UserError(f"{file.parent} is not a kh_jax {kind}: it has no {file.name}.") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{file} is damaged ({error}). Restore it from a copy.") from None
-    if version > newest_format:
-        raise UserError(
-            f"{file.parent} is a {kind} of format version {version}, and this kh_jax reads up to "
-            f"version {newest_format}. Upgrade kh_jax."
-        )
-    return manifest
-
-
 def check_file(flag: str, location: PathLike) -> None:
     """Before the work, that its result can be written there."""
     if is_remote(location):

@@ -1,6 +1,5 @@
 """The seqio Task over a prepared corpus."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,7 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus
+from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus, from_fields, to_fields
 from kh_jax.data.cache_files import FEATURES
 from kh_jax.data.features import Featurizer
 from kh_jax.reading.record import Record
@@ -34,7 +33,7 @@ def corpus_source(corpus: Corpus) -> seqio.DataSource:
     def read(split: str, shuffle_files: bool = False, seed: int | None = None) -> tf.data.Dataset:
         def rows() -> Iterator[dict[str, Any]]:
             for record in corpus.records(split):
-                yield {name: np.array(value, object) for name, value in dataclasses.asdict(record).items()}
+                yield {name: np.array(value, object) for name, value in to_fields(record).items()}
 
         return tf.data.Dataset.from_generator(rows, output_signature=signature)
 
@@ -71,4 +70,4 @@ def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer, counts: C
 def _record(row: dict[str, Any]) -> Record:
     values: dict[str, Any] = {name: row[name].decode() for name in TEXT_FIELDS}
     values |= {name: tuple(item.decode() for item in row[name]) for name in LIST_FIELDS}
-    return Record(**values)
+    return from_fields(values)

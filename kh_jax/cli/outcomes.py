@@ -70,6 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keep-all", action="store_true", help="carry every column but the article")
     parser.add_argument(
+        "--keep-article", action="store_true", help="carry the article, so that `prepare` can read --out"
+    )
+    parser.add_argument(
         "--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="default: the faster one"
     )
     add_decoding_arguments(parser)
@@ -85,8 +88,10 @@ def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
         storage.check_file("--out", args.out)
         if storage.path(args.out).exists() and not storage.path(f"{args.out}.unfinished").exists():
             raise UserError(f"{args.out} already exists. Choose another --out, or remove it.")
-    elif args.keep or args.keep_all:
-        raise UserError("--keep and --keep-all carry columns into a file. Name it with --out.")
+    elif args.keep or args.keep_all or args.keep_article:
+        raise UserError(
+            "--keep, --keep-all and --keep-article carry columns into a file. Name it with --out."
+        )
     rows = read_articles(args.file, args, all_columns=bool(args.keep or args.keep_all))
     if not args.keep:
         return rows
@@ -190,6 +195,8 @@ def _write(args: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outc
                 for name, value in getattr(row, "whole", {}).items()
                 if plain(name) in wanted or (args.keep_all and plain(name) not in left)
             }
+            if args.keep_article:
+                carried["article"] = row.article if isinstance(row, Record) else ""
             for number, headline in enumerate(() if nested else found.pop("headlines"), 1):
                 for place, (name, kind) in enumerate(_CELLS.items()):
                     if name in headline:

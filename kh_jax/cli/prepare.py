@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="CORPUS", help="a new folder, local or gs://")
     for split in ("validation", "test"):
         add(f"--{split}", action="append", metavar="FILE", help=f"the {split} split's own file")
-        add(f"--{split}-size", type=int, metavar="N", help=f"draw exactly N {split} rows from FILE...")
+        add(f"--{split}-size", type=int, metavar="N", help=f"draw exactly N {split} articles from FILE...")
     add(
         "--keyphrases",
         choices=KEYPHRASE_CHOICES,
@@ -28,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--filter", choices=FILTERS, help="a paper's rules (default: keyaware for a click log, else none)")
     add("--extracts", action="store_true", help="store each article's seven extracts")
+    add("--weight-column", metavar="NAME", help="each row's weight in the loss; 0 leaves the row out")
+    add("--rejected-column", metavar="NAME", help="a worse headline, for objectives/preference")
+    add(
+        "--keep", action="append", default=[], metavar="COLUMN", help="store this column too; may be repeated"
+    )
+    add("--unlabelled", action="store_true", help="keep articles with no headline, for objectives/denoising")
     add(
         "--max-bad-share",
         type=float,
@@ -71,6 +77,10 @@ def run(args: argparse.Namespace) -> None:
         max_bad_share=args.max_bad_share,
         beam=args.beam,
         language=args.language,
+        weight_column=args.weight_column,
+        rejected_column=args.rejected_column,
+        keep=args.keep,
+        unlabelled=args.unlabelled,
     )
     print(json.dumps(corpus.manifest) if args.json else report(corpus.location, corpus.manifest))
 

@@ -84,7 +84,7 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
         for scores in read_evaluations(folder):
             if scores.get("samples"):
                 result["samples"] = scores["samples"]
-            system = label.format(**scores) + ", averaged" * bool(scores.get("averaged"))
+            system = label.format(**scores) + ", averaged" * bool(scores["averaged"])
             tables += result_tables([{"system": system, "scores": scores}], "")
         return (
             result,

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     from kh_jax.experiments.table_formats import as_text
 
     data, folder = read_data(args), SweepFolder(args.out)
-    plan = load_sweep(args.sweep, args.gin, data.fingerprint())
+    plan = load_sweep(args.sweep, args.gin, data.fingerprint(), folder.digest_names())
     plan = dataclasses.replace(plan, imports=(*plan.imports, *args.imports))
     if args.dry_run:
         folder.check_is_free()

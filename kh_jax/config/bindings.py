@@ -24,9 +24,6 @@ from kh_jax.own_code import Reference, is_within, replace_references
 MODEL = "Config.model"
 MODELS: dict[str, type] = {model.__name__: model for model in (Transformer, Slot, *CONFIGS)}
 
-# Old names keep working. JSON and a sweep's digests go on using them, since programs and folders hold those.
-RENAMED = {"Backbone.hidden": "Backbone.mlp_width", "Training.shapes": "Training.length_buckets"}
-FIRST_NAMES = {new: old for old, new in RENAMED.items()}
 _KINDS: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
@@ -94,7 +91,6 @@ def check_name(name: str, where: str, own_model: Reference | None = None) -> Non
 
 
 def from_bindings(bindings: Bindings) -> Config:
-    bindings = {RENAMED.get(name, name): value for name, value in bindings.items()}
     model = bindings.get(MODEL)
     if model is None:
         raise UserError("No model was chosen. Begin with one, such as models/add_fuse_key.")
@@ -171,7 +167,7 @@ def to_json(config: Config) -> dict[str, Any]:
             return {"pairs": plain(tuple(value.items()))}
         return list(map(plain, value)) if isinstance(value, tuple) else value
 
-    return {FIRST_NAMES.get(name, name): plain(value) for name, value in to_bindings(config).items()}
+    return {name: plain(value) for name, value in to_bindings(config).items()}
 
 
 def from_json(stored: Bindings, imports: Collection[str] = ()) -> Config:

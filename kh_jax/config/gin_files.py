@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from gin import config_parser
 
 import kh_jax.gin_configs
-from kh_jax import storage
-from kh_jax.config.bindings import MODEL, MODELS, RENAMED, check_name, from_bindings, to_bindings
+from kh_jax import migrations, storage
+from kh_jax.config.bindings import MODEL, MODELS, check_name, from_bindings, to_bindings
 from kh_jax.config.sections import Config, Evaluation
 from kh_jax.errors import UserError, suggestion
 from kh_jax.own_code import Reference, import_module, is_within, modules_of, references_in, search_also
@@ -63,7 +63,7 @@ class Import(NamedTuple):
 
 
 class Statements(NamedTuple):
-    """Names are in full and in today's spelling. Nothing has been imported. `files` are those read."""
+    """Names are in full. Nothing has been imported. `files` are those read."""
 
     bindings: list[_Binding]
     imports: list[Import]
@@ -116,7 +116,7 @@ def read_statements(
         return Reference(module, name, value.called, allowed=named)
 
     found = [
-        each._replace(name=RENAMED.get(each.name, in_full(each.name)), value=meaning(each.value, each.where))
+        each._replace(name=in_full(each.name), value=meaning(each.value, each.where))
         for each in read
         if isinstance(each, _Binding)
     ]
@@ -208,7 +208,7 @@ def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import |
         if file.exists() and not file.is_dir():
             if str(file) in including:
                 raise UserError(f"{file} includes itself.")
-            text = "".join(f"{line}\n" for line in text_lines(str(file)))
+            text = migrations.gin_text(file, "".join(f"{line}\n" for line in text_lines(str(file))))
             yield str(file)
             yield from _parse(text, name, (*including, str(file)))
             return

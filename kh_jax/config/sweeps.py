@@ -7,12 +7,12 @@ import logging
 import math
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kh_jax import storage
-from kh_jax.config.bindings import FIRST_NAMES, MODEL, checked, to_bindings
+from kh_jax.config.bindings import MODEL, checked, to_bindings
 from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.sections import Config
 from kh_jax.devices.mesh import Mesh
@@ -113,8 +113,11 @@ class Plan:
     files: tuple[str, ...] = ()
 
 
-def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -> Plan:
-    """`bindings` of Sweep change the sweep, and others every run. `fingerprint` is the data's."""
+def load_sweep(
+    file: str, bindings: Sequence[str] = (), fingerprint: str = "", digest_names: Mapping[str, str] = {}
+) -> Plan:
+    """`bindings` of Sweep change the sweep, and others every run. `fingerprint` is the data's, and
+    `digest_names` are those of the sweep's folder."""
     hints, values, own, others = typing.get_type_hints(Sweep), {}, list[str](), list[str]()
     for text in bindings:
         (own if text.lstrip().startswith("Sweep.") else others).append(text)
@@ -147,7 +150,7 @@ def load_sweep(file: str, bindings: Sequence[str] = (), fingerprint: str = "") -
             config = load_config(configs, given)
         except UserError as error:
             raise UserError(f"{system}: {error}") from None
-        bound = {FIRST_NAMES.get(b.name, b.name): b.value for b in read_statements(configs, given).bindings}
+        bound = {digest_names.get(b.name, b.name): b.value for b in read_statements(configs, given).bindings}
         scores = (*_SCORING, *(f"{metric.name}." for metric in references_in(config.evaluation)))
         decoded = sorted(pair for pair in bound.items() if pair[0].startswith(scores))
         ignored = _NOT_TRAINING + scores * (not config.training.decode_examples)

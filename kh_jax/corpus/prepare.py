@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax import checksums, storage
+from kh_jax import checksums, migrations, storage
 from kh_jax.corpus import runners, store, writing
 from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
@@ -23,7 +23,7 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.reading.locations import Source, find_sources, own_splits
-from kh_jax.reading.record import SPLITS, Record
+from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
 from kh_jax.reading.rows import ReadOptions, Tally
 from kh_jax.reading.sources import read_rows
 from kh_jax.stored import CORPUS_MANIFEST
@@ -59,18 +59,26 @@ def prepare(
     max_bad_share: float = MAX_BAD_SHARE,
     beam: Sequence[str] | None = None,
     language: str = ENGLISH,
+    weight_column: str | None = None,
+    rejected_column: str | None = None,
+    keep: Sequence[str] = (),
+    unlabelled: bool = False,
 ) -> Corpus:
     """Writes the corpus `out`, which appears whole or not at all.
 
     Args:
         sources: the training files, folders, patterns or `tfds:NAME`.
         validation, test: that split's own files. With neither, both splits are drawn from `sources` by hash.
-        validation_size, test_size: how many rows to draw from `sources`, exactly.
+        validation_size, test_size: how many articles to draw from `sources`, exactly.
         keyphrases: one of KEYPHRASE_CHOICES.
         filter: one of `filters.FILTERS`. The default is "keyaware" for a click log and otherwise "none".
         max_bad_share: stop if a larger share of the rows is unreadable.
         beam: run on Apache Beam, with these pipeline options.
         language: for stop words, sentence ends and stems, here and in the runs that train on the corpus.
+        weight_column: the column that holds each row's weight in the loss.
+        rejected_column: the column that holds a worse headline, for `objectives/preference`.
+        keep: further columns to store, for an objective of your own.
+        unlabelled: keep articles that have no headline, for `objectives/denoising`.
     """
     for name, value, known in (("keyphrases", keyphrases, KEYPHRASE_CHOICES), ("filter", filter, FILTERS)):
         if value is not None and value not in known:
@@ -78,6 +86,9 @@ def prepare(
     if not 0 <= max_bad_share <= 1:
         raise UserError(f"--max-bad-share is {max_bad_share}. Give a share from 0 to 1.")
     options, language = options or ReadOptions(), language_code(language)
+    options = dataclasses.replace(options, extra_columns=_extra_columns(weight_column, rejected_column, keep))
+    # A benchmark's own evaluation files need no weights or rejected headlines.
+    held_out_options = dataclasses.replace(options, needs_extra_columns=False)
     files, sizes = _plan_splits(sources, {VALIDATION: (validation, validation_size), TEST: (test, test_size)})
     if beam is not None:
         runners.require_beam()
@@ -104,10 +115,11 @@ def prepare(
             StageJob(
                 part,
                 split,
-                options,
+                options if split == TRAIN else held_out_options,
                 filter if split == TRAIN or mining else "none",
                 mining,
                 f"{work}/{split}-{n}",
+                unlabelled,
             )
             for split, group in files.items()
             for n, part in enumerate(_parts(group, readers))
@@ -142,13 +154,15 @@ def prepare(
         shards = {split: parts for split in SPLITS if (parts := [s for s in written if s.split == split])}
 
         manifest = {
-            "format_version": store.FORMAT_VERSION,
+            "format_version": migrations.FORMAT_VERSIONS["corpus"],
             "kh_jax_version": __version__,
             "splits": {split: sum(shard.records for shard in parts) for split, parts in shards.items()},
             "fingerprint": writing.fingerprint(shards),
             "keyphrase_source": keyphrases,
             "filter": filter,
             "language": language,
+            "columns": list(options.extra_columns),
+            "unlabelled": unlabelled,
             "has_extracts": extracts,
             "has_queries": any(spool.with_queries for spool in spools),
             "rows": tally.rows,
@@ -171,6 +185,14 @@ def prepare(
             folder, {file.name for file in folder.iterdir() if file.is_file()} - sums.keys(), sums
         )
     return Corpus.open(out)
+
+
+def _extra_columns(weight: str | None, rejected: str | None, keep: Sequence[str]) -> dict[str, str]:
+    keep = [keep] if isinstance(keep, str) else keep
+    for name in {WEIGHT, REJECTED} & set(keep):
+        raise UserError(f"--keep {name}: training gives that name a meaning. Use --{name}-column {name}.")
+    named = {WEIGHT: weight, REJECTED: rejected}
+    return {name: column for name, column in named.items() if column} | {name: name for name in keep}
 
 
 def _plan_splits(
@@ -247,7 +269,10 @@ def _gather(
         reasons = "; ".join(f"{reason}: {count:,}" for reason, count in tally.dropped.most_common(5))
         hint = ""
         if "no headline" in tally.dropped:
-            hint = " Name the headlines with --headline-column, or for text files use --format titled."
+            hint = (
+                " Name the headlines with --headline-column, or for text files use --format titled. To "
+                "pretrain on articles that have none, add --unlabelled."
+            )
         elif "no query" in tally.dropped:
             hint = " Name the queries with --query-column."
         if not any(spool.split == split for spool in spools):

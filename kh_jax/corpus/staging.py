@@ -17,14 +17,15 @@ from kh_jax import storage
 from kh_jax.corpus import filters
 from kh_jax.corpus.clicks import Mining, mine
 from kh_jax.corpus.splits import record_key
-from kh_jax.corpus.store import LIST_FIELDS
+from kh_jax.corpus.store import from_fields, to_fields
 from kh_jax.corpus.writing import Shard, write_shards
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.reading.locations import Source
-from kh_jax.reading.record import SPLITS, Record
+from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
 from kh_jax.reading.rows import BadRow, ReadOptions, Tally
 from kh_jax.reading.sources import read_records, read_rows
+from kh_jax.text.words import contains_phrase
 
 SPOOL_ROWS = 10_000
 
@@ -37,6 +38,7 @@ class StageJob:
     filter: str
     mining: Mining | None
     prefix: str
+    unlabelled: bool
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def stage(job: StageJob) -> tuple[list[Spool], Tally]:
         location, keys, with_keyphrases, with_queries = f"{job.prefix}-{len(spools)}", bytearray(), 0, 0
         with storage.path(location).open("wb") as file:
             for record in itertools.chain([first], itertools.islice(records, SPOOL_ROWS - 1)):
-                file.write(json.dumps(vars(record)).encode() + b"\n")
+                file.write(json.dumps(to_fields(record)).encode() + b"\n")
                 keys += record_key(record)
                 with_keyphrases += bool(record.keyphrases)
                 with_queries += bool(record.queries)
@@ -92,12 +94,14 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
         if job.filter == "keyaware":
             objection = filters.keyaware_lengths  # Mining has checked the rest.
     else:
-        records = read_records(job.sources, job.options, tally, need_headline=True)
+        records = read_records(job.sources, job.options, tally, need_headline=not job.unlabelled)
     for record in records:
         if isinstance(record, BadRow):
             tally.drop_bad(record)
         elif record.article.casefold().rstrip(".") == record.headline.casefold().rstrip("."):
             tally.dropped["article is only its headline"] += 1
+        elif float(record.columns.get(WEIGHT, 1)) == 0:
+            tally.dropped["weight is 0"] += 1
         elif reason := objection(record):
             tally.dropped[reason] += 1
         else:
@@ -108,8 +112,7 @@ def read_spool(location: str, wanted: np.ndarray) -> Iterator[Record]:
     """Yields the rows that `wanted` [rows] marks."""
     with storage.path(location).open("rb") as file:
         for line in itertools.compress(file, wanted):
-            values = json.loads(line)
-            yield Record(**values | {name: tuple(values[name]) for name in LIST_FIELDS})
+            yield from_fields(json.loads(line))
 
 
 def finish(job: FinishJob) -> tuple[list[Shard], Counter[str]]:
@@ -131,6 +134,9 @@ def _with_keyphrases(record: Record, job: FinishJob, idf: Idf, changed: Counter[
         if source == "headline"
         else record.keyphrases
     )
+    if source == "headline" and (rejected := record.columns.get(REJECTED)):
+        # Under a keyphrase that only the chosen headline has, the pair would teach nothing but to include it.
+        phrases = [phrase for phrase in phrases if contains_phrase(rejected, phrase)] or phrases
     if not phrases:
         changed["no keyphrase, so given the top TF-IDF phrase"] += 1
         phrases = rank_phrases(record.article, idf, language=language)[:1] or [record.article.split()[0]]

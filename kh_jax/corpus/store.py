@@ -8,19 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
-from kh_jax import checksums, storage
+from kh_jax import checksums, migrations, storage
 from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 from kh_jax.stored import CORPUS_MANIFEST
-from kh_jax.text.languages import ENGLISH
 
 if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf
 
-FORMAT_VERSION = 1
 IDF_FILE = "idf.bin"
-TEXT_FIELDS = ("id", "article", "headline")
-LIST_FIELDS = ("references", "keyphrases", "queries", "extracts")
+TEXT_FIELDS = ("id", "article", "headline", "date")
+# `Record.columns` is stored as the last two, since TFDS has no feature for a dictionary with free keys.
+LIST_FIELDS = ("references", "keyphrases", "queries", "extracts", "column_names", "column_values")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Corpus:
     def open(cls, location: storage.PathLike) -> "Corpus":
         folder = storage.path(location)
         try:
-            manifest = storage.read_manifest(folder / CORPUS_MANIFEST, "corpus", FORMAT_VERSION)
+            manifest = migrations.read_manifest(folder / CORPUS_MANIFEST, "corpus")
         except UserError as error:
             if folder.is_dir() and (folder / CORPUS_MANIFEST).exists():
                 raise
@@ -64,7 +63,17 @@ class Corpus:
 
     @property
     def language(self) -> str:
-        return self.manifest.get("language", ENGLISH)
+        return self.manifest["language"]
+
+    @property
+    def columns(self) -> list[str]:
+        """The names in its training records' `columns`."""
+        return self.manifest["columns"]
+
+    @property
+    def unlabelled(self) -> bool:
+        """Whether its records may lack a headline."""
+        return self.manifest["unlabelled"]
 
     def records(self, split: str) -> Sequence[Record]:
         if split not in self.splits:
@@ -154,12 +163,27 @@ class _Records(Sequence[Record]):
             ) from None
 
 
+def to_fields(record: Record) -> dict[str, Any]:
+    """A record as `TEXT_FIELDS` and `LIST_FIELDS`."""
+    fields = dict(vars(record))
+    columns = fields.pop("columns")
+    return fields | {"column_names": list(columns), "column_values": list(columns.values())}
+
+
+def from_fields(fields: dict[str, Any]) -> Record:
+    values = {name: fields[name] for name in TEXT_FIELDS} | {
+        name: tuple(fields[name]) for name in LIST_FIELDS
+    }
+    columns = dict(zip(values.pop("column_names"), values.pop("column_values"), strict=True))
+    return Record(**values, columns=columns)
+
+
 # TFDS's own encoding and decoding go through NumPy, at several times the cost.
 def encode(record: Record) -> bytes:
     from tensorflow_datasets.proto import tf_example_pb2
 
     example = tf_example_pb2.Example()
-    for name, value in vars(record).items():
+    for name, value in to_fields(record).items():
         texts = [value] if name in TEXT_FIELDS else value
         example.features.feature[name].bytes_list.value.extend([text.encode() for text in texts])
     return example.SerializeToString(deterministic=True)
@@ -169,7 +193,6 @@ def _decode(serialized: bytes) -> Record:
     from tensorflow_datasets.proto import tf_example_pb2
 
     features = tf_example_pb2.Example.FromString(serialized).features.feature
-    values: dict[str, Any] = {name: features[name].bytes_list.value[0].decode() for name in TEXT_FIELDS}
-    for name in LIST_FIELDS:
-        values[name] = tuple(item.decode() for item in features[name].bytes_list.value)
-    return Record(**values)
+    texts = {name: b"".join(features[name].bytes_list.value).decode() for name in TEXT_FIELDS}
+    lists = {name: [item.decode() for item in features[name].bytes_list.value] for name in LIST_FIELDS}
+    return from_fields(texts | lists)

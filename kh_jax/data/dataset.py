@@ -1,6 +1,8 @@
 """What `--data` and `--task` name: a corpus, a seqio Task or Mixture, or both."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,15 +42,35 @@ class Dataset:
         return of_corpus + self.in_tasks("fingerprint") if self.is_task else of_corpus
 
     def split(self, wanted: Sequence[str], limit: int | None = None) -> "Split":
-        """The first of the `wanted` splits that there is. `limit` counts the records of each Task."""
+        """The first of the `wanted` splits that there is. `limit` counts the articles of each Task."""
         if self.is_task:
             return self.in_tasks("read_split", wanted, limit)
         corpus = Corpus.open(self.corpus or "")
         name = next((split for split in wanted if split in corpus.splits), wanted[0])
-        return Split(self, name, limit, corpus.records(name)[:limit], corpus.fingerprint)
+        return Split(self, name, limit, one_per_article(corpus.records(name), limit), corpus.fingerprint)
 
     def in_tasks(self, function: str, *arguments: Any) -> Any:
         return task_process.call(f"scoring.{function}", self.task, self.corpus, self, *arguments)
+
+
+def one_per_article(records: Iterable[Record], limit: int | None) -> list[Record]:
+    """The first `limit` articles. An article with several headlines is scored once, against all of them, and
+    the best keyphrase of each comes before the others."""
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        if record.article in groups or limit is None or len(groups) < limit:
+            groups.setdefault(record.article, []).append(record)
+
+    def joined(first: Record, *others: Record) -> Record:
+        headlines = dict.fromkeys(text for each in others for text in (each.headline, *each.references))
+        by_rank = itertools.zip_longest(first.keyphrases, *(each.keyphrases for each in others))
+        return dataclasses.replace(
+            first,
+            references=(*first.references, *(text for text in headlines if text and text != first.headline)),
+            keyphrases=tuple(dict.fromkeys(filter(None, itertools.chain(*by_rank)))),
+        )
+
+    return [joined(*group) for group in groups.values()]
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,11 @@ class Mesh:
     is pure data parallelism, with dropout masks of its own.
 
     `fused_attention` allows cuDNN's or Pallas's kernel where the device has one. `deterministic` makes a
-    GPU give the same bits for the same seed, as other devices do, at some cost in speed. `scan_layers` has
-    no effect, and stays for the configs that bind it."""
+    GPU give the same bits for the same seed, as other devices do, at some cost in speed."""
 
     fsdp: int = 1
     tensor: int = 1
     rematerialize: bool = False
-    scan_layers: bool = False
     pmap: bool = False
     fused_attention: bool = True
     deterministic: bool = False

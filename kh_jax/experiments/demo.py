@@ -66,6 +66,7 @@ def run_demo(out: storage.PathLike) -> Demo:
         "split": "test",
         "step": pipeline.saved.history["step"],
         "keyphrases": "slot",
+        "averaged": None,
     }
     samples = headline_samples(records, evaluation.outcomes)
     write_evaluation(run, corpus.fingerprint, about | evaluation.scores | {"samples": samples})

@@ -15,6 +15,7 @@ from kh_jax import signals
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Evaluation
 from kh_jax.config.sweeps import Plan, Row, Sweep
+from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset, Split
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
@@ -132,7 +133,7 @@ def check(plan: Plan, data: Dataset, folder: SweepFolder, on_these_devices: bool
     if on_these_devices:
         process.start()
     sweep, faults = plan.sweep, {}
-    has_keyphrases = data.is_task or any(record.keyphrases for record in data.split(["train"], 1000).records)
+    has_keyphrases = data.is_task or Corpus.open(data.corpus or "").keyphrase_source != "none"
     start = warm_start(sweep.init_from, plan.imports) if sweep.init_from else None
     fitting: set[Backbone | None] = set()
     _scored_split(sweep, data)

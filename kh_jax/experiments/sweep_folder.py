@@ -3,14 +3,13 @@
 import json
 from typing import Any
 
-from kh_jax import storage
+from kh_jax import migrations, storage
 from kh_jax.config.sweeps import Plan, Row
 from kh_jax.errors import UserError
 from kh_jax.experiments.result_tables import result_tables
 from kh_jax.experiments.table_formats import Table
 from kh_jax.stored import RUN_MANIFEST
 
-FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
 
 
@@ -21,6 +20,13 @@ class SweepFolder:
     def _at(self, *parts: str) -> Any:
         return storage.path(self.location).joinpath(*parts)
 
+    def _manifest(self) -> dict[str, Any]:
+        return migrations.read_manifest(self._at(MANIFEST), "sweep")
+
+    def digest_names(self) -> dict[str, str]:
+        """The names under which some settings enter the digests that name this folder's rows."""
+        return self._manifest()["digest_names"] if MANIFEST in storage.names_in(self.location) else {}
+
     def is_sweep(self) -> bool:
         return self._at().is_dir() and self._at(MANIFEST).exists()
 
@@ -28,7 +34,7 @@ class SweepFolder:
         """The folder is new, empty, or a sweep in a format that this release may write to."""
         names = storage.names_in(self.location)
         if MANIFEST in names:
-            storage.read_manifest(self._at(MANIFEST), "sweep", FORMAT_VERSION)
+            self._manifest()
         elif self._at().is_file() or any(not name.startswith((".lock", f".{MANIFEST}")) for name in names):
             kind = "a run" if RUN_MANIFEST in names else "not a sweep"
             raise UserError(
@@ -46,9 +52,17 @@ class SweepFolder:
         sweep = plan.sweep
         baseline = next(row.system for row in plan.rows if sweep.baseline in ("", row.variant))
         rows = [{"name": row.name, "system": row.system, "run": row.run} for row in plan.rows]
-        about = {"title": sweep.title, "corpus": corpus, "split": sweep.split, "baseline": baseline}
+        about: dict[str, Any] = {
+            "title": sweep.title,
+            "corpus": corpus,
+            "split": sweep.split,
+            "baseline": baseline,
+        }
         self._at().mkdir(parents=True, exist_ok=True)
-        storage.write_json(self._at(MANIFEST), {"format_version": FORMAT_VERSION, **about, "rows": rows})
+        about |= {"digest_names": self.digest_names(), "rows": rows}
+        storage.write_json(
+            self._at(MANIFEST), {"format_version": migrations.FORMAT_VERSIONS["sweep"], **about}
+        )
         self._at("results").mkdir(exist_ok=True)
 
     def run(self, row: Row) -> str:
@@ -62,7 +76,7 @@ class SweepFolder:
 
     def read(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The manifest, and each row's result. One that is not finished has an `error` and no `scores`."""
-        manifest = storage.read_manifest(self._at(MANIFEST), "sweep", FORMAT_VERSION)
+        manifest = self._manifest()
         if missing := {"title", "corpus", "split", "baseline", "rows"} - manifest.keys():
             raise UserError(
                 f"{self._at(MANIFEST)} is damaged: it lacks {min(missing)!r}. Run the sweep again."
@@ -85,6 +99,6 @@ class SweepFolder:
 
     def result(self, name: str) -> dict[str, Any]:
         try:
-            return json.loads(self._at("results", f"{name}.json").read_bytes())
+            return migrations.sweep_result(json.loads(self._at("results", f"{name}.json").read_bytes()))
         except (FileNotFoundError, ValueError):
             return {}

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from kh_jax import checksums, storage
+from kh_jax import checksums, migrations, storage
 from kh_jax.backbones import hub
 from kh_jax.config.bindings import to_json
 from kh_jax.inference.model_card import model_card
-from kh_jax.inference.saved_model import EXPORT_FORMAT_VERSION, WEIGHTS, SavedModel
+from kh_jax.inference.saved_model import WEIGHTS, SavedModel
 from kh_jax.stored import CHECKER, EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, TOKENIZER
 from kh_jax.version import __version__
 
@@ -25,7 +25,7 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
     (folder / TOKENIZER).write_text(saved.tokenizer.definition, "utf-8")
     (folder / IDF).write_bytes(saved.idf.to_bytes())
     (folder / "README.md").write_text(model_card(saved), "utf-8")
-    manifest = {"format_version": EXPORT_FORMAT_VERSION, "kh_jax": __version__}
+    manifest = {"format_version": migrations.FORMAT_VERSIONS["export"], "kh_jax": __version__}
     storage.write_json(
         folder / EXPORT_MANIFEST, manifest | {"config": to_json(saved.config), "history": saved.history}
     )

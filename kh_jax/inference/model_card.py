@@ -16,10 +16,10 @@ def model_card(saved: SavedModel, elsewhere: list[str] | None = None) -> str:
     loss = history["validation_loss"]
     training = config.training
     batch = f"{training.batch_tokens} tokens" if training.batch_tokens else f"{training.batch_size} examples"
-    pretrained = " at ".join(filter(None, (backbone.name if backbone else "", data.get("revision"))))
+    pretrained = " at ".join(filter(None, (backbone.name if backbone else "", data["revision"])))
     facts = {
         "Model": type(config.model).__name__,
-        "Started from": data.get("init_from")
+        "Started from": data["init_from"]
         or (pretrained if backbone and backbone.pretrained else "random weights"),
         "Weights": f"{sum(weight.size for weight in saved.weights.values()):,}",
         "Corpus": data["corpus"] or f"the Task {data['task']}",
@@ -29,7 +29,7 @@ def model_card(saved: SavedModel, elsewhere: list[str] | None = None) -> str:
         "Validation loss": "not measured" if loss is None else f"{loss:.3f}",
         "Reads": f"up to {config.features.source_length} tokens",
     }
-    if history.get("averaged"):
+    if history["averaged"]:
         facts["Averaged"] = f"the last {history['averaged']} checkpoints"
     if headlines and not elsewhere:
         facts["Finds keyphrases with"] = (

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from kh_jax import checksums, storage
+from kh_jax import checksums, migrations, storage
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
 from kh_jax.config.sections import Config
@@ -20,7 +20,6 @@ from kh_jax.models.parameters import Blueprint, Weights
 from kh_jax.stored import CHECKER, EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, RUN_MANIFEST, TOKENIZER
 from kh_jax.text.tokenizer import Tokenizer
 
-EXPORT_FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
 
 
@@ -100,7 +99,7 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
 
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     """An export is JSON and arrays alone, so reading one runs no code of its maker's."""
-    manifest = storage.read_manifest(folder / EXPORT_MANIFEST, "export", EXPORT_FORMAT_VERSION)
+    manifest = migrations.read_manifest(folder / EXPORT_MANIFEST, "export")
     checksums.verify(folder)
     try:
         config, history = from_json(manifest["config"], imports), manifest["history"]
@@ -134,7 +133,7 @@ def _read_run(
         (scores["corpus"], scores["split"], scores["keyphrases"]): scores
         | {"samples": []}  # Users' articles stay out of an export.
         for scores in read_evaluations(folder)
-        if (scores["step"], scores.get("averaged")) == (progress.step, average)
+        if (scores["step"], scores["averaged"]) == (progress.step, average)
     }
     history = {
         "data": run.data,

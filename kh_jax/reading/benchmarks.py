@@ -10,7 +10,7 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading import ldc
-from kh_jax.reading.columns import find_columns
+from kh_jax.reading.columns import find_columns, row_of
 from kh_jax.reading.record import SPLITS
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import open_stream
@@ -121,8 +121,9 @@ def read_tfds(location: str, options: ReadOptions) -> Iterator[Row]:
     else:  # TFDS loads TensorFlow to read TFRecord.
         examples = builder.as_dataset(split=split, shuffle_files=False).as_numpy_iterator()
     for number, example in enumerate(examples, 1):
-        values = {field: example[name] for field, name in columns.items()}
-        cells = {field: each.tolist() if hasattr(each, "tolist") else each for field, each in values.items()}
+        cells = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in example.items()}
         if is_gigaword:
-            cells = {field: _one_unknown(value.decode(errors="replace")) for field, value in cells.items()}
-        yield Row(f"{location}, example {number}", cells, verbatim=is_gigaword)
+            cells = {name: _one_unknown(value.decode(errors="replace")) for name, value in cells.items()}
+        row = row_of(f"{location}, example {number}", cells, columns, options)
+        row.verbatim = is_gigaword
+        yield row

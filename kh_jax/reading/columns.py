@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kh_jax.errors import UserError, suggestion
+from kh_jax.reading.generated import generated_columns
 from kh_jax.reading.rows import ReadOptions, Row
 
 # A field's own name, the first in its list, wins over the others.
@@ -17,6 +18,15 @@ USUAL_NAMES = {
     "queries": ("queries", "query"),
     "clicks": ("clicks", "click", "clickcount"),
     "references": ("references",),
+    "date": (
+        "date",
+        "publishedat",
+        "datepublished",
+        "publishdate",
+        "publicationdate",
+        "pubdate",
+        "published",
+    ),
 }
 _SINGULAR = {"keyphrases": "keyphrase", "queries": "query"}
 FLAGS = {field: f"--{_SINGULAR.get(field, field)}-column" for field in USUAL_NAMES if field != "references"}
@@ -54,6 +64,8 @@ def find_columns(
         found = [name for name in header if plain(name) in names_for(field, given)]
         exact = [name for name in found if name == given.get(field)]
         found = exact or [name for name in found if plain(name) == usual[0]] or found
+        if field == "date":  # Files often have several, and most commands need none.
+            found = sorted(found, key=lambda name: names_for(field, given).index(plain(name)))[:1]
         if len(found) > 1:
             fix = (
                 f"Choose one with {FLAGS[field]}."
@@ -67,14 +79,14 @@ def find_columns(
         elif required and field in given:
             near = suggestion(given[field], map(str, header))
             raise UserError(f"{file} has no column {given[field]!r} ({FLAGS[field]}). {has}{near}")
+    generated = generated_columns(header)
     if required and "article" not in columns:
-        raise UserError(
-            f"{file} has no column called article, text, body, content or document. {has} "
-            "Name the right one with --article-column, or add a header row if there is none."
-        )
-    return columns
+        fix = "Name the right one with --article-column, or add a header row if there is none."
+        fix += " If `generate --out` wrote this file, run that with --keep-article." if generated else ""
+        raise UserError(f"{file} has no column called article, text, body, content or document. {has} {fix}")
+    return columns | {name: name for name in generated}
 
 
 def row_of(where: str, cells: Mapping[Any, Any], columns: Mapping[str, Any], options: ReadOptions) -> Row:
-    whole = {str(k): v for k, v in cells.items() if k not in (None, "")} if options.all_columns else {}
+    whole = {str(k): v for k, v in cells.items() if k not in (None, "")} if options.reads_whole_rows else {}
     return Row(where, {field: cells[name] for field, name in columns.items()}, whole=whole)

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from kh_jax.reading.cleaning import clean, clean_line, without_headline
+from kh_jax.reading.extra_columns import BadCell, cell_text, clean_extra_columns
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
 
@@ -35,7 +36,16 @@ def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -
     if not row.verbatim and (body := without_headline(article, headline)) != article:
         changed["headline removed from the top of the article"] += 1
         article = body
-    return Record(identifier, article, headline, **lists)
+    try:
+        columns = clean_extra_columns(row.extra, headline, changed)
+    except BadCell as fault:
+        return BadRow(identifier, row.where, str(fault))
+    return Record(identifier, article, headline, date=_date(cells.get("date")), columns=columns, **lists)
+
+
+def _date(cell: Any) -> str:
+    """MongoDB wraps a date in an object."""
+    return clean_line(cell_text(cell.get("$date", cell) if isinstance(cell, dict) else cell), Counter())
 
 
 def _items(name: str, cell: Any, changed: Counter[str]) -> tuple[str, ...]:

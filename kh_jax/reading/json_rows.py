@@ -8,6 +8,7 @@ from typing import Any
 
 from kh_jax.errors import UserError
 from kh_jax.reading.columns import find_columns, header_strength, names_for, plain, row_of
+from kh_jax.reading.generated import is_generated
 from kh_jax.reading.rows import MAX_JSON_NESTING, MAX_LINE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import Stream
 
@@ -41,7 +42,7 @@ def read_json(stream: Stream, options: ReadOptions) -> Iterator[Row]:
 def _unwrapped(where: str, value: Any, given: Mapping[str, str]) -> list[tuple[str, Any]]:
     if _deeper(value, MAX_JSON_NESTING):
         return [(where, Row(where, fault=_TOO_DEEP))]
-    is_nested = isinstance(value, dict) and _deeper(value, 1)
+    is_nested = isinstance(value, dict) and _deeper(value, 1) and not is_generated(value)
     rows = _rows_in(value, given) if is_nested else []
     return [(f"{where}, item {n}", row) for n, row in enumerate(rows, 1)] or [(where, value)]
 

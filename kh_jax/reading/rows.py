@@ -20,12 +20,20 @@ FORMATS = ("csv", "tsv", "json", "jsonl", "text", "titled", "lines")
 @dataclass(frozen=True)
 class ReadOptions:
     """`None` means: find it out. `columns` maps a field, such as "article", to the user's name for it.
-    With `all_columns`, a row keeps every cell of its file, by the file's own names, as `whole`."""
+    With `all_columns`, a row keeps every cell of its file, by the file's own names, as `whole`.
+    `extra_columns` maps a name in `Record.columns` to the user's name for it. A file that lacks one of those
+    is refused, unless `needs_extra_columns` is off."""
 
     format: str | None = None
     encoding: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     all_columns: bool = False
+    extra_columns: dict[str, str] = field(default_factory=dict)
+    needs_extra_columns: bool = True
+
+    @property
+    def reads_whole_rows(self) -> bool:
+        return self.all_columns or bool(self.extra_columns)
 
 
 @dataclass
@@ -44,6 +52,7 @@ class Row:
     incomplete_by_design: bool = False
     has_own_id: bool = True
     whole: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading import benchmarks, json_rows, ldc, tables
 from kh_jax.reading.cleaning import PAGE
+from kh_jax.reading.extra_columns import pick_extra_columns
 from kh_jax.reading.fields import to_record
 from kh_jax.reading.formats import find_format
+from kh_jax.reading.generated import is_generated, row_per_headline
 from kh_jax.reading.locations import Source, walk
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, ReadOptions, Row, Tally, WholeRecord
@@ -59,7 +61,10 @@ def _source_rows(location: str, options: ReadOptions) -> Iterator[Row]:
 def read_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> Iterator[Row]:
     """Streams raw rows. One with no id gets its number in its file, from 1."""
     for source in sources:
-        for number, row in enumerate(_source_rows(source.location, options), 1):
+        rows = _source_rows(source.location, options)
+        if options.extra_columns:
+            rows = pick_extra_columns(rows, options, source.location)
+        for number, row in enumerate(rows, 1):
             tally.rows += 1
             if (given := row.cells.get("id")) is None or given == "" or given != given:
                 labelled = source.label if row.where == source.location else f"{source.label}:{number}"
@@ -67,13 +72,24 @@ def read_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> 
             yield row
 
 
+def _training_rows(rows: Iterable[Row], options: ReadOptions, tally: Tally) -> Iterator[Row]:
+    for row in rows:
+        expanded = (
+            row_per_headline(row) if is_generated(row.cells) and "headline" not in options.columns else [row]
+        )
+        tally.rows += len(expanded) - 1
+        yield from expanded
+
+
 def read_records(
     sources: Iterable[Source], options: ReadOptions, tally: Tally, *, need_headline: bool = False
 ) -> Iterator[Record | BadRow]:
     """Streams clean records. KeyAware News gives an article's predicted keyphrases a row each, with no id;
-    those rows become one record."""
+    those rows become one record. With `need_headline`, a row that `generate` wrote gives a record for each of
+    its headlines."""
     held: list[Record] = []
-    for row in read_rows(sources, options, tally):
+    rows = read_rows(sources, options, tally)
+    for row in _training_rows(rows, options, tally) if need_headline else rows:
         record = to_record(row, tally.changed, need_headline=need_headline)
         if options.all_columns:
             kind: Any = WholeRecord if isinstance(record, Record) else BadRow

@@ -153,7 +153,9 @@ def read_arrow(stream: Stream, options: ReadOptions) -> Iterator[Row]:
         if options.format == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             columns = find_columns(table.schema_arrow.names, options.columns, stream.name)
-            batches = table.iter_batches(256, columns=None if options.all_columns else {*columns.values()})
+            batches = table.iter_batches(
+                256, columns=None if options.reads_whole_rows else {*columns.values()}
+            )
         else:
             file.seek(8 * stream.head.startswith(b"ARROW1"))  # The file format holds the stream format.
             batches = pyarrow.ipc.open_stream(file)

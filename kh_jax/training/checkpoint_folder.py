@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kh_jax import storage
+from kh_jax import migrations, storage
 from kh_jax.errors import PassingFault, UserError, is_passing
 
 # isort: split
@@ -121,8 +121,7 @@ def remove(place: Any) -> None:
 
 
 def read_progress(place: Any) -> Progress:
-    stored = ocp.JsonCheckpointHandler().restore(place / "progress")
-    return Progress(**{"best_value": stored.get("best_loss"), **stored})  # The first runs followed the loss.
+    return Progress(**migrations.checkpoint_progress(ocp.JsonCheckpointHandler().restore(place / "progress")))
 
 
 def first_line(error: Exception) -> str:

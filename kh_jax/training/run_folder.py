@@ -1,7 +1,6 @@
 """A run's folder: what describes the run, and what a resume may change."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 import json
 import logging
@@ -12,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kh_jax import checksums, storage
+from kh_jax import checksums, migrations, storage
 from kh_jax.backbones import hub
-from kh_jax.config.bindings import override, to_bindings
-from kh_jax.config.gin_files import read_statements, read_stored_config, to_gin
+from kh_jax.config.bindings import to_bindings
+from kh_jax.config.gin_files import read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.errors import PassingFault, UserError
@@ -25,7 +24,6 @@ from kh_jax.stored import CHECKER, EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, T
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.version import __version__
 
-FORMAT_VERSION = 1
 LOCK = ".lock"
 _FREE_ON_RESUME = (
     "Mesh.",
@@ -36,7 +34,6 @@ _FREE_ON_RESUME = (
     "Training.keep_checkpoints",
     "Training.wandb_project",
 )
-_OF_RECIPES = ("Features.", "Decoding.")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 log = logging.getLogger(__name__)
@@ -44,11 +41,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """`data` says what the run trains on."""
+    """`data` says what the run trains on. `teacher_config` is its teacher's config, as JSON."""
 
     config: Config
     tokenizer: Tokenizer
     data: dict[str, Any]
+    teacher_config: dict[str, Any] | None = None
 
 
 def is_run(location: storage.PathLike) -> bool:
@@ -66,10 +64,11 @@ def check_is_free(location: storage.PathLike) -> None:
 def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
     """`imports` are the modules that the user has named."""
     folder = storage.path(location)
-    manifest = storage.read_manifest(folder / RUN_MANIFEST, "run", FORMAT_VERSION)
+    manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
     checksums.verify(folder)
     config = read_stored_config(str(folder / RUN_CONFIG), imports)
-    return Run(config, Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config)), manifest["data"])
+    tokenizer = Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
+    return Run(config, tokenizer, manifest["data"], manifest["teacher_config"])
 
 
 def read_to_resume(location: storage.PathLike, config: Config) -> Run:
@@ -91,7 +90,7 @@ def read_evaluations(location: storage.PathLike) -> list[dict[str, Any]]:
         except ValueError:
             scores = None
         if isinstance(scores, dict) and scores.keys() >= {"corpus", "split", "step", "keyphrases"}:
-            found.append(scores)
+            found.append(migrations.evaluation(scores))
         else:
             log.warning("%s is damaged, and is left out. Run `kh-jax evaluate` again.", file)
     return found
@@ -111,31 +110,28 @@ def write_evaluation(
 
 def write_run(location: storage.PathLike, run: Run, idf: Idf) -> None:
     folder = storage.path(location)
-    write_config(folder, run.config)
+    storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
     storage.write_text(folder / TOKENIZER, run.tokenizer.definition)
     storage.write_bytes(folder / IDF, idf.to_bytes())
-    manifest = {"format_version": FORMAT_VERSION, "data": run.data, "versions": _versions()}
-    text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
-    # The manifest comes last, since it is what makes the folder a run.
-    checksums.write(folder, (TOKENIZER, IDF), {RUN_MANIFEST: hashlib.sha256(text.encode()).hexdigest()})
-    storage.write_text(folder / RUN_MANIFEST, text)
+    _write_manifest(folder, {"data": run.data, "teacher_config": run.teacher_config, "versions": _versions()})
 
 
-def write_config(location: storage.PathLike, config: Config, stored: Config | None = None) -> None:
-    """A run that resumes does not come to list the settings that it is older than."""
-    left_out = _unlisted(location, stored) if stored else set()
-    lines = to_gin(config).splitlines(keepends=True)
-    storage.write_text(
-        storage.path(location) / RUN_CONFIG,
-        "".join(line for line in lines if line.partition(" =")[0] not in left_out),
+def update_run(location: storage.PathLike, run: Run) -> None:
+    """Records the settings with which a run resumes. From then on the run is in today's format."""
+    folder = storage.path(location)
+    manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
+    storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
+    if manifest["format_version"] != migrations.FORMAT_VERSIONS["run"]:
+        _write_manifest(folder, manifest)
+
+
+def _write_manifest(folder: Any, manifest: dict[str, Any]) -> None:
+    """The manifest has no checksum while it is being replaced, so that a kill leaves a run that opens."""
+    checksums.write(folder, (TOKENIZER, IDF))
+    storage.write_json(
+        folder / RUN_MANIFEST, manifest | {"format_version": migrations.FORMAT_VERSIONS["run"]}
     )
-
-
-def _unlisted(location: storage.PathLike, stored: Config) -> set[str]:
-    listed = {
-        each.name for each in read_statements([str(storage.path(location) / RUN_CONFIG)], [], ()).bindings
-    }
-    return {name for name in to_bindings(stored) if name.startswith(_OF_RECIPES)} - listed
+    checksums.write(folder, [RUN_MANIFEST], checksums.read(folder))
 
 
 def copy_checker(location: storage.PathLike, name: str) -> None:
@@ -145,24 +141,6 @@ def copy_checker(location: storage.PathLike, name: str) -> None:
             hub.copy_model(name, storage.path(location) / CHECKER)
         except (UserError, PassingFault) as error:
             log.warning("The run has no copy of its checker, so `generate` will fetch it. %s", error)
-
-
-def without_newer_settings(location: storage.PathLike, stored: Run, config: Config) -> Config:
-    """A recipe may now bind settings that the run's release did not have. The run goes on as it began."""
-    before, now = to_bindings(stored.config), to_bindings(config)
-    newer = {
-        name: before[name] for name in sorted(_unlisted(location, stored.config)) if now[name] != before[name]
-    }
-    # runs/headlines had a copy head until it came to bind this.
-    if (
-        "Decoding.stop_early" in newer
-        and before.get("Transformer.copy")
-        and not now.get("Transformer.copy", True)
-    ):
-        newer["Transformer.copy"] = True
-    if newer:
-        log.warning("This run is older than %s, and goes on without.", ", ".join(newer))
-    return override(config, newer) if newer else config
 
 
 def check_resume(location: storage.PathLike, stored: Run, config: Config, data: dict[str, Any]) -> None:
@@ -179,8 +157,12 @@ def check_resume(location: storage.PathLike, stored: Run, config: Config, data: 
         changed["corpus"] = f"the corpus has other records than {stored.data['corpus']} had"
     if stored.data["task"] != data["task"]:
         changed["task"] = f"the Task was {stored.data['task']!r} and is now {data['task']!r}"
-    if data.get("init_from") and data["init_from"] != stored.data.get("init_from"):
-        began = stored.data.get("init_from") or "no other run"
+    if data["teacher"] and data["teacher"] != stored.data["teacher"]:
+        changed["teacher"] = (
+            f"its teacher was {stored.data['teacher']}, and --teacher is now {data['teacher']}"
+        )
+    if data["init_from"] and data["init_from"] != stored.data["init_from"]:
+        began = stored.data["init_from"] or "no other run"
         changed["init_from"] = f"it started from {began}, and --init-from is now {data['init_from']}"
     if changed:
         raise UserError(
@@ -192,9 +174,9 @@ def check_resume(location: storage.PathLike, stored: Run, config: Config, data: 
 
 
 def check_task_data(location: storage.PathLike, stored: Run, data: dict[str, Any]) -> None:
-    """A Task's data is known only once it has been read. The first runs stored only its size."""
-    key = "task_fingerprint" if "task_fingerprint" in stored.data else "examples"
-    if data["task_fingerprint"] and stored.data[key] != data[key]:
+    """A Task's data is known only once it has been read."""
+    changed = any(stored.data[key] not in (None, data[key]) for key in ("task_fingerprint", "examples"))
+    if data["task_fingerprint"] and changed:
         raise UserError(
             f"{storage.path(location)} cannot resume: the Task {data['task']!r} has other examples or rates "
             f"than when the run began ({stored.data['examples']:,} training examples then, and "

@@ -121,7 +121,7 @@ def train(
             shapes = engine.blueprint.shapes
             if start:
                 return engine.initial_state(warm_weights(start, config, shapes, tokenizer))
-            if stored and stored.data.get("init_from"):
+            if stored and stored.data["init_from"]:
                 raise UserError(
                     f"{out} has no checkpoint yet. Add --init-from {stored.data['init_from']} again."
                 )
@@ -130,7 +130,7 @@ def train(
         # The weights are read before the run is written, so that a mistake there leaves no run to clear away.
         fresh = None if stored else first_state()
         if stored:
-            hosts.on_first(lambda: run_folder.write_config(out, config, stored.config))
+            hosts.on_first(lambda: run_folder.update_run(out, dataclasses.replace(stored, config=config)))
         else:
             run.data["revision"] = config.backbone and hub.revision(config.backbone.name)
             hosts.on_first(lambda: run_folder.write_run(out, run, corpus.idf() if corpus else Idf.empty()))
@@ -184,11 +184,11 @@ def settled(
         "keyphrase_source": corpus and corpus.keyphrase_source,
         "task": task,
         "init_from": init_from,
+        "teacher": None,
     }
     if stored:
         if config.training.steps is None:
             config = _with_steps(config, stored.config.training.steps)
-        config = run_folder.without_newer_settings(out, stored, config)
         run_folder.check_resume(out, stored, config, described)
     return config, stored, described
 
@@ -227,8 +227,6 @@ def _report(
             log.info(message, counts[name])
     if len(tasks) > 1:
         log.info("The Mixture's Tasks take these shares of the steps: %s.", batches.describe_shares())
-    if config.mesh.scan_layers:
-        log.info("Mesh.scan_layers has no effect: a stack's block is always traced only once.")
     if not validation.examples:
         log.warning("There is no validation split, so the latest checkpoint counts as the best.")
     if not config.schedule.function and (warmup := warmup_steps(config.schedule, steps)) > steps:

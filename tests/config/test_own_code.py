@@ -75,12 +75,6 @@ def test_a_stored_config_imports_only_what_the_user_names(tmp_path, monkeypatch)
     del sys.modules["loud"]
 
 
-def test_old_names_mean_the_same_and_keep_their_place_in_json():
-    old = load_config(["models/base"], ["Backbone.hidden = 7", "Training.shapes = 3"])
-    assert old == load_config(["models/base"], ["Backbone.mlp_width = 7", "Training.length_buckets = 3"])
-    assert (to_json(old)["Backbone.hidden"], to_json(old)["Training.shapes"]) == (7, 3)
-
-
 def sweep(tmp_path, text, *bindings):
     (tmp_path / "sweep.gin").write_text(f"Sweep.variants = {{'a': ['models/base']}}\n{text}")
     return load_sweep(str(tmp_path / "sweep.gin"), bindings).rows

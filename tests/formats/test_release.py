@@ -1,4 +1,4 @@
-"""The two promises, against the release itself. `1/surface.json` is what `surface.py` printed on it."""
+"""What each release stores, written afresh by its own code, opens and resumes."""
 
 import json
 import os
@@ -8,33 +8,17 @@ import sys
 
 import pytest
 
-from kh_jax.config.bindings import RENAMED
 from tests import toy
-from tests.formats.surface import surface
 
-RELEASE = "cdc2d6affe53e869844ddf38f7055cfd522ca551"
+RELEASES = ["cdc2d6affe53e869844ddf38f7055cfd522ca551", "79f27b78f61a3470b248f12f9dddf69aa3ea5fff"]
 HERE = pathlib.Path(__file__).parent
-OFFERED = json.loads((HERE / "1" / "surface.json").read_text())
 
 
-def test_every_flag_name_and_function_of_the_release_is_still_there():
-    now = surface()
-    now["gin"] += RENAMED
-    for kind in ("flags", "configs", "gin", "sweep"):
-        assert set(OFFERED[kind]) <= set(now[kind])
-    for name, before in OFFERED["functions"].items():
-        after = now["functions"][name]
-        by_place = [each[0] for each in before if each[1] == "POSITIONAL_OR_KEYWORD"]
-        assert [each[0] for each in after][: len(by_place)] == by_place, name
-        assert {each[0] for each in before} <= {each[0] for each in after}, name
-        assert {each[0] for each in after if each[2]} <= {each[0] for each in before if each[2]}, name
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture(params=RELEASES, ids=lambda commit: commit[:7])
+def release(request, tmp_path_factory):
     """Runs Python with the release's code."""
     folder = tmp_path_factory.mktemp("release")
-    packed = subprocess.run(["git", "-C", HERE.parents[1], "archive", RELEASE], capture_output=True)
+    packed = subprocess.run(["git", "-C", HERE.parents[1], "archive", request.param], capture_output=True)
     if packed.returncode:
         pytest.skip("This checkout's history lacks the release.")
     subprocess.run(["tar", "-x", "-C", folder], input=packed.stdout, check=True)
@@ -59,13 +43,10 @@ def keys(value, path=""):
 
 
 @pytest.mark.slow
-def test_the_recorded_surface_is_the_releases(release):
-    assert json.loads(release(HERE / "surface.py")) == OFFERED
-
-
-@pytest.mark.slow
-def test_what_the_release_stores_opens_scores_alike_and_resumes(kh, release, corpus, tiny_t5, tmp_path):
-    size = [part.replace("length_buckets", "shapes") for part in toy.size_arguments(tiny_t5)]
+def test_what_the_release_stores_opens_scores_alike_and_resumes(kh, release, tiny_t5, tmp_path):
+    corpus, size = tmp_path / "corpus", toy.size_arguments(tiny_t5)
+    stories = toy.write_jsonl(tmp_path / "stories.jsonl", toy.stories(59))
+    release("-m", "kh_jax", "prepare", stories, "--out", corpus, "--validation-size", 5, "--test-size", 6)
     (tmp_path / "sweep.gin").write_text("Sweep.variants = {'a': ['models/prompt']}\nSweep.k = 1")
     size += [
         "--gin",
@@ -76,12 +57,12 @@ def test_what_the_release_stores_opens_scores_alike_and_resumes(kh, release, cor
         "Training.steps=60",
     ]
     sweep = ["sweep", tmp_path / "sweep.gin", *size, "--data", corpus, "--out", tmp_path / "sweep"]
-    release("-m", "kh_jax", *sweep)
+    release("-m", "kh_jax", *(str(word).replace("length_buckets", "shapes") for word in sweep))
     assert "finished" in kh(*sweep, "--dry-run").out
 
     (run,) = (tmp_path / "sweep" / "runs").iterdir()
     evaluate = ["evaluate", run, "--data", corpus, "-k", 1, "--json"]
     before, now = json.loads(release("-m", "kh_jax", *evaluate)), kh(*evaluate).rows[0]
     assert keys(before) <= keys(now) and now["rouge1@1"] == pytest.approx(before["rouge1@1"], abs=5)
-    said = kh("train", "models/prompt", *size, "--data", corpus, "--out", run, "--steps", 61).err
+    said = kh("train", run / "config.gin", "--data", corpus, "--out", run, "--steps", 61).err
     assert "Resuming after step 60" in said

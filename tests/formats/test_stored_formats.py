@@ -1,7 +1,7 @@
 """Each folder here holds what a release wrote: a corpus of twelve toy stories, a run of a tiny add_fuse_key
 on it, that run's export, and a sweep that scored it, less its copy of the run. `expected.jsonl` is what
-`generate --json` gave, and `expected.csv` what `report` did. They are never made again: a new format gets a
-new folder."""
+`generate --json` gave, and `expected.csv` what `report` did. They are never made again: a release that stores
+anything in a new shape gets a new folder, whose name begins with the format version."""
 
 import csv
 import json
@@ -10,9 +10,12 @@ import shutil
 
 import pytest
 
+from kh_jax.config.sweeps import load_sweep
+from kh_jax.experiments.sweep_folder import SweepFolder
+from kh_jax.migrations import FORMAT_VERSIONS
 from tests import toy
 
-VERSIONS = sorted(folder for folder in pathlib.Path(__file__).parent.iterdir() if folder.name.isdecimal())
+VERSIONS = sorted(folder for folder in pathlib.Path(__file__).parent.iterdir() if folder.name[0].isdecimal())
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
@@ -53,23 +56,22 @@ def test_the_run_resumes(kh, stored):
     said = kh("train", run / "config.gin", "--data", stored / "corpus", "--out", run, "--steps", 202).err
     losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert "Resuming after step 200" in said and losses[-1] < 2 * losses[-3]
+    assert json.loads((run / "run.json").read_text())["format_version"] == FORMAT_VERSIONS["run"]
+    again = kh("train", run / "config.gin", "--data", stored / "corpus", "--out", run, "--steps", 203)
+    assert "Resuming after step 202" in again.err
 
 
-def test_a_run_resumes_as_it_began_under_a_recipe_that_has_since_dropped_the_copy_head(kh, stored):
-    run = stored / "run"
-    recipe = [
-        run / "config.gin",
-        "--gin",
-        "Transformer.copy=False",
-        "--data",
-        stored / "corpus",
-        "--out",
-        run,
-    ]
-    assert "Transformer.copy was True" in kh("train", *recipe, "--steps", 202, status=2).err
-    said = kh("train", *recipe, "--gin", "Decoding.stop_early=True", "--steps", 202).err
-    assert "Resuming after step 200" in said and "older than Decoding.stop_early" in said
-    assert "Transformer.copy = True" in (run / "config.gin").read_text()
+def test_old_names_are_read_in_a_runs_own_config_alone(kh, stored):
+    copy = shutil.copy(stored / "run" / "config.gin", stored / "mine.gin")
+    said = kh("train", copy, "--data", stored / "corpus", "--out", stored / "new", status=2).err
+    assert "there is no setting" in said
+
+
+def test_an_export_is_written_again_in_todays_format(kh, stored):
+    kh("export", stored / "export", "--out", stored / "new")
+    manifest = json.loads((stored / "new" / "export.json").read_text())
+    assert manifest["format_version"] == FORMAT_VERSIONS["export"]
+    assert manifest["config"]["Backbone.mlp_width"] == 16 and "Backbone.hidden" not in manifest["config"]
 
 
 def test_the_sweep_reports_what_it_reported(kh, stored):
@@ -81,8 +83,13 @@ def test_the_sweep_reports_what_it_reported(kh, stored):
 
 
 def test_the_sweep_stays_finished(kh, stored):
-    rows = kh(*sweep_of(stored), "--dry-run").out.splitlines()
-    assert [row.split()[1] for row in rows] == ["finished", "finished"]
+    def rows():
+        return [row.split()[1] for row in kh(*sweep_of(stored), "--dry-run").out.splitlines()]
+
+    assert rows() == ["finished", "finished"]
+    # A sweep that goes on writes its manifest again, in today's format.
+    SweepFolder(stored / "sweep").write_manifest(load_sweep(str(stored / "sweep.gin")), "corpus")
+    assert rows() == ["finished", "finished"]
 
 
 @pytest.mark.parametrize("kind", ["corpus", "run", "export", "sweep"])

@@ -12,7 +12,7 @@ STILL = "Backbone.dropout=0.0"
 ON_EIGHT = {
     "data": [],
     "fsdp": ["Mesh.fsdp=8"],
-    "tensor": ["Mesh.fsdp=2", "Mesh.tensor=2", "Mesh.rematerialize=True", "Mesh.scan_layers=True"],
+    "tensor": ["Mesh.fsdp=2", "Mesh.tensor=2", "Mesh.rematerialize=True"],
     "pmap": ["Mesh.pmap=True", STILL],
 }
 

@@ -1,0 +1,90 @@
+"""Columns that a corpus keeps for an objective to read: a weight, a rejected headline, and any that the user
+names."""
+
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kh_jax.errors import UserError, suggestion
+from kh_jax.reading.cleaning import clean, clean_line
+from kh_jax.reading.columns import plain
+from kh_jax.reading.record import REJECTED, WEIGHT
+from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, ReadOptions, Row
+
+_FLAGS = {WEIGHT: "--weight-column", REJECTED: "--rejected-column"}
+# The objects of a JSON file may differ in their keys, so a column is missing only if so many rows lack it.
+_ROWS_SEARCHED = 100
+
+
+class BadCell(ValueError):
+    """The message is the reason why the row is bad."""
+
+
+def pick_extra_columns(rows: Iterator[Row], options: ReadOptions, file: str) -> Iterator[Row]:
+    """Fills in the `extra` cells of one file's rows."""
+    first = list(itertools.islice(rows, _ROWS_SEARCHED))
+    header = list(dict.fromkeys(name for row in first for name in row.whole))
+    wanted = {}
+    for feature, column in options.extra_columns.items():
+        if plain(column) in map(plain, header):
+            wanted[feature] = column
+        elif options.needs_extra_columns and not all(row.fault for row in first):
+            raise UserError(
+                f"{file} has no column {column!r} ({_FLAGS.get(feature, '--keep')}). Its columns are: "
+                f"{', '.join(map(repr, header[:40])) or 'none'}.{suggestion(column, header)}"
+            )
+    for row in itertools.chain(first, rows):
+        cells = {plain(name): value for name, value in row.whole.items()}
+        row.extra = {name: row.whole.get(column, cells.get(plain(column))) for name, column in wanted.items()}
+        yield row
+
+
+def clean_extra_columns(cells: Mapping[str, Any], headline: str, changed: Counter[str]) -> dict[str, str]:
+    columns = {name: cell_text(value) for name, value in cells.items()}
+    for name, text in columns.items():
+        if len(text) > MAX_ARTICLE_CHARACTERS:
+            raise BadCell(f"longer than {MAX_ARTICLE_CHARACTERS:,} characters")
+        columns[name] = (clean_line if name == REJECTED else clean)(text, changed)
+    if WEIGHT in columns:
+        columns[WEIGHT] = repr(parse_weight(columns[WEIGHT]))
+    if columns.get(REJECTED) == "":
+        raise BadCell("no rejected headline")
+    if columns.get(REJECTED) == headline:
+        raise BadCell("the rejected headline is the headline")
+    return columns
+
+
+def cell_text(value: Any) -> str:
+    """Any cell as text. Lists and objects become JSON, and pandas's NaN is an empty cell."""
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return "" if value is None or value != value else str(value)
+
+
+def parse_number(text: str, name: str) -> float:
+    """A decimal comma is read as a point, unless it could as well separate thousands."""
+    if not (text := text.strip().replace("−", "-")):
+        raise BadCell(f"no {name}")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise BadCell(f"the {name} has a comma that may be a decimal point or separate thousands")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
+        text = text.replace(",", "")
+    try:
+        number = float({"true": "1", "false": "0"}.get(text.lower(), text.replace(",", ".")))
+    except ValueError:
+        number = math.nan
+    if not abs(number) < 1e30:  # A batch's sum must fit in float32.
+        raise BadCell(f"the {name} is not a finite number")
+    return number
+
+
+def parse_weight(text: str) -> float:
+    if (weight := parse_number(text, WEIGHT)) < 0:
+        raise BadCell("the weight is negative")
+    return weight
