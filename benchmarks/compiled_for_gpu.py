@@ -33,8 +33,8 @@ from kh_jax.inference.searcher import search_articles
 from kh_jax.inference.shapes import Shape
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Vocabulary
-from kh_jax.training.benchmark import batch_shapes
 from kh_jax.training.engine import Engine
+from kh_jax.training.tracing import batch_shapes
 
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _LINE = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z-]+)\((.*?)\)(,.*|)$", re.MULTILINE)
@@ -89,10 +89,10 @@ def within(program: dict[str, list[Instruction]], name: str) -> Iterator[Instruc
 
 
 def train(engine: Engine) -> dict[str, Any]:
-    batch = engine.layout.abstract(batch_shapes(engine.config))
+    batch = engine.layout.abstract(batch_shapes(engine.train_step))
     step, large = engine.compile(batch), 100_000
     places = jax.tree.leaves_with_path(step.input_shardings[0][0])
-    shapes = jax.tree.leaves(engine.abstract_state)
+    shapes = jax.tree.leaves(engine.abstract_state._replace(frozen={}))
     return traffic(computations(step.as_text())["entry"]) | {
         "temporaries_gib": round(step.memory_analysis().temp_size_in_bytes / GIB, 2),
         "compile_seconds": round(engine.compile_seconds),
@@ -178,7 +178,7 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
 
 def shapes(engine: Engine) -> dict[str, Any]:
     """The time to compile a run's default number of shapes."""
-    full, count = batch_shapes(engine.config), engine.config.training.length_buckets
+    full, count = batch_shapes(engine.train_step), engine.config.training.length_buckets
     rows, length = full["inputs"]
     engine.compile_ahead(full | {"inputs": (rows, length * n // count)} for n in range(1, count + 1))
     return {"shapes": count, "compile_seconds": round(engine.compile_seconds)}

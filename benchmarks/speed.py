@@ -124,8 +124,8 @@ def compare(name: str, case: Case, rounds: int, compiled: bool) -> None:
         print(f"  {side:24}{rates[side]:8.3g} a second  (rounds: {each}; first call {first[side]:.0f} s)")
     for side in ours:
         print(f"  {side} is {rates[side] / max(rates[peer] for peer in peers):.2f} times the fastest peer")
-    if case.trains:
-        print(f"  utilisation {rates['kh_jax'] * case.flops_per_example / peak_flops(dtype):.1%}")
+    if case.trains and (peak := peak_flops(dtype)):
+        print(f"  MFU {rates['kh_jax'] * case.flops_per_example / peak:.1%}")
 
 
 def main() -> None:

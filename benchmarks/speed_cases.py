@@ -48,12 +48,12 @@ class Case:
 
     @property
     def flops_per_example(self) -> float:
-        from kh_jax.training.throughput import real_flops
+        from kh_jax.training.throughput import forward_flops
 
         blueprint, batch = Blueprint(self.config.model, self.vocabulary, Execution()), self.batches[0]
         shapes = {name: ids.shape for name, ids in batch.items()}
         real = {name: int((ids >= 0).sum()) for name, ids in batch.items()}
-        return real_flops(blueprint.bind(blueprint.shapes), shapes, real) / len(batch["inputs"])
+        return 3 * forward_flops(blueprint.bind(blueprint.shapes), shapes, real) / len(batch["inputs"])
 
 
 def read_case(folder: Path, name: str) -> Case:

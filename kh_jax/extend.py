@@ -1,14 +1,18 @@
 """What code of your own builds on. These names keep working from release to release."""
 
+from kh_jax.data.batch import Batch
 from kh_jax.layers.blocks import BlockConfig
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.output import Loss
+from kh_jax.layers.output import Loss, Scores
 from kh_jax.models.interface import Generator, ModelConfig, Shared, Step, Vocabulary
 from kh_jax.models.simple import SimpleGenerator
 from kh_jax.models.transformer.fusion import Memory, Stage
+from kh_jax.models.transformer.generator import Transformer
+from kh_jax.training.objectives import cross_entropy, distillation, preference, requires
 
 __all__ = [
+    "Batch",
     "BlockConfig",
     "Dropout",
     "Execution",
@@ -16,9 +20,15 @@ __all__ = [
     "Loss",
     "Memory",
     "ModelConfig",
+    "Scores",
     "Shared",
     "SimpleGenerator",
     "Stage",
     "Step",
+    "Transformer",
     "Vocabulary",
+    "cross_entropy",
+    "distillation",
+    "preference",
+    "requires",
 ]

@@ -99,7 +99,7 @@ def gin_text(location: storage.PathLike, text: str) -> str:
 
 def checkpoint_progress(stored: Json) -> Json:
     """The first runs chose their best checkpoint by the validation loss alone."""
-    return {"best_value": stored.get("best_loss"), "checksums": None} | stored
+    return {"best_value": stored.get("best_loss"), "checksums": None, "previous_step": None} | stored
 
 
 def evaluation(scores: Json) -> Json:

@@ -6,8 +6,11 @@ CORPUS_MANIFEST = "corpus.json"
 RUN_MANIFEST = "run.json"
 RUN_CONFIG = "config.gin"
 CHECKPOINTS = "checkpoints"
+# In a run: the weights that training reads and never changes.
+FROZEN = "frozen"
 EXPORT_MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
+TRAINED_ARTICLES = "trained_articles.bin"
 IDF = "idf.bin"
 # An export of a keyphrase model, inside the run or export that it finds keyphrases for.
 KEYPHRASE_MODEL = "keyphrases"

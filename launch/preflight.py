@@ -7,24 +7,28 @@ import concurrent.futures
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from kh_jax import storage
+from kh_jax.config.bindings import from_json
 from kh_jax.config.gin_files import SHIPPED
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.devices.hardware import Hardware
 from kh_jax.devices.mesh import check_rows, mesh_shape
 from kh_jax.errors import UserError, status_of
+from kh_jax.inference.saved_model import read_settings
 from kh_jax.launch.cloud import CloudJob
 from kh_jax.stored import EXPORT_MANIFEST, RUN_MANIFEST
 from kh_jax.training import run_folder
 from kh_jax.training.checking import check_buildable, check_keyphrases
 from kh_jax.training.plan import memory_warning
+from kh_jax.training.teacher import check_fit
 from kh_jax.training.train import settled
 
 # A client's own retries take minutes, and the job will make them itself.
@@ -138,14 +142,21 @@ class Preflight:
             rows = getattr(training, setting) // training.microbatches
             check_rows(self.devices // config.mesh.tensor, training.microbatches, rows, setting)
 
-    def memory(self, config: Config) -> None:
+    def memory(self, config: Config, teacher: Config | None = None) -> None:
         if self.hardware and (
-            warning := memory_warning(config, self.hardware, self.cloud.slices if self.cloud else 1)
+            warning := memory_warning(config, self.hardware, self.cloud.slices if self.cloud else 1, teacher)
         ):
             log.warning("It may not fit. %s", warning)
 
     def training(
-        self, config: Config, out: str, data: str | None, task: str, init_from: str | None, is_task: bool
+        self,
+        config: Config,
+        out: str,
+        data: str | None,
+        task: str,
+        init_from: str | None,
+        teacher: str | None,
+        imports: Collection[str],
     ) -> None:
         self._check_devices(config)
         if config.backbone and not config.backbone.name:
@@ -160,9 +171,20 @@ class Preflight:
             self.at(out, lambda: run_folder.check_is_free(out))
         self.at(out, lambda: storage.check_writable(out))
         if resolved and (corpus or not data):
-            began = storage.path(init_from).name if init_from else None
-            self.at(out, lambda: settled(resolved, out, bool(stored), corpus, task, began))
-            if corpus and not is_task:
+            began, taught = (storage.path(place).name if place else None for place in (init_from, teacher))
+            self.at(out, lambda: settled(resolved, out, bool(stored), corpus, task, began, taught))
+            if corpus and task == CORPUS_TASK:
                 check_keyphrases(resolved, corpus.keyphrase_source != "none")
-        if resolved:
-            self.memory(resolved)
+        if resolved and stored:
+            self.memory(
+                resolved, from_json(stored.teacher_config, imports) if stored.teacher_config else None
+            )
+        elif resolved:
+            self.memory(resolved, self.teacher(teacher, resolved, imports) if teacher else None)
+
+    def teacher(self, location: str, student: Config, imports: Collection[str]) -> Config | None:
+        """The teacher's config, if it can be read from here. `student` is resolved."""
+        if (found := self.at(location, lambda: read_settings(location, imports))) is None:
+            return None
+        check_fit(storage.path(location).name, found[0], student)
+        return found[0]

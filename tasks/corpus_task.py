@@ -1,8 +1,7 @@
 """The seqio Task over a prepared corpus."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,11 @@ import seqio
 import tensorflow as tf
 
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus, from_fields, to_fields
-from kh_jax.data.cache_files import FEATURES
+from kh_jax.data.cache_files import FEATURES, in_batches
 from kh_jax.data.features import Featurizer
 from kh_jax.reading.record import Record
 from kh_jax.tasks.metrics import metric_functions, postprocess, scored_against
 from kh_jax.tasks.vocabulary import TokenizerVocabulary
-
-_BATCH = 256
-
-
-def in_batches(items: Iterable[Any]) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, _BATCH)):
-        yield batch
 
 
 def corpus_source(corpus: Corpus) -> seqio.DataSource:
@@ -48,7 +39,9 @@ def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer, counts: C
             # In batches, because the tokenizer is several times as fast on those.
             for rows in in_batches(dataset.as_numpy_iterator()):
                 for record, example in featurizer.with_examples([_record(row) for row in rows], counts):
-                    yield {**example, "scored_against": scored_against(record)}
+                    yield {name: example[name] for name in FEATURES} | {
+                        "scored_against": scored_against(record)
+                    }
 
         signature = {feature: tf.TensorSpec((None,), tf.int32) for feature in FEATURES}
         signature["scored_against"] = tf.TensorSpec((), tf.string)

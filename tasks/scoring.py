@@ -72,11 +72,14 @@ def read_split(data: Dataset, wanted: Sequence[str], limit: int | None) -> Split
     )
 
 
-def task_metrics(data: Dataset, split: str, limit: int | None, found: Predictions) -> dict[str, float]:
+def task_metrics(
+    data: Dataset, split: str, limit: int | None, left_out: Sequence[int], found: Predictions
+) -> dict[str, float]:
     """Called as seqio's Evaluator calls them. In a Mixture, each name begins with its Task's."""
     tasks, first, scores = [task for task, _ in _tasks(data)], 0, {}
+    places, dropped = itertools.count(), set(left_out)
     for task in (task for task in tasks if split in task.splits):
-        examples = list(_examples(data, task, split, limit))
+        examples = [each for each in _examples(data, task, split, limit) if next(places) not in dropped]
         own = slice(first, first := first + len(examples))
         if task.name == CORPUS_TASK or not examples:
             continue

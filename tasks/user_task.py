@@ -17,11 +17,12 @@ import tensorflow as tf
 
 from kh_jax import own_code
 from kh_jax.corpus.store import Corpus
+from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.derive import from_headline
-from kh_jax.reading.record import Record
+from kh_jax.reading.record import WEIGHT, Record
 from kh_jax.reading.tfds import import_tfds
 from kh_jax.tasks.corpus_task import add_corpus_task
 from kh_jax.text.languages import ENGLISH
@@ -60,10 +61,16 @@ def open_tasks(
 
 class Reader:
     """One pass over a split, from seqio's own cache if the Task has one. It yields each example as a record,
-    and as seqio gave it. `digest` follows the texts."""
+    and as seqio gave it. `digest` follows the features that are read.
 
-    def __init__(self, task: seqio.Task, split: str, language: str = ENGLISH) -> None:
-        self._language = language
+    For training, `extra` are the features that the objective asks for. `unread` then lists those that the
+    examples have besides, and it is an error if the Task declares one of them."""
+
+    def __init__(
+        self, task: seqio.Task, split: str, language: str = ENGLISH, extra: ExtraFeatures | None = None
+    ) -> None:
+        self._language, self._extra = language, extra
+        self.unread: list[str] = []
         self.task, self.split, self.digest = task, split, hashlib.sha256()
         self.cached = bool(task.supports_caching and task.cache_dir)
         if task.requires_caching and not self.cached:
@@ -95,16 +102,40 @@ class Reader:
         watched = of_function and size < 0 and not task.source.num_input_examples(self.split)
         seen: set[int] = set()
         for number, row in enumerate(dataset.as_numpy_iterator(), 1):
-            article, headline = _text(task, row, "inputs"), _text(task, row, "targets")
+            article = _text(task, row, "inputs")
+            headline = _text(task, row, "targets") if "targets" in row else ""
             given = _text(task, row, "keyphrases") if "keyphrases" in row else ""
-            self.digest.update(ascii((article, headline, given)).encode())
+            if number == 1:
+                further = self._further_features(row)
+            columns = {name: _column(task, row, name) for name in further}
+            self.digest.update(ascii((article, headline, given, *columns.values())).encode())
             if watched:
                 if len(seen) * _MOST_REPEATS < _MOST_UNDECLARED:
                     seen.add(hash((article, headline)))
                 if number > max(_LEAST_ENDLESS, _MOST_REPEATS * len(seen)):
                     raise self._endless(f"seems endless: it has given {number:,} examples, and goes on")
             phrases = (given,) if given else tuple(from_headline(headline, article, self._language))
-            yield Record(f"{task.name}:{number}", article, headline, keyphrases=phrases), row
+            yield Record(f"{task.name}:{number}", article, headline, keyphrases=phrases, columns=columns), row
+
+    def _further_features(self, row: dict[str, Any]) -> list[str]:
+        """The names of the features to read besides the article, the headline and the keyphrase."""
+        if self._extra is None:
+            return []
+        present = {name.removesuffix("_pretokenized") for name in row} - {"inputs", "targets", "keyphrases"}
+        wanted = {*self._extra.tokens, *self._extra.floats}
+        for name in sorted(wanted - present) if self.split == "train" else ():
+            raise UserError(
+                f"The objective reads the feature {name!r}, which the Task {self.task.name!r} does not give."
+                + suggestion(name, present)
+            )
+        self.unread = sorted(present - wanted - {WEIGHT})
+        for name in filter(self.task.output_features.__contains__, self.unread):
+            raise UserError(
+                f"The Task {self.task.name!r} declares the feature {name!r}, and nothing reads it. Bind a "
+                f"Training.objective that requires it, or take it out of output_features. An example's "
+                f"weight is named {WEIGHT!r}."
+            )
+        return sorted(present - set(self.unread))
 
     def _endless(self, fault: str) -> UserError:
         return UserError(
@@ -121,6 +152,19 @@ def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
     return dataset.cardinality() == tf.data.INFINITE_CARDINALITY or any(
         map(_repeats_for_ever, dataset._inputs())
     )
+
+
+def _column(task: seqio.Task, row: dict[str, Any], name: str) -> str:
+    """A further feature is one number, or text."""
+    value, declared = row.get(name), task.output_features.get(name)
+    is_number = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiub"
+    if declared and not isinstance(declared.vocabulary, seqio.PassThroughVocabulary):
+        is_number = is_number and (value.dtype.kind == "f" or not value.ndim)  # type: ignore[union-attr]
+    if not is_number:
+        return _text(task, row, name)
+    if np.size(value) != 1:
+        raise UserError(f"The Task {task.name!r} must give {name!r} as one number or as text.")
+    return repr(float(np.ravel(value)[0]))
 
 
 def _text(task: seqio.Task, row: dict[str, Any], name: str) -> str:

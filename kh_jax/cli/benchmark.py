@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, read_config, read_teacher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=float, default=10, metavar="S", help="time for this long (default: 10)"
     )
+    add_teacher_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.training.benchmark import benchmark
     from kh_jax.training.throughput import describe
 
-    found = benchmark(config, args.seconds, args.data)
+    found = benchmark(config, args.seconds, args.data, read_teacher(args, config))
     heading = (
         "A step of {batch} examples, of up to {source} + {target} tokens, takes {step_seconds:.3f} s "
         "in {dtype} on {devices} x {device}, with {attention} attention."

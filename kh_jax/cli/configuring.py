@@ -1,12 +1,15 @@
 """The arguments of commands that take gin configs."""
 
 import argparse
+import logging
 from typing import TYPE_CHECKING, Any
 
 from kh_jax.cli.importing import add_import_argument
 
 if TYPE_CHECKING:
     from kh_jax.config.sections import Config
+
+log = logging.getLogger(__name__)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +34,23 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         help="settings by Tensor2Tensor's names; may be repeated",
     )
     add_import_argument(parser)
+
+
+def add_teacher_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--teacher", metavar="RUN", help="a run or export, for objectives/distillation")
+
+
+def read_teacher(args: argparse.Namespace, config: "Config") -> "Config | None":
+    """The teacher's config, for the commands that need only its size."""
+    from kh_jax.inference.saved_model import read_settings
+    from kh_jax.training.teacher import check_frozen_models, needs_teacher
+
+    if args.teacher:
+        check_frozen_models(config, "any", args.teacher)
+        return read_settings(args.teacher, args.imports)[0]
+    if needs_teacher(config):
+        log.info("With no --teacher, the teacher is taken to be of the model's own size.")
+    return None
 
 
 def read_config(args: argparse.Namespace, flags: dict[str, Any] | None = None) -> "Config":

@@ -202,7 +202,7 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.Cl
         inputs = [word for word in args.job if word.endswith((".gin", ".py")) and os.path.isfile(word)]
         inputs += [
             str(value)
-            for name in ("data", "run", "file", "init_from")
+            for name in ("data", "run", "file", "init_from", "teacher")
             if (value := getattr(parsed, name, None))
         ]
         if args.job[0] != "prepare" and getattr(parsed, "keyphrases", None) not in (None, "tfidf", "gold"):

@@ -6,7 +6,7 @@ import json
 import os
 from typing import TYPE_CHECKING
 
-from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, read_config, read_teacher
 from kh_jax.devices.hardware import GIB, MEMORY_SHARE, hardware
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--hardware", required=True, metavar="NAME", help="such as v5e-16, v5p-128, v6e-256 or h100-8"
     )
+    add_teacher_argument(parser)
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled program there, as text")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
     from kh_jax.training.plan import plan
 
-    found = plan(config, target, args.hlo)
+    found = plan(config, target, args.hlo, read_teacher(args, config))
     print(json.dumps(dataclasses.asdict(found)) if args.json else _as_text(found))
 
 
@@ -61,15 +62,18 @@ def _as_text(plan: "Plan") -> str:
     share = plan.capacity_bytes / plan.device_bytes
     rows = {
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in plan.mesh.items()),
-        "Model": f"{plan.weights:,} weights",
+        "Model": f"{plan.weights:,} weights; {plan.trained_weights:,} are trained",
         "Batch": f"{plan.batch_size} examples" + f" in {plan.microbatches} parts" * (plan.microbatches > 1),
         "Memory per chip": f"{memory} of {gib(plan.capacity_bytes)}; "
         f"weights and optimiser state take {gib(plan.state_bytes)}",
+        "Frozen weights": f"{gib(plan.frozen_bytes)} of that",
         "Usable memory": f"JAX takes {share:.0%} of {gib(plan.device_bytes)}; {MEMORY_SHARE} changes that",
         "Arithmetic": f"{plan.flops / 1e12:,.2f} TFLOP a step, over all chips",
         "Traffic per chip": "unknown" if plan.traffic_bytes is None else traffic or "none",
         "Step time": f"at least {1000 * plan.least_step_seconds:,.1f} ms, bound by {limit}",
     }
+    if not plan.frozen_bytes:
+        del rows["Frozen weights"]
     if share == 1:
         del rows["Usable memory"]
     lines = [f"{plan.hardware}: {'fits' if plan.fits else 'does not fit'} ({method})"]

@@ -42,7 +42,7 @@ def check(command: str, job: argparse.Namespace, checks: Preflight) -> None:
     if command == "train":
         data, config = read_data(job), config_of(job)
         check_metrics(config.evaluation)
-        checks.training(config, job.out, data.corpus, data.task, job.init_from, data.is_task)
+        checks.training(config, job.out, data.corpus, data.task, job.init_from, job.teacher, job.imports)
     elif command == "sweep":
         _sweep(job, checks)
     elif command == "benchmark":

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from kh_jax import storage
-from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, read_config
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.errors import UserError
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--init-from", metavar="RUN", help="start from this run's or export's weights, with a new optimiser"
     )
+    add_teacher_argument(parser)
     parser.add_argument("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too")
 
 
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
         args.out,
         data,
         init_from=args.init_from,
+        teacher=args.teacher,
         imports=args.imports,
         minutes=args.minutes,
         profile=args.profile,

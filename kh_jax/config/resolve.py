@@ -4,7 +4,7 @@ import dataclasses
 import logging
 
 from kh_jax.backbones import families
-from kh_jax.config.sections import Config
+from kh_jax.config.sections import Config, Denoising, Lora
 from kh_jax.decoding.settings import ENGLISH_CHECKER
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
@@ -21,6 +21,7 @@ def resolve(config: Config, before: Config | None = None) -> Config:
     features = config.features
     if isinstance(config.model, Slot) != (features.target == "span"):
         raise UserError("Features.target is 'span' for the Slot model, and for no other.")
+    _check_methods(config)
     if config.backbone is None:
         _check_recurrent(config)
         return config
@@ -39,6 +40,29 @@ def resolve(config: Config, before: Config | None = None) -> Config:
             "Lower Features.source_length, Features.target_length or Decoding.max_tokens."
         )
     return dataclasses.replace(config, model=dataclasses.replace(config.model, backbone=backbone))  # type: ignore[type-var]
+
+
+def _check_methods(config: Config) -> None:
+    features, denoising, lora = config.features, config.denoising, config.lora
+    if lora.rank and config.backbone is None:
+        raise UserError(
+            f"Lora.rank adapts a Transformer's backbone, and a {type(config.model).__name__} has none."
+        )
+    if not lora.rank and lora != Lora():
+        raise UserError("Lora's settings have no effect until Lora.rank is above 0.")
+    if not denoising.enabled:
+        if denoising != Denoising():
+            raise UserError("Denoising's settings have no effect without objectives/denoising.")
+    elif features.target != "headline":
+        raise UserError("Denoising pretrains a model that writes headlines, and this one finds keyphrases.")
+    elif features.needs_extracts:
+        raise UserError(
+            "An article's extracts repeat each other, so they would give the masked text away. Pretrain with "
+            f"Features.source = {'sentences' if features.hierarchical else 'article'!r}, and go on from that "
+            "run with --init-from."
+        )
+    elif features.source == "first_sentence" and denoising.method == "lead_sentence":
+        raise UserError("This model reads one sentence. To predict it, bind Features.source = 'article'.")
 
 
 def _check_recurrent(config: Config) -> None:

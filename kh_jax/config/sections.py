@@ -83,6 +83,46 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Denoising:
+    """With a `method`, the target is a masked part of the article, and headlines are not read.
+
+    "spans" is T5's span corruption: `noise_density` of the tokens are masked, in spans of `mean_span_length`
+    on average. The target is as long as that takes, whatever `Features.target_length` is. "lead_sentence"
+    masks one of the first `lead_sentences` sentences. Masks are drawn from the seed and the step."""
+
+    method: Literal["none", "spans", "lead_sentence"] = "none"
+    noise_density: float = 0.15
+    mean_span_length: float = 3.0
+    lead_sentences: int = 3
+
+    def __post_init__(self) -> None:
+        require_between(self, "noise_density", 0.01, 0.5)
+        require_between(self, "mean_span_length lead_sentences", 1)
+
+    @property
+    def enabled(self) -> bool:
+        return self.method != "none"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Low-rank adaptation (Hu et al., 2021), which a `rank` above 0 turns on. The backbone's weights are
+    frozen, and `alpha` / `rank` times the product of two trained matrices is added to each adapted kernel.
+    Weights that the backbone lacks, such as the decoder under a BERT, are trained in full.
+
+    `targets` holds patterns of the kernels to adapt, such as "*/query/kernel". By default they are all of the
+    backbone's attention and feed-forward kernels. What `Optimizer.frozen` matches gets no adapter."""
+
+    rank: int = 0
+    alpha: float = 16.0
+    targets: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_between(self, "rank", 0)
+        require_between(self, "alpha", 1e-6)
+
+
+@dataclass(frozen=True)
 class WordVocabulary:
     """For models with no backbone: the corpus's `size` most frequent words. `mask_digits` writes each
     digit as #.
@@ -172,6 +212,8 @@ class Training:
     once. A checkpoint is also saved `save_minutes` after the last, which bounds the work that a lost machine
     costs. `keep_checkpoints` are kept besides the best.
 
+    `objective` is the function that training minimises, and None is cross-entropy.
+
     The logged `loss` is less the constant entropy of `label_smoothing`, and `nll` is unsmoothed. A step that
     is not finite is skipped, and `max_bad_steps` in a row stop the run. The `dtype` "auto" is bfloat16 on
     TPUs, on GPUs from Ampere on and on CPUs with AVX-512 BF16.
@@ -189,6 +231,7 @@ class Training:
     microbatches: int = 1
     length_buckets: int = 4
     seed: int = 0
+    objective: Reference | None = None
     label_smoothing: float = 0.1
     keyphrase_choice: Literal["first", "random"] = "first"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -251,6 +294,8 @@ class Config:
     model: ModelConfig
     words: WordVocabulary | None = None
     features: Features = field(default_factory=Features)
+    denoising: Denoising = field(default_factory=Denoising)
+    lora: Lora = field(default_factory=Lora)
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     training: Training = field(default_factory=Training)

@@ -1,7 +1,4 @@
-"""A corpus's token cache, written in parts on Apache Beam. The bytes are those of the seqio Task.
-
-Workers call the featuriser that the Task calls, so they need no TensorFlow.
-"""
+"""A corpus's token cache, written in parts on Apache Beam. The bytes are those that one process writes."""
 
 import contextlib
 import shutil
@@ -17,7 +14,7 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.corpus import runners
 from kh_jax.corpus.store import Corpus
-from kh_jax.data.cache_files import CACHED_SPLITS, FILES, CacheRequest, write_examples, write_manifest
+from kh_jax.data.cache_files import CACHED_SPLITS, NAMES, CacheRequest, write_manifest, write_records
 
 RECORDS_PER_PART = 50_000
 _BATCH = 256
@@ -65,32 +62,29 @@ def _work_folder(corpus: Corpus) -> Iterator[Any]:
 
 def _write_part(part: _Part) -> Counter[str]:
     request, numbers = part.request, part.numbers
-    featurizer = request.featurizer()
     records = Corpus.open(request.corpus or "").records(part.split)
-    counts: Counter[str] = Counter()
-
-    def examples() -> Iterator[dict[str, list[int]]]:
-        for first in numbers[::_BATCH]:
-            yield from featurizer.examples(records[first : min(first + _BATCH, numbers.stop)], counts)
-
+    batches = (records[first : min(first + _BATCH, numbers.stop)] for first in numbers[::_BATCH])
     with tempfile.TemporaryDirectory() as scratch:
-        write_examples(examples(), Path(scratch, "part"))
-        for name in FILES:
-            storage.copy_file(Path(scratch, "part", name), f"{part.out}/{name}")
-    return counts
+        folder = Path(scratch, "part")
+        counts = write_records((each for batch in batches for each in batch), request.featurizer(), folder)
+        for file in folder.iterdir():
+            storage.copy_file(file, f"{part.out}/{file.name}")
+    return Counter(counts)
 
 
 def _join(parts: Sequence[str], folder: Path) -> None:
     """Each part counts its `starts` from zero, so they are shifted by the ids that came before."""
-    write_examples([], folder)
-    for name in FILES:
-        with (folder / name).open("ab") as joined:
+    # A part with no example does not know the features.
+    filled = [part for part in parts if storage.path(f"{part}/lengths").stat().length] or parts[:1]
+    storage.copy_file(f"{filled[0]}/{NAMES}", folder / NAMES)
+    for name in storage.names_in(filled[0]) - {NAMES}:
+        with (folder / name).open("wb") as joined:
             before = 0
-            for part in parts:
+            for number, part in enumerate(parts if name == "all_articles" else filled):
                 with (storage.path(part) / name).open("rb") as reader:
                     if name.endswith(".starts"):
                         starts = np.frombuffer(reader.read(), np.int64) + before
-                        joined.write(starts[1:].tobytes())
+                        joined.write(starts[min(number, 1) :].tobytes())
                         before = starts[-1]
                     else:
                         shutil.copyfileobj(reader, joined, 1 << 23)

@@ -3,17 +3,17 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from kh_jax.config.sections import Config
+from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.cache_files import Examples
-from kh_jax.data.features import pad_rows, split_segments
+from kh_jax.data.collate import Collator, HostBatch, Shape, target_length
+from kh_jax.data.trained_articles import is_trained
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
-
-HostBatch = dict[str, np.ndarray]
+from kh_jax.text.tokenizer import Tokenizer
 
 # A Mixture's Tasks take their shares of each block of steps. The shortest block that keeps every rate this
 # closely is used.
@@ -24,14 +24,7 @@ _TARGET_COST = 2
 _LEAST_SAVING = 0.02
 # Batches that are made, and sent to the devices, before their step.
 PREFETCH = 3
-_EPOCH, _MIXTURE, _KEYPHRASE, _ALTERNATIVE = range(4)
-
-
-class Shape(NamedTuple):
-    segments: int
-    source: int
-    keyphrase: int
-    target: int
+_EPOCH, _MIXTURE, _KEYPHRASE, _ALTERNATIVE, _NOISE = range(5)
 
 
 def _cost(shapes: np.ndarray) -> np.ndarray:
@@ -41,7 +34,7 @@ def _cost(shapes: np.ndarray) -> np.ndarray:
 def choose_shapes(lengths: np.ndarray, most: int, config: Config) -> np.ndarray:
     """[shape, 4], cheapest first. The last fits every example; each other is the one that saves most."""
     features = config.features
-    limits = [features.segments, features.source_length, features.keyphrase_length, features.target_length]
+    limits = [features.segments, features.source_length, features.keyphrase_length, target_length(config)]
     multiples = np.array([1, 8, 4, 2 if features.target == "span" else 4])
     lengths = np.minimum(-(-np.maximum(lengths, 1) // multiples) * multiples, limits)
     largest = lengths.max(0)
@@ -67,36 +60,6 @@ def _cheapest(lengths: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     return (lengths[..., None, :] <= shapes).all(-1).argmax(-1)
 
 
-def collate(
-    examples: Examples, rows: np.ndarray, shape: Shape, draws: np.ndarray, config: Config
-) -> HostBatch:
-    """Rows of -1 come last, and are all padding. `draws` [row, 2] in [0, 1) pick each row's keyphrase."""
-    size, rows = len(rows), rows[rows >= 0]
-    source = (shape.segments, shape.source) if config.features.hierarchical else (shape.source,)
-    batch = {
-        "inputs": pad_rows(examples.rows("inputs", rows), (size, *source)),
-        "targets": pad_rows(examples.rows("targets", rows), (size, shape.target)),
-    }
-    if config.model.reads_keyphrase:
-        choices = map(split_segments, examples.rows("keyphrases", rows))
-        picked = [_pick(phrases, draw, config) for phrases, draw in zip(choices, draws, strict=False)]
-        batch["keyphrases"] = pad_rows(picked, (size, shape.keyphrase))
-    return batch
-
-
-def _pick(phrases: list[np.ndarray], draw: np.ndarray, config: Config) -> np.ndarray:
-    """Draws of zero give the record's first keyphrase. `Featurizer` lays the alternatives out."""
-    features, (which, kind) = config.features, draw
-    if features.found_share + features.absent_share:
-        gap = next(place for place, ids in enumerate(phrases) if not len(ids))
-        phrases, (absent, *found) = phrases[:gap], phrases[gap + 1 :]
-        if not phrases or kind > 1 - features.absent_share:
-            return absent
-        if found and kind > 1 - features.absent_share - features.found_share:
-            return found[int(which * len(found))]
-    return phrases[int(which * len(phrases)) if config.training.keyphrase_choice == "random" else 0]
-
-
 def _shares(tasks: Sequence[Examples]) -> np.ndarray:
     """Each Task's steps in a block."""
     rates = np.array([task.rate for task in tasks])
@@ -111,14 +74,17 @@ def _shares(tasks: Sequence[Examples]) -> np.ndarray:
 
 
 class Batches:
-    """An epoch shows each example of a Task once. A batch that it cannot fill gets empty rows."""
+    """An epoch shows each example of a Task once. A batch that it cannot fill gets empty rows.
+    Denoising needs the `tokenizer`."""
 
-    def __init__(self, tasks: Sequence[Examples], config: Config) -> None:
+    def __init__(self, tasks: Sequence[Examples], config: Config, tokenizer: Tokenizer | None = None) -> None:
+        self._collate = Collator(config, tokenizer)
         self._tasks = [task for task in tasks if len(task) and task.rate > 0]
         if not self._tasks:
             raise UserError(
                 "There is no training example. A keyphrase model needs a corpus with keyphrases, and every "
-                "other model one with headlines, in a split named train."
+                "other model one with headlines, in a split named train. Articles that have no headline are "
+                "for objectives/denoising."
             )
         lengths = np.concatenate([task.lengths for task in self._tasks])
         if config.model.reads_keyphrase and not lengths[:, 2].any():
@@ -188,13 +154,13 @@ class Batches:
 
     def array_shapes(self, steps: range) -> list[Shapes]:
         """The different shapes of these steps' whole batches."""
-        one_each = {self._planned(step)[2]: step for step in steps}
+        one_each = {(self._turn(step)[0], self._planned(step)[2]): step for step in steps}
         return [
             {
                 name: (self._rows(shape), *ids.shape[1:])
                 for name, ids in self.batch(step, lambda _: slice(0)).items()
             }
-            for shape, step in one_each.items()
+            for (_, shape), step in one_each.items()
         ]
 
     def batch(self, step: int, own_rows: Callable[[int], np.ndarray | slice] = np.arange) -> HostBatch:
@@ -208,7 +174,8 @@ class Batches:
             1,
         )
         own = own_rows(len(rows))
-        return collate(examples, rows[own], shape, draws[own], self._config)
+        noise_seeds = np.random.SeedSequence([self._seed, _NOISE, step]).generate_state(len(rows), np.uint64)
+        return self._collate(examples, rows[own], shape, draws[own], noise_seeds[own])
 
 
 def _in_batches(examples: np.ndarray, size: int) -> np.ndarray:
@@ -219,7 +186,22 @@ def full_rows(config: Config) -> int:
     """The rows of a batch at `Features`' full lengths."""
     features = config.features
     source = features.source_length * (features.segments if features.hierarchical else 1)
-    return config.training.rows(max(source, features.target_length))
+    return config.training.rows(max(source, target_length(config)))
+
+
+def full_shapes(config: Config, extra: ExtraFeatures) -> dict[str, tuple[int, ...]]:
+    """The shapes of a whole batch at `Features`' full lengths."""
+    features, rows = config.features, full_rows(config)
+    shapes = {
+        "inputs": (rows, *[features.segments] * features.hierarchical, features.source_length),
+        **dict.fromkeys(
+            ("targets", *extra.tokens), (rows, 2 if features.target == "span" else target_length(config))
+        ),
+        **dict.fromkeys(extra.floats, (rows,)),
+    }
+    if config.model.reads_keyphrase:
+        shapes["keyphrases"] = (rows, features.keyphrase_length)
+    return shapes
 
 
 def validation_rows(config: Config) -> int:
@@ -227,24 +209,37 @@ def validation_rows(config: Config) -> int:
 
 
 class ValidationBatches:
-    """Each example once, with its first keyphrase, in batches of one shape."""
+    """Each example once, with its first keyphrase and always the same masks, in batches of one shape.
+    Examples whose articles are in the digest `trained` are left out."""
 
-    def __init__(self, tasks: Sequence[Examples], config: Config) -> None:
-        training = config.training
-        self._config, self._size = config, validation_rows(config)
-        self._counts = [(task, min(len(task), training.validation_examples or len(task))) for task in tasks]
-        self.examples = sum(count for _, count in self._counts)
+    def __init__(
+        self,
+        tasks: Sequence[Examples],
+        config: Config,
+        tokenizer: Tokenizer | None = None,
+        trained: np.ndarray | None = None,
+    ) -> None:
+        self._collate, self._size = Collator(config, tokenizer), validation_rows(config)
+        chosen = [(task, np.arange(len(task))[: config.training.validation_examples]) for task in tasks]
+        offered = sum(len(rows) for _, rows in chosen)
+        if trained is not None:
+            chosen = [(task, rows[~is_trained(task.articles[rows], trained)]) for task, rows in chosen]
+        self._chosen = [(task, rows) for task, rows in chosen if len(rows)]
+        self.examples = sum(len(rows) for _, rows in chosen)
+        self.left_out = offered - self.examples
         if self.examples:
-            lengths = np.concatenate([task.lengths[:count] for task, count in self._counts])
+            lengths = np.concatenate([task.lengths[rows] for task, rows in chosen])
             self._shape = Shape(*choose_shapes(lengths, 1, config)[0].tolist())
 
     def array_shapes(self) -> list[Shapes]:
-        """The shapes of a whole batch, if there is one."""
-        first = itertools.islice(self.batches(np.arange(0)), 1)
-        return [{name: (self._size, *ids.shape[1:]) for name, ids in batch.items()} for batch in first]
+        """The shapes of a whole batch of each Task."""
+        empty = (self._batch(task, rows[:0]) for task, rows in self._chosen)
+        return [{name: (self._size, *ids.shape[1:]) for name, ids in batch.items()} for batch in empty]
 
     def batches(self, own_rows: np.ndarray) -> Iterator[HostBatch]:
-        for task, count in self._counts:
-            for first in range(0, count, self._size):
-                rows = np.where(first + own_rows < count, first + own_rows, -1)
-                yield collate(task, rows, self._shape, np.zeros((len(rows), 2)), self._config)
+        for task, chosen in self._chosen:
+            for rows in _in_batches(chosen, self._size):
+                yield self._batch(task, rows[own_rows])
+
+    def _batch(self, task: Examples, rows: np.ndarray) -> HostBatch:
+        return self._collate(task, rows, self._shape, np.zeros((len(rows), 2)), rows)

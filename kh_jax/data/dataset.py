@@ -6,9 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kh_jax import storage
 from kh_jax.corpus.store import Corpus
 from kh_jax.data import task_process
+from kh_jax.data.trained_articles import article_hashes, is_trained
+from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 
 CORPUS_TASK = "kh_jax_corpus"
@@ -75,7 +79,8 @@ def one_per_article(records: Iterable[Record], limit: int | None) -> list[Record
 
 @dataclass(frozen=True)
 class Split:
-    """`has_metrics` says that a user's Task brings `metric_fns`."""
+    """`has_metrics` says that a user's Task brings `metric_fns`. `left_out` are the places, among the first
+    `limit`, of the records that `without` took away."""
 
     data: Dataset
     name: str
@@ -84,6 +89,22 @@ class Split:
     fingerprint: str
     has_metrics: bool = False
     needs_likelihoods: bool = False
+    left_out: tuple[int, ...] = ()
+
+    def without(self, digest: np.ndarray) -> "Split":
+        """A held-out split less the articles that a model was trained on. The training split stays whole."""
+        if self.name == "train":
+            return self
+        trained = is_trained(article_hashes(record.article for record in self.records), digest)
+        if trained.all():
+            raise UserError(
+                f"The model was trained on all {len(trained):,} of these {self.name} articles of "
+                f"{self.data.name}, so they cannot score it. Use articles that it has not seen."
+            )
+        records = list(itertools.compress(self.records, ~trained))
+        return dataclasses.replace(self, records=records, left_out=tuple(np.flatnonzero(trained).tolist()))
 
     def task_metrics(self, found: Predictions) -> dict[str, float]:
-        return self.data.in_tasks("task_metrics", self.name, self.limit, found) if self.has_metrics else {}
+        if not self.has_metrics:
+            return {}
+        return self.data.in_tasks("task_metrics", self.name, self.limit, self.left_out, found)

@@ -1,24 +1,33 @@
 """From records to token ids. Training and inference both go through here."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kh_jax.config.sections import Features
+from kh_jax.config.sections import Denoising, Features
+from kh_jax.data import denoising
+from kh_jax.data.batch import ExtraFeatures
+from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.metrics.faithfulness import is_supported
-from kh_jax.reading.record import Record
+from kh_jax.reading.extra_columns import BadCell, parse_number, parse_weight
+from kh_jax.reading.record import WEIGHT, Record
 from kh_jax.text.stand_ins import StandIns
 from kh_jax.text.tokenizer import Encoded, Tokenizer
+from kh_jax.text.words import contains_phrase
 
 # Stands between the segments of a source, and between a record's keyphrases.
 SEPARATOR = -1
 # No tokenizer averages this many characters a token, so text beyond it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 16
 _FOUND = 5
+
+# Token features as lists of ids, and float features as numbers.
+Example = dict[str, Any]
 
 
 class Source(NamedTuple):
@@ -33,9 +42,17 @@ class Source(NamedTuple):
 
 
 class Featurizer:
-    """`idf` is for `Features.found_share`."""
+    """`idf` is for `Features.found_share`. `extra` are the features that the objective asks for."""
 
-    def __init__(self, features: Features, tokenizer: Tokenizer, idf: Idf | None = None) -> None:
+    def __init__(
+        self,
+        features: Features,
+        tokenizer: Tokenizer,
+        idf: Idf | None = None,
+        extra: ExtraFeatures | None = None,
+        noise: Denoising | None = None,
+    ) -> None:
+        self.extra, self.noise = extra or ExtraFeatures(), noise or Denoising()
         self.features, self.tokenizer, self._idf = features, tokenizer, idf or Idf.empty()
         self.stand_ins = StandIns(tokenizer)
         self._room = features.source_length - len(tokenizer.opening) - 1
@@ -137,34 +154,118 @@ class Featurizer:
         ]
         return [ids[: self.features.keyphrase_length] for ids in encoded]
 
-    def examples(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, list[int]]]:
+    def examples(self, records: Sequence[Record], counts: Counter[str]) -> list[Example]:
         """Training examples. What was cut or left out is added to `counts`."""
         return [example for _, example in self.with_examples(records, counts)]
 
     def with_examples(
         self, records: Sequence[Record], counts: Counter[str]
-    ) -> Iterator[tuple[Record, dict[str, list[int]]]]:
+    ) -> Iterator[tuple[Record, Example]]:
         for record, source in zip(records, self.sources(records), strict=True):
             counts["rows"] += 1
             counts["unwritable_rows"] += (
                 self.stand_ins.lacking_share(record.headline + record.article[:200]) > 0.5
             )
-            targets = self._targets(record, source, counts)
-            if targets is None:
+            if (extra := self._extra_features(record, source, counts)) is None:
                 continue
-            counts["cut_sources"] += source.cut
-            choices = [*filter(None, self.keyphrases(record.keyphrases)), *self._alternatives(record)]
-            phrases = [id_ for ids in choices for id_ in (*ids, SEPARATOR)]
-            yield record, {"inputs": source.ids, "keyphrases": phrases[:-1], "targets": targets}
+            example = (
+                self._unlabelled(source, counts)
+                if self.noise.enabled
+                else self._labelled(record, source, counts)
+            )
+            if example is not None:
+                counts["cut_sources"] += source.cut
+                yield record, {"inputs": source.ids, **example, **extra}
 
-    def _alternatives(self, record: Record) -> list[list[int]]:
+    def _extra_features(self, record: Record, source: Source, counts: Counter[str]) -> Example | None:
+        """A record's weight is always among them, so that no objective can lose it. None leaves the row
+        out."""
+        columns = record.columns
+        if not columns.keys() >= {*self.extra.tokens, *self.extra.floats} - {WEIGHT}:
+            counts["no_feature"] += 1
+            return None
+        found: Example = {
+            name: self.closed(self.written(columns[name], source)) for name in self.extra.tokens
+        }
+        for name in columns.keys() & {WEIGHT, *self.extra.floats}:
+            try:
+                found[name] = (
+                    parse_weight(columns[name]) if name == WEIGHT else parse_number(columns[name], name)
+                )
+            except BadCell as fault:
+                raise UserError(
+                    f"The example {record.id} cannot be used: {fault} ({columns[name][:40]!r})."
+                ) from None
+        if found.get(WEIGHT) == 0:
+            counts["zero_weight"] += 1
+            return None
+        return found
+
+    def closed(self, ids: list[int], length: int | None = None) -> list[int]:
+        """A target. One that is cut gets no end token, or the model would learn to stop in mid-word."""
+        return [*ids, self.tokenizer.end][: length or self.features.target_length]
+
+    def _unlabelled(self, source: Source, counts: Counter[str]) -> Example | None:
+        """A keyphrase could give the masked text away, so the example has the empty one."""
+        first = len(self.tokenizer.opening) + len(self._encode([self.features.source_prefix])[0]) * bool(
+            self.features.source_prefix
+        )
+        ends = [place for place, id_ in enumerate([*source.ids, SEPARATOR]) if id_ == SEPARATOR]
+        ranges = [(start + 1 + first, end - 1) for start, end in zip([-1, *ends], ends, strict=False)]
+        if self.noise.method == "lead_sentence" and not self.features.hierarchical:
+            ranges = self._sentence_ranges(source.texts[0], *ranges[0])
+        example = denoising.unmasked_example(ranges, self.noise, self.features)
+        if example is None:
+            counts["nothing_to_mask"] += 1
+            return None
+        return example | {"keyphrases": self.keyphrases([""])[0], "targets": []}
+
+    def _sentence_ranges(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
+        """The positions of the first sentences in a flat source. One that the source's end cuts comes
+        last."""
+        from kh_jax.text.sentences import split_sentences
+
+        text = text.removeprefix(self.features.source_prefix)[: self._room * _CHARACTERS_PER_TOKEN]
+        sentences = split_sentences(text, self.features.language)[: self.noise.lead_sentences + 1]
+        # Each is tokenised with the text before it, since a token may depend on what precedes it.
+        stops = itertools.accumulate(
+            sentences, lambda stop, each: text.find(each, stop) + len(each), initial=0
+        )
+        heads = self._encode(self.features.source_prefix + text[:stop] for stop in list(stops)[1:])
+        bounds = [start, *(min(end, len(self.tokenizer.opening) + len(ids)) for ids in heads)]
+        return [(first, last) for first, last in itertools.pairwise(bounds) if first < last]
+
+    def _labelled(self, record: Record, source: Source, counts: Counter[str]) -> Example | None:
+        features = self.features
+        is_partial = not features.hierarchical and (source.cut or features.source != "article")
+        needs_text = features.least_support or (is_partial and (record.keyphrases or features.found_share))
+        read = self._read(source) if needs_text else record.article
+        # A keyphrase that stands only in the unread part of the article would teach the model to invent.
+        phrases = [
+            phrase
+            for phrase in record.keyphrases
+            if not is_partial or contains_phrase(read, phrase) or not contains_phrase(record.article, phrase)
+        ]
+        if record.keyphrases and features.target != "headline" and record.keyphrases[0] not in phrases:
+            counts["lost_spans"] += 1
+            return None
+        if (targets := self._targets(record, source, read, counts)) is None:
+            return None
+        if record.keyphrases and not phrases:
+            counts["unread_keyphrases"] += 1
+            phrases = [""]
+        alternatives = self._alternatives(read if is_partial else record.article)
+        choices = [*filter(None, self.keyphrases(phrases)), *alternatives]
+        return {"keyphrases": [id_ for ids in choices for id_ in (*ids, SEPARATOR)][:-1], "targets": targets}
+
+    def _alternatives(self, text: str) -> list[list[int]]:
         """What training may read in place of the record's own keyphrases. An empty entry sets these apart;
-        then comes the absent phrase, and then the found ones."""
+        then comes the absent phrase, and then those found in `text`."""
         features = self.features
         if not features.found_share + features.absent_share:
             return []
         ranked = (
-            rank_phrases(record.article, self._idf, lead_bias=1.0, language=features.language)
+            rank_phrases(text, self._idf, lead_bias=1.0, language=features.language)
             if features.found_share
             else []
         )
@@ -181,7 +282,7 @@ class Featurizer:
         ends = [offsets[self._room][1] if len(offsets) > self._room else None for _, offsets in encoded]
         return " ".join(text[:end] for text, end in zip(source.texts, ends, strict=True))
 
-    def _targets(self, record: Record, source: Source, counts: Counter[str]) -> list[int] | None:
+    def _targets(self, record: Record, source: Source, read: str, counts: Counter[str]) -> list[int] | None:
         features = self.features
         text = record.headline if features.target == "headline" else next(iter(record.keyphrases), "")
         if not text:
@@ -193,15 +294,13 @@ class Featurizer:
             span = find_span(record.article, text, np.array(source.offsets))
             counts["lost_spans"] += span is None
             return list(span) if span else None
-        if features.least_support and not is_supported(
-            text, self._read(source), features.least_support, features.language
-        ):
+        if features.least_support and not is_supported(text, read, features.least_support, features.language):
             counts["unsupported"] += 1
             return None
         ids = self.written(text, source)
         counts["unwritable_targets"] += self.tokenizer.unknown in ids
         counts["cut_targets"] += len(ids) >= features.target_length
-        return [*ids[: features.target_length - 1], self.tokenizer.end]
+        return self.closed(ids)
 
 
 def split_segments(ids: np.ndarray) -> list[np.ndarray]:

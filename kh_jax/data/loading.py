@@ -9,10 +9,12 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
+from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.cache_files import CacheRequest, Examples
 from kh_jax.data.token_cache import is_cached, open_cache
 from kh_jax.devices import hosts
-from kh_jax.errors import UserError
+from kh_jax.errors import UserError, suggestion
+from kh_jax.reading.record import REJECTED, WEIGHT
 from kh_jax.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,16 @@ def check_corpus(config: Config, corpus: Corpus | None) -> None:
             "This model reads whole documents, and %.0f%% of the articles are one sentence. It needs full "
             "articles to do better than a first-sentence model.",
             100 * corpus.one_sentence_share,
+        )
+
+
+def check_columns(extra: ExtraFeatures, corpus: Corpus) -> None:
+    """Checks that the corpus has the features that the objective asks for."""
+    for name in sorted({*extra.tokens, *extra.floats} - set(corpus.columns)):
+        flag = f"--{name}-column NAME" if name in (WEIGHT, REJECTED) else f"--keep {name}"
+        raise UserError(
+            f"The objective reads the feature {name!r}, which the corpus {corpus.location} does not have. "
+            f"Prepare it with `{flag}`.{suggestion(name, corpus.columns)}"
         )
 
 

@@ -1,6 +1,7 @@
 """Finds a Task's token ids on disk, or has them written.
 
-A subprocess writes a cache on first use, so that the trainer never loads TensorFlow or seqio.
+A cache is written on first use. A corpus is tokenised directly. A user's Task runs in a subprocess, so that
+the trainer never loads TensorFlow or seqio.
 """
 
 import contextlib
@@ -17,7 +18,15 @@ import filelock
 from kh_jax import checksums, storage
 from kh_jax.corpus.store import Corpus
 from kh_jax.data import task_process
-from kh_jax.data.cache_files import CACHED_SPLITS, MANIFEST, CacheRequest, Examples, is_whole
+from kh_jax.data.cache_files import (
+    CACHED_SPLITS,
+    MANIFEST,
+    CacheRequest,
+    Examples,
+    is_whole,
+    write_manifest,
+    write_records,
+)
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.errors import UserError
 
@@ -80,6 +89,12 @@ def _write(request: CacheRequest, folder: Path) -> None:
         from kh_jax.data.apache_beam_cache import write_on_beam
 
         return write_on_beam(request, folder, shlex.split(beam))
+    if request.task == CORPUS_TASK:
+        corpus, featurizer, splits = Corpus.open(request.corpus or ""), request.featurizer(), {}
+        for split in filter(corpus.splits.__contains__, CACHED_SPLITS):
+            counts = write_records(corpus.records(split), featurizer, folder / f"0-{split}")
+            splits[split] = [{"folder": f"0-{split}", "rate": 1.0, "counts": counts}]
+        return write_manifest(folder, splits, {})
     if beam:
         log.warning("KH_JAX_BEAM applies to corpora alone. The Task %r runs on this machine.", request.task)
     return task_process.call("write_cache.write_cache", request.task, request.corpus, request, folder)

@@ -101,6 +101,17 @@ def send(place: NamedSharding, own: Any, shape: tuple[int, ...] | None = None) -
         return jax.make_array_from_process_local_data(place, own, shape)
 
 
+def abstract_batch(shapes: Shapes, microbatches: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """[microbatch, row, ...]. A feature with one number for each row is a float, and the others are token
+    ids."""
+    return {
+        name: jax.ShapeDtypeStruct(
+            (microbatches, rows // microbatches, *rest), np.int32 if rest else np.float32
+        )
+        for name, (rows, *rest) in shapes.items()
+    }
+
+
 class BatchLayout:
     """Which rows of a [microbatch, row, ...] batch this host holds, and how they reach its devices. Every
     batch's size is a multiple of `rows`."""
@@ -122,12 +133,7 @@ class BatchLayout:
 
     def abstract(self, shapes: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
         """What `to_devices` makes of a whole batch of these shapes."""
-        return {
-            name: jax.ShapeDtypeStruct(
-                (self.microbatches, shape[0] // self.microbatches, *shape[1:]), np.int32
-            )
-            for name, shape in shapes.items()
-        }
+        return abstract_batch(shapes, self.microbatches)
 
     def flat_shapes(self, batch: Mapping[str, Any]) -> Shapes:
         """The reverse of `abstract`."""

@@ -1,22 +1,25 @@
 """The trainer, handed what it may not import: a model to start from, and decoding for its validations."""
 
-import dataclasses
 import functools
 from collections.abc import Collection
 
+import numpy as np
+
 from kh_jax import storage
 from kh_jax.config.sections import Config
-from kh_jax.data.dataset import Dataset
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Dataset, Split
+from kh_jax.errors import UserError
 from kh_jax.experiments import evaluation
 from kh_jax.experiments.own_metrics import OwnMetrics, check_metrics
 from kh_jax.inference.finders import finds_keyphrases, model_finder
 from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.models.parameters import Weights
 from kh_jax.own_code import modules_of
+from kh_jax.stored import CHECKER
 from kh_jax.training.loop import Ending
 from kh_jax.training.run_folder import Run
 from kh_jax.training.train import train
@@ -24,6 +27,8 @@ from kh_jax.training.validation import Scorer, Validated
 from kh_jax.training.warm_start import Donor, WarmStart
 
 _SAMPLES = 8
+# As many headlines as `evaluate` asks for. The first of them may depend on it.
+_HEADLINES = 3
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
@@ -33,11 +38,13 @@ def train_on(
     data: Dataset,
     *,
     init_from: str | None = None,
+    teacher: str | None = None,
     imports: Collection[str] = (),
     minutes: float | None = None,
     profile: int | None = None,
 ) -> Ending:
-    """`imports` are the modules that `init_from` may use, besides the config's own."""
+    """`imports` are the modules that `init_from` and `teacher` may use, besides the config's own."""
+    imports = [*imports, *modules_of(config)]
     check_metrics(config.evaluation)
     return train(
         config,
@@ -47,8 +54,10 @@ def train_on(
         profile=profile,
         task=data.task,
         task_module=data.task_module,
-        start=warm_start(init_from, [*imports, *modules_of(config)]) if init_from else None,
-        make_scorer=functools.partial(_scorer, data),
+        start=warm_start(init_from, imports) if init_from else None,
+        teacher=warm_start(teacher, imports) if teacher else None,
+        imports=imports,
+        make_scorer=functools.partial(_scorer, data, out),
     )
 
 
@@ -58,39 +67,44 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
         saved = read_model(location, imports=imports)
         return Donor(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
 
-    return WarmStart(storage.path(location).name, read)
+    return WarmStart(location, read)
 
 
-def _scorer(data: Dataset, run: Run) -> Scorer:
-    saved = SavedModel(run.config, run.tokenizer, Idf.empty(), {}, {}, None)
-    return (_KeyphraseScorer if finds_keyphrases(saved) else _HeadlineScorer)(saved, data)
+def _scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:
+    idf = Corpus.open(data.corpus).idf() if data.corpus else Idf.empty()
+    checker = storage.path(out) / CHECKER
+    has_checker = (checker / "config.json").exists()
+    saved = SavedModel(run.config, run.tokenizer, idf, {}, {}, None, str(checker) if has_checker else None)
+    split = data.split(["validation"], run.config.training.decode_examples).without(trained)
+    return (_KeyphraseScorer if finds_keyphrases(saved) else _HeadlineScorer)(saved, split)
 
 
 class _HeadlineScorer:
-    """One unchecked headline for each article, around its own first keyphrase, as the loss has it."""
+    """The first headline's scores, as `evaluate` gives them. So its keyphrase is found in the article, and is
+    not the reference's."""
 
-    def __init__(self, saved: SavedModel, data: Dataset) -> None:
-        split = data.split(["validation"], saved.config.training.decode_examples)
-        self._records, self._headliner = list(split.records), Pipeline(saved)
-        self._own = OwnMetrics(saved.config.evaluation, split, self._headliner.searcher.runner)
+    def __init__(self, saved: SavedModel, split: Split) -> None:
+        self._records, self._pipeline = list(split.records), Pipeline(saved)
+        if not all(record.headline for record in self._records):
+            raise UserError(
+                "Training.decode_examples needs validation articles that have headlines. Bind it to 0."
+            )
+        self._own = OwnMetrics(saved.config.evaluation, split, self._pipeline.searcher.runner)
         self.names = [*_ROUGES, *_apart(self._own([[record.headline] for record in self._records]))]
 
     def __call__(self, weights: Weights) -> Validated:
-        saved, runner = self._headliner.saved, self._headliner.searcher.runner
-        decoding = dataclasses.replace(saved.config.decoding, check=False)
-        runner.use(weights)
-        outcomes = list(self._headliner.stream(self._records, 1, decoding))
-        texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
-        own = self._own(texts, evaluation.first_scores(outcomes))
-        runner.use({})  # The devices' memory goes back to training.
-        references = evaluation.references_of(
-            self._records, saved.tokenizer.masks_digits and not decoding.refill_digits
+        pipeline = self._pipeline
+        pipeline.searcher.runner.use(weights)
+        done = evaluation.evaluate_headlines(
+            pipeline, self._records, _HEADLINES, pipeline.settings(), own=self._own
         )
-        rouge = headline_metrics(texts, references, [1], saved.config.features.language)
+        pipeline.searcher.runner.use({})  # The devices' memory goes back to training.
         samples = [
-            (record.headline, "".join(found)) for record, found in zip(self._records, texts, strict=True)
+            (record.headline, "".join(headline.text for headline in outcome.headlines[:1]))
+            for record, outcome in zip(self._records[:_SAMPLES], done.outcomes, strict=False)
         ]
-        return Validated({name: rouge[f"{name}@1"] for name in _ROUGES} | _apart(own), samples[:_SAMPLES])
+        rouge = {name: done.scores[f"{name}@1"] for name in _ROUGES}
+        return Validated(rouge | _apart(done.scores.get("own", {})), samples)
 
 
 def _apart(own: dict[str, float]) -> dict[str, float]:
@@ -101,8 +115,8 @@ def _apart(own: dict[str, float]) -> dict[str, float]:
 class _KeyphraseScorer:
     names = ("recall@1", "recall@5")
 
-    def __init__(self, saved: SavedModel, data: Dataset) -> None:
-        self._records = list(data.split(["validation"], saved.config.training.decode_examples).records)
+    def __init__(self, saved: SavedModel, split: Split) -> None:
+        self._records = list(split.records)
         self._finder = model_finder(saved)
 
     def __call__(self, weights: Weights) -> Validated:

@@ -12,6 +12,7 @@ from kh_jax import storage
 from kh_jax.config.sections import Config
 from kh_jax.decoding.token_table import make_table
 from kh_jax.errors import UserError
+from kh_jax.inference.local_paths import without_local_paths
 from kh_jax.inference.model_card import model_card
 from kh_jax.inference.saved_model import WEIGHTS, SavedModel
 from kh_jax.models.transformer.backbone import Portable
@@ -25,6 +26,7 @@ _WITH_STAND_INS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x2045),
 
 
 def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
+    saved = without_local_paths(saved)
     portable, tokenizer, config = _portable(saved), saved.tokenizer, saved.config
     assert config.backbone
     lead, decoding = config.backbone.layout.decoder_lead, config.decoding

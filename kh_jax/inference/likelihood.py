@@ -37,10 +37,7 @@ class Likelihood:
 
         for numbers, inputs in runner.batches(sources, length, size, len(records) < FEW):
             targets = [
-                [
-                    *featurizer.written(records[n].headline, sources[n])[: length - 1],
-                    runner.vocabulary.end,
-                ]
+                featurizer.closed(featurizer.written(records[n].headline, sources[n]), length)
                 for n in numbers
             ]
             batch: dict[str, Any] = {

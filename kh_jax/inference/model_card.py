@@ -29,6 +29,14 @@ def model_card(saved: SavedModel, elsewhere: list[str] | None = None) -> str:
         "Validation loss": "not measured" if loss is None else f"{loss:.3f}",
         "Reads": f"up to {config.features.source_length} tokens",
     }
+    if training.objective:
+        facts["Objective"] = training.objective.name
+    if config.denoising.enabled:
+        facts["Pretraining task"] = f"denoising ({config.denoising.method}), with no headlines"
+    if data["teacher"]:
+        facts["Teacher"] = data["teacher"]
+    if config.lora.rank:
+        facts["LoRA"] = f"rank {config.lora.rank}, merged into the weights"
     if history["averaged"]:
         facts["Averaged"] = f"the last {history['averaged']} checkpoints"
     if headlines and not elsewhere:

@@ -17,7 +17,15 @@ from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import Blueprint, Weights
-from kh_jax.stored import CHECKER, EXPORT_MANIFEST, IDF, KEYPHRASE_MODEL, RUN_MANIFEST, TOKENIZER
+from kh_jax.stored import (
+    CHECKER,
+    EXPORT_MANIFEST,
+    IDF,
+    KEYPHRASE_MODEL,
+    RUN_MANIFEST,
+    TOKENIZER,
+    TRAINED_ARTICLES,
+)
 from kh_jax.text.tokenizer import Tokenizer
 
 WEIGHTS = "model.safetensors"
@@ -26,7 +34,8 @@ WEIGHTS = "model.safetensors"
 @dataclass(frozen=True)
 class SavedModel:
     """`history` holds the `data`, `step`, `validation_loss` and `evaluations` that a model card tells of.
-    `checker` is the folder of the entailment model that it carries."""
+    `checker` is the folder of the entailment model that it carries, and `location` the folder it was read
+    from."""
 
     config: Config
     tokenizer: Tokenizer
@@ -35,6 +44,7 @@ class SavedModel:
     history: dict[str, Any]
     keyphrase_model: "SavedModel | None"
     checker: str | None = None
+    location: str | None = None
 
     def in_language(self, language: str | None) -> "SavedModel":
         if language is None:
@@ -90,7 +100,23 @@ def read_model(
         history,
         read_model(carried, imports=imports) if carried.exists() else None,
         str(folder / CHECKER) if (folder / CHECKER / "config.json").exists() else None,
+        str(folder),
     )
+
+
+def read_settings(location: storage.PathLike, imports: Collection[str] = ()) -> tuple[Config, Tokenizer]:
+    """The config and the tokenizer of a run or an export, without reading its weights."""
+    from kh_jax.training.run_folder import read_run
+
+    folder = storage.path(location)
+    names = storage.names_in(folder)
+    if EXPORT_MANIFEST in names:
+        config = from_json(migrations.read_manifest(folder / EXPORT_MANIFEST, "export")["config"], imports)
+        return config, Tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
+    if RUN_MANIFEST not in names:
+        raise UserError(f"There is no run or export at {folder}.")
+    run = read_run(folder, imports)
+    return run.config, run.tokenizer
 
 
 def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
@@ -100,7 +126,7 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     """An export is JSON and arrays alone, so reading one runs no code of its maker's."""
     manifest = migrations.read_manifest(folder / EXPORT_MANIFEST, "export")
-    checksums.verify(folder)
+    checksums.verify(folder, but=[TRAINED_ARTICLES])  # That one is checked when it is read.
     try:
         config, history = from_json(manifest["config"], imports), manifest["history"]
         file = folder / WEIGHTS
@@ -127,7 +153,7 @@ def _read_run(
     from kh_jax.training.stored_weights import read_weights
 
     run = read_run(folder, imports)
-    weights, progress = read_weights(folder, _shapes(run.config, run.tokenizer), average, step)
+    weights, progress = read_weights(folder, run.config, _shapes(run.config, run.tokenizer), average, step)
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
     evaluations: dict[tuple[Any, ...], Any] = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): scores

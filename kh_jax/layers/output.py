@@ -27,6 +27,25 @@ class Loss(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # It hides tuple.count.
 
 
+class Scores(NamedTuple):
+    """What a model makes of given targets, in float32. The first two have the targets' shape, and are 0 at
+    padding. `target_log_probs` is the log probability of each target token. `losses` is each token's
+    cross-entropy with label smoothing, plus any term of the model's own, such as PT-GEN's coverage.
+    `log_probs` has a last axis for the whole vocabulary, and is None unless it was asked for."""
+
+    target_log_probs: jax.Array
+    losses: jax.Array
+    log_probs: jax.Array | None = None
+
+    @classmethod
+    def masked(
+        cls, targets: jax.Array, nll: jax.Array, losses: jax.Array, log_probs: jax.Array | None
+    ) -> "Scores":
+        """From arrays that have a number, or a distribution, for each of `targets` in any shape."""
+        nll, losses = (jnp.where(targets >= 0, x.reshape(targets.shape), 0) for x in (nll, losses))
+        return cls(-nll, losses, None if log_probs is None else log_probs.reshape(*targets.shape, -1))
+
+
 class Copy(NamedTuple):
     """`gate` [batch, target] is the logit of g. `weights` [batch, target, source] sum to one over the
     positions of `source` [batch, source] that are not padding."""
@@ -45,7 +64,7 @@ def padded_vocabulary(weight: jax.Array, axis: int = 0) -> jax.Array:
 def vocabulary_logits(
     states: jax.Array, kernel: jax.Array, transposed: bool, execution: Execution
 ) -> jax.Array:
-    """Float32 [row, vocabulary], from states [row, width] and a kernel as in `vocabulary_loss`."""
+    """Float32 [row, vocabulary], from states [row, width] and a kernel as in `vocabulary_scores`."""
     spec, axes = (
         ("nw,vw->nv", ("vocabulary", "width")) if transposed else ("nw,wv->nv", ("width", "vocabulary"))
     )
@@ -92,7 +111,7 @@ def _copied(copy: Copy, total: jax.Array) -> jax.Array:
     return jax.nn.log_sigmoid(-copy.gate)[..., None] + _log(total)
 
 
-def vocabulary_loss(
+def vocabulary_scores(
     states: jax.Array,
     kernel: jax.Array,
     bias: jax.Array | None,
@@ -102,14 +121,17 @@ def vocabulary_loss(
     *,
     copy: Copy | None = None,
     transposed: bool = False,
-) -> Loss:
-    """Cross-entropy of `targets` [batch, target] given `states` [batch, target, width].
+    full_distribution: bool = False,
+) -> Scores:
+    """Scores `targets` [batch, ...] given `states` [batch, target, width], which has a state for each. The
+    mixed distribution is built only for `full_distribution`: the cross-entropy does not need it.
 
     `kernel` is [width, vocabulary], or [vocabulary, width] if `transposed`. Smoothing spreads its mass over
     the other tokens, and its constant entropy is taken off, so that a perfect model scores zero.
     """
     axis = 0 if transposed else 1
     size, rows = kernel.shape[axis], states.reshape(-1, states.shape[-1])
+    given, targets = targets, targets.reshape(states.shape[:2])
     logits = vocabulary_logits(rows, padded_vocabulary(kernel, axis), transposed, execution)
     logits = (logits if bias is None else logits + padded_vocabulary(bias)).reshape(*targets.shape, -1)
     shift = -jax.nn.logsumexp(jnp.where(jnp.arange(logits.shape[-1]) < size, logits, -jnp.inf), -1)
@@ -140,6 +162,5 @@ def vocabulary_loss(
         low = smoothing / (size - 1)
         entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)
         objective = (1 - smoothing - low) * nll - low * everything - entropy
-    real = targets >= 0
-    total_nll = jax.lax.stop_gradient(jnp.where(real, nll, 0).sum())
-    return Loss(jnp.where(real, objective, 0).sum(), total_nll, real.sum(dtype=jnp.float32))
+    log_probs = output_log_probs(logits, copy, size) if full_distribution else None
+    return Scores.masked(given, nll, objective, log_probs)

@@ -6,7 +6,10 @@ A batch maps feature names to int32 ids, padded with `PAD`, so that `ids >= 0` i
     keyphrases  [batch, phrase]
     targets     [batch, target], closed by the end token; or [batch, 2], a span's first and last position
 
-A row may be all padding. It must then add nothing to the loss, and no NaN to the gradient.
+`score` also takes targets [batch, candidate, target]: several headlines for each article, which is encoded
+once. A row may be all padding. It must then add nothing to the loss, and no NaN to the gradient.
+
+The model only scores. What training minimises is decided by an objective: see training/objectives.py.
 """
 
 import abc
@@ -15,12 +18,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.devices.mesh import Shapes
+from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.output import Loss
+from kh_jax.layers.output import Loss, Scores
 
 PAD = -1
 
@@ -54,8 +59,18 @@ class Shared(NamedTuple):
 
 
 class Trainable(nnx.Module, abc.ABC):
-    @abc.abstractmethod
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss: ...
+    def score(
+        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+    ) -> Scores:
+        """Scores `batch["targets"]` with teacher forcing. A model that defines only `loss` can be trained
+        with unweighted cross-entropy, and with no other objective."""
+        raise UserError(f"This objective needs each token's score, and {type(self).__name__} has no `score`.")
+
+    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+        """The unweighted cross-entropy, summed over the batch."""
+        scores = self.score(batch, dropout, label_smoothing)
+        count = (batch["targets"] >= 0).sum(dtype=jnp.float32)
+        return Loss(scores.losses.sum(), -scores.target_log_probs.sum(), count)
 
     @abc.abstractmethod
     def flops(self, shapes: Shapes) -> float:
@@ -81,9 +96,11 @@ class Generator(Trainable):
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
         """Reads tokens [batch, group, beam] and predicts the next. Position 0 reads the start token."""
 
-    @abc.abstractmethod
     def log_probs(self, batch: Batch) -> jax.Array:
         """The teacher-forced distribution [batch, target, vocabulary], without dropout or a cache."""
+        log_probs = self.score(batch, Dropout(), full_distribution=True).log_probs
+        assert log_probs is not None
+        return log_probs
 
 
 class ModelConfig(abc.ABC):

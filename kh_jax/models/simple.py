@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from kh_jax.layers.dropout import Dropout
-from kh_jax.models.interface import PAD, Batch, Generator, Loss, Shapes, Step, Tree, Vocabulary
+from kh_jax.models.interface import PAD, Batch, Generator, Scores, Shapes, Step, Tree, Vocabulary
 
 
 class SimpleGenerator(Generator):
@@ -25,25 +25,22 @@ class SimpleGenerator(Generator):
         """[row, target, vocabulary], from ids [row, ...] in which padding is -1. `previous` is the start
         token and then the headline. A position's logits must not depend on later ones."""
 
-    def _teacher_forced(self, batch: Batch, dropout: Dropout) -> jax.Array:
-        inputs, targets = batch["inputs"], batch["targets"]
-        previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
+    def score(
+        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+    ) -> Scores:
+        given, size = batch["targets"], self.vocabulary.size
+        inputs, targets = batch["inputs"], given.reshape(-1, given.shape[-1])
         keyphrases = batch.get("keyphrases", jnp.full((len(inputs), 1), PAD))
-        return self.logits(inputs, keyphrases, previous, dropout).astype(jnp.float32)
-
-    def log_probs(self, batch: Batch) -> jax.Array:
-        return jax.nn.log_softmax(self._teacher_forced(batch, Dropout()))
-
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
-        real, size = batch["targets"] >= 0, self.vocabulary.size
-        log_probs = jax.nn.log_softmax(self._teacher_forced(batch, dropout))
-        wanted = jax.nn.one_hot(batch["targets"], size)
+        inputs, keyphrases = (jnp.repeat(x, len(targets) // len(x), axis=0) for x in (inputs, keyphrases))
+        previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
+        log_probs = jax.nn.log_softmax(self.logits(inputs, keyphrases, previous, dropout).astype(jnp.float32))
+        wanted = jax.nn.one_hot(targets, size)
         smoothed = jnp.where(wanted, 1 - label_smoothing, label_smoothing / (size - 1))
-        objective = jnp.where(real, optax.losses.kl_divergence(log_probs, smoothed), 0)
-        return Loss(objective.sum(), -(wanted * log_probs).sum(), real.sum(dtype=jnp.float32))
+        nll, losses = -(wanted * log_probs).sum(-1), optax.losses.kl_divergence(log_probs, smoothed)
+        return Scores.masked(given, nll, losses, log_probs if full_distribution else None)
 
     def flops(self, shapes: Shapes) -> float:
-        """Unknown, so no utilisation is reported."""
+        """Unknown, so no MFU is reported."""
         return math.nan
 
     def encode(self, inputs: jax.Array) -> Tree:

@@ -10,22 +10,28 @@ import numpy as np
 
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
-from kh_jax.data.batches import PREFETCH, Batches, HostBatch, full_rows
+from kh_jax.data.batches import PREFETCH, Batches, full_rows
+from kh_jax.data.collate import HostBatch
 from kh_jax.devices import process
 from kh_jax.models.interface import Shapes, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import Controls
 from kh_jax.training.throughput import Meter
+from kh_jax.training.tracing import batch_shapes
 
 _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 
-def benchmark(config: Config, seconds: float = 10.0, data: str | None = None) -> dict[str, Any]:
+def benchmark(
+    config: Config, seconds: float = 10.0, data: str | None = None, teacher: Config | None = None
+) -> dict[str, Any]:
     """Batches come from the corpus `data`, or else are random and full, at `Features`' lengths."""
     process.start()
     config = resolve(config)
-    engine, read, shapes = _corpus_batches(config, data) if data else _random_batches(config)
+    engine, read, shapes = (
+        _corpus_batches(config, data, teacher) if data else _random_batches(config, teacher)
+    )
     engine.compile_ahead(shapes)
     started = time.perf_counter()
     rows = sum(len(read(step)["inputs"]) for step in range(200))
@@ -37,51 +43,51 @@ def benchmark(config: Config, seconds: float = 10.0, data: str | None = None) ->
         "attention": engine.blueprint.execution.attention,
         "batch": full_rows(config),
         "source": config.features.source_length,
-        "target": batch_shapes(config)["targets"][1],
-        **_timed(engine, read, seconds),
+        "target": batch_shapes(engine.train_step)["targets"][1],
+        **_timed(engine, read, seconds, shapes[0]),
         **({"shapes": len(shapes), "input_examples_per_second": input_rate} if data else {}),
     }
 
 
-def batch_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    features, rows = config.features, full_rows(config)
-    shapes = {
-        "inputs": (rows, *[features.segments] * features.hierarchical, features.source_length),
-        "targets": (rows, 2 if features.target == "span" else features.target_length),
-    }
-    return shapes | (
-        {"keyphrases": (rows, features.keyphrase_length)} if config.model.reads_keyphrase else {}
-    )
-
-
-def _random_batches(config: Config) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
+def _random_batches(
+    config: Config, teacher: Config | None
+) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
     size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
-    engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0))
-    shapes, random = batch_shapes(config), np.random.default_rng(0)
+    engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0), teacher=teacher)
+    shapes, random = batch_shapes(engine.train_step), np.random.default_rng(0)
     high = {"targets": config.features.source_length} if config.features.target == "span" else {}
     rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
+    rows |= {name: np.ones(shape, np.float32) for name, shape in shapes.items() if len(shape) == 1}
     own = {name: ids[engine.layout.own_rows(len(ids))] for name, ids in rows.items()}
     return engine, lambda _: own, [shapes]
 
 
-def _corpus_batches(config: Config, data: str) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
+def _corpus_batches(
+    config: Config, data: str, teacher: Config | None
+) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
     from kh_jax.corpus.store import Corpus
     from kh_jax.data.cache_files import CacheRequest
-    from kh_jax.data.loading import check_corpus, new_tokenizer
+    from kh_jax.data.loading import check_columns, check_corpus, new_tokenizer
     from kh_jax.data.token_cache import open_cache
 
     corpus = Corpus.open(data)
     check_corpus(config, corpus)
     tokenizer = new_tokenizer(config, corpus)
-    engine = make_engine(config, vocabulary_of(config, tokenizer))
-    cache = open_cache(CacheRequest(config.features, tokenizer, corpus.location))
-    batches = Batches(cache["train"], config)
+    engine = make_engine(config, vocabulary_of(config, tokenizer), teacher=teacher)
+    extra = engine.train_step.objective.requirements.features
+    check_columns(extra, corpus)
+    request = CacheRequest(
+        config.features, tokenizer, corpus.location, extra=extra, denoising=config.denoising
+    )
+    batches = Batches(open_cache(request)["train"], config, tokenizer)
     return engine, lambda step: batches.batch(step, engine.layout.own_rows), batches.array_shapes(range(1000))
 
 
-def _timed(engine: Engine, read: Callable[[int], HostBatch], seconds: float) -> dict[str, Any]:
+def _timed(
+    engine: Engine, read: Callable[[int], HostBatch], seconds: float, shapes: Shapes
+) -> dict[str, Any]:
     """As in training, a step is dispatched before the one before it is read."""
-    state, meter, layout = engine.initial_state(), Meter(engine), engine.layout
+    state, meter, layout = engine.initial_state(), Meter(engine, shapes), engine.layout
     batches = ahead(lambda step: layout.to_devices(read(step)), range(10**9), PREFETCH)
     pending, clock, spent = None, 0.0, 0.0
     with contextlib.closing(batches):

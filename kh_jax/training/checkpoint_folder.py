@@ -31,7 +31,7 @@ class Progress:
 
     `best_value` and `plateau_loss` are of `Training.best_metric`, with the sign that makes lower better.
     `best_loss` is the validation loss at the best step. `checksums` are of the arrays that were saved with
-    it."""
+    it, and `previous_step` is that of the checkpoint saved before it."""
 
     step: int = 0
     best_step: int | None = None
@@ -43,6 +43,7 @@ class Progress:
     bad_streak: int = 0
     best_value: float | None = None
     checksums: dict[str, int] | None = None
+    previous_step: int | None = None
 
 
 def checksum(tree: Any) -> int:

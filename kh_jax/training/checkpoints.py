@@ -61,7 +61,9 @@ class Checkpoints:
         """Returns once the arrays are off the devices. Writing goes on in the background."""
         self.wait()
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
-        progress = dataclasses.replace(progress, checksums=_checksums(_items(state)))
+        progress = dataclasses.replace(
+            progress, checksums=_checksums(_items(state)), previous_step=self.latest_step
+        )
         arguments = ocp.args.Composite(**items, progress=ocp.args.JsonSave(dataclasses.asdict(progress)))
         with self._reporting_failure():
             self._orbax.save(self._folder / str(progress.step), args=arguments)
@@ -70,7 +72,8 @@ class Checkpoints:
 
     def restore(self, abstract: State) -> tuple[State, Progress]:
         """The latest checkpoint that can be read, placed as `abstract` says, whatever the devices that saved
-        it. Later ones are set aside, so that their steps can be saved again."""
+        it. Later ones are set aside, so that their steps can be saved again. The frozen weights are not part
+        of it."""
         items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
         damaged: dict[int, str] = {}
         progress, found = Progress(), dict[str, Any]()
@@ -103,7 +106,7 @@ class Checkpoints:
         def filled(name: str, tree: Any) -> Any:
             return jax.tree.map_with_path(lambda path, _: found[name][_key(path)], tree)
 
-        return State(*map(filled, State._fields, abstract)), progress
+        return State(filled("weights", abstract.weights), filled("optimizer", abstract.optimizer)), progress
 
     def check(self) -> None:
         """Raises if the save in the background has failed. It never waits."""
@@ -181,6 +184,6 @@ def _items(state: State) -> dict[str, dict[str, Any]]:
     """Flat trees with plain names. Plain SGD has no state, and Orbax refuses an empty item."""
     items = {
         name: {_key(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-        for name, tree in state._asdict().items()
+        for name, tree in (("weights", state.weights), ("optimizer", state.optimizer))
     }
     return {name: tree for name, tree in items.items() if tree}

@@ -1,4 +1,4 @@
-"""The update, compiled for a mesh of devices."""
+"""The train step, compiled for a mesh of devices."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -16,20 +17,27 @@ from kh_jax.devices import compiling
 from kh_jax.devices.mesh import BatchLayout, make_mesh, send, state_specs
 from kh_jax.errors import UserError
 from kh_jax.layers.platforms import execution_for
-from kh_jax.models.interface import Batch, Loss, Shapes, Vocabulary
+from kh_jax.models.interface import Shapes, Vocabulary
 from kh_jax.models.parameters import Blueprint, Weights
-from kh_jax.training.step import Controls, Report, State, Update
+from kh_jax.training import lora
+from kh_jax.training.bound_objective import Sums
+from kh_jax.training.objectives import REFERENCE, TEACHER
+from kh_jax.training.partition import FrozenWeights
+from kh_jax.training.step import Controls, Microbatches, State, StepMetrics, TrainStep
+
+Given = Iterable[tuple[str, np.ndarray]]
 
 
 class _Program(NamedTuple):
     """The step or the validation pass, for [microbatch, row, ...] batches of one shape."""
 
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    features: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
     trains: bool
 
     @classmethod
     def of(cls, batch: Any, trains: bool = True) -> "_Program":
-        return cls(tuple((name, array.shape) for name, array in sorted(batch.items())), trains)
+        features = ((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in sorted(batch.items()))
+        return cls(tuple(features), trains)
 
 
 class Engine:
@@ -37,7 +45,9 @@ class Engine:
 
     axis: str | None = None
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any], teacher: Config | None = None
+    ) -> None:
         self.config, training = config, config.training
         self.mesh = make_mesh(config.mesh, devices)
         fused = config.mesh.fused_attention and config.backbone is not None
@@ -45,51 +55,89 @@ class Engine:
         if self.axis:  # Under pmap, the model sees one device.
             execution = dataclasses.replace(execution, mesh=None)
         self.blueprint = Blueprint(config.model, vocabulary, execution)
-        self.update = Update(self.blueprint, config, self.axis)
+        self.train_step = TrainStep(self.blueprint, config, teacher, self.axis)
+        self.partition = self.train_step.partition
         setting = "row_multiple" if training.batch_tokens else "batch_size"
         rows = getattr(training, setting)
         self.layout = BatchLayout(self.mesh, training.microbatches, rows, setting)
         self.validation_layout = BatchLayout(self.mesh, 1, validation_rows(config))
 
-        shapes = State(
-            self.blueprint.shapes, jax.eval_shape(self.update.initial_optimizer, self.blueprint.shapes)
+        shapes = self.train_step.abstract_state()
+        blueprints = self.partition.blueprints
+        self.shardings = State(
+            *self._shardings((shapes.weights, shapes.optimizer), self.blueprint),
+            frozen={name: self._shardings(x, blueprints[name]) for name, x in shapes.frozen.items()},
         )
-        specs = state_specs(shapes, self.blueprint.shapes, self.blueprint.axes, self.mesh.shape)
-        self.shardings: State = jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
-        self.abstract_state: State = jax.tree.map(
-            lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
-            shapes,
-            self.shardings,
-        )
+        self.abstract_state: State = _placed(shapes, self.shardings)
+        self.abstract_stored_frozen = _placed(self.partition.frozen_shapes, self.shardings.frozen)
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._per_device = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
+        changing = self.shardings._replace(frozen={})
         self._step = jax.jit(
             self._update_and_vote,
-            in_shardings=(self.shardings, self.layout.sharding, self._replicated, self._per_device),
-            out_shardings=(self.shardings, self._replicated, self._replicated),
+            in_shardings=(
+                changing,
+                self.shardings.frozen,
+                self.layout.sharding,
+                self._replicated,
+                self._per_device,
+            ),
+            out_shardings=(changing, self._replicated, self._replicated),
             donate_argnums=0,
         )
         self._validate = jax.jit(
-            self._validation_loss,
-            in_shardings=(self.shardings.weights, self.validation_layout.sharding),
+            self._validation_sums,
+            in_shardings=(self.shardings._replace(optimizer=()), self.validation_layout.sharding),
             out_shardings=self._replicated,
         )
         self._compiled: dict[_Program, Any] = {}
         self.compile_seconds = 0.0
 
-    def _update_and_vote(self, state: State, batch: Batch, controls: Controls, votes: jax.Array) -> Any:
-        # A host's wish to stop rides on the step, so that all hosts learn of it at the same step.
-        return *self._updated(state, batch, controls), votes.max()
+    def _shardings(self, tree: Any, blueprint: Blueprint) -> Any:
+        specs = state_specs(tree, blueprint.shapes, blueprint.axes, self.mesh.shape)
+        return jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
 
-    def _updated(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Report]:
-        return self.update(state, batch, controls)
+    def _update_and_vote(
+        self, state: State, frozen: FrozenWeights, batch: Microbatches, controls: Controls, votes: jax.Array
+    ) -> Any:
+        # The stop flag is all-reduced inside the step, so all hosts stop together.
+        return *self._updated(state._replace(frozen=frozen), batch, controls), votes.max()
 
-    def _validation_loss(self, weights: Weights, batch: Batch) -> Loss:
-        return self.update.validate(weights, batch)
+    def _updated(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
+        return self.train_step(state, batch, controls)
 
-    def initial_state(self, given: Iterable[tuple[str, np.ndarray]] = ()) -> State:
-        """Weights that are not `given` are drawn at random. No device ever holds more than its shard."""
-        places = self.shardings.weights
+    def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
+        return self.train_step.validate(state, batch)
+
+    def initial_state(
+        self, given: Given = (), teacher: Given = (), store: Callable[[FrozenWeights], None] | None = None
+    ) -> State:
+        """Weights that are not `given` are drawn at random, and so are those that `teacher` lacks. `store` is
+        called with the frozen weights while they are still in float32."""
+        key, partition = jax.random.key(self.config.training.seed), self.partition
+        model = self._initial_weights(self.blueprint, given, key)
+        weights = {name: x for name, x in model.items() if name in partition.shapes}
+        if self.config.lora.rank:
+            places = {name: x for name, x in self.shardings.weights.items() if name not in weights}
+            weights |= jax.jit(
+                functools.partial(lora.initial_adapters, partition.shapes), out_shardings=places
+            )(key)
+        frozen = {}
+        for part, shapes in partition.frozen_shapes.items():
+            source = (
+                self._initial_weights(partition.blueprints[part], teacher, key) if part == TEACHER else model
+            )
+            frozen[part] = {name: source[name] for name in shapes}
+        if store:
+            store(frozen)
+        optimizer = jax.jit(self.train_step.initial_optimizer, out_shardings=self.shardings.optimizer)(
+            weights
+        )
+        return State(weights, optimizer, self.place_frozen(frozen))
+
+    def _initial_weights(self, blueprint: Blueprint, given: Given, key: jax.Array) -> Weights:
+        """No device ever holds more than its shard."""
+        places = self._shardings(blueprint.shapes, blueprint)
         weights = {
             name: jax.make_array_from_callback(weight.shape, places[name], weight.__getitem__)
             for name, weight in given
@@ -97,11 +145,21 @@ class Engine:
         missing = {name: place for name, place in places.items() if name not in weights}
 
         def draw(key: jax.Array) -> Weights:
-            return {name: x for name, x in self.blueprint.initial_weights(key).items() if name in missing}
+            return {name: x for name, x in blueprint.initial_weights(key).items() if name in missing}
 
-        weights |= jax.jit(draw, out_shardings=missing)(jax.random.key(self.config.training.seed))
-        optimizer = jax.jit(self.update.initial_optimizer, out_shardings=self.shardings.optimizer)(weights)
-        return State(weights, optimizer)
+        return weights | (jax.jit(draw, out_shardings=missing)(key) if missing else {})
+
+    def place_frozen(self, frozen: FrozenWeights) -> FrozenWeights:
+        """Stored float32 weights as the step takes them."""
+
+        def cast(frozen: FrozenWeights) -> FrozenWeights:
+            rounded = self.partition.in_compute_dtype(frozen)
+            # The reference starts as the trained weights, whose buffers the first step consumes.
+            return {
+                name: jax.tree.map(jnp.copy, x) if name == REFERENCE else x for name, x in rounded.items()
+            }
+
+        return jax.jit(cast, out_shardings=self.shardings.frozen)(frozen) if frozen else {}
 
     def compile_ahead(self, steps: Iterable[Shapes], validations: Iterable[Shapes] = ()) -> None:
         """Compiles for whole batches of all these shapes at once."""
@@ -125,11 +183,11 @@ class Engine:
         return [self._compiled[program] for program in wanted]
 
     def _lower(self, program: _Program) -> jax.stages.Lowered:
-        batch = {name: jax.ShapeDtypeStruct(shape, np.int32) for name, shape in program.shapes}
+        batch, state = dict(program.features), self.abstract_state
         if not program.trains:
-            return self._validate.lower(self.abstract_state.weights, batch)
+            return self._validate.lower(state._replace(optimizer=()), batch)
         votes = jax.ShapeDtypeStruct((self.mesh.size,), np.int32)
-        return self._step.lower(self.abstract_state, batch, Controls.at(0, 0, 0.0), votes)
+        return self._step.lower(state._replace(frozen={}), state.frozen, batch, Controls.at(0, 0, 0.0), votes)
 
     @functools.cache  # noqa: B019
     def _votes(self, vote: int) -> jax.Array:
@@ -138,14 +196,23 @@ class Engine:
         )
 
     def step(
-        self, state: State, batch: Batch, controls: Controls, vote: int = 0
-    ) -> tuple[State, Report, Any]:
-        """Consumes `state`. Also returns the highest of the hosts' votes."""
+        self, state: State, batch: Microbatches, controls: Controls, vote: int = 0
+    ) -> tuple[State, StepMetrics, Any]:
+        """Consumes `state`, but for its frozen weights. Also returns the highest of the hosts' votes."""
         controls = Controls(*(send(self._replicated, np.asarray(each), ()) for each in controls))
-        return self.compile(batch)(state, batch, controls, self._votes(vote))
+        changed, metrics, votes = self.compile(batch)(
+            state._replace(frozen={}), state.frozen, batch, controls, self._votes(vote)
+        )
+        return changed._replace(frozen=state.frozen), metrics, votes
 
-    def validate(self, state: State, batch: Batch) -> Loss:
-        return self._programs(_Program.of(batch, trains=False))[0](state.weights, batch)
+    def validate(self, state: State, batch: Microbatches) -> Sums:
+        return self._programs(_Program.of(batch, trains=False))[0](state._replace(optimizer=()), batch)
+
+
+def _placed(shapes: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place), shapes, shardings
+    )
 
 
 class PmapEngine(Engine):
@@ -154,12 +221,14 @@ class PmapEngine(Engine):
 
     axis = "data"
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any], teacher: Config | None = None
+    ) -> None:
         if jax.process_count() > 1:
             raise UserError("Mesh.pmap runs on one host. Leave it out to train on several.")
-        super().__init__(config, vocabulary, devices)
+        super().__init__(config, vocabulary, devices, teacher)
 
-    def _pmap(self, function: Callable[..., Any], shared: Any, batch: Batch, *others: Any) -> Any:
+    def _pmap(self, function: Callable[..., Any], shared: Any, batch: Microbatches, *others: Any) -> Any:
         """Called inside the jitted step, so the state and the batch never leave the devices."""
         by_device = {name: x.reshape(len(x), self.mesh.size, -1, *x.shape[2:]) for name, x in batch.items()}
         in_axes, devices = (None, 1, *[None] * len(others)), list(self.mesh.devices.flat)
@@ -167,12 +236,17 @@ class PmapEngine(Engine):
             shared, by_device, *others
         )
 
-    def _updated(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Report]:
-        return self._pmap(self.update, state, batch, controls)
+    def _updated(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
+        return self._pmap(self.train_step, state, batch, controls)
 
-    def _validation_loss(self, weights: Weights, batch: Batch) -> Loss:
-        return self._pmap(self.update.validate, weights, batch)
+    def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
+        return self._pmap(self.train_step.validate, state, batch)
 
 
-def make_engine(config: Config, vocabulary: Vocabulary, devices: Sequence[Any] | None = None) -> Engine:
-    return (PmapEngine if config.mesh.pmap else Engine)(config, vocabulary, devices or jax.devices())
+def make_engine(
+    config: Config,
+    vocabulary: Vocabulary,
+    devices: Sequence[Any] | None = None,
+    teacher: Config | None = None,
+) -> Engine:
+    return (PmapEngine if config.mesh.pmap else Engine)(config, vocabulary, devices or jax.devices(), teacher)

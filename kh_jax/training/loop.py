@@ -20,7 +20,7 @@ from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog
 from kh_jax.training.schedules import learning_rate
-from kh_jax.training.step import Controls, Report, State
+from kh_jax.training.step import Controls, State, StepMetrics
 from kh_jax.training.throughput import Meter
 from kh_jax.training.validation import Validation
 
@@ -47,7 +47,7 @@ class _Pending(NamedTuple):
     rate: float
     wait: float
     shapes: Shapes
-    report: Report
+    report: StepMetrics
     vote: Any
 
 
@@ -72,7 +72,7 @@ class Loop:
         self._own_vote = self._ending = Ending.FINISHED
         self._clock = self._step_seconds = 0.0
         self._saved_at, self._save_is_due = time.monotonic(), False
-        self.meter = Meter(engine)
+        self.meter = Meter(engine, batches.array_shapes(range(1))[0])
 
     def run(self, state: State, minutes: float | None, profile: int | None = None) -> Ending:
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
@@ -117,7 +117,7 @@ class Loop:
                     if self._ending:
                         break
                 elif step in glances:
-                    self._write(self._read(pending) | {"validation_loss": self.validation.loss(state)})
+                    self._write(self._read(pending) | self.validation.losses(state))
                     pending, self._clock = None, time.monotonic()
             if self.checkpoints.latest_step is None:
                 self.checkpoints.save(state, self.progress)
@@ -159,7 +159,7 @@ class Loop:
         return {
             "step": pending.step,
             "loss": float(report.loss),
-            "nll": float(report.nll),
+            **{name: float(value) for name, value in report.metrics.items()},
             "learning_rate": pending.rate,
             **({} if scale == 1 else {"pretrained_learning_rate": scale * pending.rate}),
             "gradient_norm": float(report.gradient_norm),
@@ -181,7 +181,7 @@ class Loop:
             if self.training.best_metric in row:
                 self._note(row, regular)
         elif self.progress.step in self._glances() and not self._ending:
-            row["validation_loss"] = self.validation.loss(state)
+            row |= self.validation.losses(state)
         self._write(row, samples)
         hosts.on_first(lambda: self.run_log.flush() if self.run_log else None)
         self.checkpoints.save(state, self.progress)

@@ -19,16 +19,17 @@ from kh_jax.data.batches import full_rows
 from kh_jax.devices.absent import absent_devices, has_gpu_compiler
 from kh_jax.devices.collectives import collectives
 from kh_jax.devices.hardware import GIB, MEMORY_SHARE, Hardware
-from kh_jax.devices.mesh import check_rows, mesh_shape, state_specs
+from kh_jax.devices.mesh import abstract_batch, check_rows, mesh_shape, state_specs
 from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import attend
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
-from kh_jax.training.benchmark import batch_shapes
 from kh_jax.training.engine import make_engine
-from kh_jax.training.step import Update
+from kh_jax.training.lora import is_adapted
+from kh_jax.training.step import State, TrainStep
+from kh_jax.training.tracing import batch_shapes, forward_passes
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 class Plan:
     """Bytes are per chip, and FLOPs for all chips. `method` is "compiled" or "estimate". Where the compiler
     gives up for lack of memory, `traffic_bytes` is None, and so is `memory_bytes` if it names no figure.
+    `weights` counts the model's, and `trained_weights` those that have optimiser state, adapters included.
+    `frozen_bytes` is the part of `state_bytes` that LoRA's base, a reference and a teacher take.
     `capacity_bytes` is what JAX may use of a chip's `device_bytes`."""
 
     hardware: str
@@ -44,11 +47,13 @@ class Plan:
     attention: str
     mesh: dict[str, int]
     weights: int
+    trained_weights: int
     batch_size: int
     microbatches: int
     fits: bool
     memory_bytes: int | None
     state_bytes: int
+    frozen_bytes: int
     capacity_bytes: int
     device_bytes: int
     flops: float
@@ -80,9 +85,9 @@ class _AsIfFused(Execution):
 class _Job:
     """What follows from the shapes alone. Batches are full, at `Features`' lengths."""
 
-    def __init__(self, config: Config, chips: int) -> None:
+    def __init__(self, config: Config, chips: int, teacher: Config | None) -> None:
         training = config.training
-        self.config = config
+        self.config, self.teacher = config, teacher
         self.ways = dict(zip(MESH_AXES, mesh_shape(config.mesh, chips), strict=True))
         self.rows, self.batch_ways = full_rows(config) // training.microbatches, chips // config.mesh.tensor
         check_rows(self.batch_ways, training.microbatches, self.rows)
@@ -92,15 +97,23 @@ class _Job:
         self.fuses = config.mesh.fused_attention and dtype == "bfloat16" and config.backbone is not None
         execution = (_AsIfFused if self.fuses else Execution)(dtype, config.mesh.rematerialize)
         self.blueprint = Blueprint(config.model, self.vocabulary, execution)
-        update = Update(self.blueprint, config)
-        self.weights, self.trained = self.blueprint.shapes, update.trained(self.blueprint.shapes)
-        self.state = self.weights, jax.eval_shape(update.initial_optimizer, self.weights)
+        self.step = TrainStep(self.blueprint, config, teacher)
+        self.state, self.shapes = self.step.abstract_state(), batch_shapes(self.step)
+        self.trained = self.step.partition.trained(self.state.weights)
 
-    def batch(self, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:
-        shapes = batch_shapes(self.config)
-        return {name: jax.ShapeDtypeStruct(leading + shape[1:], np.int32) for name, shape in shapes.items()}
+    def batch(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+        whole = abstract_batch(self.shapes, 1)
+        return {name: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype) for name, x in whole.items()}
 
-    def bytes_per_chip(self, tree: Any, **other_ways: int) -> int:
+    def frozen_bytes(self) -> int:
+        blueprints, frozen = self.step.partition.blueprints, self.state.frozen
+        return sum(self.bytes_per_chip(frozen[name], blueprints[name]) for name in frozen)
+
+    def state_bytes(self) -> int:
+        return self.bytes_per_chip((self.state.weights, self.state.optimizer)) + self.frozen_bytes()
+
+    def bytes_per_chip(self, tree: Any, blueprint: Blueprint | None = None, **other_ways: int) -> int:
+        blueprint = blueprint or self.blueprint
         ways = self.ways | other_ways
         mesh = jax.sharding.AbstractMesh(tuple(ways.values()), tuple(ways))
 
@@ -112,25 +125,26 @@ class _Job:
 
         return sum(
             jax.tree.leaves(
-                jax.tree.map(share, tree, state_specs(tree, self.blueprint.shapes, self.blueprint.axes, ways))
+                jax.tree.map(share, tree, state_specs(tree, blueprint.shapes, blueprint.axes, ways))
             )
         )
 
 
-def plan(config: Config, hardware: Hardware, hlo: storage.PathLike | None = None) -> Plan:
-    """The compiled program is written to the file `hlo`."""
+def plan(
+    config: Config, hardware: Hardware, hlo: storage.PathLike | None = None, teacher: Config | None = None
+) -> Plan:
+    """The compiled program is written to the file `hlo`. Distillation with no `teacher` is planned for one of
+    the model's own size."""
     compiles, usable = hardware.gpu is None or has_gpu_compiler(), hardware.usable_memory
     if hlo and not compiles:
         raise UserError("--hlo needs the GPU compiler. Install the extra: pip install 'kh_jax[cuda]'.")
     if hlo and (storage.path(hlo).is_dir() or not storage.path(hlo).parent.is_dir()):
         raise UserError(f"--hlo must name a file in a folder that exists, and {hlo} does not.")
     config = resolve(config)
-    job = _Job(config, hardware.chips)
+    job = _Job(config, hardware.chips, teacher)
     attention, memory, traffic = _compiled(job, hardware, hlo) if compiles else _estimated(job)
     fits = traffic is not None and memory is not None and memory <= usable
-    # The backward pass costs two forward passes, and nothing where the weights and all below are frozen.
-    passes = 3 if len(job.trained) == len(job.weights) else 1
-    flops = passes * job.blueprint.bind(job.weights).flops(batch_shapes(config))
+    flops = forward_passes(job.step, job.shapes) * job.blueprint.bind(job.blueprint.shapes).flops(job.shapes)
     compute_seconds = flops / (hardware.chips * hardware.flops)
     traffic_seconds = sum((traffic or {}).values()) / hardware.bandwidth
     return Plan(
@@ -138,12 +152,14 @@ def plan(config: Config, hardware: Hardware, hlo: storage.PathLike | None = None
         method="compiled" if compiles else "estimate",
         attention=attention,
         mesh=job.ways,
-        weights=sum(weight.size for weight in job.weights.values()),
+        weights=sum(weight.size for weight in job.blueprint.shapes.values()),
+        trained_weights=sum(weight.size for weight in job.trained.values()),
         batch_size=full_rows(config),
         microbatches=config.training.microbatches,
         fits=fits,
         memory_bytes=memory,
-        state_bytes=job.bytes_per_chip(job.state),
+        state_bytes=job.state_bytes(),
+        frozen_bytes=job.frozen_bytes(),
         capacity_bytes=usable,
         device_bytes=hardware.memory,
         flops=flops,
@@ -155,9 +171,11 @@ def plan(config: Config, hardware: Hardware, hlo: storage.PathLike | None = None
     )
 
 
-def memory_warning(config: Config, hardware: Hardware, slices: int) -> str | None:
+def memory_warning(
+    config: Config, hardware: Hardware, slices: int, teacher: Config | None = None
+) -> str | None:
     """By the estimate, which needs no compiler. `config` is resolved."""
-    job = _Job(config, hardware.chips * slices)
+    job = _Job(config, hardware.chips * slices, teacher)
     if (memory := _estimated(job).memory or 0) <= hardware.usable_memory:
         return None
     return (
@@ -171,10 +189,10 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
     """The figures of the trainer's own step, by the hardware's compiler."""
     log.info("Compiling for %s. A large model takes a minute or more.", hardware.name)
     with absent_devices(hardware) as devices:
-        engine = make_engine(job.config, job.vocabulary, devices)
+        engine = make_engine(job.config, job.vocabulary, devices, job.teacher)
         attention = engine.blueprint.execution.attention
         try:
-            step = engine.compile(engine.layout.abstract(batch_shapes(job.config)))
+            step = engine.compile(engine.layout.abstract(job.shapes))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 if hlo:
@@ -187,7 +205,7 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
                 "Planning with plain attention, which takes more memory: %s", str(error).splitlines()[0]
             )
             plain = replace(job.config, mesh=replace(job.config.mesh, fused_attention=False))
-            return _compiled(_Job(plain, hardware.chips), hardware, hlo)
+            return _compiled(_Job(plain, hardware.chips, job.teacher), hardware, hlo)
     text, sizes = step.as_text(), step.memory_analysis()
     if hlo:
         storage.write_text(hlo, text)
@@ -217,14 +235,13 @@ def _estimated(job: _Job) -> _Figures:
     training, ways = job.config.training, job.ways
 
     def kept(rows: int) -> int:
-        def pullback(weights: Any, batch: Any, seed: Any) -> Any:
-            def objective(trained: Any) -> jax.Array:
-                model = job.blueprint.bind(weights | trained)
-                return model.loss(batch, Dropout(seed), training.label_smoothing).objective
+        def pullback(state: State, batch: Any, seed: Any) -> Any:
+            def loss_fn(trained: Any) -> jax.Array:
+                return job.step.sums(trained, state, batch, Dropout(seed))["loss"][0]
 
-            return jax.tree.leaves(jax.vjp(objective, {name: weights[name] for name in job.trained})[1])
+            return jax.tree.leaves(jax.vjp(loss_fn, job.step.partition.trained(state.weights))[1])
 
-        traced = jax.make_jaxpr(pullback)(job.weights, job.batch(rows), np.uint32(0))
+        traced = jax.make_jaxpr(pullback)(job.state, job.batch(rows), np.uint32(0))
         arrays = {id(each): each.aval for each in traced.jaxpr.outvars}.values()
         return sum(array.size * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
 
@@ -232,15 +249,26 @@ def _estimated(job: _Job) -> _Figures:
     # model, and whole on every device of the tensor axis.
     activations = (kept(2) - kept(1)) * (job.rows // job.batch_ways)
     activations = activations // 3 + 2 * activations // 3 // ways["tensor"]
-    cast = job.bytes_per_chip(jax.eval_shape(job.blueprint.for_inference, job.weights), fsdp=1)
-    gradients = job.bytes_per_chip(job.trained)
-    others = job.bytes_per_chip(job.weights, fsdp=1) - job.bytes_per_chip(job.weights)
-    traffic = {
-        "all-gather": 2 * others * jax.numpy.dtype(job.blueprint.execution.dtype).itemsize // 4,
-        "reduce-scatter": job.bytes_per_chip(job.trained, fsdp=1) - gradients,
-        "all-reduce": 2 * gradients * (ways["data"] - 1) // ways["data"],
+    cast_weights = jax.eval_shape(job.blueprint.for_inference, job.blueprint.shapes)
+    cast, gradients = job.bytes_per_chip(cast_weights, fsdp=1), job.bytes_per_chip(job.trained)
+    # The model's weights are gathered for both passes, and a frozen model's for one.
+    gathered = 2 * (cast - job.bytes_per_chip(cast_weights))
+    for name in job.step.objective.requirements.frozen:
+        blueprint = job.step.partition.blueprints[name]
+        weights = jax.eval_shape(blueprint.for_inference, blueprint.shapes)
+        gathered += job.bytes_per_chip(weights, blueprint, fsdp=1) - job.bytes_per_chip(weights, blueprint)
+    # The gradient of a kernel with an adapter is summed over devices before it is projected onto the adapter.
+    summed = {
+        name: x
+        for name, x in job.blueprint.shapes.items()
+        if name in job.trained or is_adapted(name, job.trained)
     }
-    memory = job.bytes_per_chip(job.state) + gradients * min(2, training.microbatches) + cast + activations
+    traffic = {
+        "all-gather": gathered,
+        "reduce-scatter": job.bytes_per_chip(summed, fsdp=1) - job.bytes_per_chip(summed),
+        "all-reduce": 2 * job.bytes_per_chip(summed) * (ways["data"] - 1) // ways["data"],
+    }
+    memory = job.state_bytes() + gradients * min(2, training.microbatches) + cast + activations
     traffic = {kind: size * training.microbatches for kind, size in traffic.items() if size}
     return _Figures("cudnn" if job.fuses else "plain", memory, traffic)
 
@@ -250,7 +278,7 @@ def _advice(job: _Job, hardware: Hardware, memory: int | None) -> list[str]:
     usable = hardware.usable_memory
     if hardware.gpu and memory and memory < 0.9 * hardware.memory:
         advice.append(f"Let JAX take more of each card: {MEMORY_SHARE}=0.9")
-    fixed = job.bytes_per_chip((job.state, job.trained))
+    fixed = job.state_bytes() + job.bytes_per_chip(job.trained)
     if fixed > usable / 4 and ways["data"] > 1:
         advice.append(f"Divide the weights and optimiser state further: Mesh.fsdp = {job.batch_ways}")
     elif fixed > usable / 4 and config.optimizer.name != "adafactor":

@@ -11,16 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kh_jax import checksums, migrations, storage
 from kh_jax.backbones import hub
-from kh_jax.config.bindings import to_bindings
+from kh_jax.config.bindings import override, to_bindings
 from kh_jax.config.gin_files import read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.errors import PassingFault, UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.own_code import NotNamed, modules_of
-from kh_jax.stored import CHECKER, EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER
+from kh_jax.stored import CHECKER, EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER, TRAINED_ARTICLES
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.version import __version__
 
@@ -65,7 +67,7 @@ def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
     """`imports` are the modules that the user has named."""
     folder = storage.path(location)
     manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
-    checksums.verify(folder)
+    checksums.verify(folder, but=[TRAINED_ARTICLES])  # That one is checked when it is read.
     config = read_stored_config(str(folder / RUN_CONFIG), imports)
     tokenizer = Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
     return Run(config, tokenizer, manifest["data"], manifest["teacher_config"])
@@ -108,26 +110,29 @@ def write_evaluation(
         )
 
 
-def write_run(location: storage.PathLike, run: Run, idf: Idf) -> None:
+def write_run(location: storage.PathLike, run: Run, idf: Idf, trained: np.ndarray) -> None:
+    """`trained` is the digest of its training articles."""
     folder = storage.path(location)
     storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
     storage.write_text(folder / TOKENIZER, run.tokenizer.definition)
     storage.write_bytes(folder / IDF, idf.to_bytes())
+    storage.write_bytes(folder / TRAINED_ARTICLES, trained.tobytes())
     _write_manifest(folder, {"data": run.data, "teacher_config": run.teacher_config, "versions": _versions()})
 
 
-def update_run(location: storage.PathLike, run: Run) -> None:
+def update_run(location: storage.PathLike, run: Run, trained: np.ndarray) -> None:
     """Records the settings with which a run resumes. From then on the run is in today's format."""
     folder = storage.path(location)
     manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
     storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
     if manifest["format_version"] != migrations.FORMAT_VERSIONS["run"]:
+        storage.write_bytes(folder / TRAINED_ARTICLES, trained.tobytes())
         _write_manifest(folder, manifest)
 
 
 def _write_manifest(folder: Any, manifest: dict[str, Any]) -> None:
     """The manifest has no checksum while it is being replaced, so that a kill leaves a run that opens."""
-    checksums.write(folder, (TOKENIZER, IDF))
+    checksums.write(folder, (TOKENIZER, IDF, TRAINED_ARTICLES))
     storage.write_json(
         folder / RUN_MANIFEST, manifest | {"format_version": migrations.FORMAT_VERSIONS["run"]}
     )
@@ -141,6 +146,13 @@ def copy_checker(location: storage.PathLike, name: str) -> None:
             hub.copy_model(name, storage.path(location) / CHECKER)
         except (UserError, PassingFault) as error:
             log.warning("The run has no copy of its checker, so `generate` will fetch it. %s", error)
+
+
+def with_free_settings(stored: Config, config: Config) -> Config:
+    """A run's own config, with those settings of `config` that a resume may change."""
+    return override(
+        stored, {name: x for name, x in to_bindings(config).items() if name.startswith(_FREE_ON_RESUME)}
+    )
 
 
 def check_resume(location: storage.PathLike, stored: Run, config: Config, data: dict[str, Any]) -> None:

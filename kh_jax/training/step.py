@@ -1,4 +1,4 @@
-"""One update, and one validation pass, as pure functions."""
+"""The train step and the validation pass, as pure functions."""
 
 from typing import Any, NamedTuple
 
@@ -8,15 +8,23 @@ import numpy as np
 import optax
 
 from kh_jax.config.sections import Config
+from kh_jax.data.batch import Batch
 from kh_jax.layers.dropout import Dropout
-from kh_jax.models.interface import Batch, Loss
 from kh_jax.models.parameters import Blueprint, Weights
 from kh_jax.training import optimizers
+from kh_jax.training.bound_objective import BoundObjective, Sums, mean
+from kh_jax.training.partition import FrozenWeights, Partition
+
+# A batch's features by name, each [microbatch, row, ...].
+Microbatches = dict[str, Any]
 
 
 class State(NamedTuple):
+    """Checkpoints hold the first two. partition.py describes `frozen`."""
+
     weights: Weights
     optimizer: Any
+    frozen: FrozenWeights = {}  # noqa: RUF012
 
 
 class Controls(NamedTuple):
@@ -31,37 +39,41 @@ class Controls(NamedTuple):
         return cls(np.float32(learning_rate), np.random.SeedSequence([seed, step]).generate_state(1)[0])
 
 
-class Report(NamedTuple):
-    """`loss` and `nll` are means per target. `tokens` counts each feature's real tokens. An update that was
-    not `finite` was not applied."""
+class StepMetrics(NamedTuple):
+    """`loss` and the objective's `metrics` are means. `tokens` counts each feature's non-padding tokens. An
+    update that was not `finite` was not applied."""
 
     loss: Any
-    nll: Any
+    metrics: dict[str, Any]
     gradient_norm: Any
     examples: Any
     tokens: Any
     finite: Any
 
 
-class Update:
+class TrainStep:
     """`axis` names the devices' axis under pmap. Under jit the compiler adds the sums across devices."""
 
-    def __init__(self, blueprint: Blueprint, config: Config, axis: str | None = None) -> None:
-        self.blueprint, self.config, self.axis = blueprint, config, axis
-        self._frozen = optimizers.frozen_names(config.optimizer, blueprint.shapes)
-        scales = optimizers.rate_scales(config, self.trained(blueprint.shapes))
+    def __init__(
+        self, blueprint: Blueprint, config: Config, teacher: Config | None = None, axis: str | None = None
+    ) -> None:
+        self.blueprint, self.config, self.teacher, self.axis = blueprint, config, teacher, axis
+        self.objective = BoundObjective(config)
+        self.partition = Partition(blueprint, config, self.objective.requirements.frozen, teacher)
+        scales = optimizers.rate_scales(config, self.partition.trained(self.partition.shapes))
         self._rule = optimizers.Rule(config.optimizer, scales)
 
-    def trained(self, weights: Weights) -> Weights:
-        return {name: weight for name, weight in weights.items() if name not in self._frozen}
-
     def initial_optimizer(self, weights: Weights) -> Any:
-        return self._rule.init(self.trained(weights))
+        return self._rule.init(self.partition.trained(weights))
 
-    def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Report]:
-        """`batch` is [microbatch, row, ...]."""
-        trained = self.trained(state.weights)
-        gradients, loss = self._gradients(state.weights, batch, Dropout(controls.dropout_seed))
+    def abstract_state(self) -> State:
+        weights = self.partition.shapes
+        frozen = jax.eval_shape(self.partition.in_compute_dtype, self.partition.frozen_shapes)
+        return State(weights, jax.eval_shape(self.initial_optimizer, weights), frozen)
+
+    def __call__(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
+        trained = self.partition.trained(state.weights)
+        gradients, sums = self.gradients(state, batch, Dropout(controls.dropout_seed))
         if l2 := self.config.optimizer.l2:
             gradients |= {
                 name: gradients[name] + l2 * w for name, w in trained.items() if not name.endswith("/bias")
@@ -71,17 +83,30 @@ class Update:
             self._clipped(gradients, norm), state.optimizer, trained, controls.learning_rate
         )
 
-        finite = jnp.isfinite(norm) & jnp.isfinite(loss.objective)
+        means = {name: mean(*pair) for name, pair in sums.items()}
+        loss = means.pop("loss")
+        finite = jnp.isfinite(norm) & jnp.isfinite(loss)
         stepped, optimizer = optax.tree.where(finite, (stepped, optimizer), (trained, state.optimizer))
-        count = jnp.maximum(loss.count, 1)
         examples = self._total((batch["targets"][..., 0] >= 0).sum())
-        tokens = self._total({name: (ids >= 0).sum() for name, ids in batch.items()})
-        report = Report(loss.objective / count, loss.nll / count, norm, examples, tokens, finite)
-        return State(state.weights | stepped, optimizer), report
+        whole = Batch.of(batch)
+        tokens = self._total({name: whole.mask(name).sum() for name in whole.tokens})
+        return State(state.weights | stepped, optimizer), StepMetrics(
+            loss, means, norm, examples, tokens, finite
+        )
 
-    def validate(self, weights: Weights, batch: Batch) -> Loss:
-        """`batch` is one microbatch, [1, row, ...]."""
-        return self._total(self.blueprint.bind(weights).loss(jax.tree.map(lambda x: x[0], batch), Dropout()))
+    def validate(self, state: State, batch: Microbatches) -> Sums:
+        """`batch` is one microbatch."""
+        rows = jax.tree.map(lambda x: x[0], batch)
+        return self._total(self.sums({}, state, rows, Dropout(), training=False))
+
+    def sums(
+        self, trained: Weights, state: State, rows: dict[str, Any], dropout: Dropout, training: bool = True
+    ) -> Sums:
+        """The objective on one microbatch. `trained` stands in for those of the state's weights, and the
+        gradient is taken with respect to it, so none reaches a frozen model."""
+        model = self.partition.model(state.weights | trained, state.frozen)
+        frozen = self.partition.frozen_models(state.weights, state.frozen)
+        return self.objective(model, frozen, Batch.of(rows), dropout, training)
 
     def _total(self, tree: Any) -> Any:
         return jax.lax.psum(tree, self.axis) if self.axis else tree
@@ -90,31 +115,33 @@ class Update:
         limit = self.config.optimizer.clip_norm
         return gradients if limit is None else optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
 
-    def _gradients(self, weights: Weights, batch: Batch, dropout: Dropout) -> tuple[Weights, Loss]:
-        """The gradient of the mean loss over all the batch's targets, however microbatches divide them."""
-        microbatches = len(batch["targets"])
+    def gradients(self, state: State, batch: Microbatches, dropout: Dropout) -> tuple[Weights, Sums]:
+        """The gradient of the whole batch's loss sum over its weight, however microbatches divide the two."""
+        microbatches, trained = len(batch["targets"]), self.partition.trained(state.weights)
         clip_each = self.config.optimizer.clip_each_microbatch and microbatches > 1
+        # Otherwise the batch's weight is known only after its last microbatch.
+        divide_each = clip_each or microbatches == 1
         if self.axis:
             dropout = dropout.fold(jax.lax.axis_index(self.axis))
 
-        def targets(batch: Batch) -> jax.Array:
-            return jnp.maximum(self._total((batch["targets"] >= 0).sum()), 1)
-
-        def one(index: Any) -> tuple[Weights, Loss]:
+        def one(index: Any) -> tuple[Weights, Sums]:
             rows = jax.tree.map(lambda x: x[index], batch)
 
-            def objective(trained: Weights) -> tuple[jax.Array, Loss]:
-                model = self.blueprint.bind(weights | trained)
-                loss = model.loss(rows, dropout.fold(index), self.config.training.label_smoothing)
-                return loss.objective / targets(rows if clip_each else batch), loss
+            def loss_fn(trained: Weights) -> tuple[jax.Array, Sums]:
+                sums = self.sums(trained, state, rows, dropout.fold(index))
+                total, weight = sums["loss"]
+                return mean(total, self._total(weight)) if divide_each else total, sums
 
-            gradients, loss = self._total(jax.grad(objective, has_aux=True)(self.trained(weights)))
-            if clip_each:
-                gradients = self._clipped(gradients, optax.tree.norm(gradients))
-                gradients = optax.tree.scale(1 / microbatches, gradients)
-            return gradients, loss
+            gradients, sums = self._total(jax.grad(loss_fn, has_aux=True)(trained))
+            return self._clipped(gradients, optax.tree.norm(gradients)) if clip_each else gradients, sums
 
         if microbatches == 1:
             return one(0)
-        zeros = optax.tree.zeros_like(self.trained(weights)), Loss(*jnp.zeros(3))
-        return jax.lax.fori_loop(0, microbatches, lambda i, total: optax.tree.add(total, one(i)), zeros)
+
+        def accumulate(total: Weights, index: jax.Array) -> tuple[Weights, Sums]:
+            gradients, sums = one(index)
+            return optax.tree.add(total, gradients), sums
+
+        gradients, each = jax.lax.scan(accumulate, optax.tree.zeros_like(trained), jnp.arange(microbatches))
+        sums = jax.tree.map(jnp.sum, each)
+        return optax.tree.scale(mean(1.0, microbatches if clip_each else sums["loss"][1]), gradients), sums

@@ -1,16 +1,20 @@
 """A run's weights for use: its best checkpoint's, one step's, or a mean."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from kh_jax import storage
+from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.models.parameters import Weights
 from kh_jax.stored import CHECKPOINTS
+from kh_jax.training import lora
 from kh_jax.training.checkpoint_folder import (
     FALLING_BACK,
     Progress,
@@ -22,23 +26,45 @@ from kh_jax.training.checkpoint_folder import (
     read_progress,
     whole_steps,
 )
+from kh_jax.training.frozen_weights import frozen_folder
+from kh_jax.training.partition import BASE
+
+# Gives the weights of one checkpoint's folder.
+Reader = Callable[[Any], Weights]
 
 log = logging.getLogger(__name__)
 
 
 def read_weights(
-    run: storage.PathLike, shapes: Weights, average: int | None = None, step: int | None = None
+    run: storage.PathLike,
+    config: Config,
+    shapes: Weights,
+    average: int | None = None,
+    step: int | None = None,
 ) -> tuple[Weights, Progress]:
     """NumPy arrays on this host alone: the best weights, or else the latest that can be read; or the mean
-    of the last `average` checkpoints; or those of one `step`."""
+    of the last `average` checkpoints; or those of one `step`. LoRA's adapters are merged into them."""
+    checkpointed, base = lora.split(config, shapes)
+    if base:
+        base, _ = _at_step(
+            frozen_folder(run, BASE) / CHECKPOINTS, [0], functools.partial(_read_arrays, shapes=base), 0
+        )
+
+    def read(place: Any) -> Weights:
+        return lora.merge(config.lora, _read_arrays(place, checkpointed), base)
+
     folder = storage.path(run) / CHECKPOINTS
     steps = whole_steps(folder)
     if not steps:
         raise UserError(f"{folder.parent} has no checkpoint yet. Train it for longer.")
     if step is not None:
-        return _at_step(folder, steps, shapes, step)
+        return _at_step(folder, steps, read, step)
     if average is not None:
-        return _averaged(folder, steps, shapes, average)
+        return _averaged(folder, _latest(folder, steps, config.training.keep_checkpoints), read, average)
+    return _best(folder, steps, read)
+
+
+def _best(folder: Any, steps: list[int], read: Reader) -> tuple[Weights, Progress]:
     damaged: dict[int, str] = {}
     untried = steps[::-1]
     while untried:
@@ -52,7 +78,7 @@ def read_weights(
                     *(other for other in untried if other != progress.best_step),
                 ]
                 continue
-            weights = _read_arrays(folder / str(step), shapes)
+            weights = read(folder / str(step))
         except Exception as error:
             damaged[step] = damage(error, folder / str(step))
             continue
@@ -64,14 +90,14 @@ def read_weights(
     raise none_readable(folder, damaged)
 
 
-def _at_step(folder: Any, steps: list[int], shapes: Weights, step: int) -> tuple[Weights, Progress]:
+def _at_step(folder: Any, steps: list[int], read: Reader, step: int) -> tuple[Weights, Progress]:
     if step not in steps:
         raise UserError(
             f"{folder.parent} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}. "
             "Training.keep_checkpoints sets how many a run keeps."
         )
     try:
-        progress, weights = read_progress(folder / str(step)), _read_arrays(folder / str(step), shapes)
+        progress, weights = read_progress(folder / str(step)), read(folder / str(step))
     except Exception as error:
         raise UserError(
             f"The checkpoint {folder / str(step)} cannot be read: {damage(error, folder)}"
@@ -79,25 +105,38 @@ def _at_step(folder: Any, steps: list[int], shapes: Weights, step: int) -> tuple
     return weights, Progress(step, best_loss=progress.best_loss if progress.best_step == step else None)
 
 
-def _averaged(folder: Any, steps: list[int], shapes: Weights, count: int) -> tuple[Weights, Progress]:
+def _averaged(folder: Any, steps: list[int], read: Reader, count: int) -> tuple[Weights, Progress]:
     if not 1 <= count <= len(steps):
         raise UserError(
-            f"--average must be between 1 and the {len(steps)} checkpoints that {folder.parent} has. "
-            "Training.keep_checkpoints sets how many a run keeps."
+            f"--average must be between 1 and {len(steps)}: the last checkpoints that {folder.parent} has kept "
+            f"are those of steps {', '.join(map(str, steps))}. Training.keep_checkpoints sets how many."
         )
     log.info("Averaging steps %s.", ", ".join(map(str, steps[-count:])))
-    totals = {name: np.zeros(shape.shape, np.float64) for name, shape in shapes.items()}
+    totals: Weights = {}
     for step in steps[-count:]:
         try:
-            weights = _read_arrays(folder / str(step), shapes)
+            weights = read(folder / str(step))
         except Exception as error:
             raise UserError(
                 f"The checkpoint {folder / str(step)} cannot be read: {damage(error, folder)} Move it out of "
                 "its folder to average the others."
             ) from None
         for name, weight in weights.items():
-            totals[name] += weight
+            totals[name] = totals.get(name, 0) + weight.astype(np.float64)
     return {name: (total / count).astype(np.float32) for name, total in totals.items()}, Progress(steps[-1])
+
+
+def _latest(folder: Any, steps: list[int], kept: int) -> list[int]:
+    """The last checkpoints that follow each other. A run also keeps its best, however early that is."""
+    steps = steps[-kept:]
+    for place in reversed(range(1, len(steps))):
+        try:
+            previous = read_progress(folder / str(steps[place])).previous_step
+        except Exception:  # Reading its weights names the damage.
+            continue
+        if previous not in (None, steps[place - 1]):
+            return steps[place:]
+    return steps
 
 
 def _read_arrays(place: Any, shapes: Weights) -> Weights:

@@ -1,49 +1,31 @@
 """How fast steps go, and how much of the devices' arithmetic they use."""
 
-import functools
 import math
 import resource
-import time
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from kh_jax.devices.hardware import published_flops
 from kh_jax.models.interface import Shapes, Trainable
 from kh_jax.training.engine import Engine
-from kh_jax.training.step import Report
+from kh_jax.training.step import StepMetrics
+from kh_jax.training.tracing import forward_passes
 
 
-@functools.cache
-def peak_flops(dtype: str) -> float:
-    """Of all the job's devices: the maker's figure where it is known, and else a large matrix product's."""
-    device = jax.local_devices()[0]
-    on_cpu = device.platform == "cpu"
-    count = jax.process_count() if on_cpu else jax.device_count()
-    if dtype == "bfloat16" and (published := published_flops(device.device_kind)):
-        return count * published
-    side = 1024 if on_cpu else 8192
-    matrix, product = (
-        jnp.ones((side, side), dtype),
-        jax.jit(functools.partial(jnp.dot, preferred_element_type="float32")),
+def peak_flops(dtype: str) -> float | None:
+    """The maker's figure for all the job's devices. It is known only for some accelerators, in bfloat16."""
+    published = published_flops(jax.local_devices()[0].device_kind) if dtype == "bfloat16" else None
+    return published and jax.device_count() * published
+
+
+def forward_flops(model: Trainable, shapes: Shapes, tokens: Mapping[str, int]) -> float:
+    """One forward pass, at each feature's mean length without padding."""
+    return model.flops(
+        {name: (*shapes[name][:-1], round(n / math.prod(shapes[name][:-1]))) for name, n in tokens.items()}
     )
-    times = []
-    for _ in range(12):
-        started = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - started)
-    return count * 2 * side**3 / min(times)
-
-
-def real_flops(model: Trainable, shapes: Shapes, tokens: Mapping[str, int]) -> float:
-    """Three forward passes, whatever is frozen or recomputed, at each feature's mean real length."""
-    real = {
-        name: (*shape[:-1], round(tokens[name] / math.prod(shape[:-1]))) for name, shape in shapes.items()
-    }
-    return 3 * model.flops(real)
 
 
 def peak_memory() -> int:
@@ -53,22 +35,26 @@ def peak_memory() -> int:
 
 
 class Meter:
-    """Adds up steps."""
+    """Adds up steps. `shapes` are those of a typical batch.
 
-    def __init__(self, engine: Engine) -> None:
+    MFU is the model's FLOPs on non-padding tokens, over the devices' peak. Where either is not known, there
+    is none."""
+
+    def __init__(self, engine: Engine, shapes: Shapes) -> None:
         self._engine, self._model = engine, engine.blueprint.bind(engine.blueprint.shapes)
         self._peak = peak_flops(engine.blueprint.execution.dtype)
+        self._passes = forward_passes(engine.train_step, shapes) if self._peak else math.nan
         self._totals: Counter[str] = Counter()
         self.steps = 0
 
-    def add(self, shapes: Shapes, report: Report, seconds: float, wait: float) -> dict[str, Any]:
+    def add(self, shapes: Shapes, report: StepMetrics, seconds: float, wait: float) -> dict[str, Any]:
         """Returns this step's own figures."""
         tokens = {name: int(count) for name, count in report.tokens.items()}
         step = {
             "examples": int(report.examples),
             "tokens": sum(tokens.values()),
-            "places": sum(map(math.prod, shapes.values())),
-            "flops": real_flops(self._model, shapes, tokens),
+            "places": sum(math.prod(shapes[name]) for name in tokens),
+            "flops": self._passes * forward_flops(self._model, shapes, tokens),
             "seconds": seconds,
             "wait": wait,
         }
@@ -85,26 +71,33 @@ class Meter:
         totals = self._totals
         if not self.steps:
             return {}
-        return self._rates(totals) | {
-            "step_seconds": totals["seconds"] / self.steps,
-            "input_wait_share": totals["wait"] / totals["seconds"],
+        flops = {
             "model_flops_per_second": totals["flops"] / totals["seconds"],
             "peak_flops_per_second": self._peak,
         }
+        return (
+            self._rates(totals)
+            | {
+                "step_seconds": totals["seconds"] / self.steps,
+                "input_wait_share": totals["wait"] / totals["seconds"],
+            }
+            | (flops if math.isfinite(totals["flops"]) else {})
+        )
 
     def _rates(self, sums: Mapping[str, float]) -> dict[str, Any]:
+        mfu = sums["flops"] / sums["seconds"] / (self._peak or math.nan)
         return {
             "examples_per_second": sums["examples"] / sums["seconds"],
             "tokens_per_second": sums["tokens"] / sums["seconds"],
             "padding_share": 1 - sums["tokens"] / sums["places"],
-            "utilisation": sums["flops"] / sums["seconds"] / self._peak,
+            **({"mfu": mfu} if math.isfinite(mfu) else {}),
             "compile_seconds": self._engine.compile_seconds,
             "peak_memory_bytes": peak_memory(),
         }
 
 
 def describe(summary: Mapping[str, Any]) -> str:
-    share = ", at {utilisation:.0%} of the peak FLOP rate" * math.isfinite(summary["utilisation"])
+    share = ", at an MFU of {mfu:.0%}" if "mfu" in summary else ""
     return (
         "{examples_per_second:,.1f} examples/s and {tokens_per_second:,.0f} real tokens/s"
         + share

@@ -4,16 +4,17 @@ from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
 
 from kh_jax.data.batches import ValidationBatches
 from kh_jax.errors import UserError, suggestion
 from kh_jax.models.parameters import Weights
+from kh_jax.training.bound_objective import mean
 from kh_jax.training.engine import Engine
+from kh_jax.training.partition import BASE
 from kh_jax.training.step import State
-
-# The rest of a step's line is timing, which differs between hosts and between tries.
-_OF_A_STEP = ("loss", "nll", "gradient_norm")
+from kh_jax.training.tracing import metric_names
 
 
 class Validated(NamedTuple):
@@ -36,10 +37,13 @@ class Validation:
     def __init__(self, engine: Engine, batches: ValidationBatches, scorer: Scorer | None) -> None:
         self._engine, self._batches, self._scorer = engine, batches, scorer
         self.examples = batches.examples
-        logged = [
-            *_OF_A_STEP,
-            *(f"validation_{name}" for name in ("loss", *(scorer.names if scorer else ()))),
-        ]
+        metrics = metric_names(engine.train_step)
+        # Cross-entropy's validation loss is its `nll`, without such terms of a model's own as coverage.
+        is_plain = engine.train_step.objective.is_cross_entropy
+        self._sources = {"loss": "nll"} if is_plain else {name: name for name in ("loss", *metrics)}
+        validated = (*self._sources, *(scorer.names if scorer else ()))
+        # The rest of a step's line is timing, which differs between hosts and between tries.
+        logged = ["loss", *metrics, "gradient_norm", *(f"validation_{name}" for name in validated)]
         if (metric := engine.config.training.best_metric) not in logged:
             hint = (
                 suggestion(metric, logged)
@@ -49,22 +53,20 @@ class Validation:
             raise UserError(f"Training.best_metric must be one of {', '.join(logged)}, not {metric!r}.{hint}")
 
     def __call__(self, state: State) -> Validated:
-        scores = {"loss": self.loss(state)} if self.examples else {}
-        samples: list[tuple[str, str]] = []
-        if self._scorer:
-            with jax.transfer_guard("allow"):
-                weights = {
-                    name: multihost_utils.process_allgather(x, tiled=True)
-                    for name, x in state.weights.items()
-                }
-                decoded, samples = self._scorer(weights)
-            scores |= decoded
-        return Validated({f"validation_{name}": value for name, value in scores.items()}, samples)
+        scores = self.losses(state) if self.examples else {}
+        if not self._scorer:
+            return Validated(scores, [])
+        with jax.transfer_guard("allow"):
+            base = {name: x for name, x in state.frozen.items() if name == BASE}
+            gathered = multihost_utils.process_allgather((state.weights, base), tiled=True)
+            decoded, samples = self._scorer(self._engine.partition.merged(*gathered))
+        return Validated(scores | {f"validation_{name}": value for name, value in decoded.items()}, samples)
 
-    def loss(self, state: State) -> float:
+    def losses(self, state: State) -> dict[str, float]:
+        """The objective and its metrics, without dropout or label smoothing."""
         layout = self._engine.validation_layout
-        nll = count = 0.0
+        totals = {source: np.zeros(2) for source in self._sources.values()}
         for batch in self._batches.batches(layout.own_rows(layout.rows)):
-            loss = jax.device_get(self._engine.validate(state, layout.to_devices(batch)))
-            nll, count = nll + float(loss.nll), count + float(loss.count)
-        return nll / max(count, 1)
+            sums = jax.device_get(self._engine.validate(state, layout.to_devices(batch)))
+            totals = {name: total + sums[name] for name, total in totals.items()}
+        return {f"validation_{name}": float(mean(*totals[source])) for name, source in self._sources.items()}

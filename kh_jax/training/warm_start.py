@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kh_jax import storage
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
@@ -27,10 +28,15 @@ class Donor(NamedTuple):
 
 
 class WarmStart(NamedTuple):
-    """`read` is called only if the run has no checkpoint yet, so a resume does not need the donor."""
+    """A trained model that a run starts from, or has as its teacher. `read` is called only if the run has no
+    checkpoint yet, so a resume does not need the donor."""
 
-    name: str
+    location: str
     read: Callable[[], Donor]
+
+    @property
+    def name(self) -> str:
+        return storage.path(self.location).name
 
 
 def donor_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
@@ -42,16 +48,16 @@ def donor_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
         )
         fits = same and config.backbone.family == donor.config.backbone.family
     else:
-        fits = _vocabulary(config) == _vocabulary(donor.config)
+        fits = describe_vocabulary(config) == describe_vocabulary(donor.config)
     if not fits:
         raise UserError(
-            f"--init-from {start.name} was trained with {_vocabulary(donor.config)}, and this config has "
-            f"{_vocabulary(config)}. Name the same size for both."
+            f"--init-from {start.name} was trained with {describe_vocabulary(donor.config)}, and this config has "
+            f"{describe_vocabulary(config)}. Name the same size for both."
         )
     return donor.tokenizer
 
 
-def _vocabulary(config: Config) -> str:
+def describe_vocabulary(config: Config) -> str:
     if config.words:
         return f"a vocabulary of {config.words.size:,} words{', digits masked' * config.words.mask_digits}"
     return f"the backbone {config.backbone.name}"  # type: ignore[union-attr]

@@ -7,10 +7,9 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.sections import Features
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import Examples
+from kh_jax.data.cache_files import Examples, write_examples
 from kh_jax.data.features import Featurizer
 from kh_jax.reading.record import Record
-from kh_jax.tasks.write_cache import write_examples
 
 
 def test_found_and_absent_keyphrases_take_their_shares_in_training_alone(tiny_bert, tmp_path):

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from kh_jax.config.gin_files import load_config
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import Examples
+from kh_jax.data.cache_files import Examples, write_examples
 from kh_jax.errors import UserError
-from kh_jax.tasks.write_cache import write_examples
 
 
 def examples(folder, count, first=0, rate=1.0, keyphrases=(7, -1, 8, 9)):
@@ -128,7 +127,7 @@ def test_any_batching_loses_nothing_and_keeps_to_its_shapes(
     chosen = {
         "batch_size": rows,
         "row_multiple": rows,
-        "shapes": shapes,
+        "length_buckets": shapes,
         "batch_tokens": tokens,
         "seed": seed,
     }

@@ -10,7 +10,7 @@ from kh_jax.devices import sharding
 from kh_jax.devices.mesh import state_specs
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
-from kh_jax.training.step import Update
+from kh_jax.training.step import TrainStep
 
 WAYS = {"data": 1, "fsdp": 2, "tensor": 4}
 RECURRENT = ["summ_hieratt", "pt_gen", "seass", "abs", "ras_elman", "doc_distraction"]
@@ -39,7 +39,7 @@ def test_every_large_weight_and_its_optimiser_state_lie_in_eight_pieces(name):
     config = load_config([f"models/{name}"]) if name in RECURRENT else sized(name)
     size = config.backbone.vocabulary_size if config.backbone else config.words.size
     blueprint = Blueprint(config.model, Vocabulary(size, 1, 2, 0), Execution())
-    state = blueprint.shapes, jax.eval_shape(Update(blueprint, config).initial_optimizer, blueprint.shapes)
+    state = blueprint.shapes, jax.eval_shape(TrainStep(blueprint, config).initial_optimizer, blueprint.shapes)
     mesh = jax.sharding.AbstractMesh(tuple(WAYS.values()), tuple(WAYS))
     pieces = {
         array.size // math.prod(jax.NamedSharding(mesh, spec).shard_shape(array.shape))

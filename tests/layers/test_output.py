@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
+from kh_jax.layers.output import Copy, output_log_probs, vocabulary_scores
 
 random = np.random.default_rng(0)
 SOURCE = np.array([[3, 0, 3, 7], [5, 1, -1, -1]])
@@ -40,10 +40,10 @@ def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing):
         return 0.5 * (each.sum(-1) * (TARGETS >= 0)).sum()
 
     def ours(arrays):
-        loss = vocabulary_loss(
+        loss = vocabulary_scores(
             arrays["states"], arrays["kernel"], None, TARGETS, smoothing, Execution(), copy=copy_of(arrays)
         )
-        return 0.5 * loss.objective
+        return 0.5 * loss.losses.sum()
 
     for found, expected in zip(
         *(jax.tree.leaves(jax.jit(jax.value_and_grad(f))(ARRAYS)) for f in (ours, plain)), strict=True
@@ -54,9 +54,9 @@ def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing):
 @pytest.mark.parametrize("gate", [-200.0, 200.0])
 def test_a_saturated_gate_gives_no_nan(gate):
     def loss(arrays):
-        return vocabulary_loss(
+        return vocabulary_scores(
             100 * arrays["states"], arrays["kernel"], None, TARGETS, 0.1, Execution(), copy=copy_of(arrays)
-        ).objective
+        ).losses.sum()
 
     found = jax.jit(jax.value_and_grad(loss))(
         ARRAYS | {"gate": np.full((2, 5), gate), "scores": 200 * ARRAYS["scores"]}

@@ -15,7 +15,7 @@ from kh_jax.config.resolve import resolve
 from kh_jax.devices import mesh
 from kh_jax.devices.collectives import collectives
 from kh_jax.models.interface import Vocabulary
-from kh_jax.training.benchmark import batch_shapes
+from kh_jax.training.tracing import batch_shapes
 from kh_jax.training.engine import make_engine
 
 grid = mesh.device_grid
@@ -28,7 +28,7 @@ def sliced(config, devices):
 mesh.device_grid = sliced
 config = resolve(load_config(["models/add_fuse_key"], [*sys.argv[1:], "Mesh.fsdp=4"]))
 engine = make_engine(config, Vocabulary(config.backbone.vocabulary_size, 1, 2, 0))
-text = engine.compile(engine.layout.abstract(batch_shapes(config))).as_text()
+text = engine.compile(engine.layout.abstract(batch_shapes(engine.train_step))).as_text()
 slices = [[device.id % 2 for device in row.flat] for row in engine.mesh.devices]
 print(json.dumps([slices, [(each.kind, each.group) for each in collectives(text, 8)]]))
 """

@@ -1,7 +1,7 @@
 """Training and cached decoding for any model whose decoder carries a state of fixed size.
 
-A model writes its decoder once, for tokens [time, batch, beam]. Training runs it on one beam and all of
-time; the beam search runs it on all beams and one step.
+A model writes its decoder once, for tokens [time, batch, beam]. Training runs it on all of time, with a beam
+for each candidate headline; the beam search runs it on all beams and one step.
 """
 
 import abc
@@ -17,8 +17,8 @@ from kh_jax.devices.precision import wide
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, lookup, table
-from kh_jax.layers.output import vocabulary_logits, vocabulary_loss
-from kh_jax.models.interface import Batch, Execution, Generator, Loss, ModelConfig, Step, Tree, Vocabulary
+from kh_jax.layers.output import vocabulary_logits, vocabulary_scores
+from kh_jax.models.interface import Batch, Execution, Generator, ModelConfig, Scores, Step, Tree, Vocabulary
 
 GLOROT = nnx.initializers.glorot_uniform()
 OUTPUT_AXES = ("width", "vocabulary")
@@ -119,18 +119,23 @@ class RecurrentGenerator(Generator):
 
     def teacher_force(self, batch: Batch, dropout: Dropout) -> tuple[Tree, Decoded]:
         memory = self.read(batch["inputs"], dropout.fold("encoder"))
-        previous = jnp.pad(batch["targets"][:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
-        state = jax.tree.map(lambda leaf: leaf[:, None], self.first_state(memory))
-        return memory, self.decode(memory, state, previous.T[..., None], dropout.fold("decoder"))
+        targets = batch["targets"].reshape(len(batch["inputs"]), -1, batch["targets"].shape[-1])
+        previous = jnp.pad(targets[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=self.vocabulary.start)
+        state = jax.tree.map(lambda x: jnp.repeat(x[:, None], targets.shape[1], 1), self.first_state(memory))
+        return memory, self.decode(memory, state, jnp.moveaxis(previous, 2, 0), dropout.fold("decoder"))
 
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+    def score(
+        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+    ) -> Scores:
         _, decoded = self.teacher_force(batch, dropout)
-        states = batch_major(decoded.features)
-        kernel, bias = self.output_weights()
-        return vocabulary_loss(states, kernel, bias, batch["targets"], label_smoothing, self.execution)
-
-    def log_probs(self, batch: Batch) -> jax.Array:
-        return batch_major(self.distribution(*self.teacher_force(batch, Dropout())))
+        return vocabulary_scores(
+            batch_major(decoded.features),
+            *self.output_weights(),
+            batch["targets"],
+            label_smoothing,
+            self.execution,
+            full_distribution=full_distribution,
+        )
 
     def encode(self, inputs: jax.Array) -> Tree:
         return self.read(inputs, Dropout())
@@ -154,8 +159,8 @@ class RecurrentGenerator(Generator):
 
 
 def batch_major(x: jax.Array) -> jax.Array:
-    """[time, batch, 1, ...] as [batch, time, ...]."""
-    return x[:, :, 0].swapaxes(0, 1)
+    """[time, batch, beam, ...] as [batch, beam * time, ...]."""
+    return jnp.moveaxis(x, 0, 2).reshape(x.shape[1], -1, *x.shape[3:])
 
 
 def join(*vectors: jax.Array) -> jax.Array:

@@ -17,10 +17,10 @@ from jax.scipy.special import xlogy
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
-from kh_jax.layers.output import Copy, output_log_probs, vocabulary_loss
+from kh_jax.layers.output import Copy, output_log_probs, vocabulary_scores
 from kh_jax.layers.recurrence import Bidirectional, State
 from kh_jax.layers.time_loop import scan
-from kh_jax.models.interface import Batch, Execution, Loss, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Batch, Execution, Scores, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
@@ -130,16 +130,19 @@ class PointerGeneratorModel(RecurrentGenerator):
         log_probs = output_log_probs(logits, Copy(gate[..., 0], weights, memory.ids))
         return log_probs.reshape(batch, time, beams, -1).swapaxes(0, 1)
 
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+    def score(
+        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+    ) -> Scores:
         memory, decoded = self.teacher_force(batch, dropout)
         (readout, gate), weights = jax.tree.map(batch_major, (decoded.features, decoded.attention))
-        targets, source = batch["targets"], memory.ids.shape[1]
+        targets, source = batch["targets"].reshape(readout.shape[:2]), memory.ids.shape[1]
         kernel, bias = self.output_weights()
         assert bias is not None
         kernel = jnp.pad(kernel, ((0, 0), (0, source)))
         bias = jnp.pad(bias, (0, source), constant_values=IMPOSSIBLE)
         copy = Copy(gate[..., 0], weights, memory.ids)
-        objective, nll, count = vocabulary_loss(readout, kernel, bias, targets, 0, self.execution, copy=copy)
+        scores = vocabulary_scores(readout, kernel, bias, targets, 0, self.execution, copy=copy)
+        losses, log_probs = scores.losses, batch_major(self.distribution(memory, decoded))
 
         if label_smoothing:
             # The shared loss would also spread mass over per-article ids that this article does not use.
@@ -147,12 +150,12 @@ class PointerGeneratorModel(RecurrentGenerator):
             others = (ids < self.vocabulary.size) & (ids != targets[..., None])
             wanted = label_smoothing * others / others.sum(-1, keepdims=True)
             wanted += (1 - label_smoothing) * (ids == targets[..., None])
-            log_probs = batch_major(self.distribution(memory, decoded))
-            objective = (xlogy(wanted, wanted) - wanted * log_probs).sum(-1).sum(where=targets >= 0)
+            losses = (xlogy(wanted, wanted) - wanted * log_probs).sum(-1)
         if self.config.coverage:
-            repeated = jnp.minimum(weights, jnp.cumsum(weights, axis=1) - weights).sum(-1)
-            objective += self.config.coverage_weight * repeated.sum(where=targets >= 0)
-        return Loss(objective, nll, count)
+            paid = jnp.cumsum(decoded.attention, axis=0) - decoded.attention
+            losses += self.config.coverage_weight * batch_major(jnp.minimum(decoded.attention, paid).sum(-1))
+        nll = -scores.target_log_probs
+        return Scores.masked(batch["targets"], nll, losses, log_probs if full_distribution else None)
 
     def flops(self, shapes: Shapes) -> float:
         (batch, source), target = shapes["inputs"], shapes["targets"][1]

@@ -87,7 +87,7 @@ class Decoder(nnx.Module):
         ids = {name: memory.ids for name, memory in memories.items()}
 
         def apply(block: DecoderBlock, index: Any, x: jax.Array, return_weights: bool = False) -> tuple:
-            read = states | block.cross.prepare_own(memories)
+            read = states | block.cross.prepare_own(memories, len(x))
             return block(x, *block.project(x), mask, read, ids, dropout.fold(index), return_weights)
 
         # Only the last block gives weights, since a fused kernel has none to give.

@@ -199,10 +199,11 @@ class CrossAttention(nnx.Module):
             for name in self.fusion.memories
         }
 
-    def prepare_own(self, memories: Mapping[str, Memory]) -> dict[str, Any]:
+    def prepare_own(self, memories: Mapping[str, Memory], rows: int | None = None) -> dict[str, Any]:
+        """`rows` are the decoder's, by default one for each keyphrase."""
         if not self.fusion.own:
             return {}
-        rows = len(memories["keyphrase"].ids)
+        rows = rows or len(memories["keyphrase"].ids)
         by_row = jax.tree.map(lambda x: jnp.repeat(x, rows // len(x), axis=0), dict(memories))
         return {name: stage.prepare(by_row) for name, stage in self.own.items()}
 

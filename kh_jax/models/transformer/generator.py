@@ -13,11 +13,11 @@ from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import table
 from kh_jax.layers.output import (
     Copy,
-    Loss,
+    Scores,
     output_log_probs,
     padded_vocabulary,
     vocabulary_logits,
-    vocabulary_loss,
+    vocabulary_scores,
 )
 from kh_jax.models.interface import Batch, Generator, ModelConfig, Shapes, Step, Tree, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
@@ -94,14 +94,17 @@ class TransformerGenerator(Generator):
         return memories
 
     def _teacher_forced(self, batch: Batch, dropout: Dropout) -> tuple[jax.Array, Copy | None]:
-        inputs, targets = batch["inputs"], batch["targets"]
+        """States [batch, candidate * target, width]. An article's candidates share its keys and values."""
+        inputs, targets = batch["inputs"], batch["targets"].reshape(-1, batch["targets"].shape[-1])
         encoding = inputs if self.config.prompt else self._encode(inputs, dropout)
         memories = self._memories(encoding, batch.get("keyphrases", inputs[:, :0]), dropout)
         previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
         previous = jnp.pad(previous, ((0, 0), (self.lead, 0)), constant_values=self.vocabulary.end)
         x = self.embeddings.for_decoder(previous, jnp.arange(previous.shape[1]))
         decoded = self.decoder(x, memories, dropout.fold("decoder"), self.config.copy)
-        states, weights = jax.tree.map(lambda each: each[:, self.lead :], decoded)
+        states, weights = jax.tree.map(
+            lambda each: each[:, self.lead :].reshape(len(inputs), -1, each.shape[-1]), decoded
+        )
         return states, self._copy(states, weights, memories[self.config.fusion.main].ids)
 
     def _copy(self, states: jax.Array, weights: jax.Array, source: jax.Array) -> Copy | None:
@@ -127,15 +130,20 @@ class TransformerGenerator(Generator):
         """[batch, target, vocabulary], before the softmax and copying."""
         return self._logits(self._teacher_forced(batch, Dropout())[0], self._words())
 
-    def log_probs(self, batch: Batch) -> jax.Array:
-        states, copy = self._teacher_forced(batch, Dropout())
-        return output_log_probs(self._logits(states, self._words()), copy)
-
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+    def score(
+        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+    ) -> Scores:
         states, copy = self._teacher_forced(batch, dropout)
-        states, targets = self._scaled(states), batch["targets"]
-        return vocabulary_loss(
-            states, self._words(), None, targets, label_smoothing, self.execution, copy=copy, transposed=True
+        return vocabulary_scores(
+            self._scaled(states),
+            self._words(),
+            None,
+            batch["targets"],
+            label_smoothing,
+            self.execution,
+            copy=copy,
+            transposed=True,
+            full_distribution=full_distribution,
         )
 
     def encode(self, inputs: jax.Array) -> Tree:

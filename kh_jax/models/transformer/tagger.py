@@ -10,7 +10,7 @@ from kh_jax.layers.attention_kernels import MASKED
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear
-from kh_jax.layers.output import Loss
+from kh_jax.layers.output import Scores
 from kh_jax.models.interface import Batch, ModelConfig, Shapes, Trainable, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.encoder import Encoder
@@ -45,17 +45,17 @@ class SpanTagger(Trainable):
         logits = self.span(self.encoder(self.embeddings, inputs, dropout), wide=True).swapaxes(1, 2)
         return jax.nn.log_softmax(jnp.where(inputs[:, None] >= 0, logits, MASKED))
 
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+    def score(
+        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+    ) -> Scores:
+        """The distribution is over the source's positions."""
         inputs, targets = batch["inputs"], batch["targets"]
         log_probs = self.span_log_probs(inputs, dropout)
         nll = -jnp.take_along_axis(log_probs, jnp.maximum(targets, 0)[..., None], -1)[..., 0]
         present = inputs[:, None] >= 0
         uniform = -jnp.where(present, log_probs, 0).sum(-1) / jnp.maximum(present.sum(-1), 1)
-        objective = (1 - label_smoothing) * nll + label_smoothing * uniform
-        real = targets >= 0
-        return Loss(
-            jnp.where(real, objective, 0).sum(), jnp.where(real, nll, 0).sum(), real.sum(dtype="float32")
-        )
+        losses = (1 - label_smoothing) * nll + label_smoothing * uniform
+        return Scores.masked(targets, nll, losses, log_probs if full_distribution else None)
 
     def flops(self, shapes: Shapes) -> float:
         batch, source = shapes["inputs"]

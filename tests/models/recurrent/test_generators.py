@@ -24,6 +24,7 @@ from kh_jax.models.recurrent.configs import (
     RasElman,
     Seass,
 )
+from kh_jax.training.tracing import matrix_flops
 
 VOCABULARY = Vocabulary(size=14, start=1, end=2, unknown=0)
 SMALL = CoarseToFine(embedding_width=10, width=16, key_width=4, encoder_layers=1, decoder_layers=1)
@@ -143,19 +144,6 @@ def test_padding_changes_no_loss_and_every_gradient_is_finite(name):
     assert float(loss.nll) == pytest.approx(nll, rel=1e-5)
     for path, leaf in jax.tree.leaves_with_path(gradient):
         assert np.isfinite(leaf).all() and np.any(leaf), path
-
-
-def matrix_flops(jaxpr):
-    total = 0
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * depth * equation.outvars[0].aval.size
-        for value in equation.params.values():
-            if hasattr(value, "eqns"):
-                total += equation.params.get("length", 1) * matrix_flops(value)
-    return total
 
 
 @each_model

@@ -1,0 +1,44 @@
+"""Stores a run's frozen weights once, beside its checkpoints, so that the run alone can resume and generate.
+
+Each part of `State.frozen` is a float32 checkpoint of its own under `frozen/`, with a checkpoint's checksums.
+"""
+
+import contextlib
+from typing import Any
+
+from kh_jax import storage
+from kh_jax.devices import hosts
+from kh_jax.errors import UserError
+from kh_jax.models.parameters import Weights
+from kh_jax.stored import CHECKPOINTS, FROZEN
+from kh_jax.training.checkpoint_folder import Progress, whole_steps
+from kh_jax.training.checkpoints import Checkpoints
+from kh_jax.training.partition import FrozenWeights
+from kh_jax.training.step import State
+
+
+def save_frozen(run: storage.PathLike, frozen: FrozenWeights) -> None:
+    """Every host calls this, before the run's first checkpoint. It replaces what a killed start left."""
+    folder = storage.path(run) / FROZEN
+    hosts.on_first(lambda: folder.rmtree() if FROZEN in storage.names_in(run) else None)
+    for name, weights in frozen.items():
+        with contextlib.closing(Checkpoints(folder / name)) as checkpoints:
+            checkpoints.save(State(weights, ()), Progress())
+            checkpoints.wait()
+
+
+def restore_frozen(run: storage.PathLike, abstract: FrozenWeights) -> dict[str, Weights]:
+    frozen = {}
+    for name, shapes in abstract.items():
+        with contextlib.closing(Checkpoints(frozen_folder(run, name))) as checkpoints:
+            frozen[name] = checkpoints.restore(State(shapes, ()))[0].weights
+    return frozen
+
+
+def frozen_folder(run: storage.PathLike, name: str) -> Any:
+    folder = storage.path(run) / FROZEN / name
+    if not whole_steps(folder / CHECKPOINTS):
+        raise UserError(
+            f"{folder} is missing, and holds weights that this run needs. Restore it from a copy."
+        )
+    return folder
