@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import stop_words, words
+from kh_jax.text.words import lower, stop_words, words
 
 # Up to here a dense table is quicker than setting up a sparse one.
 _MAX_DENSE_CELLS = 50_000
 
 
-def terms(sentence: str) -> list[str]:
+def terms(sentence: str, language: str = ENGLISH) -> list[str]:
     """The sentence's words in lower case. Figures are left out, as sumy's own tokeniser leaves them out."""
-    return [word for word in words(sentence.lower().replace("’", "'")) if word[0].isalpha()]
+    return [word for word in words(lower(sentence, language).replace("’", "'")) if word[0].isalpha()]
 
 
 class Document:
@@ -29,7 +29,7 @@ class Document:
 
     def __init__(self, sentences: Sequence[str], language: str = ENGLISH) -> None:
         stopped = stop_words(language)
-        tokenised = [terms(sentence) for sentence in sentences]
+        tokenised = [terms(sentence, language) for sentence in sentences]
         numbers: dict[str, int] = {}
         every_word = np.array(
             [

@@ -47,7 +47,7 @@ def ratings(
 ) -> list[np.ndarray]:
     """sumy's [sentence] ratings for each method after Lead; 0 where it gives none, or NaN."""
     # sumy's English tokeniser needs a download, and its parser drops lines in capitals.
-    tokenizer = SimpleNamespace(to_words=terms)
+    tokenizer = SimpleNamespace(to_words=lambda sentence: terms(sentence, language))
     document = ObjectDocumentModel([Paragraph(Sentence(text, tokenizer) for text in sentences)])
     return [_rate(summarizer(), document, language) for summarizer in summarizers]
 

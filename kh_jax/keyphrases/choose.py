@@ -19,7 +19,7 @@ _PERIODS = frozenset({"night", "week", "weekend", "month", "year"})
 def stands_alone(phrase: str, language: str = ENGLISH) -> bool:
     """Whether a phrase can be moved into a headline, unlike "robots will go" or "Kenya's"."""
     written = words(phrase)
-    parts = [part for part, _, _ in word_parts(phrase)]
+    parts = [part for part, _, _ in word_parts(phrase, language)]
     # A phrase that opens with a period has been cut out of such a date.
     dated = any(
         a in ("", "last", "this", "next") and b in _PERIODS for a, b in itertools.pairwise(["", *parts])
@@ -27,7 +27,8 @@ def stands_alone(phrase: str, language: str = ENGLISH) -> bool:
     loose_end = (
         not written or any(is_stop_word(written[end], language) for end in (0, -1)) or parts[-1] == "'s"
     )
-    return not (loose_end or dated or _OF_A_SENTENCE.intersection(parts))
+    tied = language == ENGLISH and (dated or _OF_A_SENTENCE.intersection(parts))
+    return not (loose_end or tied)
 
 
 def standing_first(ranked: Iterable[str], language: str = ENGLISH) -> Iterator[str]:
@@ -54,7 +55,7 @@ def choose_different(ranked: Iterable[str], k: int, language: str = ENGLISH) -> 
     for phrase in ranked:
         if len(chosen) >= k:
             break
-        parts = tuple(part for part, _, _ in word_parts(phrase))
+        parts = tuple(part for part, _, _ in word_parts(phrase, language))
         if not parts or parts in seen:
             continue
         seen.add(parts)

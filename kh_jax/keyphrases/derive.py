@@ -12,11 +12,13 @@ def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[
     word; else single such words; else nothing. Longest first, then in the headline's order, and spelled as at
     their first occurrence in the article. No run crosses punctuation."""
     headline_spans = word_spans(headline)
-    headline_words = [fold(headline[start:end]) for start, end in headline_spans]
+    headline_words = [fold(headline[start:end], language) for start, end in headline_spans]
     # Any other word is a gap that no run crosses.
     vocabulary = set(headline_words)
-    spans = [(start, end) for start, end in word_spans(article) if fold(article[start:end]) in vocabulary]
-    article_words = [fold(article[start:end]) for start, end in spans]
+    spans = [
+        (start, end) for start, end in word_spans(article) if fold(article[start:end], language) in vocabulary
+    ]
+    article_words = [fold(article[start:end], language) for start, end in spans]
 
     spellings: dict[tuple[str, ...], str] = {}
     for first, last in phrase_positions(article, spans, language):

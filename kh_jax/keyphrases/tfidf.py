@@ -11,7 +11,7 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import fold, is_plain_gap, is_stop_word, word_spans
+from kh_jax.text.words import fold, is_plain_gap, is_stop_word, lower, unaccented, word_spans
 
 _FORMAT_VERSION = 1
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -86,7 +86,7 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: st
     """
     hashes, first, last, spans = _candidates(article, language)
     if not len(hashes):
-        return list({fold(article[a:b]): article[a:b] for a, b in spans}.values())
+        return list({fold(article[a:b], language): article[a:b] for a, b in spans}.values())
     hashes, at, counts = np.unique(hashes, return_index=True, return_counts=True)
     first, last = first[at], last[at]
     scores = counts * idf.weights(hashes) * (1 + first / 10) ** -lead_bias
@@ -122,7 +122,7 @@ def _candidates(
 @functools.lru_cache(1 << 16)
 def _code(word: str, language: str) -> int:
     """The word's hash, and a last bit that marks a stop word. Python's own hash differs between processes."""
-    return zlib.crc32(fold(word).encode()) << 1 | is_stop_word(word, language)
+    return zlib.crc32(unaccented(lower(word, language)).encode()) << 1 | is_stop_word(word, language)
 
 
 def _merge(hashes: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

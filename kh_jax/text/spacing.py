@@ -7,8 +7,8 @@ import regex
 from kh_jax.text.words import fold
 
 # A run of `#` is a masked number.
-_TOKEN = regex.compile(r"(\p{Han}|[[\p{L}\p{N}\p{M}]--\p{Han}]+|#+)|\S", regex.V1)
-_MARK = regex.compile(r"\p{Mn}")
+_TOKEN = regex.compile(r"(\p{Han}|[[\p{L}\p{N}\p{M}\u200c\u200d]--\p{Han}]+|#+)|\S", regex.V1)
+_MARK = regex.compile(r"[\p{Mn}\u200c\u200d]")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001-\u303f\uff01-\uff1f]")
 _CURRENCY = regex.compile(r"\p{Sc}")
 CLITICS = frozenset({"s", "t", "d", "m", "re", "ve", "ll", "l"})

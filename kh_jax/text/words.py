@@ -10,7 +10,8 @@ from kh_jax.text.languages import ENGLISH, listed_stop_words
 
 # Chinese is written without spaces, so each ideograph is a word, as it is for BERT.
 _RUN = r"(?:(?:\p{L}\.){2,}(?![\p{L}\p{N}])|[[\p{L}\p{N}]--\p{Han}][[\p{L}\p{N}\p{M}]--\p{Han}]*)"
-_JOINER = r"(?:[-‐‑'’.&]|(?<=\d)[,:/](?=\d))"
+# Persian writes the zero-width non-joiner (U+200C) inside words, and Sinhala the joiner (U+200D).
+_JOINER = r"(?:[-‐‑'’.&]|[\u200c\u200d]+|(?<=\d)[,:/](?=\d))"
 _ANY_WORD = rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?"
 _WORD = regex.compile(rf"[A-Za-z]++(?= )|{_ANY_WORD}", regex.V1)  # The first branch only saves time.
 _PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
@@ -18,6 +19,10 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SPACED = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
 _ACCENT = regex.compile("[\u0300-\u036f]")
 _PLAIN_MARKS = str.maketrans("’‘‐‑“”", "''--\"\"")
+# Joiners, soft hyphens and direction marks. A zero-width space stays, since it separates words.
+_INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}--\u200b]", regex.V1)
+# Turkish and Azerbaijani pair "I" with "ı", and "İ" with "i".
+_DOTLESS_I = ("tr", "az")
 
 # English. "us" is left out because in news it is mostly the country.
 STOP_WORDS = frozenset(
@@ -55,11 +60,34 @@ def word_spans(text: str) -> list[tuple[int, int]]:
     return [match.span() for match in _WORD.finditer(text, concurrent=False)]
 
 
-def fold(text: str) -> str:
-    """The form in which text is compared: lower case, no accents, plain quotation marks and hyphens."""
+def lower(text: str, language: str = ENGLISH) -> str:
+    """`str.lower` by the rules of the language: in Turkish, "IŞIK" is "ışık"."""
+    text = text.replace("İ", "i")
+    return (text.replace("I", "ı") if language in _DOTLESS_I else text).lower()
+
+
+def casefold(text: str, language: str = ENGLISH) -> str:
+    """The form in which text is scored: one case, no invisible characters, plain quotation marks and hyphens.
+    Letters keep their accents, except for the stress mark of Greek, which capitals do not carry."""
     if text.isascii():
-        return text.lower()
+        return lower(text, language)
+    text = lower(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)), language).casefold()
+    if language == "el":
+        text = unicodedata.normalize("NFD", text).replace("\u0301", "")
+    return unicodedata.normalize("NFC", text).translate(_PLAIN_MARKS)
+
+
+def unaccented(text: str) -> str:
+    """Lower case, no accents, plain quotation marks and hyphens."""
     return _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_PLAIN_MARKS)
+
+
+def fold(text: str, language: str = ENGLISH) -> str:
+    """The form in which words are matched. English writes a name with or without its accents, so it loses
+    them, and "ı" counts as "i". Elsewhere an accent makes another word, and this is `casefold`."""
+    if language != ENGLISH:
+        return casefold(text, language)
+    return text.lower() if text.isascii() else unaccented(text).replace("ı", "i")
 
 
 def stop_words(language: str = ENGLISH) -> frozenset[str]:
@@ -67,7 +95,7 @@ def stop_words(language: str = ENGLISH) -> frozenset[str]:
 
 
 def is_stop_word(word: str, language: str = ENGLISH) -> bool:
-    plain = word.lower().replace("’", "'")
+    plain = lower(word, language).replace("’", "'")
     if language == ENGLISH:
         return plain in STOP_WORDS and word not in _NAMES_LIKE_STOP_WORDS
     listed = listed_stop_words(language)
@@ -77,12 +105,13 @@ def is_stop_word(word: str, language: str = ENGLISH) -> bool:
 def content_words(text: str, language: str = ENGLISH) -> list[str]:
     """Folded, and cut as by `word_parts`."""
     folded = _folded_stop_words(language)
-    return [part for part, _, _ in word_parts(text) if part[0].isalnum() and part.rstrip("'") not in folded]
+    parts = (part for part, _, _ in word_parts(text, language))
+    return [part for part in parts if part[0].isalnum() and part.rstrip("'") not in folded]
 
 
 @functools.cache
 def _folded_stop_words(language: str) -> frozenset[str]:
-    return frozenset(map(fold, stop_words(language)))
+    return frozenset(fold(word, language) for word in stop_words(language))
 
 
 def is_plain_gap(gap: str) -> bool:
@@ -108,28 +137,30 @@ def phrase_positions(
                 yield first, last
 
 
-def word_parts(text: str) -> list[tuple[str, int, int]]:
+def word_parts(text: str, language: str = ENGLISH) -> list[tuple[str, int, int]]:
     """Folded words, cut at hyphens, possessives, French elisions, `%` and currency signs, each with its
     word's span."""
     return [
         (part, match.start(), match.end())
         for match in _WORD.finditer(text)
-        for word in [fold(match[0])]
+        for word in [fold(match[0], language)]
         for part in ([word] if word.isalnum() else _PART.findall(word))
     ]
 
 
-def find_phrase(text: str, phrase: str, *, skip_stop_words: bool = False) -> tuple[int, int] | None:
+def find_phrase(
+    text: str, phrase: str, language: str = ENGLISH, *, skip_stop_words: bool = False
+) -> tuple[int, int] | None:
     """The characters of the first whole words of `text` that hold `phrase`, in any case.
 
     "Iran" is found in "Iran's" and "Iran-backed", but "won" not in "won't", nor "4" in "4.5". Punctuation may
     stand between two words only where the phrase has some. `skip_stop_words` lets "10 wanted" match
     "10 most wanted".
     """
-    wanted = word_parts(phrase)
+    wanted = word_parts(phrase, language)
     if not wanted:
         return None
-    found = word_parts(text)
+    found = word_parts(text, language)
     for first, (part, start, end) in enumerate(found):
         if part != wanted[0][0]:
             continue
@@ -143,7 +174,7 @@ def find_phrase(text: str, phrase: str, *, skip_stop_words: bool = False) -> tup
                 break
             if part == wanted[matched][0]:
                 matched += 1
-            elif not (skip_stop_words and (part in STOP_WORDS or part == "'s")):
+            elif not (skip_stop_words and (part in _folded_stop_words(language) or part == "'s")):
                 break
             end = part_end
         if matched == len(wanted):
@@ -151,6 +182,6 @@ def find_phrase(text: str, phrase: str, *, skip_stop_words: bool = False) -> tup
     return None
 
 
-def contains_phrase(text: str, phrase: str) -> bool:
+def contains_phrase(text: str, phrase: str, language: str = ENGLISH) -> bool:
     """Whether `text` holds `phrase` as whole words, in any case. See `find_phrase`."""
-    return find_phrase(text, phrase) is not None
+    return find_phrase(text, phrase, language) is not None
