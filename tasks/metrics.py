@@ -3,6 +3,7 @@
 A prediction is a text, or a ranked list of texts for the metrics at K.
 """
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.reading.record import Record
+from kh_jax.text.languages import ENGLISH
 
 Target = dict[str, Any]
 Predictions = Sequence[str | Sequence[str]]
@@ -33,26 +35,36 @@ def _ranked(predictions: Predictions) -> list[list[str]]:
     return [[each] if isinstance(each, str) else list(each) for each in predictions]
 
 
-def rouge_and_distinct(targets: Sequence[Target], predictions: Predictions) -> dict[str, float]:
-    return headline_metrics(_ranked(predictions), [target["references"] for target in targets], KS)
+def rouge_and_distinct(
+    targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
+) -> dict[str, float]:
+    return headline_metrics(_ranked(predictions), [target["references"] for target in targets], KS, language)
 
 
-def retrieval(targets: Sequence[Target], predictions: Predictions) -> dict[str, float]:
+def retrieval(
+    targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
+) -> dict[str, float]:
     queries = [target["queries"] for target in targets]
     return {
         f"k={k}/{name}": value
         for k in KS
-        for name, value in retrieval_metrics(_ranked(predictions), queries, k).items()
+        for name, value in retrieval_metrics(_ranked(predictions), queries, k, language=language).items()
     }
 
 
-def exact_match_and_recall(targets: Sequence[Target], predictions: Predictions) -> dict[str, float]:
+def exact_match_and_recall(
+    targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
+) -> dict[str, float]:
     return keyphrase_metrics(
-        _ranked(predictions), [next(iter(target["keyphrases"]), "") for target in targets], KS
+        _ranked(predictions), [next(iter(target["keyphrases"]), "") for target in targets], KS, language
     )
 
 
 def metric_functions(features: Features, corpus: Corpus) -> list[Callable[..., dict[str, float]]]:
-    if features.target != "headline":
-        return [exact_match_and_recall]
-    return [rouge_and_distinct, *([retrieval] if corpus.has_queries else [])]
+    metrics: list[Callable[..., dict[str, float]]] = [exact_match_and_recall]
+    if features.target == "headline":
+        metrics = [rouge_and_distinct, *([retrieval] if corpus.has_queries else [])]
+    return [
+        functools.update_wrapper(functools.partial(metric, language=features.language), metric)
+        for metric in metrics
+    ]

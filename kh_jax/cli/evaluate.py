@@ -10,6 +10,7 @@ from kh_jax import storage
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
 from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.printing import as_json
 from kh_jax.data.dataset import Split
 from kh_jax.errors import UserError
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit-words", type=int, metavar="N", help="cut at N words for the first headline's ROUGE"
     )
     parser.add_argument("--limit-bytes", type=int, metavar="N", help="or at N bytes")
+    add_unicode_argument(parser)
     parser.add_argument(
         "--predictions", metavar="FILE", help="write the headlines there, as `generate --json` would"
     )
@@ -55,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_decoding_arguments(parser)
     add_import_argument(parser)
+    add_language_argument(parser, of_model=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -71,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.training.run_folder import write_evaluation
 
     process.start()
-    saved = read_model(args.run, args.average, args.imports, args.step)
+    saved = read_model(args.run, args.average, args.imports, args.step).in_language(args.language)
     if args.gin:
         from kh_jax.config.gin_files import load_evaluation
 
@@ -92,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
     title = "{articles} {split} articles of {corpus}; step {step}; keyphrases: {keyphrases}".format(**scores)
     print(json.dumps(scores) if args.json else without_controls(f"{title}\n{table}"))
     folder = storage.path(args.run)
-    if (folder / RUN_MANIFEST).exists() and not args.examples and not decoding_changes(args):
+    if (folder / RUN_MANIFEST).exists() and args.unicode and not args.examples and not decoding_changes(args):
         extras = {
             "mean-of": args.average,
             "step": args.step,
@@ -116,7 +119,7 @@ def _score_keyphrases(
         )
     records, finder = split.records, model_finder(saved)
     found = {
-        each.name: evaluate_keyphrases(each, records, args.k or 5)
+        each.name: evaluate_keyphrases(each, records, args.k or 5, saved.config.features.language)
         for each in (finder, TfIdfFinder(saved.idf, language=saved.config.features.language))
     }
     scores = {
@@ -138,7 +141,9 @@ def _score_headlines(
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.pipeline import Pipeline
 
-    variant = Variant(stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes)
+    variant = Variant(
+        stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes, unicode=args.unicode
+    )
     records, gold = split.records, args.keyphrases == "gold"
     pipeline = Pipeline(saved, named_finder("tfidf" if gold else args.keyphrases, saved, args.imports))
     decoding = pipeline.settings(**decoding_changes(args))

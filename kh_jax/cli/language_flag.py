@@ -1,4 +1,4 @@
-"""The flag that names the text's language."""
+"""The flags that name the text's language, and say which letters ROUGE counts."""
 
 import argparse
 
@@ -15,6 +15,16 @@ def add_language_argument(parser: argparse.ArgumentParser, of_model: bool = Fals
         metavar="CODE",
         help="such as fr, for stop words, sentence ends and stems (default: "
         + ("the model's)" if of_model else "en)"),
+    )
+
+
+def add_unicode_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--unicode",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="words keep their letters in ROUGE (the default); --no-unicode gives English the Perl script's "
+        "tokens, which keep only a to z and digits",
     )
 
 

@@ -7,11 +7,12 @@ import logging
 import unicodedata
 from typing import Any
 
-from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.reading import add_encoding_argument
 from kh_jax.errors import UserError
 from kh_jax.escaping import for_terminal
 from kh_jax.reading.formats import text_lines
+from kh_jax.text.words import spaced_words
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--limit-bytes", type=int, metavar="N", help="cut predictions and references at N bytes"
     )
-    parser.add_argument(
-        "--unicode",
-        action="store_true",
-        help="count letters of every script, not only a to z (automatic for non-Latin references)",
-    )
+    add_unicode_argument(parser)
     parser.add_argument(
         "--against", metavar="FILE", help="another system's predictions, for paired significance tests"
     )
@@ -74,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         **scores.means(),
         "variant": str(scores.variant),
         "lines": len(predictions),
-        "mean_words": sum(len(prediction.split()) for prediction in predictions) / len(predictions),
+        "mean_words": sum(len(spaced_words(prediction)) for prediction in predictions) / len(predictions),
     }
     if args.against:
         other = rouge(files[args.against][:count], references, variant)

@@ -46,7 +46,8 @@ class Sweep:
     `k` headlines are scored for the first `examples` of `split`, among articles of `least_words` or more.
     Keep "test" for settings that are already chosen. `limit_words` or `limit_bytes` gives length-limited
     recall in place of best-of-K F1. `keyphrases` is "tfidf", "gold", a run, or "model" for the run of
-    `keyphrase_model`."""
+    `keyphrase_model`. `unicode = False` scores English with the tokens of the Perl ROUGE script, which keep
+    only a to z and digits."""
 
     title: str = ""
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -64,6 +65,7 @@ class Sweep:
     limit_words: int | None = None
     limit_bytes: int | None = None
     least_words: int = 0
+    unicode: bool = True
 
     def __post_init__(self) -> None:
         if not self.variants:
@@ -171,6 +173,8 @@ def load_sweep(
     source = finder.run if finder else _identity(sweep.keyphrases)
     scoring: tuple = source, sweep.split, sweep.examples, sweep.k, sweep.limit_words, sweep.limit_bytes
     scoring += (sweep.least_words,) * bool(sweep.least_words)
+    if not sweep.unicode:
+        scoring += ("ASCII tokens",)
     rows = []
     for (variant, recipe), point in itertools.product(
         sweep.variants.items(), itertools.product(*sweep.grid.values())

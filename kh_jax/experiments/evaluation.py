@@ -24,7 +24,7 @@ from kh_jax.metrics.rouge import Variant, rouge
 from kh_jax.reading.record import Record
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
-from kh_jax.text.words import contains_phrase, words
+from kh_jax.text.words import contains_phrase, spaced_words, words
 
 LEAD_WORDS = 10
 
@@ -65,11 +65,12 @@ def evaluate_headlines(
     own: OwnMetrics | None = None,
 ) -> Evaluation:
     """With `given_keyphrases` the records' own are used, and otherwise the pipeline finds them. `variant`
-    is the ROUGE of the first headline; best-of-K is always stemmed F1."""
+    is the ROUGE of the first headline; best-of-K has its tokens, and is always stemmed F1."""
     if not all(record.headline for record in records):
         raise UserError("Some of these records have no headline to score against.")
     if given_keyphrases and not any(record.keyphrases for record in records):
         raise UserError("This corpus has no keyphrases. Evaluate with --keyphrases tfidf.")
+    language = pipeline.saved.config.features.language
     asked = (record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records)
     stream = pipeline.stream(asked, k, decoding)
     outcomes = list(
@@ -89,9 +90,7 @@ def evaluate_headlines(
 
     # A model that writes digits as # is compared with references that are masked alike.
     masked = pipeline.saved.tokenizer.masks_digits and not decoding.refill_digits
-    variant = dataclasses.replace(
-        variant or Variant(stem=True), language=pipeline.saved.config.features.language
-    )
+    variant = dataclasses.replace(variant or Variant(stem=True), language=language)
     texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
     scores = {
         "articles": len(records),
@@ -101,7 +100,7 @@ def evaluate_headlines(
     phrased = [headline for outcome in outcomes for headline in outcome.headlines if headline.keyphrase]
     if phrased:
         scores["contains_keyphrase"] = 100 * float(
-            np.mean([contains_phrase(h.text, h.keyphrase or "") for h in phrased])
+            np.mean([contains_phrase(h.text, h.keyphrase or "", language) for h in phrased])
         )
     if supports := [h.support for outcome in outcomes for h in outcome.headlines if h.support is not None]:
         scores["supported"] = 100 * float(np.mean(np.array(supports) >= 0.5))
@@ -125,7 +124,8 @@ def score_headlines(
     `prefix` its first sentence."""
     references = references_of(records, masked)
     articles = [record.article for record in records]
-    variant = (variant or Variant(stem=True)).suited_to(references)
+    variant = variant or Variant(stem=True)
+    language = variant.language
 
     def top(headlines: Sequence[str]) -> dict[str, Any]:
         return rouge([_masked(text) if masked else text for text in headlines], references, variant).means()
@@ -133,17 +133,19 @@ def score_headlines(
     scores = {
         "rouge_variant": str(variant),
         **top([group[0] if group else "" for group in texts]),
-        "lead": top([" ".join(article.split()[:LEAD_WORDS]) for article in articles]),
-        "prefix": top(prefixes_of(records, language=variant.language)),
-        **headline_metrics(texts, references, reported_ks(k), variant.language),
+        "lead": top(["".join(spaced_words(article)[:LEAD_WORDS]) for article in articles]),
+        "prefix": top(prefixes_of(records, language=language)),
+        **headline_metrics(texts, references, reported_ks(k), language, unicode=variant.unicode),
         **faithfulness_metrics(texts, articles),
         "mean_words": float(np.mean([len(words(text)) for group in texts for text in group] or [0])),
     }
     queries = [record.queries for record in records]
     if any(queries):
-        scores["retrieval"] = {f"k={n}": retrieval_metrics(texts, queries, n) for n in reported_ks(k)}
+        scores["retrieval"] = {
+            f"k={n}": retrieval_metrics(texts, queries, n, language=language) for n in reported_ks(k)
+        }
         scores["retrieval"]["human"] = retrieval_metrics(
-            [[record.headline] for record in records], queries, 1
+            [[record.headline] for record in records], queries, 1, language=language
         )
     return scores
 
@@ -154,14 +156,16 @@ def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list
     return [phrases[:k] for chunk in chunks for phrases in finder.rank(chunk, k)]
 
 
-def evaluate_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> dict[str, float]:
+def evaluate_keyphrases(
+    finder: Finder, records: Sequence[Record], k: int, language: str = ENGLISH
+) -> dict[str, float]:
     """Against each record's first keyphrase."""
     if not any(record.keyphrases for record in records):
         raise UserError(
             "This corpus has no keyphrases to score against. Prepare it with --keyphrases headline."
         )
     gold = [next(iter(record.keyphrases), "") for record in records]
-    return keyphrase_metrics(ranked_keyphrases(finder, records, k), gold, reported_ks(k))
+    return keyphrase_metrics(ranked_keyphrases(finder, records, k), gold, reported_ks(k), language)
 
 
 def _masked(text: str) -> str:

@@ -81,18 +81,17 @@ def headline_samples(records: Sequence[Record], outcomes: Sequence[Outcome]) -> 
 
 def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> dict[str, Any]:
     gold = [next(iter(record.keyphrases), "") for record in records]
+    language, ks = saved.config.features.language, evaluation.reported_ks(k)
     ranked = evaluation.ranked_keyphrases(model_finder(saved), records, k)
-    scores = keyphrase_metrics(ranked, gold, evaluation.reported_ks(k))
-    by_tfidf = evaluation.ranked_keyphrases(
-        TfIdfFinder(saved.idf, language=saved.config.features.language), records, k
-    )
+    scores = keyphrase_metrics(ranked, gold, ks, language)
+    by_tfidf = evaluation.ranked_keyphrases(TfIdfFinder(saved.idf, language=language), records, k)
 
     def each(rankings: list[list[str]]) -> list[float]:
         pairs = [([phrases], [wanted]) for phrases, wanted in zip(rankings, gold, strict=True) if wanted]
-        return [keyphrase_metrics(*pair, [1])["recall@1"] for pair in pairs]
+        return [keyphrase_metrics(*pair, [1], language)["recall@1"] for pair in pairs]
 
     return {
-        "scores": {**scores, "tfidf": keyphrase_metrics(by_tfidf, gold, evaluation.reported_ks(k))},
+        "scores": {**scores, "tfidf": keyphrase_metrics(by_tfidf, gold, ks, language)},
         "compared": "R@1",
         "per_article": each(ranked),
         "untrained_per_article": each(by_tfidf),
@@ -127,12 +126,15 @@ def _headlines(
             "per_article": [group[0] if group else "" for group in texts],
             "untrained_per_article": evaluation.prefixes_of(records, masked, variant.language),
         }
-        variant = variant.suited_to(references)
         each = {
             name: rouge(first, references, variant).each("rouge1", "recall") for name, first in firsts.items()
         }
     else:
-        each = {"per_article": best_of_k(texts, references, k, variant.language)["rouge1"]}
+        each = {
+            "per_article": best_of_k(texts, references, k, variant.language, unicode=variant.unicode)[
+                "rouge1"
+            ]
+        }
     source = "none" if not pipeline.uses_keyphrases(decoding) else "gold" if gold else pipeline.finder.name
     found = {
         "scores": done.scores | {"keyphrases": source, "limited": limited},

@@ -198,7 +198,9 @@ def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) ->
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
     saved = dataclasses.replace(saved, config=config)
     keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
-    variant = Variant(stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes)
+    variant = Variant(
+        stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
+    )
     found = results.scored(saved, _scored_split(sweep, data), sweep.k, keyphrases, variant, plan.imports)
     hosts.on_first(
         lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)

@@ -8,49 +8,50 @@ import numpy as np
 from kh_jax.errors import UserError
 from kh_jax.metrics.rouge import METRICS, Variant, ngrams, rouge
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import fold, words
+from kh_jax.text.words import casefold, words
 
 Headlines = Sequence[Sequence[str]]  # For each article, its headlines, best first.
 
 
 def headline_metrics(
-    headlines: Headlines, references: Headlines, ks: Iterable[int], language: str = ENGLISH
+    headlines: Headlines,
+    references: Headlines,
+    ks: Iterable[int],
+    language: str = ENGLISH,
+    *,
+    unicode: bool = True,
 ) -> dict[str, float]:
     """For each K: "rouge1@K", "rouge2@K" and "rougeL@K", the means of `best_of_k`, from 0 to 100; and the
-    figures of `distinct`, such as "distinct2@K", from 0 to 1."""
+    figures of `distinct`, such as "distinct2@K", from 0 to 1. `language` and `unicode` are those of
+    `Variant`."""
     ks = checked_ks(ks)
-    scores = _f1_by_rank(headlines, references, max(ks), language)
+    scores = _f1_by_rank(headlines, references, max(ks), language, unicode)
     metrics: dict[str, float] = {}
     for k in ks:
         best = {metric: float(values[:, :k].max(axis=1).mean()) for metric, values in scores.items()}
-        metrics |= {f"{name}@{k}": value for name, value in (best | distinct(headlines, k)).items()}
+        metrics |= {f"{name}@{k}": value for name, value in (best | distinct(headlines, k, language)).items()}
     return metrics
 
 
 def best_of_k(
-    headlines: Headlines, references: Headlines, k: int, language: str = ENGLISH
+    headlines: Headlines, references: Headlines, k: int, language: str = ENGLISH, *, unicode: bool = True
 ) -> dict[str, np.ndarray]:
     """For "rouge1", "rouge2" and "rougeL": the best stemmed F1 of each article's first `k` headlines,
     [article], from 0 to 100. It is an oracle: the reference picks the winner, for each metric apart."""
     checked_ks([k])
     return {
         metric: values.max(axis=1)
-        for metric, values in _f1_by_rank(headlines, references, k, language).items()
+        for metric, values in _f1_by_rank(headlines, references, k, language, unicode).items()
     }
 
 
-def rouge_variant(references: Headlines) -> Variant:
-    """The variant that `best_of_k` uses for these references. Print it beside the scores."""
-    return Variant(stem=True).suited_to(references)
-
-
-def distinct(headlines: Headlines, k: int) -> dict[str, float]:
+def distinct(headlines: Headlines, k: int, language: str = ENGLISH) -> dict[str, float]:
     """Distinct-1 and Distinct-2 of each article's first `k` headlines. No n-gram runs across two headlines.
 
     "distinctN" is different n-grams over words, and "distinctN_once" is n-grams that occur once over words;
     both are means over articles. "distinctN_pooled" is the former with all articles taken together.
     """
-    articles = [[words(fold(headline)) for headline in group[:k]] for group in headlines]
+    articles = [[words(casefold(headline, language)) for headline in group[:k]] for group in headlines]
     lengths = np.array([sum(map(len, group)) for group in articles])
     figures = {}
     for n in (1, 2):
@@ -72,7 +73,9 @@ def checked_ks(ks: Iterable[int]) -> list[int]:
     return ks
 
 
-def _f1_by_rank(headlines: Headlines, references: Headlines, k: int, language: str) -> dict[str, np.ndarray]:
+def _f1_by_rank(
+    headlines: Headlines, references: Headlines, k: int, language: str, unicode: bool
+) -> dict[str, np.ndarray]:
     """[article, k] for each metric. A missing headline scores 0."""
     if len(headlines) != len(references):
         raise UserError(
@@ -81,7 +84,6 @@ def _f1_by_rank(headlines: Headlines, references: Headlines, k: int, language: s
     if any(isinstance(group, str) for group in headlines):
         raise UserError("Give each article a list of headlines, not a string.")
     padded = [group[rank] if rank < len(group) else "" for group in headlines for rank in range(k)]
-    scores = rouge(
-        padded, [group for group in references for _ in range(k)], Variant(stem=True, language=language)
-    )
+    variant = Variant(stem=True, unicode=unicode, language=language)
+    scores = rouge(padded, [group for group in references for _ in range(k)], variant)
     return {metric: scores.each(metric, "f1").reshape(-1, k) for metric in METRICS}

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from kh_jax.errors import UserError
 from kh_jax.metrics.headlines import checked_ks
-from kh_jax.text.words import fold, words
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.words import casefold, words
 
 
 def keyphrase_metrics(
-    predicted: Sequence[Sequence[str]], gold: Sequence[str], ks: Iterable[int]
+    predicted: Sequence[Sequence[str]], gold: Sequence[str], ks: Iterable[int], language: str = ENGLISH
 ) -> dict[str, float]:
     """Scores each article's ranked phrases against its one gold phrase, from 0 to 100, ignoring case.
 
@@ -21,9 +22,9 @@ def keyphrase_metrics(
         raise UserError(f"There are keyphrases for {len(predicted)} articles, and gold ones for {len(gold)}.")
     ks = checked_ks(ks)
     rows = [
-        ([words(fold(phrase)) for phrase in phrases[: max(ks)]], wanted)
+        ([words(casefold(phrase, language)) for phrase in phrases[: max(ks)]], wanted)
         for phrases, gold_phrase in zip(predicted, gold, strict=True)
-        if (wanted := words(fold(gold_phrase)))
+        if (wanted := words(casefold(gold_phrase, language)))
     ]
     if not rows:
         raise UserError(

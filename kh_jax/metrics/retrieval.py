@@ -9,8 +9,8 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.metrics.headlines import Headlines, checked_ks
-from kh_jax.text.languages import stem
-from kh_jax.text.words import STOP_WORDS, word_parts
+from kh_jax.text.languages import ENGLISH, stem
+from kh_jax.text.words import content_words
 
 
 def retrieval_metrics(
@@ -20,6 +20,7 @@ def retrieval_metrics(
     ns: Iterable[int] = (1, 3, 5, 10),
     *,
     join: bool = True,
+    language: str = ENGLISH,
 ) -> dict[str, float]:
     """Indexes every article by its first `k` headlines with BM25, and searches for each article's queries.
 
@@ -32,14 +33,16 @@ def retrieval_metrics(
         raise UserError(f"There are headlines for {len(headlines)} articles, queries for {len(queries)}.")
     checked_ks([k])
     ns = checked_ks(ns)
-    searches = [(article, _terms(query)) for article, group in enumerate(queries) for query in group]
+    searches = [
+        (article, _terms(query, language)) for article, group in enumerate(queries) for query in group
+    ]
     if not searches:
         raise UserError(
             "The retrieval test needs search queries, and these articles have none. Prepare the corpus from "
             "a click log, with --keyphrases clicks."
         )
     groups = [[" ".join(group[:k])] if join else list(group[:k]) or [""] for group in headlines]
-    documents = [_terms(text) for group in groups for text in group]
+    documents = [_terms(text, language) for group in groups for text in group]
     first_documents = np.cumsum([0, *map(len, groups)])[:-1]
 
     # For each query, the chance that its article stands at each rank.
@@ -65,10 +68,10 @@ def retrieval_metrics(
     }
 
 
-def _terms(text: str) -> list[str]:
+def _terms(text: str, language: str) -> list[str]:
     """Readers type "us" for "U.S.", hence no full stops."""
-    parts = (part for part, _, _ in word_parts(text) if part[0].isalnum() and part not in STOP_WORDS)
-    return [stem(part.replace(".", "")) if part[0].isalpha() else part for part in parts]
+    parts = content_words(text, language)
+    return [stem(part.replace(".", ""), language) if part[0].isalpha() else part for part in parts]
 
 
 def _bm25s() -> Any:

@@ -1,9 +1,11 @@
-"""ROUGE-1, ROUGE-2 and ROUGE-L as the official script, ROUGE-1.5.5.pl, computes them for one sentence."""
+"""ROUGE-1, ROUGE-2 and ROUGE-L as the official script, ROUGE-1.5.5.pl, computes them for one sentence.
 
-import dataclasses
+The script cuts a word at every letter outside a to z. Here words keep their letters, unless the script's
+tokens are asked for. On ASCII text the two agree.
+"""
+
 import logging
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ import regex
 
 from kh_jax.errors import UserError
 from kh_jax.text.languages import ENGLISH, stem, stemmer_name
+from kh_jax.text.words import casefold, spaced_words
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +26,24 @@ _OFFICIAL_TOKEN = re.compile(rb"[a-z0-9]+")
 # These scripts put no spaces between words, so each of their characters is a token.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _UNICODE_TOKEN = regex.compile(
-    rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]+", regex.V1
+    rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--{_UNSPACED}]\p{{M}}*)+", regex.V1
 )
-_NON_LATIN_LETTER = regex.compile(r"[\p{L}--\p{Latin}--\p{Common}]", regex.V1)
+# Normalising would turn "™" into letters of the word before it.
+_SYMBOL = regex.compile(r"\p{So}")
+_LOST_LETTER = regex.compile(r"[\p{L}--\p{ASCII}]", regex.V1)
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The script's `-m`, `-l` and `-b`. `unicode` keeps the letters of every script, where the official
-    script keeps only a to z and digits. Another `language` has Snowball's stemmer, and always Unicode
-    tokens. `str(variant)` says all this in words."""
+    """`stem`, `limit_words` and `limit_bytes` are the Perl script's `-m`, `-l` and `-b`. Words keep their
+    letters; `unicode=False` gives the script's tokens, which keep only a to z and digits. The script is for
+    English, so another `language` always has Unicode tokens, with its own case folding and Snowball's
+    stemmer. `str(variant)` says all this in words."""
 
     stem: bool = False
     limit_words: int | None = None
     limit_bytes: int | None = None
-    unicode: bool = False
+    unicode: bool = True
     language: str = ENGLISH
 
     def __post_init__(self) -> None:
@@ -50,6 +56,7 @@ class Variant:
 
     def __str__(self) -> str:
         cut = f"cut at {self.limit_words} words" if self.limit_words else f"cut at {self.limit_bytes} bytes"
+        tokens = "Unicode tokens" if self.unicode else "the Perl script's tokens"
         stemming = "Porter stemming without WordNet exceptions"
         if self.language != ENGLISH:
             stemming = (
@@ -57,7 +64,7 @@ class Variant:
             )
         return ", ".join(
             [
-                "ROUGE with Unicode tokens (not the official script's)" if self.unicode else "ROUGE 1.5.5",
+                f"ROUGE 1.5.5 with {tokens}",
                 stemming if self.stem else "no stemming",
                 cut if self.limit_words or self.limit_bytes else "full length",
                 "stop words kept",
@@ -65,23 +72,14 @@ class Variant:
             ]
         )
 
-    def suited_to(self, references: Sequence[Sequence[str]]) -> "Variant":
-        """Turns Unicode tokens on if over a fifth of the references' letters are not Latin. Predictions have
-        no say, so that all systems are scored alike."""
-        text = "".join(reference for group in references for reference in group)
-        if text.isascii() or 5 * len(_NON_LATIN_LETTER.findall(text)) <= sum(map(str.isalpha, text)):
-            return self
-        return dataclasses.replace(self, unicode=True)
-
     def tokens(self, text: str) -> list[str]:
         # The cut comes first, so a comma that stands alone uses up a word, and a byte cut can split one.
         data = text.encode(errors="replace").strip()[: self.limit_bytes]
-        if self.limit_words:
-            data = b" ".join(data.split()[: self.limit_words])
         if self.unicode:
-            kept = unicodedata.normalize("NFKC", data.decode(errors="ignore"))
-            tokens = _UNICODE_TOKEN.findall(kept.casefold())
+            kept = "".join(spaced_words(data.decode(errors="ignore"))[: self.limit_words])
+            tokens = _UNICODE_TOKEN.findall(casefold(_SYMBOL.sub(" ", kept), self.language))
         else:
+            data = b" ".join(data.split()[: self.limit_words])
             tokens = [token.decode() for token in _OFFICIAL_TOKEN.findall(data.lower())]
         return [stem(token, self.language) for token in tokens] if self.stem else tokens
 
@@ -106,15 +104,13 @@ class Scores:
 
 
 def rouge(predictions: Sequence[str], references: Sequence[Sequence[str]], variant: Variant) -> Scores:
-    """Scores each prediction against its own references. The result names the variant that was used, which
-    has Unicode tokens if the references need them."""
+    """Scores each prediction against its own references."""
     if len(predictions) != len(references):
         raise UserError(f"There are {len(predictions)} predictions for {len(references)} sets of references.")
     if not predictions:
         raise UserError("There is nothing to score: give at least one prediction.")
     if any(isinstance(group, str) for group in references):
         raise UserError("Give each prediction a list of references, not a string.")
-    variant = variant.suited_to(references)
     if not variant.unicode:
         _warn_of_lost_letters(predictions, references)
     values = [
@@ -155,13 +151,13 @@ def _longest_common_subsequence(first: list[str], second: list[str]) -> int:
 
 def _warn_of_lost_letters(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> None:
     affected = sum(
-        bool(_NON_LATIN_LETTER.search("".join([prediction, *group])))
+        bool(_LOST_LETTER.search("".join([prediction, *group])))
         for prediction, group in zip(predictions, references, strict=True)
     )
     if affected:
         log.warning(
-            "%d of %d predictions or their references hold non-Latin letters, which official ROUGE ignores. "
-            "`kh-jax score --unicode` counts them.",
+            "%d of %d predictions or their references hold letters outside a to z, at which the Perl "
+            "script's tokens cut a word. Use these scores only to compare with figures from that script.",
             affected,
             len(predictions),
         )

@@ -1,7 +1,11 @@
+import dataclasses
 import json
+import string
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kh_jax.errors import UserError
 from kh_jax.metrics.rouge import Variant, rouge
@@ -18,13 +22,20 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case["prediction"][:20])
-def test_scores_equal_the_perl_scripts(case):
+def test_scores_equal_the_perl_scripts_when_asked_for_and_by_default_on_ascii(case):
+    is_ascii = "".join([case["prediction"], *case["references"]]).isascii()
     for flags, expected in case["scores"].items():
-        means = rouge([case["prediction"]], [case["references"]], VARIANTS[flags]).means()
-        for metric, measures in expected.items():
-            assert {name: value / 100 for name, value in means[metric].items()} == pytest.approx(
-                measures, abs=1e-4
-            )
+        for unicode in {False, is_ascii}:
+            variant = dataclasses.replace(VARIANTS[flags], unicode=unicode)
+            means = rouge([case["prediction"]], [case["references"]], variant).means()
+            for metric, measures in expected.items():
+                found = {name: value / 100 for name, value in means[metric].items()}
+                assert found == pytest.approx(measures, abs=1e-4)
+
+
+@given(st.text(string.printable), st.sampled_from(list(VARIANTS.values())))
+def test_ascii_text_has_the_perl_scripts_tokens(text, variant):
+    assert variant.tokens(text) == dataclasses.replace(variant, unicode=False).tokens(text)
 
 
 def test_references_are_pooled_and_articles_averaged():
@@ -40,23 +51,47 @@ def test_references_are_pooled_and_articles_averaged():
         ("Паром снова ходит", "паром не ходит вовсе", 50),
         ("渡轮停航", "渡轮复航。", 75),
         ("नई नाव", "नई सड़क", 50),
+        ("Möller ißt Brot", "Müller übt Kritik", 0),
+        ("Bà bán cá ở chợ", "Bố bận cả ổ chó", 0),
+        ("MÜLLER ÜBT", "Mu\u0308ller übt", 100),
+        ("کشتی\u200cها", "خانه\u200cها", 0),
+        ("Acme™ wins ❤\ufe0f", "Acme wins", 100),
+        ("Acme’s ferry", "Acme's fer\xadry", 100),
     ],
 )
-def test_non_latin_references_turn_unicode_tokens_on(prediction, reference, recall):
+def test_words_keep_their_letters(prediction, reference, recall):
     scores = rouge([prediction], [[reference]], Variant(stem=True))
     assert scores.means()["rouge1"]["recall"] == recall
     assert "Unicode" in str(scores.variant)
 
 
-def test_a_little_non_latin_text_gets_a_warning(caplog):
-    english = "Harbour council approves a new ferry timetable"
-    scores = rouge([english, "Паром"], [[english], ["Паром"]], Variant())
-    assert not scores.variant.unicode
-    assert "1 of 2" in caplog.text
+def test_the_perl_scripts_tokens_say_what_they_lose(caplog):
+    scores = rouge(["Möller ißt Brot", "Ferry"], [["Müller übt Kritik"], ["Ferry"]], Variant(unicode=False))
+    assert scores.each("rouge1", "f1")[0] == pytest.approx(44.44, abs=0.01)
+    assert "Perl" in str(scores.variant) and "1 of 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("language", "prediction", "reference", "f1"),
+    [
+        ("tr", "İZMİR İÇİN IŞIK", "izmir için ışık", 100),
+        ("tr", "KIR", "kir", 0),
+        ("az", "BAKI", "Bakı", 100),
+        ("el", "ΝΕΟΣ ΔΡΟΜΟΣ", "Νέος δρόμος", 100),
+        ("de", "STRASSE", "Straße", 100),
+        ("en", "İzmir FIRE", "Izmir fire", 100),
+    ],
+)
+def test_case_folding_follows_the_language(language, prediction, reference, f1):
+    assert rouge([prediction], [[reference]], Variant(language=language)).means()["rouge1"]["f1"] == f1
+
+
+def test_a_word_limit_cuts_text_without_spaces():
+    assert Variant(limit_words=2).tokens("渡轮停航") == ["渡", "轮"]
 
 
 def test_a_byte_cut_may_fall_inside_a_character():
-    assert Variant(limit_bytes=5, unicode=True).tokens("паром") == ["па"]
+    assert Variant(limit_bytes=5).tokens("паром") == ["па"]
 
 
 @pytest.mark.parametrize(
