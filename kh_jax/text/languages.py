@@ -11,6 +11,8 @@ from kh_jax.errors import UserError
 from kh_jax.text import porter
 
 ENGLISH = "en"
+# ISO 639's code for text in several languages. It has no stop words or stems, and any row may be in it.
+MULTIPLE = "mul"
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ def language_code(name: str) -> str:
     first = re.split("[-_]", name.strip().lower())[0]
     if first in (ENGLISH, "english"):
         return ENGLISH
+    if first == MULTIPLE:
+        return MULTIPLE
     import pycountry
 
     for known in pycountry.languages:
@@ -33,6 +37,14 @@ def language_code(name: str) -> str:
         ):
             return code
     raise UserError(f"There is no language {name!r}. Give its two-letter code, such as fr or de.")
+
+
+def language_name(language: str) -> str:
+    """The English name of a language code."""
+    import pycountry
+
+    known = pycountry.languages.get(alpha_2=language)
+    return known.name.removeprefix("Modern ").partition(" (")[0] if known else language
 
 
 def _plain_name(name: str) -> str:
@@ -63,14 +75,14 @@ def stem(word: str, language: str = ENGLISH) -> str:
 
 @functools.cache
 def stemmer_name(language: str) -> str | None:
-    import pycountry
     import snowballstemmer
 
-    name = _plain_name(pycountry.languages.lookup(language).name).partition(" ")[0]
+    name = language_name(language).lower().partition(" ")[0]
     return name if name in snowballstemmer.algorithms() else None
 
 
 def segment(paragraph: str, language: str) -> list[str]:
+    """Each piece keeps the space after it."""
     import sentencex
 
-    return [sentence.strip() for sentence in sentencex.segment(language, paragraph) if sentence.strip()]
+    return sentencex.segment(language, paragraph)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import regex
 
 from kh_jax.text.languages import ENGLISH, segment
+from kh_jax.text.words import is_stop_word
 
 # A name or an example always follows these.
 _TITLES = frozenset(
@@ -31,6 +32,18 @@ _OPENERS = frozenset(
     though to under until we what when where whether while who why with yet you""".split()  # noqa: SIM905
 )
 
+# Outside English, sentencex ends a sentence at many titles and initials.
+_OTHER_TITLE = regex.compile(
+    r"(?<![\w-])(?:MM?|Mmes?|Mlles?|Me|Mgr|Pr|Ste?|Sra?|Srta|Mrs?|Ms|Sn|Doç|Dl|Dna|Jl"
+    r"|[Dd]ra?|[Pp]rof|[Dd]hr|[Mm]evr|mgr|[Ii]ng)\. $"
+)
+_OTHER_INITIAL = regex.compile(
+    r"(?<![^\s.(«“\"'’-])(?:\p{Lu}|Ch|Ph|Th|[\p{L}&&[\p{Arabic}\p{Hebrew}]])\. $", regex.V1
+)
+# Stop words that also open a surname: "J. Le Goff", "A. Van Dam".
+_PARTICLE = regex.compile(r"(?:Al|Da|Das|De|Del|Della|Di|Do|Dos|Du|El|La|Le|Lo|Ten|Ter|Van|Von)[ -]\p{Lu}")
+_FIRST_WORD = regex.compile(r"[\p{L}\p{M}]+")
+
 _OPENING = "\"'`“‘«([{<"
 _CLOSING = "\"'”’»)]}"
 # The stop, any closing quotation marks, and a space. Tokenised text has a space before its closing ''.
@@ -54,7 +67,7 @@ def split_sentences(text: str, language: str = ENGLISH) -> list[str]:
     """Returns the sentences in order, with each run of white space made one space. Nothing else is lost."""
     paragraphs = map(_unglued, _paragraphs(text))
     if language != ENGLISH:
-        return [sentence for paragraph in paragraphs for sentence in segment(paragraph, language)]
+        return [sentence for paragraph in paragraphs for sentence in _other_sentences(paragraph, language)]
     has_capitals = not text.islower()
     sentences = []
     for paragraph in paragraphs:
@@ -68,6 +81,28 @@ def split_sentences(text: str, language: str = ENGLISH) -> list[str]:
         if start < len(paragraph):
             sentences.append(paragraph[start:])
     return sentences
+
+
+def _other_sentences(paragraph: str, language: str) -> list[str]:
+    sentences: list[str] = []
+    for piece in segment(paragraph, language):
+        if sentences and _runs_on(sentences[-1][-_CONTEXT:], piece, language):
+            sentences[-1] += piece
+        else:
+            sentences.append(piece)
+    return [sentence.strip() for sentence in sentences if sentence.strip()]
+
+
+def _runs_on(before: str, after: str, language: str) -> bool:
+    """A name follows a title. It follows a single letter too, unless a stop word opens a new sentence there,
+    as in "vitamine C. Le médecin"."""
+    if _OTHER_TITLE.search(before):
+        return True
+    if not _OTHER_INITIAL.search(before) or not (word := _FIRST_WORD.match(after)):
+        return False
+    is_initial = after[1:2] == "."
+    opens = word[0].istitle() and is_stop_word(word[0], language) and not _PARTICLE.match(after)
+    return is_initial or not opens
 
 
 def _paragraphs(text: str) -> Iterator[str]:
