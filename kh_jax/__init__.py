@@ -23,17 +23,25 @@ def load(
     *,
     warm: bool = False,
     dtype: str = "auto",
+    language: str | None = None,
 ) -> "Headliner":
     """Opens a run or an export: `kh_jax.load(path).headlines(articles, k=3)`. `imports` names the modules
     or Python files of a model that was trained with code of its own. `warm` compiles now what the first calls
-    would. `dtype` is "float32", "bfloat16", or by default the faster one."""
+    would. `dtype` is "float32", "bfloat16", or by default the faster one. An article that is plainly
+    not in the model's language gets an error; `language`, such as "fr", replaces the language that the model
+    has recorded."""
     from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.saved_model import read_model
     from kh_jax.own_code import import_named
+    from kh_jax.text.languages import language_code
 
     if not isinstance(path, str | os.PathLike):
         raise UserError(f"The place of a model is a string or a path, not {type(path).__name__}.")
-    return Headliner(read_model(path, imports=import_named(imports)), dtype=dtype, warm=warm)
+    if not isinstance(language, str | None):
+        raise UserError(f"`language` is a code such as 'fr', not {type(language).__name__}.")
+    code = None if language is None else language_code(language)
+    saved = read_model(path, imports=import_named(imports)).in_language(code)
+    return Headliner(saved, dtype=dtype, warm=warm)
 
 
 def __getattr__(name: str) -> Any:

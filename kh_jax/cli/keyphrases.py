@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
@@ -14,10 +14,12 @@ from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
-from kh_jax.text.languages import ENGLISH
+from kh_jax.text.detection import language_error, other_language, sample_language
 
 # Without a run, document frequencies come from this many of the file's first articles.
 _IDF_ARTICLES = 5000
+# A row's id, its keyphrases, and why it has none.
+Found = tuple[str, list[str], str | None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,39 +33,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object per article")
     add_reading_arguments(parser)
     add_import_argument(parser)
-    add_language_argument(parser, of_model=True)
+    add_language_argument(parser, of_model=True, detected=True)
 
 
 def run(args: argparse.Namespace) -> None:
     if not 1 <= args.k <= 50:
         raise UserError(f"K must be between 1 and 50, not {args.k}.")
     rows: Iterator[Record | BadRow] = read_articles(args.file, args)
-    rank: Callable[[Sequence[Record], int], list[list[str]]]
-    if args.run:
-        from kh_jax.inference.finders import default_finder
-        from kh_jax.inference.saved_model import read_model
+    for id_, phrases, error in (_by_model if args.run else _by_tfidf)(rows, args):
+        if args.json:
+            row = {"id": id_, "keyphrases": phrases} | ({"error": error} if error else {})
+            print(json.dumps(row, ensure_ascii=False))
+        else:
+            print(
+                for_terminal(id_), for_terminal(f"error: {error}" if error else "; ".join(phrases)), sep="\t"
+            )
 
-        saved = read_model(args.run, imports=args.imports).in_language(args.language)
-        rank, language = default_finder(saved).rank, saved.config.features.language
-    else:
-        language = args.language or ENGLISH
-        first = list(itertools.islice(rows, _IDF_ARTICLES))
-        idf = Idf.fit((row.article for row in first if isinstance(row, Record)), language=language)
-        rows = itertools.chain(first, rows)
 
-        def rank(records: Sequence[Record], k: int) -> list[list[str]]:
-            return [rank_phrases(record.article, idf, language=language) for record in records]
+def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[Found]:
+    from kh_jax.inference.finders import default_finder
+    from kh_jax.inference.saved_model import read_model
 
+    saved = read_model(args.run, imports=args.imports).in_language(args.language)
+    finder, language = default_finder(saved), saved.config.features.language
     while chunk := list(itertools.islice(rows, 128)):
-        ranked = iter(rank([row for row in chunk if isinstance(row, Record)], args.k))
-        for row in chunk:
-            error = {"error": f"{row.where}: {row.reason}"} if isinstance(row, BadRow) else {}
-            phrases = [] if error else choose_different(next(ranked), args.k, language)
-            if args.json:
-                print(json.dumps({"id": row.id, "keyphrases": phrases, **error}, ensure_ascii=False))
-            else:
-                print(
-                    for_terminal(row.id),
-                    for_terminal(f"error: {error['error']}" if error else "; ".join(phrases)),
-                    sep="\t",
-                )
+        errors = [
+            _unread(row) if isinstance(row, BadRow) else language_error(row.article, language)
+            for row in chunk
+        ]
+        usable = [
+            row for row, error in zip(chunk, errors, strict=True) if isinstance(row, Record) and not error
+        ]
+        ranked = iter(finder.rank(usable, args.k))
+        for row, error in zip(chunk, errors, strict=True):
+            yield row.id, [] if error else choose_different(next(ranked), args.k, language), error
+
+
+def _by_tfidf(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[Found]:
+    """TF-IDF serves any language, so a row that is not in the file's gets the stop words of its own."""
+    first = list(itertools.islice(rows, _IDF_ARTICLES))
+    articles = [row.article for row in first if isinstance(row, Record)]
+    usual = args.language or sample_language(articles)
+    idf = Idf.fit(articles, language=usual)
+    for row in itertools.chain(first, rows):
+        if isinstance(row, BadRow):
+            yield row.id, [], _unread(row)
+            continue
+        language = args.language or other_language(row.article, usual) or usual
+        yield (
+            row.id,
+            choose_different(rank_phrases(row.article, idf, language=language), args.k, language),
+            None,
+        )
+
+
+def _unread(row: BadRow) -> str:
+    return f"{row.where}: {row.reason}"

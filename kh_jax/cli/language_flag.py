@@ -6,15 +6,18 @@ from kh_jax.errors import UserError
 from kh_jax.text.languages import ENGLISH, language_code
 
 
-def add_language_argument(parser: argparse.ArgumentParser, of_model: bool = False) -> None:
-    """Where the default is `of_model`, it parses as None."""
+def add_language_argument(
+    parser: argparse.ArgumentParser, of_model: bool = False, *, detected: bool = False
+) -> None:
+    """Where the default is `of_model` or `detected`, it parses as None."""
+    defaults = [name for name, holds in (("the model's", of_model), ("detected", detected)) if holds]
     parser.add_argument(
         "--language",
         type=_code,
-        default=None if of_model else ENGLISH,
+        default=None if defaults else ENGLISH,
         metavar="CODE",
-        help="such as fr, for stop words, sentence ends and stems (default: "
-        + ("the model's)" if of_model else "en)"),
+        help="the text's language, such as fr, or mul for several "
+        f"(default: {', or '.join(defaults) or 'en'})",
     )
 
 

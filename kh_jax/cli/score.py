@@ -12,6 +12,7 @@ from kh_jax.cli.reading import add_encoding_argument
 from kh_jax.errors import UserError
 from kh_jax.escaping import for_terminal
 from kh_jax.reading.formats import text_lines
+from kh_jax.text.detection import sample_language
 from kh_jax.text.words import spaced_words
 
 log = logging.getLogger(__name__)
@@ -35,14 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_encoding_argument(parser)
-    add_language_argument(parser)
+    add_language_argument(parser, detected=True)
 
 
 def run(args: argparse.Namespace) -> None:
     from kh_jax.metrics.rouge import MEASURES, METRICS, Variant, rouge
     from kh_jax.metrics.significance import compare
 
-    variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode, args.language)
+    variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode)
     files = {
         name: [unicodedata.normalize("NFC", line) for line in text_lines(name, args.encoding)]
         for name in (args.predictions, *args.references, args.against)
@@ -66,6 +67,12 @@ def run(args: argparse.Namespace) -> None:
     if blank := sum(not prediction.strip() for prediction in predictions):
         log.warning("%d of %d predictions are blank, and score 0.", blank, len(predictions))
 
+    # Predictions have no say in the language, so that all systems are scored alike.
+    texts = [text for group in references for text in group]
+    if args.language:
+        variant = dataclasses.replace(variant, language=args.language)
+    elif args.unicode and not all(map(str.isascii, texts)):
+        variant = dataclasses.replace(variant, language=sample_language(texts))
     scores = rouge(predictions, references, variant)
     result: dict[str, Any] = {
         **scores.means(),

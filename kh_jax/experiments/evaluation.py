@@ -22,6 +22,7 @@ from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant, rouge
 from kh_jax.reading.record import Record
+from kh_jax.text.detection import sample_language
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import contains_phrase, spaced_words, words
@@ -70,7 +71,7 @@ def evaluate_headlines(
         raise UserError("Some of these records have no headline to score against.")
     if given_keyphrases and not any(record.keyphrases for record in records):
         raise UserError("This corpus has no keyphrases. Evaluate with --keyphrases tfidf.")
-    language = pipeline.saved.config.features.language
+    language = _checked_language(records, pipeline.saved.config.features.language)
     asked = (record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records)
     stream = pipeline.stream(asked, k, decoding)
     outcomes = list(
@@ -97,6 +98,9 @@ def evaluate_headlines(
         "failed": len(failed),
         **score_headlines(texts, records, k, variant, masked),
     }
+    if not pipeline.saved.tokenizer.cased or not _have_both_cases(texts):
+        # Names are known by their capitals. An invented one has none here, so its share would be too low.
+        del scores["unsupported"], scores["unsupported_name"]
     phrased = [headline for outcome in outcomes for headline in outcome.headlines if headline.keyphrase]
     if phrased:
         scores["contains_keyphrase"] = 100 * float(
@@ -107,6 +111,12 @@ def evaluate_headlines(
     if own and (found := own(texts, first_scores(outcomes))):
         scores["own"] = found
     return Evaluation(scores, outcomes)
+
+
+def _have_both_cases(texts: Sequence[Sequence[str]]) -> bool:
+    """Whether most headlines mix capitals and small letters."""
+    mixed = [text not in (text.lower(), text.upper()) for group in texts for text in group]
+    return 2 * sum(mixed) >= len(mixed)
 
 
 def first_scores(outcomes: Sequence[Outcome]) -> list[float]:
@@ -164,8 +174,14 @@ def evaluate_keyphrases(
         raise UserError(
             "This corpus has no keyphrases to score against. Prepare it with --keyphrases headline."
         )
+    _checked_language(records, language)
     gold = [next(iter(record.keyphrases), "") for record in records]
     return keyphrase_metrics(ranked_keyphrases(finder, records, k), gold, reported_ks(k), language)
+
+
+def _checked_language(records: Sequence[Record], language: str) -> str:
+    """A split in another language is refused as a whole, where it would otherwise score 0."""
+    return sample_language([record.article for record in records], language)
 
 
 def _masked(text: str) -> str:

@@ -42,11 +42,14 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         lines += _table(
             ["Retrieval", *hits], {k: [row[hit] for hit in hits] for k, row in scores["retrieval"].items()}
         )
-    lines.append(
-        f"Headlines average {scores['mean_words']:.1f} words. {scores['unsupported']:.1f}% have a number "
-        f"({scores['unsupported_number']:.1f}%) or a name ({scores['unsupported_name']:.1f}%) that the "
-        "article lacks."
-    )
+    number = f"{scores['unsupported_number']:.1f}%"
+    if "unsupported" in scores:
+        name = f"{scores['unsupported_name']:.1f}%"
+        lacking = f"{scores['unsupported']:.1f}% have a number ({number}) or a name ({name}) "
+        lacking += "that the article lacks."
+    else:
+        lacking = f"{number} have a number that the article lacks. Names are counted only for cased models."
+    lines.append(f"Headlines average {scores['mean_words']:.1f} words. {lacking}")
     if "contains_keyphrase" in scores:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
     if "supported" in scores:

@@ -61,7 +61,8 @@ class Headliner(Pipeline):
             **decoding: any setting of the gin section `Decoding`, such as `max_characters=60`.
 
         Raises:
-            UserError: if an article is empty, or its keyphrase cannot be written within the limits.
+            UserError: if an article is empty or plainly in another language than the model's, or if its
+                keyphrase cannot be written within the limits.
         """
         check_k(k := plain(k))
         texts = listed(articles, "articles")

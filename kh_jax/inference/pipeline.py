@@ -28,6 +28,7 @@ from kh_jax.keyphrases.choose import choose_different, standing_first
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
+from kh_jax.text.detection import language_error
 from kh_jax.text.stand_ins import lacking_message
 from kh_jax.text.words import contains_phrase, words
 
@@ -150,8 +151,8 @@ class Pipeline:
 
     def _jobs(self, records: list[Record], k: int, decoding: Decoding) -> list[Job | str]:
         """Each record's search, or why it has none."""
-        jobs: list[Job | str] = ["The article has no words."] * len(records)
-        usable = [number for number, record in enumerate(records) if words(record.article[:10_000])]
+        jobs: list[Job | str] = [self._refusal(record.article) or "" for record in records]
+        usable = [number for number, refusal in enumerate(jobs) if not refusal]
         sources = self.searcher.runner.featurizer.sources([records[number] for number in usable])
         lacking = [n for n in usable if self.uses_keyphrases(decoding) and not records[n].keyphrases]
         ranked = dict(zip(lacking, self.finder.rank([records[n] for n in lacking], k), strict=True))
@@ -162,6 +163,11 @@ class Pipeline:
             except UserError as error:
                 jobs[number] = str(error)
         return jobs
+
+    def _refusal(self, article: str) -> str | None:
+        if not words(article[:10_000]):
+            return "The article has no words."
+        return language_error(article, self._language)
 
     def _outcomes(self, jobs: list[Job | str], k: int, decoding: Decoding) -> list[Outcome]:
         searches = [job for job in jobs if isinstance(job, Job)]
