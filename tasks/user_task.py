@@ -156,10 +156,11 @@ def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
 
 def _column(task: seqio.Task, row: dict[str, Any], name: str) -> str:
     """A further feature is one number, or text."""
-    value, declared = row.get(name), task.output_features.get(name)
+    value: Any = row.get(name)
+    declared = task.output_features.get(name)
     is_number = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiub"
     if declared and not isinstance(declared.vocabulary, seqio.PassThroughVocabulary):
-        is_number = is_number and (value.dtype.kind == "f" or not value.ndim)  # type: ignore[union-attr]
+        is_number = is_number and (value.dtype.kind == "f" or not value.ndim)
     if not is_number:
         return _text(task, row, name)
     if np.size(value) != 1:

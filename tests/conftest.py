@@ -56,6 +56,24 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """The same stories with a rejected headline, which names another country, and with weights of 1 to 3."""
+    from kh_jax.corpus.prepare import prepare
+
+    folder = tmp_path_factory.mktemp("pairs")
+    rows = [
+        story
+        | {"weight": 1 + n % 3, "worse": f"{toy.ACTORS[n % 2]} said {story['headline'].partition(' ')[2]}"}
+        for n, story in enumerate(toy.stories(59))
+    ]
+    file, columns = (
+        toy.write_jsonl(folder / "stories.jsonl", rows),
+        {"weight_column": "weight", "rejected_column": "worse"},
+    )
+    return prepare(file, folder / "corpus", validation_size=5, test_size=6, **columns).location
+
+
+@pytest.fixture(scope="session")
 def tiny_bert(tmp_path_factory):
     return toy.write_bert(tmp_path_factory.mktemp("bert"))
 

@@ -11,6 +11,7 @@ import pytest
 
 import kh_jax
 from kh_jax.backbones import hub
+from kh_jax.corpus.prepare import prepare
 from tests import toy
 
 PAGE = (pathlib.Path(__file__).parents[1] / "docs" / "extending.md").read_text()
@@ -20,10 +21,19 @@ ARTICLE = toy.stories(1)[0]["article"]
 # Each example's configs, and a parameter of its own with two other values.
 EXAMPLES = {
     "signum": (["models/base", "signum.gin"], "signum.signum.momentum", [0.5, 0.9]),
+    "truncation": (["models/base", "truncation.gin"], "truncation.truncated.limit", [4.0, 9.0]),
     "gate": (["gate.gin"], "gate.KeyphraseGate.rank", [2, 4]),
     "bag": (["bag.gin"], "bag.BagOfWords.width", [8, 16]),
     "lengths": (["models/base", "lengths.gin"], "lengths.fits.limit", [1, 500]),
 }
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("edited")
+    rows = [story | {"edited": n % 2} for n, story in enumerate(toy.stories(59))]
+    file = toy.write_jsonl(folder / "stories.jsonl", rows)
+    return prepare(file, folder / "corpus", validation_size=5, test_size=6, keep=["edited"]).location
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +83,9 @@ def test_an_example_trains_resumes_and_is_opened_only_by_name(kh, corpus, tiny, 
         kh("export", "run", "--out", "export")
         kh_jax.load("export")
         assert name not in sys.modules
+    if name == "truncation":
+        last = json.loads(pathlib.Path("run/metrics.jsonl").read_text().splitlines()[-1])
+        assert last["loss"] > 0 and 0 <= last["validation_truncated_share"] < 0.5 and last["nll"] > 0
     if name == "lengths":
         assert "--import lengths" in kh("evaluate", "run", "--data", corpus, status=2).err
         bindings = ["import lengths", "Evaluation.metrics=[@lengths.fits]", "lengths.fits.limit=1"]
@@ -153,13 +166,18 @@ def test_decoding_a_stage_or_a_simple_model_equals_the_full_pass():
             found, _, cache = model.step(memory, cache, tokens, np.int32(position))
             steps.append(found.reshape(12, -1))
             tokens = shared.TARGETS[..., position]
-        return steps, model.log_probs(shared.one_row_per_beam())
+        rows = shared.one_row_per_beam()
+        by_keyphrase = {name: x[::3] for name, x in rows.items()} | {
+            "targets": rows["targets"].reshape(4, 3, 4)
+        }
+        return steps, model.log_probs(rows), model.log_probs(by_keyphrase).reshape(12, 4, -1)
 
     gate = dataclasses.replace(load_config(["gate.gin"]).model, backbone=shared.BACKBONES["bert"])
     for config in (gate, load_config(["bag.gin"]).model):
         blueprint = Blueprint(config, shared.VOCABULARY, Execution())
-        steps, whole = jax.jit(both, static_argnums=0)(blueprint, shared.random_weights(blueprint))
+        steps, whole, together = jax.jit(both, static_argnums=0)(blueprint, shared.random_weights(blueprint))
         np.testing.assert_allclose(np.stack(steps, 1), whole[:, :2], atol=1e-4)
+        np.testing.assert_allclose(together, whole, atol=1e-4)
 
 
 def test_a_cloud_launch_needs_the_module_included(kh, bucket, corpus, tiny_bert, monkeypatch):

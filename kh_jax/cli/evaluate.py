@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
     split = data.split([args.split] if args.split else ["test", "validation"], args.examples)
 
     from kh_jax.devices import hosts, process
+    from kh_jax.experiments.held_out import unseen_by
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
     from kh_jax.training.run_folder import write_evaluation
@@ -81,6 +82,7 @@ def run(args: argparse.Namespace) -> None:
         saved = dataclasses.replace(
             saved, config=dataclasses.replace(saved.config, evaluation=load_evaluation(args.gin))
         )
+    split = unseen_by(split, args.run, args.keyphrases)
     score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
     scores, table, samples = score(args, saved, split)
     scores = {
@@ -88,11 +90,13 @@ def run(args: argparse.Namespace) -> None:
         "split": split.name,
         "step": saved.history["step"],
         "averaged": args.average,
+        "trained_on": len(split.left_out),
         **scores,
     }
     if not hosts.is_first():
         return
     title = "{articles} {split} articles of {corpus}; step {step}; keyphrases: {keyphrases}".format(**scores)
+    title += f"; {len(split.left_out)} more are left out, as it was trained on them" if split.left_out else ""
     print(json.dumps(scores) if args.json else without_controls(f"{title}\n{table}"))
     folder = storage.path(args.run)
     if (folder / RUN_MANIFEST).exists() and args.unicode and not args.examples and not decoding_changes(args):

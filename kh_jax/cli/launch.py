@@ -219,7 +219,7 @@ def _own_modules(job: argparse.Namespace) -> list[str]:
     configs = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
     importing = [text for text in getattr(job, "gin", ()) if "import" in text or "include" in text]
     imports = read_statements(list(filter(os.path.isfile, configs)), importing).imports
-    names = [each.statement.module for each in imports]
+    names = [each.statement.module for each in imports if not each.statement.module.startswith("kh_jax.")]
     names += [*getattr(job, "imports", ()), *filter(None, [getattr(job, "task_module", None)])]
     folders = {".", *(os.path.relpath(os.path.dirname(each.file)) for each in imports if each.file)}
     places = [

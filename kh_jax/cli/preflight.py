@@ -14,14 +14,17 @@ from kh_jax.cli.table_files import kind_of
 from kh_jax.cli.train import config_of
 from kh_jax.config.gin_files import read_statements
 from kh_jax.config.sweeps import load_sweep
+from kh_jax.data.loading import check_columns
 from kh_jax.errors import UserError
 from kh_jax.experiments.own_metrics import check_metrics
-from kh_jax.experiments.sweep import check_settings
+from kh_jax.experiments.sweep import check_settings, teacher_of
 from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.launch.preflight import Preflight
 from kh_jax.own_code import import_named
 from kh_jax.reading.locations import find_sources
+from kh_jax.training.bound_objective import BoundObjective
 from kh_jax.training.checking import check_keyphrases
+from kh_jax.training.teacher import check_frozen_models
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,7 @@ def _sweep(job: argparse.Namespace, checks: Preflight) -> None:
     checks.gin_files(plan.files)
     models = [
         name
-        for name in (plan.sweep.init_from, plan.sweep.keyphrases)
+        for name in (plan.sweep.init_from, plan.sweep.teacher, plan.sweep.keyphrases)
         if name not in ("", "tfidf", "gold", "model")
     ]
     checks.sent(models)
@@ -66,6 +69,9 @@ def _sweep(job: argparse.Namespace, checks: Preflight) -> None:
     for system, config in systems.items():
         try:
             resolved.append(checks.config(config))
+            check_frozen_models(config, plan.sweep.init_from, teacher_of(plan, config))
+            if corpus and not data.is_task:
+                check_columns(BoundObjective(config).requirements.features, corpus)
             check_keyphrases(config, data.is_task or not corpus or corpus.keyphrase_source != "none")
         except UserError as error:
             raise UserError(f"{system}: {error}") from None
@@ -78,7 +84,8 @@ def _sweep(job: argparse.Namespace, checks: Preflight) -> None:
     for config in list(filter(None, resolved))[
         -1:
     ]:  # An estimate takes seconds, and a table's last row is often its largest.
-        checks.memory(config)
+        teacher = teacher_of(plan, config)
+        checks.memory(config, checks.teacher(teacher, config, plan.imports) if teacher else None)
 
 
 def _other(command: str, job: Any, checks: Preflight) -> None:

@@ -72,6 +72,7 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
     from kh_jax.data.dataset import Dataset
     from kh_jax.devices import process
     from kh_jax.experiments import results
+    from kh_jax.experiments.held_out import unseen_by
     from kh_jax.experiments.result_tables import result_tables
     from kh_jax.inference.saved_model import read_model
     from kh_jax.metrics.rouge import Variant
@@ -93,7 +94,7 @@ def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list
         )
     if args.examples < 1:
         raise UserError("--examples must be at least 1.")
-    split = Dataset(args.data).split(["validation"], args.examples)
+    split = unseen_by(Dataset(args.data).split(["validation"], args.examples), str(folder))
     process.start()
     result |= results.scored(
         read_model(folder, imports=args.imports), split, 5, None, Variant(stem=True), args.imports

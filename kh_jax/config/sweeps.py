@@ -41,7 +41,7 @@ class Sweep:
     """A recipe is a list of configs and bindings. Each of the `variants` is trained with `common`, at each
     point of `grid` and each of `seeds`, or of its own in `seeds_of`. They are tested against `baseline`,
     by default the first. Every variant starts from the weights of `init_from`, if that names a run or
-    export.
+    export, and those whose objective needs a teacher get `teacher`.
 
     `k` headlines are scored for the first `examples` of `split`, among articles of `least_words` or more.
     Keep "test" for settings that are already chosen. `limit_words` or `limit_bytes` gives length-limited
@@ -59,6 +59,7 @@ class Sweep:
     keyphrases: str = "tfidf"
     keyphrase_model: tuple[str, ...] = ()
     init_from: str = ""
+    teacher: str = ""
     split: Literal["validation", "test"] = "validation"
     examples: int | None = None
     k: int = 5
@@ -159,6 +160,8 @@ def load_sweep(
         trained = _digest(fingerprint, sorted(p for p in bound.items() if not p[0].startswith(ignored)))
         if variant and sweep.init_from:
             trained = _digest(trained, _identity(sweep.init_from))
+        if variant and sweep.teacher and config.training.objective:
+            trained = _digest(trained, "teacher", _identity(sweep.teacher))
         # A whole sweep may move to another mesh and go on. Rows that differ in theirs are an ablation of it.
         first = vars(meshes.setdefault(trained, config.mesh))
         if ablated := [pair for pair in vars(config.mesh).items() if pair not in first.items()]:

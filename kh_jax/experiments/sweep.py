@@ -13,27 +13,31 @@ import jax
 
 from kh_jax import signals
 from kh_jax.config.resolve import resolve
-from kh_jax.config.sections import Evaluation
+from kh_jax.config.sections import Config, Evaluation
 from kh_jax.config.sweeps import Plan, Row, Sweep
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset, Split
+from kh_jax.data.loading import check_columns
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
+from kh_jax.experiments.held_out import unseen_by
 from kh_jax.experiments.own_metrics import check_metrics
 from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.training import train_on, warm_start
 from kh_jax.experiments.workers import Stopped, Workers
 from kh_jax.inference.finders import model_finder
 from kh_jax.inference.pipeline import MAX_K
-from kh_jax.inference.saved_model import read_model
+from kh_jax.inference.saved_model import read_model, read_settings
 from kh_jax.metrics.rouge import Variant
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.training import run_folder, run_lock
+from kh_jax.training.bound_objective import BoundObjective
 from kh_jax.training.checking import check_buildable, check_keyphrases
 from kh_jax.training.engine import make_engine
 from kh_jax.training.given_weights import check_given_weights
 from kh_jax.training.loop import Ending
+from kh_jax.training.teacher import check_fit, check_frozen_models, needs_teacher
 from kh_jax.training.warm_start import donor_tokenizer
 
 log = logging.getLogger(__name__)
@@ -121,10 +125,16 @@ def call_here(label: str, function: Callable[..., None], *arguments: Any) -> Non
 
 def check_settings(plan: Plan) -> None:
     Variant(stem=True, limit_words=plan.sweep.limit_words, limit_bytes=plan.sweep.limit_bytes)
+    if plan.sweep.teacher and not any(needs_teacher(row.config) for row in plan.rows):
+        raise UserError("Sweep.teacher is bound, but no variant has objectives/distillation.")
     if plan.sweep.k > MAX_K:
         raise UserError(f"Sweep.k must be at most {MAX_K}.")
     if plan.keyphrase_model and plan.keyphrase_model.config.features.target == "headline":
         raise UserError("Sweep.keyphrase_model must find keyphrases, as models/slot does.")
+
+
+def teacher_of(plan: Plan, config: Config) -> str | None:
+    return plan.sweep.teacher or None if needs_teacher(config) else None
 
 
 def check(plan: Plan, data: Dataset, folder: SweepFolder, on_these_devices: bool = False) -> None:
@@ -149,6 +159,12 @@ def check(plan: Plan, data: Dataset, folder: SweepFolder, on_these_devices: bool
             config = resolve(row.config)
             blueprint = check_buildable(config)
             check_metrics(config.evaluation)
+            teacher = teacher_of(plan, config)
+            check_frozen_models(config, sweep.init_from if row.variant else None, teacher)
+            if teacher:
+                check_fit(teacher, read_settings(teacher, plan.imports)[0], config)
+            if not data.is_task:
+                check_columns(BoundObjective(config).requirements.features, Corpus.open(data.corpus or ""))
             if start and row.variant:
                 donor_tokenizer(start, config)
             if config.words and not data.corpus:
@@ -185,10 +201,14 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         config = dataclasses.replace(config, evaluation=Evaluation())
     process.start()
     if hosts.on_first(lambda: run_folder.is_run(run)):
-        # The run may have begun under another row, which is scored in another way.
-        config = dataclasses.replace(config, decoding=run_folder.read_run(run, plan.imports).config.decoding)
+        # The run may have begun under another row, which is scored in another way. Its name's digest says
+        # that the bindings which shape its training are the same.
+        config = run_folder.with_free_settings(run_folder.read_run(run, plan.imports).config, config)
     init_from = plan.sweep.init_from if row.variant else None
-    if train_on(config, run, data, init_from=init_from, imports=plan.imports) >= Ending.INTERRUPTED:
+    ending = train_on(
+        config, run, data, init_from=init_from, teacher=teacher_of(plan, config), imports=plan.imports
+    )
+    if ending >= Ending.INTERRUPTED:
         raise Stopped
 
 
@@ -201,7 +221,9 @@ def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) ->
     variant = Variant(
         stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
     )
-    found = results.scored(saved, _scored_split(sweep, data), sweep.k, keyphrases, variant, plan.imports)
+    # Every row leaves out the teacher's articles, so that all are scored on the same ones.
+    split = unseen_by(_scored_split(sweep, data), folder.run(row), keyphrases, sweep.teacher)
+    found = results.scored(saved, split, sweep.k, keyphrases, variant, plan.imports)
     hosts.on_first(
         lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)
     )

@@ -64,9 +64,8 @@ class Engine:
 
         shapes = self.train_step.abstract_state()
         blueprints = self.partition.blueprints
-        self.shardings = State(
-            *self._shardings((shapes.weights, shapes.optimizer), self.blueprint),
-            frozen={name: self._shardings(x, blueprints[name]) for name, x in shapes.frozen.items()},
+        self.shardings: State = self._shardings(shapes._replace(frozen={}), self.blueprint)._replace(
+            frozen={name: self._shardings(x, blueprints[name]) for name, x in shapes.frozen.items()}
         )
         self.abstract_state: State = _placed(shapes, self.shardings)
         self.abstract_stored_frozen = _placed(self.partition.frozen_shapes, self.shardings.frozen)

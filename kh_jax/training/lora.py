@@ -53,7 +53,7 @@ def is_adapter(name: str) -> bool:
     return name.endswith((_A, _B))
 
 
-def is_adapted(name: str, weights: Weights) -> bool:
+def is_adapted(name: str, weights: Mapping[str, Any]) -> bool:
     return name + _A in weights
 
 

@@ -108,8 +108,8 @@ def _at_step(folder: Any, steps: list[int], read: Reader, step: int) -> tuple[We
 def _averaged(folder: Any, steps: list[int], read: Reader, count: int) -> tuple[Weights, Progress]:
     if not 1 <= count <= len(steps):
         raise UserError(
-            f"--average must be between 1 and {len(steps)}: the last checkpoints that {folder.parent} has kept "
-            f"are those of steps {', '.join(map(str, steps))}. Training.keep_checkpoints sets how many."
+            f"--average must be between 1 and {len(steps)}: the last checkpoints that {folder.parent} has "
+            f"kept are those of steps {', '.join(map(str, steps))}. Training.keep_checkpoints sets how many."
         )
     log.info("Averaging steps %s.", ", ".join(map(str, steps[-count:])))
     totals: Weights = {}

@@ -19,7 +19,7 @@ from kh_jax.training.step import State, TrainStep
 _FULL_TRAINING_PASSES = 3.0
 
 
-def batch_shapes(step: TrainStep) -> Shapes:
+def batch_shapes(step: TrainStep) -> dict[str, tuple[int, ...]]:
     """Those of a whole batch at full length, with the features that the objective requires."""
     return full_shapes(step.config, step.objective.requirements.features)
 

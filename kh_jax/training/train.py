@@ -101,7 +101,13 @@ def train(
 
         extra = engine.train_step.objective.requirements.features
         request = CacheRequest(
-            config.features, tokenizer, corpus and corpus.location, task, task_module, extra, config.denoising
+            config.features,
+            tokenizer,
+            corpus.location if corpus else None,
+            task,
+            task_module,
+            extra,
+            config.denoising,
         )
         splits = shared_examples(request, out)
         _check_script(config, splits.get("train", []), resuming)
@@ -122,7 +128,9 @@ def train(
         learning_rate(config, 0)  # A schedule that cannot work is refused before the run is written.
         report_start(engine, splits["train"], batches, validation)
 
-        run = run_folder.Run(config, tokenizer, described, teacher_config and to_json(teacher_config))
+        run = run_folder.Run(
+            config, tokenizer, described, to_json(teacher_config) if teacher_config else None
+        )
         scorer = make_scorer(run, trained) if make_scorer and config.training.decode_examples else None
         validator = Validation(engine, validation, scorer)
 

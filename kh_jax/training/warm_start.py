@@ -51,8 +51,8 @@ def donor_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
         fits = describe_vocabulary(config) == describe_vocabulary(donor.config)
     if not fits:
         raise UserError(
-            f"--init-from {start.name} was trained with {describe_vocabulary(donor.config)}, and this config has "
-            f"{describe_vocabulary(config)}. Name the same size for both."
+            f"--init-from {start.name} was trained with {describe_vocabulary(donor.config)}, and this "
+            f"config has {describe_vocabulary(config)}. Name the same size for both."
         )
     return donor.tokenizer
 

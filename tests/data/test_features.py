@@ -117,3 +117,25 @@ def test_chosen_sentences_fit_and_keep_whole_sentences(tiny_bert):
         [Record("", article)]
     )
     assert source.texts == ["Peru bans copper output. Peru said copper output starts."] and not source.cut
+
+
+def test_a_headline_that_is_cut_gets_no_end_token(tiny_bert):
+    tokenizer, record = read_tokenizer(tiny_bert), Record("", "Peru cuts fares.", "Peru cuts rail fares")
+    ids = tokenizer.encode([record.headline])[0]
+    for length, expected in ((3, ids[:3]), (4, ids), (5, [*ids, tokenizer.end])):
+        (example,) = Featurizer(Features(target_length=length), tokenizer).examples([record], Counter())
+        assert example["targets"] == expected
+
+
+def test_no_keyphrase_is_drawn_from_text_that_the_model_does_not_read(tiny_bert):
+    tokenizer, counts = read_tokenizer(tiny_bert), Counter()
+    article = "Peru cuts rail fares. Traders had expected the move. Chile bans bank fees."
+    choices = [("bank fees", "rail fares", "copper"), ("bank fees",)]
+    records = [Record("", article, "Peru cuts", keyphrases=phrases) for phrases in choices]
+    featurizer = Featurizer(Features(source_length=10, found_share=0.5), tokenizer)
+    some, none = (tokenizer.decode(each["keyphrases"]) for each in featurizer.examples(records, counts))
+    # A label that the article lacks altogether is the user's own choice.
+    assert some.startswith("rail fares copper") and counts["unread_keyphrases"] == 1
+    assert not {"bank", "fees", "chile"} & set(f"{some} {none}".split())
+    finder = Featurizer(Features(source_length=10, target="keyphrase"), tokenizer)
+    assert finder.examples(records, counts) == []

@@ -35,23 +35,16 @@ def test_the_best_checkpoint_and_patience_follow_a_decoded_score(kh, corpus, tin
     assert b"Reference | Model" in next((run / "tensorboard").glob("events*")).read_bytes()
 
     last = max(rows)
-    evaluate = [
-        "evaluate",
-        run,
-        "--data",
-        corpus,
-        "--split",
-        "validation",
-        "--keyphrases",
-        "gold",
-        "-k",
-        1,
-        "--json",
-    ]
+    evaluate = ["evaluate", run, "--data", corpus, "--split", "validation", "--json"]
     scores = kh(*evaluate, "--step", last).rows[0]
     assert scores["step"] == last and scores["rouge1@1"] == pytest.approx(rows[last]["validation_rouge1"])
     assert f"Exported step {worst} " in kh("export", run, "--out", tmp_path / "best").err
     assert f"Exported step {last} " in kh("export", run, "--out", tmp_path / "last", "--step", last).err
+    # The best checkpoint is kept too, but is not one of the last three.
+    assert (
+        f"steps {last - 10}, {last}."
+        in kh("export", run, "--out", tmp_path / "x", "--average", 3, status=2).err
+    )
     assert f"only of {worst}, " in kh(*evaluate, "--step", 3, status=2).err
     assert (
         "--step needs a run"

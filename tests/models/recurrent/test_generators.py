@@ -109,6 +109,16 @@ def test_the_distribution_sums_to_one(name):
 
 
 @each_model
+def test_an_articles_candidates_score_as_they_do_alone(name):
+    expected = forward(name)
+    batch = examples(name) | {"targets": expected.targets.reshape(4, -1, 4)}
+    scores = run(lambda model: model.score(batch, Dropout(), full_distribution=True), random_model(name))
+    np.testing.assert_allclose(scores.log_probs[:3], expected.log_probs.reshape(4, 6, 4, -1)[:3], atol=1e-4)
+    picked = np.take_along_axis(np.asarray(scores.log_probs), batch["targets"][..., None], -1)[..., 0]
+    np.testing.assert_allclose(scores.target_log_probs[:3], (picked * (batch["targets"] >= 0))[:3], atol=1e-4)
+
+
+@each_model
 def test_cached_decoding_equals_the_forward_pass(name):
     inputs, expected = examples(name)["inputs"], forward(name)
     tokens = np.insert(np.moveaxis(expected.targets, -1, 0)[:-1], 0, VOCABULARY.start, axis=0)

@@ -1,0 +1,22 @@
+"""Leaves out of a held-out split the articles that any of the models involved was trained on."""
+
+import logging
+
+from kh_jax.data.dataset import Split
+from kh_jax.data.trained_articles import read_with_keyphrase_model, union
+
+log = logging.getLogger(__name__)
+
+
+def unseen_by(split: Split, *models: str | None) -> Split:
+    """`models` are runs or exports, or as for `--keyphrases`, the name of a method that has no training."""
+    locations = [model for model in models if model and model not in ("tfidf", "gold")]
+    unseen = split.without(union(map(read_with_keyphrase_model, locations)))
+    if unseen.left_out:
+        log.info(
+            "Left out %d of the %d %s articles, which were used in training.",
+            len(unseen.left_out),
+            len(split.records),
+            split.name,
+        )
+    return unseen
