@@ -6,6 +6,7 @@ import kh_jax
 from kh_jax.config.sweeps import load_sweep
 from kh_jax.errors import UserError
 from kh_jax.experiments.evaluation import score_headlines
+from kh_jax.experiments.result_tables import result_tables
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.metrics.headlines import distinct
 from kh_jax.metrics.keyphrases import keyphrase_metrics
@@ -129,6 +130,16 @@ def test_the_first_headline_and_best_of_k_have_the_same_tokens(unicode, f1):
     records = [Record("1", "Ein Satz.", "Müller übt Kritik")]
     scores = score_headlines([["Möller ißt Brot"]], records, 1, Variant(stem=True, unicode=unicode))
     assert scores["rouge1"]["f1"] == scores["rouge1@1"] == pytest.approx(f1, abs=0.01)
+
+
+def test_a_table_names_the_tokens_of_each_system_if_they_differ():
+    records = [Record("1", "Ein Satz.", "Kritik")]
+    results = [
+        {"system": name, "scores": {**score_headlines([["Brot"]], records, 1, variant), "keyphrases": "none"}}
+        for name, variant in (("A", Variant()), ("B", Variant(unicode=False)))
+    ]
+    (table,) = result_tables(results, "")
+    assert "A: ROUGE 1.5.5 with Unicode" in table.note and "B: ROUGE 1.5.5 with the Perl" in table.note
 
 
 def test_the_lead_baseline_is_ten_characters_of_chinese():

@@ -70,7 +70,7 @@ def _best_of_k(results: list[Result], baseline: str) -> Table:
     columns = [_column(f"{label} K={k}", f"{name}@{k}") for name, label in _ROUGES.items() for k in ks]
     columns += [_column(f"Distinct-{n} K={k}", f"distinct{n}@{k}", digits=3) for n in (1, 2) for k in ks[1:]]
     sources = {result["scores"]["keyphrases"] for result in results} - {"none"}
-    note = "Stemmed F1 of the best of K headlines, as picked by the reference."
+    note = "Stemmed F1 of the best of K headlines, as picked by the reference." + _variants(results)
     note += f" Keyphrases: {', '.join(sorted(sources))}." * bool(sources)
     note += " Gold ones leak the answer." * ("gold" in sources)
     scores = results[0]["scores"]
@@ -90,12 +90,23 @@ def _recall(results: list[Result], baseline: str) -> Table:
     ]
     return _table(
         "Recall",
-        f"ROUGE: {scores['rouge_variant']}.",
+        _variants(results).lstrip(),
         columns,
         {"PREFIX": scores["prefix"]},
         results,
         baseline,
     )
+
+
+def _variants(results: list[Result]) -> str:
+    """A sentence for each ROUGE variant in the table. If there are several, it names the systems of each."""
+    systems: dict[str, dict[str, None]] = {}
+    for result in results:
+        if variant := result["scores"].get("rouge_variant"):
+            systems.setdefault(variant, {})[result["system"]] = None
+    if len(systems) == 1:
+        return f" {next(iter(systems))}."
+    return "".join(f" {', '.join(names)}: {variant}." for variant, names in systems.items())
 
 
 def _retrieval(results: list[Result]) -> Table:
