@@ -3,7 +3,8 @@
 import argparse
 import json
 import logging
-from itertools import tee
+from collections.abc import Iterator
+from itertools import chain, islice, tee
 
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
@@ -11,6 +12,9 @@ from kh_jax.escaping import for_terminal
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all
 from kh_jax.reading.rows import BadRow
+from kh_jax.text.detection import sample_language
+
+_DETECTED_ARTICLES = 100
 
 _log = logging.getLogger(__name__)
 
@@ -22,16 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", choices=BACKENDS, default="native", help="sumy is the slower reference (default: native)"
     )
     add_reading_arguments(parser)
-    add_language_argument(parser)
+    add_language_argument(parser, detected=True)
 
 
 def run(args: argparse.Namespace) -> None:
     rows, read_ahead = tee(read_articles(args.file, args))
-    articles = ("" if isinstance(row, BadRow) else row.article for row in read_ahead)
+    articles: Iterator[str] = ("" if isinstance(row, BadRow) else row.article for row in read_ahead)
+    first = list(islice(articles, _DETECTED_ARTICLES))
+    language, articles = sample_language(first, args.language), chain(first, articles)
     total = unread = 0
-    for texts, row in zip(
-        extract_all(articles, backend=args.backend, language=args.language), rows, strict=True
-    ):
+    for texts, row in zip(extract_all(articles, backend=args.backend, language=language), rows, strict=True):
         total += 1
         extracts = dict(zip(METHODS, texts, strict=True))
         result: dict[str, object] = {"id": row.id, "extracts": extracts}

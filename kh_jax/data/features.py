@@ -16,6 +16,7 @@ from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.metrics.faithfulness import is_supported
 from kh_jax.reading.extra_columns import BadCell, parse_number, parse_weight
 from kh_jax.reading.record import WEIGHT, Record
+from kh_jax.text.detection import other_language
 from kh_jax.text.stand_ins import StandIns
 from kh_jax.text.tokenizer import Encoded, Tokenizer
 from kh_jax.text.words import contains_phrase
@@ -25,6 +26,8 @@ SEPARATOR = -1
 # No tokenizer averages this many characters a token, so text beyond it would be cut anyway.
 _CHARACTERS_PER_TOKEN = 16
 _FOUND = 5
+# Begins the name of the count of articles in a language other than `Features.language`.
+OTHER_LANGUAGE = "language "
 
 # Token features as lists of ids, and float features as numbers.
 Example = dict[str, Any]
@@ -163,6 +166,8 @@ class Featurizer:
     ) -> Iterator[tuple[Record, Example]]:
         for record, source in zip(records, self.sources(records), strict=True):
             counts["rows"] += 1
+            if found := other_language(record.article, self.features.language):
+                counts[f"{OTHER_LANGUAGE}{found}"] += 1
             counts["unwritable_rows"] += (
                 self.stand_ins.lacking_share(record.headline + record.article[:200]) > 0.5
             )
@@ -244,7 +249,7 @@ class Featurizer:
         phrases = [
             phrase
             for phrase in record.keyphrases
-            if not is_partial or contains_phrase(read, phrase) or not contains_phrase(record.article, phrase)
+            if not is_partial or self._holds(read, phrase) or not self._holds(record.article, phrase)
         ]
         if record.keyphrases and features.target != "headline" and record.keyphrases[0] not in phrases:
             counts["lost_spans"] += 1
@@ -257,6 +262,9 @@ class Featurizer:
         alternatives = self._alternatives(read if is_partial else record.article)
         choices = [*filter(None, self.keyphrases(phrases)), *alternatives]
         return {"keyphrases": [id_ for ids in choices for id_ in (*ids, SEPARATOR)][:-1], "targets": targets}
+
+    def _holds(self, text: str, phrase: str) -> bool:
+        return phrase in text or contains_phrase(text, phrase, self.features.language)
 
     def _alternatives(self, text: str) -> list[list[int]]:
         """What training may read in place of the record's own keyphrases. An empty entry sets these apart;

@@ -20,6 +20,8 @@ from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.models.parameters import Weights
 from kh_jax.own_code import modules_of
 from kh_jax.stored import CHECKER
+from kh_jax.text.detection import sample_language
+from kh_jax.text.languages import ENGLISH
 from kh_jax.training.loop import Ending
 from kh_jax.training.run_folder import Run
 from kh_jax.training.train import train
@@ -76,6 +78,8 @@ def _scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray)
     has_checker = (checker / "config.json").exists()
     saved = SavedModel(run.config, run.tokenizer, idf, {}, {}, None, str(checker) if has_checker else None)
     split = data.split(["validation"], run.config.training.decode_examples).without(trained)
+    if run.config.features.language == ENGLISH:  # The default, which a stored run may have on any text.
+        saved = saved.in_language(sample_language([record.article for record in split.records]))
     return (_KeyphraseScorer if finds_keyphrases(saved) else _HeadlineScorer)(saved, split)
 
 
@@ -117,13 +121,13 @@ class _KeyphraseScorer:
 
     def __init__(self, saved: SavedModel, split: Split) -> None:
         self._records = list(split.records)
-        self._finder = model_finder(saved)
+        self._finder, self._language = model_finder(saved), saved.config.features.language
 
     def __call__(self, weights: Weights) -> Validated:
         self._finder.runner.use(weights)
         ranked = evaluation.ranked_keyphrases(self._finder, self._records, 5)
         self._finder.runner.use({})
         gold = [next(iter(record.keyphrases), "") for record in self._records]
-        scores = keyphrase_metrics(ranked, gold, [1, 5])
+        scores = keyphrase_metrics(ranked, gold, [1, 5], self._language)
         samples = [(wanted, "; ".join(found)) for wanted, found in zip(gold, ranked, strict=True)]
         return Validated({name: scores[name] for name in self.names}, samples[:_SAMPLES])

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -19,13 +20,14 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.cache_files import CacheRequest, Examples, task_fingerprint
 from kh_jax.data.dataset import CORPUS_TASK
+from kh_jax.data.features import OTHER_LANGUAGE
 from kh_jax.data.loading import check_columns, check_corpus, new_tokenizer, shared_examples
 from kh_jax.data.trained_articles import read_digest, union
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.stored import RUN_MANIFEST
-from kh_jax.text.languages import ENGLISH
+from kh_jax.text.languages import ENGLISH, language_name
 from kh_jax.text.stand_ins import lacking_message
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training import run_folder, run_lock, wandb_log
@@ -110,6 +112,8 @@ def train(
             config.denoising,
         )
         splits = shared_examples(request, out)
+        if not resuming:
+            _check_language(config, splits.get("train", []))
         _check_script(config, splits.get("train", []), resuming)
         batches = Batches(splits.get("train", []), config, tokenizer)
         inherited = [out] if stored else [each.location for each in (start, teacher) if each]
@@ -243,6 +247,17 @@ def _first_tokenizer(
 
 def _with_steps(config: Config, steps: int | None) -> Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, steps=steps))
+
+
+def _check_language(config: Config, tasks: Sequence[Examples]) -> None:
+    counts = sum((Counter(task.counts) for task in tasks), Counter())
+    for name, count in counts.items():
+        if name.startswith(OTHER_LANGUAGE) and 2 * count > counts["rows"]:
+            found = name.removeprefix(OTHER_LANGUAGE)
+            raise UserError(
+                f"Most training articles are in {language_name(found)}, not "
+                f"{language_name(config.features.language)}. Bind Features.language = {found!r}."
+            )
 
 
 def _check_script(config: Config, tasks: Sequence[Examples], resuming: bool) -> None:

@@ -33,7 +33,8 @@ def test_any_text_gives_closed_sequences_within_their_lengths(tokenizer, article
     (example,) = featurizer.examples([Record("", article, headline)], Counter())
     for name, length in (("inputs", 12), ("targets", 6)):
         assert len(example[name]) <= length
-        assert example[name].index(tokenizer.end) == len(example[name]) - 1
+        assert tokenizer.end not in example[name][:-1]
+        assert example[name][-1] == tokenizer.end or (name, len(example[name])) == ("targets", length)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -22,10 +22,11 @@ rows = {
     "year": [1999, 2021, 7],
     "url": ["a", "b", "c"],
 }
+dataset = tf.data.Dataset.from_tensor_slices
 seqio.TaskRegistry.remove("mine")
 seqio.TaskRegistry.add(
     "mine",
-    seqio.FunctionDataSource(lambda split, shuffle_files: tf.data.Dataset.from_tensor_slices(rows), ["train"]),
+    seqio.FunctionDataSource(lambda split, shuffle_files, seed=None: dataset(rows), ["train"]),
     dict.fromkeys(["inputs", "targets", "rejected"], seqio.Feature(seqio.ByteVocabulary())),
     [seqio.preprocessors.tokenize],
 )

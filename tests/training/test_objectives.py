@@ -50,7 +50,7 @@ def test_a_weight_of_two_is_the_row_twice_and_zero_is_no_row(tiny):
     (found, sums), (expected, plain) = (
         jax.jit(step.gradients)(state, x, Dropout()) for x in (weighted, repeated)
     )
-    assert sums["loss"][0] / sums["loss"][1] == pytest.approx(plain["loss"][0] / plain["loss"][1], rel=1e-5)
+    np.testing.assert_allclose(np.divide(*sums["loss"]), np.divide(*plain["loss"]), rtol=1e-5)
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
 

@@ -82,7 +82,7 @@ def assert_same(step, state, batch, loss, gradient_of):
     loss.backward()
     for microbatches in (1, 4):
         parts = {name: x.reshape(microbatches, -1, *x.shape[1:]) for name, x in batch.items()}
-        gradients, sums = jax.jit(step.gradients)(state, parts, Dropout())
+        gradients, sums = jax.device_get(jax.jit(step.gradients)(state, parts, Dropout()))
         assert sums["loss"][0] / sums["loss"][1] == pytest.approx(loss.item(), rel=2e-5)
         for name, found in gradients.items():
             expected = gradient_of(name)
