@@ -28,7 +28,7 @@ def _settings_from_1(settings: Json) -> Json:
 
 
 def _training_data_from_1(data: Json) -> Json:
-    return dict.fromkeys(("task_fingerprint", "init_from", "revision", "teacher")) | data
+    return dict.fromkeys(("task_fingerprint", "task_revision", "init_from", "revision", "teacher")) | data
 
 
 def _corpus_from_1(manifest: Json) -> Json:

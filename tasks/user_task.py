@@ -79,6 +79,15 @@ class Reader:
                 "`seqio_cache_tasks`, and call seqio.add_global_cache_dirs([FOLDER]) in the Task's module."
             )
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether `files` are all that the data comes from. A version of a TFDS dataset never changes."""
+        source = self.task.source
+        if self.cached or isinstance(source, seqio.TfdsDataSource):
+            return True
+        is_of_files = isinstance(source, seqio.FileDataSource)
+        return is_of_files and all(map(os.path.isfile, source.list_shards(self.split)))
+
     def files(self) -> list[str]:
         """The local files whose change calls for a new pass. Some may not exist yet."""
         task, places = self.task, seqio.utils.get_global_cache_dirs() * self.task.supports_caching

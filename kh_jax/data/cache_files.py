@@ -48,7 +48,8 @@ _SHAPING = (
 
 @dataclass(frozen=True)
 class CacheRequest:
-    """`task_module` is a module's name or a Python file."""
+    """`task_module` is a module's name or a Python file. `revision` tells apart the caches of a Task whose
+    data changes with no file to show it."""
 
     features: Features
     tokenizer: Tokenizer
@@ -57,6 +58,7 @@ class CacheRequest:
     task_module: str | None = None
     extra: ExtraFeatures = field(default_factory=ExtraFeatures)
     denoising: Denoising = field(default_factory=Denoising)
+    revision: str | None = None
 
     def featurizer(self) -> Featurizer:
         wanted = self.corpus and self.features.found_share
@@ -76,6 +78,7 @@ class CacheRequest:
                     self.tokenizer.tokens,
                     corpus,
                     self.task,
+                    self.revision,
                 )
             ).encode()
         )
@@ -98,6 +101,8 @@ class Examples:
         self.rate: float = description["rate"]
         self.counts: dict[str, int] = description["counts"]
         self.lengths = _mapped(folder / "lengths", np.int32).reshape(-1, 4)
+        # Whether a change of the data would show in the files whose stamps the cache holds.
+        self.is_watched: bool = description.get("is_watched", True)
         self.unread: list[str] = description.get("unread", [])
         names = json.loads((folder / NAMES).read_bytes())
         self.extra_tokens: list[str] = [name for name in names["tokens"] if name not in (*FEATURES, MASKABLE)]

@@ -1,5 +1,6 @@
 """From a corpus or a Task to the tokenizer and the cached examples that a run trains on."""
 
+import dataclasses
 import logging
 
 import jax
@@ -9,8 +10,10 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
+from kh_jax.data import task_process
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.cache_files import CacheRequest, Examples
+from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.token_cache import is_cached, open_cache
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError, suggestion
@@ -58,6 +61,32 @@ def new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
     texts = (text for record in corpus.records("train") for text in (record.article, record.headline))
     return Tokenizer(
         hosts.on_first(lambda: build_word_tokenizer(texts, words.size, words.mask_digits).to_str())
+    )
+
+
+def up_to_date(request: CacheRequest) -> CacheRequest:
+    """For a new run. A Task that reads through a function or from a bucket has no file whose change would
+    show, so if it has a cache, it is read once more and compared."""
+
+    def revision() -> str | None:
+        if not (is_cached(request) or storage.remote_cache("tokens")):
+            return None
+        splits = open_cache(request)
+        unwatched = [(part, split) for split in splits for part in splits[split] if not part.is_watched]
+        if not unwatched:
+            return None
+        wanted = [(part.name, split) for part, split in unwatched]
+        now = task_process.call("write_cache.fingerprints", request.task, request.corpus, request, wanted)
+        return (
+            None
+            if now == [part.fingerprint for part, _ in unwatched]
+            else "-".join(each[:16] for each in now)
+        )
+
+    return (
+        request
+        if request.task == CORPUS_TASK
+        else dataclasses.replace(request, revision=hosts.on_first(revision))
     )
 
 

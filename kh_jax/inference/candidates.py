@@ -49,12 +49,12 @@ def candidates(
     offers: Iterable[Hypothesis], phrase: str | None, job: Job, searcher: Searcher, decoding: Decoding
 ) -> Iterator[Headline]:
     """The tokens that put a hypothesis at fault are banned from the job's next search."""
+    language = searcher.runner.features.language
     for text, score, tokens in offers:
-        if "\ufffd" in text or _broken_limits(
-            text, phrase, decoding
-        ):  # The first is bytes that make no character.
+        # U+FFFD stands for bytes that make no character.
+        if "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
             continue
-        barred = _banned_words(text, decoding)
+        barred = _banned_words(text, decoding, language)
         barred += [] if decoding.allow_new_numbers else unsupported_numbers(text, _known(job, phrase))
         if barred:
             job.banned |= {id_ for id_ in tokens if _is_part(searcher.tokenizer.piece(id_), barred)}
@@ -62,9 +62,7 @@ def candidates(
             marks = _QUOTATION_MARKS.difference(*filter(None, job.phrases))
             job.banned |= {id_ for id_ in tokens if not marks.isdisjoint(searcher.tokenizer.piece(id_))}
         else:
-            yield Headline(
-                text, phrase, score, unsupported(text, phrase, job, searcher.runner.features.language), tokens
-            )
+            yield Headline(text, phrase, score, unsupported(text, phrase, job, language), tokens)
 
 
 def _known(job: Job, phrase: str | None) -> str:
@@ -84,19 +82,19 @@ def unsupported(text: str, phrase: str | None, job: Job, language: str) -> tuple
 
 def faults(text: str, phrase: str | None, decoding: Decoding, language: str) -> tuple[str, ...]:
     return (
-        *_broken_limits(text, phrase, decoding),
-        *(f"the banned word {word!r}" for word in _banned_words(text, decoding)),
+        *_broken_limits(text, phrase, decoding, language),
+        *(f"the banned word {word!r}" for word in _banned_words(text, decoding, language)),
         *itertools.compress(_BLEMISHES, blemishes(text, language)),
     )
 
 
-def _banned_words(text: str, decoding: Decoding) -> list[str]:
-    return [word for word in decoding.banned_words if contains_phrase(text, word)]
+def _banned_words(text: str, decoding: Decoding, language: str) -> list[str]:
+    return [word for word in decoding.banned_words if contains_phrase(text, word, language)]
 
 
 def lacks_phrase(article: str, phrase: str, language: str) -> bool:
     """Its words may stand apart in the article, or in other forms."""
-    return not contains_phrase(article, phrase) and bool(
+    return not contains_phrase(article, phrase, language) and bool(
         content_stems(phrase, language) - content_stems(article, language)
         or unsupported_numbers(phrase, article)
     )
@@ -120,13 +118,15 @@ def _is_part(piece: str, faults: list[str]) -> bool:
     )
 
 
-def _broken_limits(text: str, phrase: str | None, decoding: Decoding) -> list[str]:
+def _broken_limits(text: str, phrase: str | None, decoding: Decoding, language: str) -> list[str]:
     count = len(words(text))
     masked = "#" in text  # Digits that were not refilled are no words to `words`, and were to the search.
     broken = {
         f"fewer than {decoding.min_words} words": not masked and count < decoding.min_words,
         f"more than {decoding.max_words} words": count > (decoding.max_words or count),
         f"more than {decoding.max_characters} characters": len(text) > (decoding.max_characters or len(text)),
-        "lacks its keyphrase": phrase and decoding.require_keyphrase and not contains_phrase(text, phrase),
+        "lacks its keyphrase": phrase
+        and decoding.require_keyphrase
+        and not contains_phrase(text, phrase, language),
     }
     return [name for name, is_broken in broken.items() if is_broken]

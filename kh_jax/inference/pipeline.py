@@ -222,7 +222,9 @@ class Pipeline:
         if not words(phrase):
             raise UserError(f"The keyphrase {phrase!r} has no words.")
         if decoding.require_keyphrase:
-            for word in filter(functools.partial(contains_phrase, phrase), decoding.banned_words):
+            for word in filter(
+                functools.partial(contains_phrase, phrase, language=self._language), decoding.banned_words
+            ):
                 raise UserError(f"The keyphrase {phrase!r} holds the banned word {word!r}.")
             self.searcher.spellings(phrase, source, decoding)
 

@@ -22,6 +22,7 @@ from kh_jax.models.interface import Generator, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.text.detokenize import refill_digits, restore
 from kh_jax.text.house_style import in_case
+from kh_jax.text.words import upper
 
 
 class Hypothesis(NamedTuple):
@@ -235,7 +236,7 @@ class Searcher:
     def _hypothesis(
         self, tokens: np.ndarray, score: float, job: Job, phrase: str | None, decoding: Decoding
     ) -> Hypothesis:
-        ids = tuple(tokens[tokens >= 0].tolist())
+        ids, language = tuple(tokens[tokens >= 0].tolist()), self.runner.features.language
         text = self.tokenizer.decode(ids, job.source.extra_words)
         if decoding.refill_digits and self.tokenizer.masks_digits:
             text = refill_digits(text, f"{phrase or ''} {job.article}")
@@ -243,6 +244,6 @@ class Searcher:
             article, keyphrase = self._writable(job.article), self._stand_ins.writable(phrase or "")
             text = restore(text, article, cased=self.tokenizer.cased, keyphrase=keyphrase)
         elif decoding.polish and text.partition(" ")[0].islower():
-            text = text[0].upper() + text[1:]
+            text = upper(text[0], language) + text[1:]
         text = self._stand_ins.respell(text, job.article, phrase or "")
-        return Hypothesis(in_case(text, decoding.case, job.article), float(score), ids)
+        return Hypothesis(in_case(text, decoding.case, job.article, language), float(score), ids)

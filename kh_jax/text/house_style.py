@@ -2,7 +2,8 @@
 
 import regex
 
-from kh_jax.text.words import word_spans
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.words import upper, word_spans
 
 # English. They stay small in a title, unless they open or close it.
 _MINOR = frozenset("a an and as at but by for in nor of on or per the to up via vs".split())  # noqa: SIM905
@@ -10,7 +11,7 @@ _OPENS = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«]?$|(?:^|\s)[\
 _FIRST_LETTER = regex.compile(r"(?<=^|[-‐])\p{Ll}(?=[\p{Ll}'’]*(?:[-‐]|$))")
 
 
-def in_case(text: str, case: str, article: str) -> str:
+def in_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
     """`case` is "sentence", "title", or anything else to leave the text alone. A word with a capital inside
     it, such as "iPhone" or "NATO", never changes, unless the whole headline is in capitals."""
     if case not in ("sentence", "title"):
@@ -24,7 +25,7 @@ def in_case(text: str, case: str, article: str) -> str:
             word = word.lower()
         elif case == "title" or (opens and word.split("-")[0].islower()):
             word = _FIRST_LETTER.sub(
-                lambda letter: letter[0].upper(), word, count=0 if case == "title" else 1
+                lambda letter: upper(letter[0], language), word, count=0 if case == "title" else 1
             )
         result = result[:start] + word + result[end:]
     return result

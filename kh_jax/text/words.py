@@ -66,6 +66,11 @@ def lower(text: str, language: str = ENGLISH) -> str:
     return (text.replace("I", "ı") if language in _DOTLESS_I else text).lower()
 
 
+def upper(text: str, language: str = ENGLISH) -> str:
+    """`str.upper` by the rules of the language: in Turkish, "i" becomes "İ"."""
+    return (text.replace("i", "İ") if language in _DOTLESS_I else text).upper()
+
+
 def casefold(text: str, language: str = ENGLISH) -> str:
     """The form in which text is scored: one case, no invisible characters, plain quotation marks and hyphens.
     Letters keep their accents, except for the stress mark of Greek, which capitals do not carry."""

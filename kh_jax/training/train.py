@@ -21,7 +21,7 @@ from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.cache_files import CacheRequest, Examples, task_fingerprint
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.features import OTHER_LANGUAGE
-from kh_jax.data.loading import check_columns, check_corpus, new_tokenizer, shared_examples
+from kh_jax.data.loading import check_columns, check_corpus, new_tokenizer, shared_examples, up_to_date
 from kh_jax.data.trained_articles import read_digest, union
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
@@ -111,6 +111,12 @@ def train(
             extra,
             config.denoising,
         )
+        request = (
+            dataclasses.replace(request, revision=stored.data["task_revision"])
+            if stored
+            else up_to_date(request)
+        )
+        described["task_revision"] = request.revision
         splits = shared_examples(request, out)
         if not resuming:
             _check_language(config, splits.get("train", []))

@@ -1,5 +1,7 @@
 """A Task's features besides the article and the headline reach the batch, or are named."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -75,3 +77,25 @@ def test_text_and_numbers_reach_the_batch_and_a_weight_always_does(read):
 def test_a_feature_that_is_unread_missing_or_no_number_is_an_error(read, extra, message):
     with pytest.raises(UserError, match=message):
         read(**extra)
+
+
+def test_a_change_behind_a_function_or_in_an_imported_module_is_noticed(kh, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    module = TASK.replace('"rejected"], seqio', "], seqio").replace(
+        "dataset = ",
+        f"import helper_of_mine\nrows['weight'][0] = float(open('{tmp_path}/w').read())\ndataset = ",
+    )
+    (tmp_path / "mine.py").write_text(module)
+    (tmp_path / "helper_of_mine.py").write_text("")
+
+    def train(out, weight):
+        (tmp_path / "w").write_text(weight)
+        task = ["--task", "mine", "--task-module", tmp_path / "mine.py"]
+        return kh("train", "models/base", *tiny, *task, "--out", tmp_path / out, "--steps", 0).err
+
+    assert "from 0.5 to 2" in train("first", "0.5") and "Tokenising" not in train("second", "0.5")
+    assert "from 1 to 2" in train("changed", "1")
+    assert "from 0.5 to 2" in train("first", "1")  # A run that resumes keeps its data.
+    (tmp_path / "helper_of_mine.py").write_text("# Edited.")
+    assert "Tokenising" in train("edited", "0.5")
+    del sys.modules["helper_of_mine"]

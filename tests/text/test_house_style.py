@@ -21,3 +21,7 @@ ARTICLE = (
 )
 def test_names_keep_the_articles_capitals(text, case, expected):
     assert in_case(text, case, ARTICLE) == expected
+
+
+def test_a_turkish_i_keeps_its_dot():
+    assert in_case("iki ılık gün", "title", "", "tr") == "İki Ilık Gün"
