@@ -1,6 +1,7 @@
 """What `generate` and `check` share: a model's flags, and where each row's outcome goes."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -86,8 +87,7 @@ def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
     if args.out:
         table_files.kind_of(args.out)
         storage.check_file("--out", args.out)
-        if storage.path(args.out).exists() and not storage.path(f"{args.out}.unfinished").exists():
-            raise UserError(f"{args.out} already exists. Choose another --out, or remove it.")
+        table_files.check_is_new(args.out)
     elif args.keep or args.keep_all or args.keep_article:
         raise UserError(
             "--keep, --keep-all and --keep-article carry columns into a file. Name it with --out."
@@ -147,7 +147,11 @@ def deliver(
         "number of headlines": task,
         "decoding": [args.dtype, vars(decoding)],
     }
-    outcomes = archive.resumable(work, records, args.out, command) if args.out else work(records)
+    outcomes = (
+        archive.resumable(work, records, table_files.parts_folder(args.out), command)
+        if args.out
+        else work(records)
+    )
     total = failed = 0
     args.goes_on = bool(args.out)
 
@@ -158,9 +162,18 @@ def deliver(
             total, failed = total + 1, failed + bool(outcome.error)
             yield row, outcome
 
-    with hosts.leaving_on_failure():
+    check_lock: Callable[[], None]
+
+    def lock() -> None:
+        nonlocal check_lock
+        check_lock = stack.enter_context(storage.lock_output(args.out))
+        table_files.check_is_new(args.out)  # Another job may have finished while the model was read.
+
+    with contextlib.ExitStack() as stack, hosts.leaving_on_failure():
+        if args.out:
+            hosts.on_first(lock)
         if args.out and hosts.is_first():
-            _write(args, _with_progress(paired()), archive.parts_folder(args.out))
+            _write(args, _with_progress(paired()), check_lock)
             log.info("Wrote %s rows to %s.", f"{total:,}", args.out)
         else:
             for row, outcome in paired():
@@ -180,7 +193,11 @@ def _with_progress(rows: Iterable[Any]) -> Iterator[Any]:
         yield row
 
 
-def _write(args: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outcome"]], parts: Any) -> None:
+def _write(
+    args: argparse.Namespace,
+    rows: Iterator[tuple[Record | BadRow, "Outcome"]],
+    check_lock: Callable[[], None],
+) -> None:
     """A table has a row for each article, and a group of columns for each of its headlines."""
     given, nested = read_options(args).columns, table_files.kind_of(args.out) == ".jsonl"
     wanted, left = set(map(plain, args.keep)), {*names_for("article", given), "id"}
@@ -205,10 +222,9 @@ def _write(args: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outc
                         seen[number, place] = column, kind
             yield {"id": row.id} | carried | found
         ours.update([*(seen[place] for place in sorted(seen)), ("error", str)])
+        check_lock()
 
-    with storage.scratch_folder(parts) as scratch:
-        table_files.write_table(cells(), args.out, ours, scratch)
-    parts.rmtree()
+    table_files.write_table(cells(), args.out, ours)
 
 
 def _is_ours(name: str) -> bool:

@@ -20,6 +20,8 @@ from kh_jax.escaping import for_spreadsheet
 Row = dict[str, Any]
 Parts = Callable[[], Iterator[list[Row]]]
 _ROWS_AT_ONCE = 512
+# In the folder of parts, it says that the output file is this job's own, and may be written again.
+_PUBLISHING = "publishing"
 
 
 def kind_of(out: str) -> str:
@@ -29,12 +31,34 @@ def kind_of(out: str) -> str:
     return suffix
 
 
-def write_table(rows: Iterable[Row], out: str, last: dict[str, type], scratch: Path) -> None:
-    """`last` are the columns that a table ends in, with their types. It is read, and the other columns are
-    known, only once every row has been seen. Meanwhile the rows wait on disk, in the folder `scratch`."""
+def parts_folder(out: str) -> Any:
+    """Where unfinished work on `out` waits."""
+    return storage.path(f"{storage.path(out)}.unfinished")
+
+
+def check_is_new(out: str) -> None:
+    if storage.path(out).exists() and _PUBLISHING not in storage.names_in(parts_folder(out)):
+        raise UserError(f"{out} already exists. Choose another --out, or remove it.")
+
+
+def write_table(rows: Iterable[Row], out: str, last: dict[str, type]) -> None:
+    """Writes `out`, and removes its `parts_folder`. `last` are the columns that a table ends in, with their
+    types. It is read, and the other columns are known, only once every row has been seen."""
+    parts = parts_folder(out)
+    with storage.scratch_folder(parts) as scratch:
+        _write_local(rows, file := scratch / f"whole{kind_of(out)}", last)
+        storage.write_bytes(parts / _PUBLISHING, b"")
+        if storage.is_remote(out):
+            storage.copy_file(file, out)
+        else:
+            shutil.move(file, os.path.realpath(storage.path(out)))
+    parts.rmtree()
+
+
+def _write_local(rows: Iterable[Row], file: Path, last: dict[str, type]) -> None:
     names: dict[str, Any] = {}
     rows, count = iter(rows), 0
-    with tempfile.TemporaryFile(dir=scratch) as waiting:
+    with tempfile.TemporaryFile(dir=file.parent) as waiting:
         while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             names |= dict.fromkeys(name for row in part for name in row)
             pickle.dump(part, waiting)
@@ -44,14 +68,9 @@ def write_table(rows: Iterable[Row], out: str, last: dict[str, type], scratch: P
             waiting.seek(0)
             return (pickle.load(waiting) for _ in range(count))
 
-        file = scratch / "whole"
-        _WRITERS[kind_of(out)](
+        _WRITERS[file.suffix](
             file, parts, {name: None for name in names or ["id"] if name not in last} | last
         )
-    if storage.is_remote(out):
-        storage.copy_file(file, out)
-    else:
-        shutil.move(file, os.path.realpath(storage.path(out)))
 
 
 def _json(value: Any) -> str:

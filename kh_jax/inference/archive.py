@@ -21,10 +21,6 @@ _COMMAND = "command.json"
 log = logging.getLogger(__name__)
 
 
-def parts_folder(out: storage.PathLike) -> Any:
-    return storage.path(f"{storage.path(out)}.unfinished")
-
-
 def model_digest(saved: SavedModel) -> str:
     digest = hashlib.sha256(json.dumps(to_json(saved.config)).encode())
     for _, weight in sorted(saved.weights.items()):
@@ -35,12 +31,13 @@ def model_digest(saved: SavedModel) -> str:
 def resumable(
     work: Callable[[Sequence[Record]], Iterable[Outcome]],
     records: Iterable[Record],
-    out: storage.PathLike,
+    parts: storage.PathLike,
     command: dict[str, Any],
 ) -> Iterator[Outcome]:
-    """`work` on one part after another, unless an earlier try has done that part. `command` holds all that
-    decides an outcome besides its record. The parts are those of an unbroken run, so its batches are too."""
-    folder, records = parts_folder(out), iter(records)
+    """`work` on one part after another, unless an earlier try has left that part in the folder `parts`.
+    `command` holds all that decides an outcome besides its record. The parts are those of an unbroken run, so
+    its batches are too. The caller holds the output's lock."""
+    folder, records = storage.path(parts), iter(records)
     hosts.on_first(functools.partial(_claim, folder, json.loads(json.dumps(command))))
     for number in itertools.count():
         if not (part := list(itertools.islice(records, chunk_size()))):
@@ -67,8 +64,7 @@ def _claim(folder: Any, command: dict[str, Any]) -> None:
     if changed := [name for name in command if before.get(name) != command[name]]:
         raise UserError(
             f"{folder} holds unfinished work with another {' and '.join(changed)}. Give the command that "
-            f"began "
-            "it, choose another --out, or remove that folder."
+            "began it, choose another --out, or remove that folder."
         )
     log.info("Going on from the parts in %s.", folder)
 

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from kh_jax import storage
 from kh_jax.inference.pipeline import Pipeline
 from tests import toy
 
@@ -89,6 +90,19 @@ def test_the_same_command_does_only_the_parts_that_are_missing_or_damaged(
     assert done == ["s0", "s2", "s4", "s2", "s4"]
     assert (tmp_path / "a.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()
     assert "already exists" in kh(*command, status=2).err
+
+
+@pytest.mark.parametrize("command", ["generate", "check"])
+def test_a_file_that_another_job_is_writing_is_refused(kh, trained_run, articles, tmp_path, command):
+    with storage.lock_output(out := tmp_path / "a.csv"):
+        assert "Another job is writing" in kh(command, trained_run, articles, "--out", out, status=2).err
+    assert [file.name for file in tmp_path.iterdir()] == ["in.parquet"]
+
+
+def test_unfinished_work_does_not_let_another_file_be_overwritten(kh, articles, tmp_path):
+    (tmp_path / "a.csv.unfinished").mkdir()
+    (tmp_path / "a.csv").write_text("mine")
+    assert "already exists" in kh("generate", "no-model", articles, "--out", tmp_path / "a.csv", status=2).err
 
 
 @pytest.mark.parametrize(
