@@ -8,8 +8,10 @@ from typing import Any
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.corpus.clicks import FUNNEL, Mining
+from kh_jax.corpus.dates import DATE_ORDERS
 from kh_jax.corpus.filters import FILTERS
 from kh_jax.corpus.prepare import KEYPHRASE_CHOICES, MAX_BAD_SHARE, prepare
+from kh_jax.corpus.splitting import SPLIT_BY_CHOICES
 from kh_jax.escaping import without_controls
 
 
@@ -19,7 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="CORPUS", help="a new folder, local or gs://")
     for split in ("validation", "test"):
         add(f"--{split}", action="append", metavar="FILE", help=f"the {split} split's own file")
-        add(f"--{split}-size", type=int, metavar="N", help=f"draw exactly N {split} articles from FILE...")
+        add(f"--{split}-size", type=int, metavar="N", help=f"draw N {split} articles from FILE..., not 5%%")
+    add("--split-by", choices=SPLIT_BY_CHOICES, default="hash", help="date: hold out the latest articles")
+    add("--date-order", choices=DATE_ORDERS, type=str.upper, help="how to read 03/04/2021 if no row shows")
+    add(
+        "--allow-near-duplicates",
+        action="store_true",
+        help="let them fall in different splits, as a published benchmark does",
+    )
     add(
         "--keyphrases",
         choices=KEYPHRASE_CHOICES,
@@ -69,6 +78,9 @@ def run(args: argparse.Namespace) -> None:
         test=args.test,
         validation_size=args.validation_size,
         test_size=args.test_size,
+        split_by=args.split_by,
+        date_order=args.date_order,
+        allow_near_duplicates=args.allow_near_duplicates,
         keyphrases=args.keyphrases,
         filter=args.filter,
         extracts=args.extracts,

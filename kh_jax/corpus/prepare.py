@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import logging
 import math
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from kh_jax import checksums, migrations, storage
 from kh_jax.corpus import runners, store, writing
 from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
-from kh_jax.corpus.splits import KEY, TEST, TRAIN, VALIDATION, assign_splits
+from kh_jax.corpus.splits import TEST, TRAIN, VALIDATION
+from kh_jax.corpus.splitting import Part, Splitting, split_spools
 from kh_jax.corpus.staging import FinishJob, Spool, StageJob, finish, read_spool, stage
 from kh_jax.corpus.statistics import describe
 from kh_jax.corpus.store import Corpus
@@ -51,6 +51,9 @@ def prepare(
     test: Locations | None = None,
     validation_size: int | None = None,
     test_size: int | None = None,
+    split_by: str = "hash",
+    date_order: str | None = None,
+    allow_near_duplicates: bool = False,
     keyphrases: str = "auto",
     filter: str | None = None,
     extracts: bool = False,
@@ -68,8 +71,11 @@ def prepare(
 
     Args:
         sources: the training files, folders, patterns or `tfds:NAME`.
-        validation, test: that split's own files. With neither, both splits are drawn from `sources` by hash.
-        validation_size, test_size: how many articles to draw from `sources`, exactly.
+        validation, test: that split's own files. With neither, both splits are drawn from `sources`.
+        validation_size, test_size: how many articles to draw from `sources`, in place of 5%.
+        split_by: "hash" draws by each article's text, and "date" holds out the latest articles.
+        date_order: "DMY", "MDY" or "YMD", for dates such as 03/04/2021 whose order no row settles.
+        allow_near_duplicates: let them fall in different splits, as a published benchmark does.
         keyphrases: one of KEYPHRASE_CHOICES.
         filter: one of `filters.FILTERS`. The default is "keyaware" for a click log and otherwise "none".
         max_bad_share: stop if a larger share of the rows is unreadable.
@@ -90,6 +96,7 @@ def prepare(
     # A benchmark's own evaluation files need no weights or rejected headlines.
     held_out_options = dataclasses.replace(options, needs_extra_columns=False)
     files, sizes = _plan_splits(sources, {VALIDATION: (validation, validation_size), TEST: (test, test_size)})
+    splitting = Splitting(sizes, split_by, date_order, allow_near_duplicates, language, max_bad_share)
     if beam is not None:
         runners.require_beam()
         if any(source.location == "-" for group in files.values() for source in group):
@@ -125,17 +132,17 @@ def prepare(
             for n, part in enumerate(_parts(group, readers))
         ]
         spools, tally = _gather(run(stage, stage_jobs, 1), stage_jobs, max_bad_share)
-        keyphrases = _keyphrase_source(keyphrases, spools)
-        assigned = _assign(spools, sizes, tally)
+        keyphrases = _keyphrase_source(keyphrases, spools, _is_pipe(files[TRAIN][0]))
+        assigned = split_spools(spools, splitting, tally, work)
 
         logger.info("Counting phrases and writing...")
-        sample = _sample(spools, assigned, _IDF_ARTICLES, [TRAIN])
+        sample = _sample(assigned, _IDF_ARTICLES, [TRAIN])
         idf = Idf.fit((record.article for record in sample), language=language).to_bytes()
         storage.write_bytes(folder / store.IDF_FILE, idf)
         storage.write_bytes(f"{work}/idf", idf)
         finish_jobs = [
             FinishJob(
-                spool.location,
+                location,
                 splits,
                 keyphrases,
                 f"{work}/idf",
@@ -143,10 +150,10 @@ def prepare(
                 None if beam is None else 1,
                 language,
             )
-            for spool, splits in zip(spools, assigned, strict=True)
+            for location, splits in assigned
         ]
         # The summarisers use every core by themselves, and a small corpus does not repay starting workers.
-        alone = extracts or sum(map(len, assigned)) < 10_000
+        alone = extracts or sum(len(spool.dates) for spool in spools) < 10_000
         written: list[writing.Shard] = []
         for parts, changed in run(finish, finish_jobs, 1 if alone else _LOCAL_WORKERS):
             written += parts
@@ -160,6 +167,8 @@ def prepare(
             "fingerprint": writing.fingerprint(shards),
             "keyphrase_source": keyphrases,
             "filter": filter,
+            "split_by": split_by,
+            "allow_near_duplicates": allow_near_duplicates,
             "language": language,
             "columns": list(options.extra_columns),
             "unlabelled": unlabelled,
@@ -170,7 +179,7 @@ def prepare(
             "dropped": dict(sorted(tally.dropped.items())),
             "changed": dict(sorted(tally.changed.items())),
             "statistics": describe(
-                list(_sample(spools, assigned, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
+                list(_sample(assigned, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
             ),
             "shards": _move_shards(shards, storage.path(out) if storage.is_remote(work) else folder),
         }
@@ -224,8 +233,12 @@ def _plan_splits(
     return files, sizes
 
 
+def _is_pipe(source: Source) -> bool:
+    return source.location == "-" or Path(source.location).is_fifo()
+
+
 def _is_click_log(source: Source, options: ReadOptions) -> bool:
-    if source.location == "-" or not storage.path(source.location).is_file():
+    if _is_pipe(source) or not storage.path(source.location).is_file():
         return False  # A pipe cannot be read twice.
     rows = itertools.islice(read_rows([source], options, Tally()), 100)
     fields = next((set(row.cells) for row in rows if not row.fault), set())
@@ -234,9 +247,9 @@ def _is_click_log(source: Source, options: ReadOptions) -> bool:
 
 @contextlib.contextmanager
 def _work_folder(folder: Path, out: storage.PathLike, beam: Sequence[str] | None) -> Iterator[str]:
-    """Beam's workers share no disk with this process, so for a remote corpus they meet beside it."""
+    """Beam's workers share no disk with this process, so for a remote corpus they meet inside it."""
     shared = beam is not None and storage.is_remote(out)
-    work = storage.path(f"{storage.path(out)}.{uuid.uuid4().hex}.partial" if shared else folder / "work")
+    work = storage.path(out) / storage.partial_name("work") if shared else storage.path(folder / "work")
     if not shared:
         work.mkdir()
     try:
@@ -287,8 +300,13 @@ def _gather(
     return spools, total
 
 
-def _keyphrase_source(choice: str, spools: list[Spool]) -> str:
+def _keyphrase_source(choice: str, spools: list[Spool], is_piped: bool) -> str:
     found = any(spool.with_keyphrases for spool in spools if spool.split == TRAIN)
+    if choice == "auto" and is_piped and not found and any(spool.with_queries for spool in spools):
+        raise UserError(
+            "The piped rows have queries, so they may be a click log. Give --keyphrases clicks to mine them, "
+            "or --keyphrases headline."
+        )
     if choice == "column" and not found:
         raise UserError(
             "No training row has keyphrases. Name their column with --keyphrase-column, or derive them "
@@ -297,41 +315,30 @@ def _keyphrase_source(choice: str, spools: list[Spool]) -> str:
     return choice if choice != "auto" else "column" if found else "headline"
 
 
-def _assign(spools: list[Spool], sizes: dict[int, int | None], tally: Tally) -> list[np.ndarray]:
-    """Returns the splits [rows] of each spool."""
-    lengths = [len(spool.keys) // KEY.itemsize for spool in spools]
-    keys = np.frombuffer(b"".join(spool.keys for spool in spools), KEY)
-    origins = np.repeat(np.array([spool.split for spool in spools], np.int8), lengths)
-    return np.split(assign_splits(keys, origins, sizes, tally.dropped), np.cumsum(lengths)[:-1])
-
-
-def _sample(
-    spools: list[Spool], assigned: list[np.ndarray], size: int, splits: Sequence[int]
-) -> Iterator[Record]:
+def _sample(assigned: list[Part], size: int, splits: Sequence[int]) -> Iterator[Record]:
     """At most `size` evenly spaced records of these splits."""
-    masks = [
-        (spool, mask)
-        for spool, rows in zip(spools, assigned, strict=True)
-        if (mask := np.isin(rows, splits)).any()
-    ]
+    masks = [(location, mask) for location, rows in assigned if (mask := np.isin(rows, splits)).any()]
     total = sum(int(mask.sum()) for _, mask in masks)
     stride, seen = max(1, math.ceil(total / size)), 0
-    for spool, mask in masks:
+    for location, mask in masks:
         places = seen + np.cumsum(mask) - 1
         seen += int(mask.sum())
-        yield from read_spool(spool.location, mask & (places % stride == 0))
+        yield from read_spool(location, mask & (places % stride == 0))
 
 
 def _move_shards(
     shards: dict[str, list[writing.Shard]], folder: storage.PathLike
 ) -> dict[str, dict[str, int]]:
     """Gives the shards their TFDS names, and returns each one's number of records."""
-    names: dict[str, dict[str, int]] = {split: {} for split in shards}
+    names = {
+        split: {writing.shard_name(split, number): shard.records for number, shard in enumerate(parts)}
+        for split, parts in shards.items()
+    }
+    if storage.is_remote(folder):
+        storage.begin_move(folder, itertools.chain(*names.values()), CORPUS_MANIFEST)
     for split, parts in shards.items():
-        for number, shard in enumerate(parts):
-            name = writing.shard_name(split, number)
-            source, target = storage.path(shard.location), storage.path(folder) / name
+        for name, shard in zip(names[split], parts, strict=True):
+            source = storage.path(shard.location)
             # epath renames only into a folder that exists, and an object store has no empty folders.
-            (source.copy if storage.is_remote(source) else source.replace)(target)
-            names[split][name] = shard.records
+            (source.copy if storage.is_remote(source) else source.replace)(storage.path(folder) / name)
     return names

@@ -16,6 +16,7 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.corpus import filters
 from kh_jax.corpus.clicks import Mining, mine
+from kh_jax.corpus.near_duplicates import five_grams
 from kh_jax.corpus.splits import record_key
 from kh_jax.corpus.store import from_fields, to_fields
 from kh_jax.corpus.writing import Shard, write_shards
@@ -43,11 +44,15 @@ class StageJob:
 
 @dataclass(frozen=True)
 class Spool:
-    """A JSON Lines file of records that came from one split's files. `keys` joins their `record_key`s."""
+    """A JSON Lines file of records that came from one split's files. `keys` joins their `record_key`s. The
+    file `grams` joins their `five_grams`, of which each has `gram_counts` [rows]."""
 
     location: str
     split: int
     keys: bytes
+    grams: str
+    gram_counts: np.ndarray
+    dates: list[str]
     with_keyphrases: int
     with_queries: int
 
@@ -70,27 +75,30 @@ def stage(job: StageJob) -> tuple[list[Spool], Tally]:
     records = _usable_records(job, tally)
     spools: list[Spool] = []
     for first in records:
-        location, keys, with_keyphrases, with_queries = f"{job.prefix}-{len(spools)}", bytearray(), 0, 0
-        with storage.path(location).open("wb") as file:
-            for record in itertools.chain([first], itertools.islice(records, SPOOL_ROWS - 1)):
-                file.write(json.dumps(to_fields(record)).encode() + b"\n")
-                keys += record_key(record)
-                with_keyphrases += bool(record.keyphrases)
-                with_queries += bool(record.queries)
-        spools.append(Spool(location, job.split, bytes(keys), with_keyphrases, with_queries))
+        part = itertools.chain([first], itertools.islice(records, SPOOL_ROWS - 1))
+        spools.append(_write_spool(part, f"{job.prefix}-{len(spools)}", job.split))
     return spools, tally
+
+
+def _write_spool(records: Iterator[Record], location: str, split: int) -> Spool:
+    keys, grams, dates, with_keyphrases, with_queries = bytearray(), [], [], 0, 0
+    with storage.path(location).open("wb") as file:
+        for record in records:
+            file.write(json.dumps(to_fields(record)).encode() + b"\n")
+            keys += record_key(record)
+            grams.append(five_grams(record.article))
+            dates.append(record.date)
+            with_keyphrases += bool(record.keyphrases)
+            with_queries += bool(record.queries)
+    storage.write_bytes(grams_file := f"{location}.grams", b"".join(grams))
+    counts = np.array(list(map(len, grams)))
+    return Spool(location, split, bytes(keys), grams_file, counts, dates, with_keyphrases, with_queries)
 
 
 def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
     objection = filters.FILTERS[job.filter]
     if job.mining:
-        # The system's temporary folder is often in memory, or too small for a log.
-        scratch = (
-            storage.cache_folder("staging")
-            if storage.is_remote(job.prefix)
-            else storage.path(job.prefix).parent
-        )
-        records = mine(read_rows(job.sources, job.options, tally), job.mining, tally, str(scratch))
+        records = _mined(job, job.mining, tally)
         if job.filter == "keyaware":
             objection = filters.keyaware_lengths  # Mining has checked the rest.
     else:
@@ -106,6 +114,12 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
             tally.dropped[reason] += 1
         else:
             yield record
+
+
+def _mined(job: StageJob, mining: Mining, tally: Tally) -> Iterator[Record | BadRow]:
+    # The system's temporary folder is often in memory, or too small for a log.
+    with storage.scratch_folder(storage.path(job.prefix).parent) as scratch:
+        yield from mine(read_rows(job.sources, job.options, tally), mining, tally, str(scratch))
 
 
 def read_spool(location: str, wanted: np.ndarray) -> Iterator[Record]:

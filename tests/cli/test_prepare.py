@@ -30,7 +30,17 @@ def test_prepare_then_show(file, tmp_path, capsys):
 
 def test_json_prints_the_manifest(file, tmp_path, capsys):
     assert main(["prepare", file, "--out", str(tmp_path / "corpus"), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["splits"] == {"train": 28, "validation": 1, "test": 1}
+    assert json.loads(capsys.readouterr().out)["splits"] == {"train": 24, "validation": 4, "test": 2}
+
+
+def test_split_by_date(kh, tmp_path):
+    rows = [f"Dam bursts,The dam {day} burst today.,{day}/{13 - day}/2021\n" for day in range(1, 13)]
+    (file := tmp_path / "a.csv").write_text("title,text,when\n" + "".join(rows))
+    command = ("prepare", file, "--split-by", "date", "--date-column", "when", "--test-size", 1)
+    assert "day and month is ambiguous" in kh(*command, "--out", tmp_path / "dmy", status=2).err
+    for order, latest in (("dmy", "1/12/2021"), ("mdy", "12/1/2021")):
+        kh(*command, "--out", tmp_path / order, "--date-order", order)
+        assert [row["date"] for row in kh("show", tmp_path / order, "--split", "test").rows] == [latest]
 
 
 @pytest.mark.parametrize(

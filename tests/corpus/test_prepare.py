@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import pickle
 import resource
@@ -19,9 +20,7 @@ from kh_jax.stored import CORPUS_MANIFEST
 
 
 def story(number, **more):
-    article = (
-        f"The harbour board met on day {number}. It voted to dredge.\n\nFishermen cheered the naïve plan."
-    )
+    article = f"The harbour board met on day {number}. It dredges pier {number}.\n\nA naïve plan {number}."
     return {"id": number, "article": article, "headline": f"Harbour board meets, {number}", **more}
 
 
@@ -102,6 +101,13 @@ def test_a_click_log_is_mined_and_filtered(write, tmp_path):
         2,
         {"article is not 100 to 600 words long": 1},
     )
+
+
+def test_a_piped_click_log_is_not_taken_for_plain_articles(tmp_path, monkeypatch):
+    row = json.dumps(story(1, query="harbour board", clicks=2))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(row.encode()))))
+    with pytest.raises(UserError, match="--keyphrases clicks"):
+        prepare("-", tmp_path / "corpus")
 
 
 def test_filters_spare_a_given_test_file_and_extracts_are_stored(write, tmp_path):
@@ -197,6 +203,21 @@ def test_a_shard_that_cannot_be_written_is_reported(write, tmp_path):
 
 def test_workers_keep_the_order_of_their_jobs():
     assert runners.map_on_cores(abs, range(-5, 0), workers=2) == [5, 4, 3, 2, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split_by", ["hash", "date"])
+def test_beam_finds_the_same_near_duplicates(write, tmp_path, split_by):
+    pytest.importorskip("apache_beam")
+    rows = [story(n, date=f"2021-05-{n + 1:02}") for n in range(30)]
+    copies = [row | {"article": f"{row['article']} More soon.", "date": "2021-04-01"} for row in rows]
+    files = [write("a.jsonl", rows), write("b.jsonl", copies)]
+    plain, on_beam = (
+        prepare(files, tmp_path / name, split_by=split_by, test_size=10, beam=beam)
+        for name, beam in (("plain", None), ("beam", []))
+    )
+    assert on_beam.fingerprint == plain.fingerprint
+    assert not {r.id for r in on_beam.records("train")} & {r.id for r in on_beam.records("test")}
 
 
 @pytest.mark.slow

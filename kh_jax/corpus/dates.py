@@ -1,0 +1,114 @@
+"""Reads dates as people write them. The order of day and month is settled for the whole column."""
+
+import contextlib
+import datetime
+import functools
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import dateutil.parser
+
+from kh_jax.errors import UserError
+
+DATE_ORDERS = ("DMY", "MDY", "YMD")
+_NUMERIC = re.compile(r"(?<![\d:./-])(\d\d?)( ?[./-] ?| )(\d\d?)\2(\d{4}|\d\d)(?![\d:])")
+# Seconds, milliseconds, microseconds or nanoseconds.
+_UNIX_TIME = re.compile(r"(\d{9,10})(?:\d{3}){0,3}(?:\.\d+)?")
+# A year, or a date and perhaps a time without separators.
+_DIGITS = re.compile(r"\d{4}|(?:1[89]|20)\d{6}(?:\d{4}|\d{6})?")
+_YEAR = re.compile(r"\b\d{4}\b(?<![+-]\d{4})")
+# What a date leaves out is taken from here. The year marks a date that has none.
+_DEFAULTS = datetime.datetime(4, 1, 1)
+
+
+def read_dates(texts: Iterable[str], order: str | None, language: str) -> dict[str, float]:
+    """Each text's seconds since 1970, or NaN if it is no date. A time without a zone counts as UTC."""
+    numeric = {text: _numeric_date(text) for text in texts}
+    order = order or _settle_order([match for match in numeric.values() if match])
+    times = {}
+    for text, match in numeric.items():
+        if not match:
+            moment = _parse(text, language)
+        elif day := _day(match[1], match[3], match[4], order):
+            moment = _parse(f"{day} {text[: match.start()]} {text[match.end() :]}", language)
+            moment = moment or datetime.datetime.combine(day, datetime.time())
+        else:
+            moment = None
+        times[text] = moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() if moment else math.nan
+    return times
+
+
+def _numeric_date(text: str) -> re.Match[str] | None:
+    """In "3 May 2021 10.05.11", the three numbers are a time."""
+    match = _NUMERIC.search(text)
+    return match if match and (len(match[4]) == 4 or not _YEAR.search(text)) else None
+
+
+@functools.lru_cache(1 << 16)
+def _day(first: str, second: str, third: str, order: str) -> datetime.date | None:
+    year = "%Y" if len(third) == 4 else "%y"
+    pattern = {"DMY": f"%d %m {year}", "MDY": f"%m %d {year}", "YMD": "%y %m %d"}[order]
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.strptime(f"{first} {second} {third}", pattern).date()
+    return None
+
+
+def _settle_order(matches: list[re.Match[str]]) -> str:
+    """The one order that reads every date which any order reads."""
+    days = {m[0]: {order: _day(m[1], m[3], m[4], order) for order in DATE_ORDERS} for m in matches}
+    days = {text: readings for text, readings in days.items() if any(readings.values())}
+    fitting = [order for order in DATE_ORDERS if all(readings[order] for readings in days.values())]
+    # Nearly every date with a short year could begin with it. Years vary less than days do.
+    if len(fitting) > 1 and len({m[1] for m in matches}) >= len({m[4] for m in matches}):
+        fitting = [order for order in fitting if order != "YMD"]
+    if not fitting:
+        day_first, month_first = (next(t for t in days if not days[t][order]) for order in ("MDY", "DMY"))
+        raise UserError(
+            f"The dates {day_first!r} and {month_first!r} put day and month in different orders. Write all "
+            "dates one way, or give --date-order DMY or MDY to drop the rows that do not fit it."
+        )
+    for text, readings in days.items():
+        if len({readings[order] for order in fitting}) > 1:
+            choices = " or ".join(f"{readings[order]:%d %B %Y} (--date-order {order})" for order in fitting)
+            raise UserError(
+                f"The order of day and month is ambiguous, and no row settles it: {text!r} may be {choices}."
+            )
+    return fitting[0]
+
+
+def _parse(text: str, language: str) -> datetime.datetime | None:
+    """Tries the parsers from the fastest to the one that knows most languages and time zones."""
+    if re.fullmatch(r"\d*(\.\d+)?", text) and not _DIGITS.fullmatch(text):
+        unix = _UNIX_TIME.fullmatch(text)
+        return datetime.datetime.fromtimestamp(int(unix[1]), datetime.UTC) if unix else None
+    with contextlib.suppress(ValueError):
+        if "-" in text[:5] or "T" in text:
+            return datetime.datetime.fromisoformat(text.strip())
+    # dateutil would take "GMT+0200" for two hours behind, as POSIX does.
+    text = re.sub(r"(?:GMT|UTC)([+-][\d:]+)(?: \(.*\))?", r"\1", text)
+    with warnings.catch_warnings(), contextlib.suppress(ValueError, OverflowError, Warning):
+        warnings.simplefilter("error", dateutil.parser.UnknownTimezoneWarning)
+        moment = dateutil.parser.parse(text, default=_DEFAULTS)
+        moment.utcoffset()  # It raises if the zone is out of range.
+        return moment if moment.year >= 1000 else None
+    with contextlib.suppress(ValueError, OverflowError):
+        return _multilingual_parser(language).get_date_data(text).date_obj
+    return None
+
+
+@functools.cache
+def _multilingual_parser(language: str) -> Any:
+    """It refuses "yesterday" and "3 May", whose meaning would depend on the day of reading."""
+    import dateparser.data
+    import dateparser.date
+
+    settings = {
+        "PARSERS": ["absolute-time"],
+        "REQUIRE_PARTS": ["month", "year"],
+        "PREFER_DAY_OF_MONTH": "first",
+    }
+    known = [code for code in dict.fromkeys([language, "en"]) if code in dateparser.data.language_order]
+    return dateparser.date.DateDataParser(known, use_given_order=True, settings=settings)
