@@ -10,6 +10,8 @@ import lxml.html
 from lxml import etree
 from lxml.html import defs
 
+from kh_jax.reading.stray_bytes import mended
+
 HTML_TAGS = defs.tags - defs.nonstandard_tags | {"main", "picture"}
 PAGE = re.compile(r"\ufeff?\s*(?:<[?!][^>]*>\s*)*<(?:!doctype )?html", re.I)
 _HIDDEN = "head title script style noscript template svg nav button select video audio".split()  # noqa: SIM905
@@ -25,16 +27,12 @@ _SHORTCODE = re.compile(
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 # A terminal's colour codes, control and zero-width characters, and Excel's carriage return.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffe\uffff]|_x000D_")
-# Bytes that the encoding lacked, and Windows-1252's marks in text that was once read as Latin-1.
-_STRAY = re.compile("[\x80-\x84\x86-\x9f\ud800-\udfff]")
 _WORD = re.compile(r"\w+")
 
 
 def clean(text: str, changed: Counter[str]) -> str:
     """Paragraphs end up one blank line apart, and words one space apart. Repairs are counted in `changed`."""
     if not text.isascii():
-        if _STRAY.search(text):
-            changed["stray bytes read as Windows-1252"] += 1
         text = unicodedata.normalize("NFC", mended(text))
     plain = _ENTITY.sub(_entity, text) if "&" in text else text
     is_marked_up = plain != text
@@ -49,14 +47,6 @@ def clean(text: str, changed: Counter[str]) -> str:
 
 def clean_line(text: str, changed: Counter[str]) -> str:
     return " ".join(clean(text, changed).split())
-
-
-def mended(text: str) -> str:
-    def as_windows(stray: re.Match[str]) -> str:
-        is_byte = (code := ord(stray[0])) < 0x100 or 0xDC80 <= code <= 0xDCFF
-        return bytes([code & 0xFF]).decode("cp1252", "replace") if is_byte else "\ufffd"
-
-    return _STRAY.sub(as_windows, text)
 
 
 def _entity(match: re.Match[str]) -> str:

@@ -11,6 +11,7 @@ from kh_jax.reading.cleaning import clean, clean_line, without_headline
 from kh_jax.reading.extra_columns import BadCell, cell_text, clean_extra_columns
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
+from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable
 
 _LISTS = ("references", "keyphrases", "queries")
 _LIST = re.compile(
@@ -27,6 +28,9 @@ def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -
         article, headline = as_text(cells.get("article")), as_text(cells.get("headline"))
         if max(len(article), len(headline)) > MAX_ARTICLE_CHARACTERS:
             return BadRow(identifier, row.where, f"longer than {MAX_ARTICLE_CHARACTERS:,} characters")
+        texts = [as_text(cells[name]) for name in _LISTS if name in cells]
+        if not is_readable(" ".join([article, headline, *texts]), row.where, changed):
+            return BadRow(identifier, row.where, UNDECODABLE)
         lists = {name: _items(name, cells[name], changed) for name in _LISTS if name in cells}
     except TypeError:
         return BadRow(identifier, row.where, "a field holds an object where text should be")

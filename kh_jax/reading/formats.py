@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections import Counter
 
 from kh_jax.errors import UserError
 from kh_jax.reading import tables
-from kh_jax.reading.cleaning import HTML_TAGS, mended
+from kh_jax.reading.cleaning import HTML_TAGS
 from kh_jax.reading.rows import ReadOptions
+from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable, mended
 from kh_jax.reading.streams import Stream, open_stream
 
 BY_SUFFIX = {".tab": "tsv", ".ndjson": "jsonl"} | {
@@ -66,7 +68,12 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
 
 
 def text_lines(location: str, encoding: str | None = None) -> list[str]:
-    """A file of plain lines, such as predictions or gin, without their ends."""
+    """A file of plain lines, such as predictions or gin, without their ends. A carriage return inside a line
+    becomes a space."""
     with open_stream(location, encoding) as stream:
         _opening(stream)
-        return [mended(line.removesuffix("\n")) for line in stream.lines() if line]
+        lines, changed = [line for line in stream.lines() if line], Counter[str]()
+    for number, line in enumerate(lines, 1):
+        if not is_readable(line, where := f"{stream.name}, line {number}", changed):
+            raise UserError(f"{where} has {UNDECODABLE}.")
+    return [mended(line.removesuffix("\n").replace("\r", " ")) for line in lines]

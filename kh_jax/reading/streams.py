@@ -6,6 +6,7 @@ import functools
 import gzip
 import io
 import logging
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -16,15 +17,16 @@ import chardet
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading.rows import MAX_LINE_CHARACTERS, MAX_PACKING_RATIO, MAX_UNPACKED_BYTES
+from kh_jax.reading.stray_bytes import is_damaged_utf8
 
 log = logging.getLogger(__name__)
 
 HEAD_BYTES = 1 << 18
 _TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
-_GUESSED = (
-    "%s is not sound UTF-8, and is read as %s. If letters come out wrong, try --encoding utf-8 or another."
-)
-# A byte that the encoding lacks passes as a surrogate, which cleaning mends and counts.
+_GUESSED = "%s, line %d is not UTF-8, so the file is read as %s. If letters come out wrong, use --encoding."
+# ftfy expects the bytes that a Windows code page leaves undefined to be control characters.
+_AS_CONTROLS = {0xDC00 + byte: byte for byte in range(0x80, 0xA0)}
+# A byte that the encoding lacks passes as a surrogate, which `stray_bytes` mends or reports.
 codecs.register_error("stray", lambda e: (chr(0xDC00 + e.object[e.start]), e.end))  # type: ignore
 
 
@@ -66,26 +68,44 @@ class Stream(io.RawIOBase):
         """The head's `encoding` and `mime_type`."""
         return chardet.detect(self.head, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=False)
 
-    def text(self, *, only_head: bool = False) -> IO[str]:
-        """The one place where a user's bytes become text. Every kind of line end becomes "\\n"."""
-        guess = (self.guess["encoding"] or "ascii").replace("ascii", "utf-8")  # The rest may not be ASCII.
-        if not (self.encoding or only_head or guess.lower().startswith("utf")):
-            log.warning(_GUESSED, self.name, guess)
+    @functools.cached_property
+    def legacy_encoding(self) -> str | None:
+        """The guessed encoding, if the user named none and the file is not Unicode."""
+        guess = self.guess["encoding"] or "ascii"
+        is_unicode = guess.lower().startswith(("ascii", "utf")) or is_damaged_utf8(self.head)
+        return None if self.encoding or is_unicode else guess
+
+    def text(self, *, only_head: bool = False, newline: str | None = None) -> IO[str]:
+        """The one place where a user's bytes become text. `newline` is that of `open`."""
+        guess = self.guess["encoding"] or ""
+        guess = self.legacy_encoding or (guess if guess.lower().startswith("utf") else "utf-8")
+        if self.legacy_encoding and not only_head:
+            before = self.head.decode(errors="replace").partition("\ufffd")[0]
+            log.warning(_GUESSED, self.name, before.count("\n") + 1, guess)
         source = io.BytesIO(self.head) if only_head else io.BufferedReader(self, HEAD_BYTES)
         try:
-            return io.TextIOWrapper(source, self.encoding or guess, "stray")
+            return io.TextIOWrapper(source, self.encoding or guess, "stray", newline)
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1251.") from None
 
-    def lines(self) -> Iterator[str]:
-        for number, line in enumerate(
-            iter(functools.partial(self.text().readline, MAX_LINE_CHARACTERS + 1), ""), 1
-        ):
+    def lines(self, *, has_header: bool = False) -> Iterator[str]:
+        """Lines that end in "\\n". A lone carriage return ends one only in a file that has no line feed, or
+        whose header ends so: Excel for Mac ends rows with CR, and breaks a cell's lines with LF."""
+        head = self.text(only_head=True, newline="").read()
+        ends_at_cr = re.match(r"[^\r\n]*+\r++(?!\n)", head) and (has_header or "\n" not in head)
+        text = self.text(newline=None if ends_at_cr else "\n")
+        for number, line in enumerate(iter(functools.partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise UserError(
                     f"{self.name}, line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} "
                     "characters. Put each article on a line of its own."
                 )
+            if line.endswith(("\r\n", "\r")):
+                line = line.rstrip("\r\n") + "\n"
+            if self.legacy_encoding and not line.isascii():
+                import ftfy
+
+                line = ftfy.fix_encoding(line.translate(_AS_CONTROLS))  # Rows may have been added in UTF-8.
             # Files joined with `cat` carry marks in the middle, and DOS ends a file with Ctrl-Z.
             yield line.strip("\ufeff\x1a")
 

@@ -25,6 +25,7 @@ HEADER_SEARCH_ROWS, _DELIMITERS, _LINES_OF_A_ROW = 50, ",\t;|", 100_000
 _SHIFTED = "more cells than the header; quote cells that hold the delimiter"
 _BLANK = re.compile(r"\s*+(:?--+:?\s*)?")  # Or a rule under the header.
 _NAME = re.compile(r"(?s).{0,60}(?<![.!?])")
+_CR = "\ud80d"  # Stands for a carriage return inside a row, where `csv` would end the row.
 _QUOTED = re.compile(r'"(.*"|[^"]*)')
 # Of quotation marks: the standard one, Spark's backslash, and spaces typed after the closing mark.
 _SPELLINGS: list[Callable[[str], str]] = [
@@ -61,9 +62,10 @@ def _blank(cells: Iterable[Any]) -> bool:
 
 def _parsed(lines: Iterable[str], delimiter: str, strict: bool = True) -> tuple[list[str], int]:
     """One row's cells, or none if its quoting is broken, and the number of lines that were read."""
+    lines = (line.replace("\r", _CR) for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     with contextlib.suppress(csv.Error):
-        return next(reader, []), reader.line_num
+        return [cell.replace(_CR, "\n") for cell in next(reader, [])], reader.line_num
     return [], reader.line_num
 
 
@@ -80,7 +82,7 @@ def find_header(lines: Sequence[str], options: ReadOptions) -> tuple[int, int, s
 
 def read_delimited(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    lines, grid, padded, spaced = stream.lines(), _Grid(stream.name, options), True, False
+    lines, grid, padded, spaced = stream.lines(has_header=True), _Grid(stream.name, options), True, False
     top = list(itertools.islice(lines, HEADER_SEARCH_ROWS))
     strength, place, delimiter = find_header(top, options)
     if not strength and (filled := list(filter(str.strip, top))):
