@@ -1,4 +1,4 @@
-"""Bytes that a file's encoding lacks. They pass through decoding as surrogates, and cost at most their row."""
+"""Bytes that a file's encoding lacks. They are decoded as surrogates, and cost one row at most."""
 
 import logging
 import re
@@ -27,6 +27,14 @@ def is_damaged_utf8(head: bytes) -> bool:
     sound = len(text) - len(text.encode("ascii", "ignore")) - bad
     is_sound = [not _BYTE.search(line) for line in re.split("[\r\n]", text) if not line.isascii()]
     return sound > 2 * bad or 10 * sum(is_sound) > len(is_sound)
+
+
+def without_utf8_lines(head: bytes) -> bytes:
+    """Rows that were added in UTF-8 would mislead the guess at the other rows' encoding."""
+    lines = head.splitlines(keepends=True)
+    return b"".join(
+        line for line in lines if line.isascii() or _BYTE.search(line.decode(errors="surrogateescape"))
+    )
 
 
 def is_readable(text: str, where: str, changed: Counter[str]) -> bool:

@@ -17,7 +17,7 @@ import chardet
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading.rows import MAX_LINE_CHARACTERS, MAX_PACKING_RATIO, MAX_UNPACKED_BYTES
-from kh_jax.reading.stray_bytes import is_damaged_utf8
+from kh_jax.reading.stray_bytes import is_damaged_utf8, without_utf8_lines
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +66,14 @@ class Stream(io.RawIOBase):
     @functools.cached_property
     def guess(self) -> Any:
         """The head's `encoding` and `mime_type`."""
-        return chardet.detect(self.head, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=False)
+        return _detect(self.head)
 
     @functools.cached_property
     def legacy_encoding(self) -> str | None:
         """The guessed encoding, if the user named none and the file is not Unicode."""
         guess = self.guess["encoding"] or "ascii"
         is_unicode = guess.lower().startswith(("ascii", "utf")) or is_damaged_utf8(self.head)
-        return None if self.encoding or is_unicode else guess
+        return None if self.encoding or is_unicode else _detect(without_utf8_lines(self.head))["encoding"]
 
     def text(self, *, only_head: bool = False, newline: str | None = None) -> IO[str]:
         """The one place where a user's bytes become text. `newline` is that of `open`."""
@@ -108,6 +108,16 @@ class Stream(io.RawIOBase):
                 line = ftfy.fix_encoding(line.translate(_AS_CONTROLS))  # Rows may have been added in UTF-8.
             # Files joined with `cat` carry marks in the middle, and DOS ends a file with Ctrl-Z.
             yield line.strip("\ufeff\x1a")
+
+
+def _detect(data: bytes) -> Any:
+    """Excel for Mac saves CSV in Mac Roman. The other Mac encodings are rare, and resemble Windows's."""
+    return chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC,
+        exclude_encodings=("mac-cyrillic", "mac-greek", "mac-iceland", "mac-latin2", "mac-turkish"),
+        prefer_superset=False,
+    )
 
 
 def damaged(name: str, error: Exception) -> UserError:
