@@ -16,10 +16,15 @@ logger = logging.getLogger(__name__)
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading files", "Needed only where a file does not speak for itself.")
+    group = parser.add_argument_group(
+        "reading files",
+        "Needed only where a file does not speak for itself. Column flags may be repeated.",
+    )
     for field, flag in FLAGS.items():
         usual = ", ".join(USUAL_NAMES[field][:5])
-        group.add_argument(flag, dest=f"{field}_column", metavar="NAME", help=f"default: {usual}")
+        group.add_argument(
+            flag, dest=f"{field}_column", action="append", metavar="NAME", help=f"default: {usual}"
+        )
     group.add_argument(
         "--format",
         dest="file_format",
@@ -34,19 +39,27 @@ def add_encoding_argument(parser: Any) -> None:
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
-    columns = {field: name for field in FLAGS if (name := getattr(args, f"{field}_column"))}
-    return ReadOptions(args.file_format, args.encoding, columns)
+    names = {field: given[::-1] for field in FLAGS if (given := getattr(args, f"{field}_column"))}
+    return ReadOptions(
+        args.file_format,
+        args.encoding,
+        {field: given[0] for field, given in names.items()},
+        other_names={field: tuple(given[1:]) for field, given in names.items()},
+        reported_headers=set(),
+    )
 
 
 def read_articles(
-    location: str, args: argparse.Namespace, all_columns: bool = False
+    location: str, args: argparse.Namespace, all_columns: bool = False, *, report_columns: bool = False
 ) -> Iterator[Record | BadRow]:
     """Streams a file, folder, pattern or "-". Reporting a `BadRow` is the caller's job.
 
     A location that does not exist is refused at once, before the first row is asked for.
     """
-    sources, tally = find_sources([location]), Tally()
-    options = dataclasses.replace(read_options(args), all_columns=all_columns)
+    sources, tally = find_sources([location], args.file_format), Tally()
+    options = dataclasses.replace(
+        read_options(args), all_columns=all_columns, reported_headers=set() if report_columns else None
+    )
 
     def rows() -> Iterator[Record | BadRow]:
         yield from read_records(sources, options, tally)

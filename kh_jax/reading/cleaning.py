@@ -13,12 +13,15 @@ from lxml.html import defs
 from kh_jax.reading.stray_bytes import mended
 
 HTML_TAGS = defs.tags - defs.nonstandard_tags | {"main", "picture"}
-PAGE = re.compile(r"\ufeff?\s*(?:<[?!][^>]*>\s*)*<(?:!doctype )?html", re.I)
 _HIDDEN = "head title script style noscript template svg nav button select video audio".split()  # noqa: SIM905
 _BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol li dl dt dd table tr blockquote pre hr figure figcaption"
 _GAPS = dict.fromkeys(f"{_BLOCKS} section article main aside header footer".split(), "\n\n")
 _GAPS |= {"br": "\n", "td": " ", "th": " "}
-_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*(?==)(?:="[^"<]*"(?=[\s/>])|[^<>])*+|\s*/|\s*"""
+_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*(?==)(?:="[^"<]*"(?=[\s/>])|[^<>])*+|(?:\s+[\w:-]+)*+\s*/?"""
+_BOOLEAN_ATTRIBUTES = re.compile(
+    r"(?:\s+(?:controls|muted|autoplay|loop|playsinline|allowfullscreen|async|defer|hidden|open|disabled|checked"
+    r"|selected|required|readonly|multiple|reversed|download|itemscope|nowrap|noshade|data-[\w-]+))+\s*/?"
+)
 _TAG = re.compile(rf"</?([a-z][\w:-]*)({_ATTRIBUTES})>|<!--|[<&]", re.I)
 _DECLARATION = re.compile(r"<(?:\?xml|!doctype|!\[(?:end)?if)[^<>]*(?<!--)>", re.I)
 _SHORTCODE = re.compile(
@@ -58,28 +61,33 @@ def _entity(match: re.Match[str]) -> str:
 
 def _without_tags(text: str) -> str:
     """News has angle brackets of its own: <SRD>, <P> and <Time Inc> are companies. lxml gets them escaped."""
-    closed, is_page = set(map(str.lower, re.findall(r"</([\w:-]+)>", text))), bool(PAGE.match(text))
+    closed = set(map(str.lower, re.findall(r"</([\w:-]+)>", text)))
     has_comment = "-->" in text
     text = text.replace("<![CDATA[", "").replace("]]>", "") if "<![CDATA[" in text else text
 
     def kept(match: re.Match[str]) -> str:
         name, lower = match[1] or "", (match[1] or "").lower()
-        is_known = name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or (match[2] or "").strip()
+        attributes = match[2] or ""
+        has_attributes = "=" in attributes or bool(_BOOLEAN_ATTRIBUTES.fullmatch(attributes))
+        if attributes.strip(" \t\n/") and not has_attributes and name not in closed:
+            return html.escape(match[0], quote=False)
+        is_known = name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or attributes.strip()
         # What is hidden must be closed, or it would take all that follows.
+        if lower in _HIDDEN and (attributes.endswith("/") or (has_attributes and lower not in closed)):
+            return ""
         if lower in closed or (is_known and lower not in _HIDDEN) or (has_comment and match[0] == "<!--"):
             # Other tags change no text. Left unclosed, they could nest deeper than lxml reads.
-            return "<p>" if lower == "body" else match[0] * (lower in ("", "form", *_HIDDEN, *_GAPS))
+            return "<p>" if lower == "body" else match[0] * (lower in ("", *_HIDDEN, *_GAPS))
         return html.escape(match[0], quote=False)
 
     if "<" not in (markup := _TAG.sub(kept, _DECLARATION.sub("", text) if "<" in text else text)):
         return html.unescape(markup)
     root = lxml.html.document_fromstring(f"<body>{markup}", lxml.html.HTMLParser(huge_tree=True))
-    etree.strip_elements(root, *_HIDDEN, *("aside", "footer", "form") * is_page, with_tail=False)
+    etree.strip_elements(root, *_HIDDEN, with_tail=False)
     for element in root.iter(*_GAPS):
         element.text = _GAPS[element.tag] * (element.tag != "br") + (element.text or "")
         element.tail = _GAPS[element.tag] + (element.tail or "")
-    stories = root.xpath("//article | //main[not(.//article)]") if is_page else []
-    return max((str(story.text_content()) for story in stories or [root]), key=len)
+    return str(root.text_content())
 
 
 def without_headline(article: str, headline: str) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 
 from kh_jax.reading.cleaning import clean, clean_line, without_headline
 from kh_jax.reading.extra_columns import BadCell, cell_text, clean_extra_columns
+from kh_jax.reading.pages import is_page, read_page
 from kh_jax.reading.record import Record
-from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, Row
-from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable
+from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, MAX_LINE_CHARACTERS, BadRow, Row
+from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable, mended
 
 _LISTS = ("references", "keyphrases", "queries")
 _LIST = re.compile(
@@ -26,9 +27,18 @@ def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -
     try:
         identifier = re.sub(r"^(\d+)\.0$", r"\1", clean_line(as_text(cells.get("id")), changed))
         article, headline = as_text(cells.get("article")), as_text(cells.get("headline"))
+        if len(article) <= MAX_LINE_CHARACTERS and is_page(article):
+            if not is_readable(article, row.where, changed):
+                return BadRow(identifier, row.where, UNDECODABLE)
+            title, article = read_page(mended(article))
+            if not article:
+                return BadRow(identifier, row.where, "an HTML page with no article")
+            changed["articles taken from web pages"] += 1
+            headline = headline or title
         if max(len(article), len(headline)) > MAX_ARTICLE_CHARACTERS:
             return BadRow(identifier, row.where, f"longer than {MAX_ARTICLE_CHARACTERS:,} characters")
         texts = [as_text(cells[name]) for name in _LISTS if name in cells]
+        texts += map(cell_text, row.extra.values())
         if not is_readable(" ".join([article, headline, *texts]), row.where, changed):
             return BadRow(identifier, row.where, UNDECODABLE)
         lists = {name: _items(name, cells[name], changed) for name in _LISTS if name in cells}

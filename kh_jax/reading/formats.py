@@ -7,6 +7,7 @@ from collections import Counter
 from kh_jax.errors import UserError
 from kh_jax.reading import tables
 from kh_jax.reading.cleaning import HTML_TAGS
+from kh_jax.reading.pages import PAGE_START
 from kh_jax.reading.rows import ReadOptions
 from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable, mended
 from kh_jax.reading.streams import Stream, open_stream
@@ -49,6 +50,8 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
     if (kind := _BY_TYPE.get(re.sub(r".*\W", "", stream.guess["mime_type"] or ""), kind)) or stream.is_tar:
         return kind or "nyt"
     text, named = _opening(stream), BY_SUFFIX.get(suffix := suffix_of(stream.name))
+    if PAGE_START.match(text):
+        return "text"
     tag = match[1] if (match := _FIRST_TAG.match(text[:2000])) else ""
     if tag in ("nitf", "DOC") or re.match(r"(<\?.*>\s*)?<!DOCTYPE nitf", text):
         return "gigaword" if tag == "DOC" else "nyt"

@@ -14,6 +14,7 @@ from kh_jax.reading.streams import Stream
 
 _DECODER = json.JSONDecoder(strict=False)  # Lets a raw tab or line break stand inside a string.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1a\ufeff]+|(?://|#|```).*\n|```\Z)*")  # With comments and fences.
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*[]}])', re.DOTALL)
 _TOO_DEEP = f"JSON nested deeper than {MAX_JSON_NESTING} levels"
 # One article may have these as lists: its paragraphs, and so on.
 _LISTS = ("article", "keyphrases", "queries", "clicks", "references")
@@ -76,12 +77,23 @@ def _rows_in(value: dict[str, Any], given: Mapping[str, str]) -> list[Any]:
     return lists[0] if len(lists) == 1 else []
 
 
+def _without_trailing_commas(text: str) -> str:
+    return _STRING_OR_TRAILING_COMMA.sub(r"\1", text)
+
+
+def _decoded(line: str) -> Any:
+    try:
+        return _DECODER.decode(line)
+    except ValueError:
+        return _DECODER.decode(_without_trailing_commas(line))
+
+
 def _line_values(stream: Stream) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(stream.lines(), 1):
         where = f"{stream.name}, line {number}"
         try:
-            if line := line.rstrip():
-                yield where, _DECODER.decode(line.removesuffix(","))
+            if line := line.rstrip().removesuffix(","):
+                yield where, _decoded(line)
         except (ValueError, RecursionError) as error:
             yield where, Row(where, fault="not valid JSON" if isinstance(error, ValueError) else _TOO_DEEP)
 
@@ -103,7 +115,9 @@ def _document_values(stream: Stream) -> Iterator[tuple[str, Any]]:
             raise UserError(f"{stream.name}, line {line}: {_TOO_DEEP}. Keep only the articles.") from None
         except ValueError as error:
             is_long = (held := len(buffer) - start) > MAX_LINE_CHARACTERS
-            if not is_long and (more := text.read(max(1 << 18, held))):
+            if len(rest := _without_trailing_commas(buffer[start:])) < held:
+                buffer, start = rest, 0
+            elif not is_long and (more := text.read(max(1 << 18, held))):
                 buffer, start = buffer[start:] + more, 0
             elif not held and not in_list:
                 return

@@ -1,6 +1,7 @@
 """What the readers yield, how they are steered, and the limits they keep."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,8 @@ class ReadOptions:
     """`None` means: find it out. `columns` maps a field, such as "article", to the user's name for it.
     With `all_columns`, a row keeps every cell of its file, by the file's own names, as `whole`.
     `extra_columns` maps a name in `Record.columns` to the user's name for it. A file that lacks one of those
-    is refused, unless `needs_extra_columns` is off."""
+    is refused, unless `needs_extra_columns` is off. `other_names` are tried, for a field, in files that lack
+    its name in `columns`. With a set as `reported_headers`, each new header's columns are logged."""
 
     format: str | None = None
     encoding: str | None = None
@@ -30,6 +32,8 @@ class ReadOptions:
     all_columns: bool = False
     extra_columns: dict[str, str] = field(default_factory=dict)
     needs_extra_columns: bool = True
+    other_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    reported_headers: set[str] | None = field(default=None, compare=False, repr=False)
 
     @property
     def reads_whole_rows(self) -> bool:
@@ -42,17 +46,18 @@ class Row:
 
     A `verbatim` row is a benchmark's, and keeps a headline at the top of its article. A row that is
     `incomplete_by_design` comes from an archive where many are no whole story, so it is dropped without
-    blame.
+    blame. `names` has the file's own name for each cell.
     """
 
     where: str
-    cells: dict[str, Any] = field(default_factory=dict)
+    cells: dict[Any, Any] = field(default_factory=dict)
     fault: str = ""
     verbatim: bool = False
     incomplete_by_design: bool = False
     has_own_id: bool = True
     whole: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
+    names: Mapping[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,24 @@
 """The one way in: streams the rows and records of any source."""
 
+import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading import benchmarks, json_rows, ldc, tables
-from kh_jax.reading.cleaning import PAGE
+from kh_jax.reading.candidates import settle
+from kh_jax.reading.columns import MissingColumn
 from kh_jax.reading.extra_columns import pick_extra_columns
 from kh_jax.reading.fields import to_record
 from kh_jax.reading.formats import find_format
 from kh_jax.reading.generated import is_generated, row_per_headline
-from kh_jax.reading.locations import Source, walk
+from kh_jax.reading.locations import Source, find_sources, walk
+from kh_jax.reading.pages import is_page
 from kh_jax.reading.record import Record
-from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, BadRow, ReadOptions, Row, Tally, WholeRecord
+from kh_jax.reading.rows import MAX_LINE_CHARACTERS, BadRow, ReadOptions, Row, Tally, WholeRecord
 from kh_jax.reading.streams import Stream, open_stream
 
 
@@ -24,11 +27,10 @@ def _read_lines(stream: Stream, options: ReadOptions) -> Iterator[Row]:
 
 
 def _read_text(stream: Stream, options: ReadOptions) -> Iterator[Row]:
-    text, cells = stream.text().read(MAX_ARTICLE_CHARACTERS + 1), {}
-    has_menus = PAGE.match(text) and len(re.findall(r"<a\s", text, re.I)) > 4
-    if (has_menus and not re.search(r"<(article|main)\b", text, re.I)) or text.startswith("<table"):
-        raise UserError(f"{stream.name} is an HTML page that marks no article. Save it as text or CSV.")
-    if options.format == "titled" and len(text) <= MAX_ARTICLE_CHARACTERS:
+    text, cells = stream.text().read(MAX_LINE_CHARACTERS + 1), {}
+    if text.startswith("<table"):
+        raise UserError(f"{stream.name} is a table from an HTML page. Save it as CSV.")
+    if options.format == "titled" and not is_page(text):
         cells["headline"], _, text = text.lstrip().partition("\n")
     yield Row(stream.name, cells | {"article": text})
 
@@ -58,10 +60,49 @@ def _source_rows(location: str, options: ReadOptions) -> Iterator[Row]:
             yield from _READERS[kind](stream, dataclasses.replace(options, format=kind))
 
 
+def _rows_by_any_name(source: Source, options: ReadOptions, usual: frozenset[str]) -> Iterator[Row]:
+    """A file that lacks a named column is read by the user's other names for it, and then, if the field is
+    among `usual`, by the usual names."""
+    while True:
+        try:
+            first = list(itertools.islice(rows := _source_rows(source.location, options), 1))
+            return itertools.chain(first, rows)
+        except MissingColumn as error:
+            field, names = error.field, options.other_names.get(error.field, ())
+            if source.location == "-" or not (names or field in usual):
+                raise
+        columns = {key: name for key, name in options.columns.items() if key != field}
+        columns |= {field: names[0]} if names else {}
+        others = options.other_names | {field: names[1:]}
+        options = dataclasses.replace(options, columns=columns, other_names=others)
+
+
+def _some_file_has(field: str, group: Sequence[str], options: ReadOptions) -> bool:
+    """Whether the user's name for `field` fits any file at these locations. If not, it is a mistake."""
+    for source in find_sources(group, options.format):
+        with contextlib.suppress(UserError):
+            rows = _rows_by_any_name(source, options, frozenset(options.columns) - {field})
+            if any(field in row.names for row in itertools.islice(rows, 100)):
+                return True
+    return False
+
+
 def read_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> Iterator[Row]:
     """Streams raw rows. One with no id gets its number in its file, from 1."""
+    return settle(_numbered_rows(sources, options, tally), options, tally.changed)
+
+
+def _numbered_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> Iterator[Row]:
+    usual = frozenset[str]()
     for source in sources:
-        rows = _source_rows(source.location, options)
+        while True:
+            try:
+                rows = _rows_by_any_name(source, options, usual)
+                break
+            except MissingColumn as error:
+                if not _some_file_has(error.field, source.group, options):
+                    raise
+                usual |= {error.field}
         if options.extra_columns:
             rows = pick_extra_columns(rows, options, source.location)
         for number, row in enumerate(rows, 1):

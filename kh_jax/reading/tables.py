@@ -40,7 +40,7 @@ class _Grid:
 
     def __init__(self, file: str, options: ReadOptions) -> None:
         self.file, self.options, self.header = file, options, list[Any]()
-        self.columns: dict[str, Any] = {}
+        self.columns: dict[Any, Any] = {}
 
     def row(self, where: str, cells: list[Any]) -> Row | None:
         """None for a header or a blank."""
@@ -154,16 +154,30 @@ def read_arrow(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     with _seekable(stream, str(options.format).title(), pyarrow.ArrowException, OSError) as file:
         if options.format == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            columns = find_columns(table.schema_arrow.names, options.columns, stream.name)
-            batches = table.iter_batches(
-                256, columns=None if options.reads_whole_rows else {*columns.values()}
-            )
+            schema = table.schema_arrow
         else:
             file.seek(8 * stream.head.startswith(b"ARROW1"))  # The file format holds the stream format.
             batches = pyarrow.ipc.open_stream(file)
-            columns = find_columns(batches.schema.names, options.columns, stream.name)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield row_of(f"{stream.name}, row {number}", row, columns, options)
+            schema = batches.schema
+        ranges = _range_index(schema)
+        if options.format == "parquet":  # A slice of a table keeps the whole table's description.
+            ranges = {name: ids for name, ids in ranges.items() if len(ids) == table.metadata.num_rows}
+        columns = find_columns([*schema.names, *ranges], options.columns, stream.name)
+        if options.format == "parquet":
+            wanted = None if options.reads_whole_rows else {*columns.values()} - {*ranges}
+            batches = table.iter_batches(256, columns=wanted)
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            row |= {name: ids.start + number * ids.step for name, ids in ranges.items()}
+            yield row_of(f"{stream.name}, row {number + 1}", row, columns, options)
+
+
+def _range_index(schema: Any) -> dict[str, range]:
+    """pandas stores an index of evenly spaced numbers as a description, and not as a column."""
+    return {
+        index["name"]: range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
+    }
 
 
 def read_xlsx(stream: Stream, options: ReadOptions) -> Iterator[Row]:

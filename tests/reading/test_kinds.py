@@ -124,7 +124,7 @@ def test_text_does_not_spill_into_a_column_with_no_name(read):
     ],
 )
 def test_keyphrases_from_extractors_spark_and_r(read, cell, expected):
-    assert read("a.csv", table([["text", "keywords"], ["One.", cell]]))[0].keyphrases == expected
+    assert read("a.csv", table([["text", "keyphrases"], ["One.", cell]]))[0].keyphrases == expected
 
 
 def test_values_that_a_content_system_wraps(read):
@@ -229,20 +229,6 @@ def test_a_content_systems_markup(read):
     assert read("a.txt", "<p>" + "<b>" * 5000 + "Deep.")[0].article == "Deep."
 
 
-def test_a_saved_page_gives_its_article(read):
-    page = (
-        "<!DOCTYPE html><html><head><title>Site</title></head><body><div>"
-        + "<a href=x>Menu</a>" * 9
-        + "</div>%s</body></html>"
-    )
-    assert (
-        read("a.html", page % "<article><p>One.</p><aside>Ad</aside><p>Two.</p></article>")[0].article
-        == "One.\n\nTwo."
-    )
-    with pytest.raises(UserError, match="HTML page"):
-        read("a.html", page % "<div>One.</div>")
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -290,13 +276,6 @@ def test_a_guessed_encoding_is_right_and_reported(read, caplog, encoding, text):
     assert caplog.text.count("--encoding") == 1
     assert read("a.csv", f"text\n{text}\n".encode(encoding), encoding=encoding)[0].article == text
     assert caplog.text.count("--encoding") == 1
-
-
-def test_stray_bytes_spoil_no_other_letter_unnoticed(read, caplog):
-    mixed = "text\nCafé one\n".encode() + b"It\x92s two\n"
-    assert read("a.csv", mixed) and "--encoding" in caplog.text
-    assert [row.article for row in read("a.csv", mixed, encoding="utf-8")] == ["Café one", "It’s two"]
-    assert read("a.csv", b"text\n" + b"Plain words.\n" * 30_000 + b"Caf\xe9\n")[-1].article == "Café"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])

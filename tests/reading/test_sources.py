@@ -68,7 +68,8 @@ def parquet():
 
 
 def read_location(location, tally=None, **options):
-    return list(read_records(find_sources([str(location)]), ReadOptions(**options), tally or Tally()))
+    sources = find_sources([str(location)], options.get("format"))
+    return list(read_records(sources, ReadOptions(**options), tally or Tally()))
 
 
 @pytest.fixture
@@ -274,7 +275,8 @@ sys.stdin = argparse.Namespace(buffer=Endless())
 parser = argparse.ArgumentParser()
 reading.add_reading_arguments(parser)
 print(next(reading.read_articles("-", parser.parse_args([]))).article)
-print(sorted({"jax", "tensorflow", "tensorflow_datasets", "duckdb", "pyarrow"} & set(sys.modules)))
+heavy = {"jax", "tensorflow", "tensorflow_datasets", "duckdb", "pyarrow", "trafilatura"}
+print(sorted(heavy & set(sys.modules)))
 """
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=120
