@@ -29,7 +29,7 @@ _SHORTCODE = re.compile(
 )
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 # A terminal's colour codes, control and zero-width characters, and Excel's carriage return.
-_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffe\uffff]|_x000D_")
+INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffe\uffff]|_x000D_")
 _WORD = re.compile(r"\w+")
 
 
@@ -40,7 +40,7 @@ def clean(text: str, changed: Counter[str]) -> str:
     plain = _ENTITY.sub(_entity, text) if "&" in text else text
     is_marked_up = plain != text
     if "_x000D_" in plain or not plain.replace("\n", "").isprintable():
-        plain = "\n".join(_INVISIBLE.sub("", plain).replace("\x1f", " ").splitlines())
+        plain = "\n".join(INVISIBLE.sub("", plain).replace("\x1f", " ").splitlines())
     text = _without_tags(_SHORTCODE.sub("", plain)) if "<" in plain or "[" in plain else plain
     if is_marked_up or text != plain:
         changed["HTML tags or entities cleaned"] += 1

@@ -6,7 +6,7 @@ from collections import Counter
 
 from kh_jax.errors import UserError
 from kh_jax.reading import tables
-from kh_jax.reading.cleaning import HTML_TAGS
+from kh_jax.reading.cleaning import HTML_TAGS, INVISIBLE
 from kh_jax.reading.pages import PAGE_START
 from kh_jax.reading.rows import ReadOptions
 from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable, mended
@@ -72,11 +72,11 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
 
 def text_lines(location: str, encoding: str | None = None) -> list[str]:
     """A file of plain lines, such as predictions or gin, without their ends. A carriage return inside a line
-    becomes a space."""
+    becomes a space, and invisible characters go."""
     with open_stream(location, encoding) as stream:
         _opening(stream)
         lines, changed = [line for line in stream.lines() if line], Counter[str]()
     for number, line in enumerate(lines, 1):
         if not is_readable(line, where := f"{stream.name}, line {number}", changed):
             raise UserError(f"{where} has {UNDECODABLE}.")
-    return [mended(line.removesuffix("\n").replace("\r", " ")) for line in lines]
+    return [INVISIBLE.sub("", mended(line.removesuffix("\n").replace("\r", " "))) for line in lines]

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from typing import Any
 
 from kh_jax.text.words import fold, words
 
@@ -39,7 +40,7 @@ def read_page(page: str) -> tuple[str, str]:
         headline = title if headings else ""
     options = Extractor(output_format="python", comments=False)
     options.min_extracted_size = 1  # Or a brief would be padded with whatever else the page holds.
-    document = trafilatura.bare_extraction(tree, options=options, prune_xpath=_NEXT_STORIES)
+    document: Any = trafilatura.bare_extraction(tree, options=options, prune_xpath=_NEXT_STORIES)
     lines = (document.text or "").splitlines() if document else []
     titles = {_letters(each) for each in (title, *headings[:1], *named)}
     return headline, "\n\n".join(line for line in lines if _letters(line) not in titles)

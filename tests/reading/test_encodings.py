@@ -76,3 +76,8 @@ def test_a_lone_carriage_return_shifts_no_line(read, tmp_path, end):
 
 def test_excel_for_mac_ends_rows_with_carriage_returns(read):
     assert [row.article for row in read("a.csv", 'id,text\r1,"One\ntwo"\r2,Three\r')] == ["One\ntwo", "Three"]
+
+
+def test_invisible_characters_split_no_scored_word(tmp_path):
+    (file := tmp_path / "a.txt").write_bytes("\x1b[32mTram\x1b[0m li\xadne\n".encode())
+    assert text_lines(str(file)) == ["Tram line"]
