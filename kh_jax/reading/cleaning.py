@@ -10,13 +10,18 @@ import lxml.html
 from lxml import etree
 from lxml.html import defs
 
+from kh_jax.reading.stray_bytes import mended
+
 HTML_TAGS = defs.tags - defs.nonstandard_tags | {"main", "picture"}
-PAGE = re.compile(r"\ufeff?\s*(?:<[?!][^>]*>\s*)*<(?:!doctype )?html", re.I)
 _HIDDEN = "head title script style noscript template svg nav button select video audio".split()  # noqa: SIM905
 _BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol li dl dt dd table tr blockquote pre hr figure figcaption"
 _GAPS = dict.fromkeys(f"{_BLOCKS} section article main aside header footer".split(), "\n\n")
 _GAPS |= {"br": "\n", "td": " ", "th": " "}
-_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*(?==)(?:="[^"<]*"(?=[\s/>])|[^<>])*+|\s*/|\s*"""
+_ATTRIBUTES = r"""(?:\s+[\w:-]+)*?\s+[\w:-]+\s*(?==)(?:="[^"<]*"(?=[\s/>])|[^<>])*+|(?:\s+[\w:-]+)*+\s*/?"""
+_BOOLEAN_ATTRIBUTES = re.compile(
+    r"(?:\s+(?:controls|muted|autoplay|loop|playsinline|allowfullscreen|async|defer|hidden|open|disabled|checked"
+    r"|selected|required|readonly|multiple|reversed|download|itemscope|nowrap|noshade|data-[\w-]+))+\s*/?"
+)
 _TAG = re.compile(rf"</?([a-z][\w:-]*)({_ATTRIBUTES})>|<!--|[<&]", re.I)
 _DECLARATION = re.compile(r"<(?:\?xml|!doctype|!\[(?:end)?if)[^<>]*(?<!--)>", re.I)
 _SHORTCODE = re.compile(
@@ -24,22 +29,18 @@ _SHORTCODE = re.compile(
 )
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 # A terminal's colour codes, control and zero-width characters, and Excel's carriage return.
-_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffe\uffff]|_x000D_")
-# Bytes that the encoding lacked, and Windows-1252's marks in text that was once read as Latin-1.
-_STRAY = re.compile("[\x80-\x84\x86-\x9f\ud800-\udfff]")
+INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\ufffe\uffff]|_x000D_")
 _WORD = re.compile(r"\w+")
 
 
 def clean(text: str, changed: Counter[str]) -> str:
     """Paragraphs end up one blank line apart, and words one space apart. Repairs are counted in `changed`."""
     if not text.isascii():
-        if _STRAY.search(text):
-            changed["stray bytes read as Windows-1252"] += 1
         text = unicodedata.normalize("NFC", mended(text))
     plain = _ENTITY.sub(_entity, text) if "&" in text else text
     is_marked_up = plain != text
     if "_x000D_" in plain or not plain.replace("\n", "").isprintable():
-        plain = "\n".join(_INVISIBLE.sub("", plain).replace("\x1f", " ").splitlines())
+        plain = "\n".join(INVISIBLE.sub("", plain).replace("\x1f", " ").splitlines())
     text = _without_tags(_SHORTCODE.sub("", plain)) if "<" in plain or "[" in plain else plain
     if is_marked_up or text != plain:
         changed["HTML tags or entities cleaned"] += 1
@@ -51,14 +52,6 @@ def clean_line(text: str, changed: Counter[str]) -> str:
     return " ".join(clean(text, changed).split())
 
 
-def mended(text: str) -> str:
-    def as_windows(stray: re.Match[str]) -> str:
-        is_byte = (code := ord(stray[0])) < 0x100 or 0xDC80 <= code <= 0xDCFF
-        return bytes([code & 0xFF]).decode("cp1252", "replace") if is_byte else "\ufffd"
-
-    return _STRAY.sub(as_windows, text)
-
-
 def _entity(match: re.Match[str]) -> str:
     """Needs the semicolon and a whole name: `html.unescape` alone turns "R&D&notes" into "R&D¬es"."""
     if match[1].startswith("#"):
@@ -68,28 +61,33 @@ def _entity(match: re.Match[str]) -> str:
 
 def _without_tags(text: str) -> str:
     """News has angle brackets of its own: <SRD>, <P> and <Time Inc> are companies. lxml gets them escaped."""
-    closed, is_page = set(map(str.lower, re.findall(r"</([\w:-]+)>", text))), bool(PAGE.match(text))
+    closed = set(map(str.lower, re.findall(r"</([\w:-]+)>", text)))
     has_comment = "-->" in text
     text = text.replace("<![CDATA[", "").replace("]]>", "") if "<![CDATA[" in text else text
 
     def kept(match: re.Match[str]) -> str:
         name, lower = match[1] or "", (match[1] or "").lower()
-        is_known = name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or (match[2] or "").strip()
+        attributes = match[2] or ""
+        has_attributes = "=" in attributes or bool(_BOOLEAN_ATTRIBUTES.fullmatch(attributes))
+        if attributes.strip(" \t\n/") and not has_attributes and name not in closed:
+            return html.escape(match[0], quote=False)
+        is_known = name in HTML_TAGS or (closed and name in ("BR", "P", "HR")) or attributes.strip()
         # What is hidden must be closed, or it would take all that follows.
+        if lower in _HIDDEN and (attributes.endswith("/") or (has_attributes and lower not in closed)):
+            return ""
         if lower in closed or (is_known and lower not in _HIDDEN) or (has_comment and match[0] == "<!--"):
             # Other tags change no text. Left unclosed, they could nest deeper than lxml reads.
-            return "<p>" if lower == "body" else match[0] * (lower in ("", "form", *_HIDDEN, *_GAPS))
+            return "<p>" if lower == "body" else match[0] * (lower in ("", *_HIDDEN, *_GAPS))
         return html.escape(match[0], quote=False)
 
     if "<" not in (markup := _TAG.sub(kept, _DECLARATION.sub("", text) if "<" in text else text)):
         return html.unescape(markup)
     root = lxml.html.document_fromstring(f"<body>{markup}", lxml.html.HTMLParser(huge_tree=True))
-    etree.strip_elements(root, *_HIDDEN, *("aside", "footer", "form") * is_page, with_tail=False)
+    etree.strip_elements(root, *_HIDDEN, with_tail=False)
     for element in root.iter(*_GAPS):
         element.text = _GAPS[element.tag] * (element.tag != "br") + (element.text or "")
         element.tail = _GAPS[element.tag] + (element.tail or "")
-    stories = root.xpath("//article | //main[not(.//article)]") if is_page else []
-    return max((str(story.text_content()) for story in stories or [root]), key=len)
+    return str(root.text_content())
 
 
 def without_headline(article: str, headline: str) -> str:

@@ -25,6 +25,7 @@ HEADER_SEARCH_ROWS, _DELIMITERS, _LINES_OF_A_ROW = 50, ",\t;|", 100_000
 _SHIFTED = "more cells than the header; quote cells that hold the delimiter"
 _BLANK = re.compile(r"\s*+(:?--+:?\s*)?")  # Or a rule under the header.
 _NAME = re.compile(r"(?s).{0,60}(?<![.!?])")
+_CR = "\ud80d"  # Stands for a carriage return inside a row, where `csv` would end the row.
 _QUOTED = re.compile(r'"(.*"|[^"]*)')
 # Of quotation marks: the standard one, Spark's backslash, and spaces typed after the closing mark.
 _SPELLINGS: list[Callable[[str], str]] = [
@@ -39,7 +40,7 @@ class _Grid:
 
     def __init__(self, file: str, options: ReadOptions) -> None:
         self.file, self.options, self.header = file, options, list[Any]()
-        self.columns: dict[str, Any] = {}
+        self.columns: dict[Any, Any] = {}
 
     def row(self, where: str, cells: list[Any]) -> Row | None:
         """None for a header or a blank."""
@@ -61,9 +62,10 @@ def _blank(cells: Iterable[Any]) -> bool:
 
 def _parsed(lines: Iterable[str], delimiter: str, strict: bool = True) -> tuple[list[str], int]:
     """One row's cells, or none if its quoting is broken, and the number of lines that were read."""
+    lines = (line.replace("\r", _CR) for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     with contextlib.suppress(csv.Error):
-        return next(reader, []), reader.line_num
+        return [cell.replace(_CR, "\n") for cell in next(reader, [])], reader.line_num
     return [], reader.line_num
 
 
@@ -80,7 +82,7 @@ def find_header(lines: Sequence[str], options: ReadOptions) -> tuple[int, int, s
 
 def read_delimited(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    lines, grid, padded, spaced = stream.lines(), _Grid(stream.name, options), True, False
+    lines, grid, padded, spaced = stream.lines(has_header=True), _Grid(stream.name, options), True, False
     top = list(itertools.islice(lines, HEADER_SEARCH_ROWS))
     strength, place, delimiter = find_header(top, options)
     if not strength and (filled := list(filter(str.strip, top))):
@@ -152,16 +154,30 @@ def read_arrow(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     with _seekable(stream, str(options.format).title(), pyarrow.ArrowException, OSError) as file:
         if options.format == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            columns = find_columns(table.schema_arrow.names, options.columns, stream.name)
-            batches = table.iter_batches(
-                256, columns=None if options.reads_whole_rows else {*columns.values()}
-            )
+            schema = table.schema_arrow
         else:
             file.seek(8 * stream.head.startswith(b"ARROW1"))  # The file format holds the stream format.
             batches = pyarrow.ipc.open_stream(file)
-            columns = find_columns(batches.schema.names, options.columns, stream.name)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield row_of(f"{stream.name}, row {number}", row, columns, options)
+            schema = batches.schema
+        ranges = _range_index(schema)
+        if options.format == "parquet":  # A slice of a table keeps the whole table's description.
+            ranges = {name: ids for name, ids in ranges.items() if len(ids) == table.metadata.num_rows}
+        columns = find_columns([*schema.names, *ranges], options.columns, stream.name)
+        if options.format == "parquet":
+            wanted = None if options.reads_whole_rows else {*columns.values()} - {*ranges}
+            batches = table.iter_batches(256, columns=wanted)
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            row |= {name: ids.start + number * ids.step for name, ids in ranges.items()}
+            yield row_of(f"{stream.name}, row {number + 1}", row, columns, options)
+
+
+def _range_index(schema: Any) -> dict[str, range]:
+    """pandas stores an index of evenly spaced numbers as a description, and not as a column."""
+    return {
+        index["name"]: range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
+    }
 
 
 def read_xlsx(stream: Stream, options: ReadOptions) -> Iterator[Row]:
