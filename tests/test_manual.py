@@ -37,6 +37,9 @@ def write_inputs(folder):
             csv.writer(file).writerows(
                 [("Title", "Text"), *((s["headline"], s["article"]) for s in toy.stories(count))]
             )
+    with open(folder / "edits.csv", "w", newline="") as file:
+        pairs = ((s["headline"], s["article"], "Traders expect a move") for s in toy.stories(120))
+        csv.writer(file).writerows([("Title", "Text", "draft"), *pairs])
     for name, end in (("ours", 5), ("theirs", 3), ("references", 9)):
         lines = (" ".join(story["headline"].split()[:end]) for story in toy.stories(9))
         (folder / f"{name}.txt").write_text("\n".join(lines))
