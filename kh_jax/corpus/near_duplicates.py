@@ -6,6 +6,7 @@ An article is paired with only a few of those that share a MinHash value, so the
 thousands do. The 5-grams, signatures and proposed pairs stay on disk.
 """
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -36,14 +37,31 @@ _MIN_OWN_SHARE = 0.15
 
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 _UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
-_WORD = re.compile(r"\w+")
+_NON_ASCII = re.compile(r"[^\x00-\x7f]+")
+_NOT_A_WORD = re.compile(r"\W")
+_ASCII_MARKS = bytes(code for code in range(128) if _NOT_A_WORD.match(chr(code)))
+_ASCII_TO_SPACES = bytes.maketrans(_ASCII_MARKS, b" " * len(_ASCII_MARKS))
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _words(text: str) -> list[bytes]:
+    """Runs of letters and digits, in lower case. A table for ASCII is faster than a pattern for all."""
+    if not text.isascii():
+        text = _NON_ASCII.sub(
+            lambda run: _with_spaces(run[0]), unicodedata.normalize("NFKC", text).casefold()
+        )
+    return text.encode().lower().translate(_ASCII_TO_SPACES).split()
+
+
+@functools.lru_cache(1 << 16)
+def _with_spaces(run: str) -> str:
+    return _UNSPACED.sub(r" \g<0> ", _NOT_A_WORD.sub(" ", run))
 
 
 def five_grams(article: str) -> np.ndarray:
     """The hash of each 5-gram, in reading order. An article of fewer words is one 5-gram."""
-    words = _WORD.findall(_UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", article).casefold()))
-    words += [""] * (_WORDS_PER_GRAM - len(words))
+    words = _words(article)
+    words += [b""] * (_WORDS_PER_GRAM - len(words))
     hashes = np.array(rensa.RMinHash.hash_token_sets([words])[0], np.uint64)
     hashes ^= hashes >> 32
     grams = np.zeros(len(words) - _WORDS_PER_GRAM + 1, np.uint64)
@@ -147,7 +165,7 @@ class NearDuplicates:
     def _shared(self, a: int, b: int) -> int:
         both = np.concatenate([self._sets[self._ends[x] - self._sizes[x] : self._ends[x]] for x in (a, b)])
         both.sort()
-        return np.count_nonzero(both[1:] == both[:-1])
+        return int(np.count_nonzero(both[1:] == both[:-1]))
 
 
 def _mapped(file: Path, dtype: np.dtype) -> np.ndarray:

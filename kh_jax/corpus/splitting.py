@@ -11,7 +11,16 @@ from kh_jax import storage
 from kh_jax.corpus import staging
 from kh_jax.corpus.dates import DATE_ORDERS, read_dates
 from kh_jax.corpus.near_duplicates import NearDuplicates
-from kh_jax.corpus.splits import DROPPED, KEY, TRAIN, Articles, Sizes, assign_splits, find_articles
+from kh_jax.corpus.splits import (
+    DROPPED,
+    KEY,
+    MIN_ARTICLES,
+    TRAIN,
+    Articles,
+    Sizes,
+    assign_splits,
+    find_articles,
+)
 from kh_jax.corpus.staging import Spool
 from kh_jax.errors import UserError, suggestion
 from kh_jax.reading.record import SPLITS
@@ -68,12 +77,7 @@ def split_spools(spools: list[Spool], splitting: Splitting, tally: Tally, work: 
             gram_counts = np.concatenate([spool.gram_counts for spool in spools])
             near = NearDuplicates([s.grams for s in spools], gram_counts, articles.first_rows, scratch)
         splits = assign_splits(articles, splitting.sizes, tally, near, times)
-        for split, size in splitting.sizes.items():
-            if size and (count := (splits == split).sum()) < size:
-                logger.warning(
-                    "The %s split has %d articles, not %d: no other cluster of near-duplicates fits in it.",
-                    *(SPLITS[split], count, size),
-                )
+        _report_shortfalls(splits, splitting.sizes)
         splits = articles.row_splits(splits)
         is_drawn = (splits > TRAIN) & (origins == TRAIN)
         bounds = np.cumsum(lengths)[:-1]
@@ -82,6 +86,18 @@ def split_spools(spools: list[Spool], splitting: Splitting, tally: Tally, work: 
             spools, np.split(is_drawn, bounds), keys["low"][is_drawn], splits[is_drawn], scratch, work
         )
     return [*zip((spool.location for spool in spools), staying, strict=True), *drawn]
+
+
+def _report_shortfalls(splits: np.ndarray, sizes: Sizes) -> None:
+    for split, size in sizes.items():
+        name, count = SPLITS[split], (splits == split).sum()
+        if size and count < size:
+            logger.warning(
+                "The %s split has %d articles, not %d: no other cluster of near-duplicates fits in it.",
+                *(name, count, size),
+            )
+        elif size is None and not count and len(splits) >= MIN_ARTICLES:
+            logger.warning("No article fell in the %s split. To have one, give --%s-size.", name, name)
 
 
 def _times(spools: list[Spool], articles: Articles, splitting: Splitting, tally: Tally) -> np.ndarray:

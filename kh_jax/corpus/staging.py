@@ -90,7 +90,7 @@ def _write_spool(records: Iterator[Record], location: str, split: int) -> Spool:
             dates.append(record.date)
             with_keyphrases += bool(record.keyphrases)
             with_queries += bool(record.queries)
-    storage.write_bytes(grams_file := f"{location}.grams", b"".join(grams))
+    storage.write_bytes(grams_file := f"{location}.grams", np.concatenate(grams).tobytes())
     counts = np.array(list(map(len, grams)))
     return Spool(location, split, bytes(keys), grams_file, counts, dates, with_keyphrases, with_queries)
 

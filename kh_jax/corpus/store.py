@@ -171,7 +171,7 @@ def to_fields(record: Record) -> dict[str, Any]:
 
 
 def from_fields(fields: dict[str, Any]) -> Record:
-    values = {name: fields[name] for name in TEXT_FIELDS} | {
+    values: dict[str, Any] = {name: fields[name] for name in TEXT_FIELDS} | {
         name: tuple(fields[name]) for name in LIST_FIELDS
     }
     columns = dict(zip(values.pop("column_names"), values.pop("column_values"), strict=True))

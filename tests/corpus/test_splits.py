@@ -157,6 +157,8 @@ def test_a_much_repeated_story_trains_and_is_compared_in_linear_time(prepared, m
 def test_a_size_that_clusters_cannot_fill_falls_short_and_says_so(prepared, caplog):
     corpus, _ = prepared([f"{text(n // 2)} {n}" for n in range(12)], test_size=5)
     assert corpus.splits["test"] == 4 and "has 4 articles, not 5" in caplog.text
+    corpus, _ = prepared([f"{text(0)} {n}" for n in range(30)])
+    assert corpus.splits == {"train": 30} and "give --test-size" in caplog.text
 
 
 def test_given_splits_lose_the_training_copy_but_not_its_own_neighbours(prepared, tmp_path):
