@@ -50,16 +50,14 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
 
 
 def read_articles(
-    location: str, args: argparse.Namespace, all_columns: bool = False, *, report_columns: bool = False
+    location: str, args: argparse.Namespace, all_columns: bool = False
 ) -> Iterator[Record | BadRow]:
     """Streams a file, folder, pattern or "-". Reporting a `BadRow` is the caller's job.
 
     A location that does not exist is refused at once, before the first row is asked for.
     """
     sources, tally = find_sources([location], args.file_format), Tally()
-    options = dataclasses.replace(
-        read_options(args), all_columns=all_columns, reported_headers=set() if report_columns else None
-    )
+    options = dataclasses.replace(read_options(args), all_columns=all_columns, reported_headers=None)
 
     def rows() -> Iterator[Record | BadRow]:
         yield from read_records(sources, options, tally)

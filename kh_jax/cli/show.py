@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if location is None:
         raise UserError(f"{args.file} is not a corpus with a {args.split} split. Leave out --split.")
     good = bad = 0
-    for row in read_articles(location, args, report_columns=True):
+    for row in read_articles(location, args):
         if isinstance(row, BadRow):
             logger.warning("Skipped %s: %s.", row.where, row.reason)
             bad += 1

@@ -77,13 +77,10 @@ def test_rivals_that_content_does_not_settle_are_refused(read, more, flag):
         read("a.jsonl", json_lines([story(**more)]))
 
 
-@pytest.mark.parametrize("command", ["show", "prepare"])
-def test_columns_are_printed_once_for_each_header(kh, tmp_path, command):
+def test_prepare_prints_the_columns_once_for_each_header(kh, tmp_path):
     (tmp_path / "a.jsonl").write_text(json_lines([story(text=f"{TEXT} {n}") for n in range(3)]))
-    out = ["--out", tmp_path / "corpus"] if command == "prepare" else []
-    assert (
-        kh(command, tmp_path / "a.jsonl", *out).err.count("article from 'text', headline from 'title'") == 1
-    )
+    printed = kh("prepare", tmp_path / "a.jsonl", "--out", tmp_path / "corpus").err
+    assert printed.count("article from 'text', headline from 'title'") == 1
 
 
 def test_a_folders_files_may_name_their_columns_differently(kh, tmp_path):
