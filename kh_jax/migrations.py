@@ -32,8 +32,8 @@ def _training_data_from_1(data: Json) -> Json:
 
 
 def _corpus_from_1(manifest: Json) -> Json:
-    splitting = {"split_by": "hash", "allow_near_duplicates": True}
-    return {"language": "en", "columns": [], "unlabelled": False} | splitting | manifest
+    splitting = {"split_by": "hash", "allow_near_duplicates": True, "sampled_splits": []}
+    return {"language": "en", "columns": []} | splitting | manifest
 
 
 def _run_from_1(manifest: Json) -> Json:

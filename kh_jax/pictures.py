@@ -50,7 +50,7 @@ def render(picture: Picture, kind: str) -> bytes:
 
 
 def save(picture: Picture, path: str) -> None:
-    storage.write_bytes(path, render(picture, PurePath(path).suffix.lower()[1:]))
+    storage.write_output(path, render(picture, PurePath(path).suffix.lower()[1:]))
 
 
 def plot(series: Series, x_label: str, y_label: str, *, points: bool = False) -> Picture:

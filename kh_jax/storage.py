@@ -168,6 +168,12 @@ def lock_output(location: PathLike) -> Iterator[Callable[[], None]]:
         yield lambda: None
 
 
+def write_output(location: PathLike, data: bytes) -> None:
+    """Writes a small file that a user named, under its lock."""
+    with lock_output(location):
+        write_bytes(location, data)
+
+
 def _resolved(location: PathLike) -> epath.Path:
     return path(location if is_remote(location) else os.path.realpath(path(location)))
 

@@ -109,6 +109,7 @@ def trained_run(tmp_path_factory, corpus, tiny):
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """A folder in the place of every bucket, so that no test asks a real one."""
+    import tensorstore
     from fsspec.implementations.local import LocalFileSystem
 
     from kh_jax.storage import epath
@@ -120,6 +121,9 @@ def bucket(tmp_path, monkeypatch):
 
     files = InFolder(auto_mkdir=True)
     monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: files)
+    # Leases go through TensorStore, which has a client of its own.
+    leases = tensorstore.KvStore.open("memory://").result()
+    monkeypatch.setattr("kh_jax.locks._open_store", lambda url: leases / url.removeprefix("gs://"))
     (tmp_path / "buckets").mkdir()
     return tmp_path / "buckets"
 

@@ -48,7 +48,19 @@ def test_sentences_and_stems_follow_the_language():
 
 def test_french_runs_from_prepare_to_generate(kh, tiny, tmp_path):
     news, corpus, run = toy.write_jsonl(tmp_path / "fr.jsonl", FRENCH), tmp_path / "corpus", tmp_path / "run"
-    kh("prepare", news, "--out", corpus, "--language", "fr", "--validation-size", 2, "--test-size", 0)
+    kh(
+        "prepare",
+        news,
+        "--out",
+        corpus,
+        "--language",
+        "fr",
+        "--validation-size",
+        2,
+        "--test-size",
+        0,
+        "--allow-near-duplicates",
+    )
     assert json.loads((corpus / "corpus.json").read_text())["language"] == "fr"
     kh("train", "models/add_fuse_key", *tiny, "--data", corpus, "--out", run, "--steps", 150)
     one = toy.write_jsonl(tmp_path / "one.jsonl", FRENCH[13:14])

@@ -36,7 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: the keyphrase model that RUN carries, or tfidf. gold takes the corpus's own",
     )
     parser.add_argument("-k", type=int, metavar="N", help="default: 3 headlines, or 5 keyphrases")
-    parser.add_argument("--examples", type=int, metavar="N", help="score only the split's first N")
+    parser.add_argument(
+        "--examples",
+        type=int,
+        metavar="N",
+        help="score the split's first N (default: all, or 2,000 of a 5%% share)",
+    )
     parser.add_argument(
         "--limit-words", type=int, metavar="N", help="cut at N words for the first headline's ROUGE"
     )
@@ -160,7 +165,7 @@ def _score_headlines(
         lines = (
             as_json(r.id, outcome) + "\n" for r, outcome in zip(records, evaluation.outcomes, strict=True)
         )
-        storage.write_text(args.predictions, "".join(lines))
+        storage.write_output(args.predictions, "".join(lines).encode())
 
     scores = {"keyphrases": source, **evaluation.scores, "decoding": dataclasses.asdict(decoding)}
     table = headline_table(scores, "recall" if args.limit_words or args.limit_bytes else "f1")

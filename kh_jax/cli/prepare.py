@@ -13,6 +13,7 @@ from kh_jax.corpus.filters import FILTERS
 from kh_jax.corpus.prepare import KEYPHRASE_CHOICES, MAX_BAD_SHARE, prepare
 from kh_jax.corpus.splitting import SPLIT_BY_CHOICES
 from kh_jax.escaping import without_controls
+from kh_jax.text.languages import language_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the corpus's manifest")
     add_reading_arguments(parser)
-    add_language_argument(parser)
+    add_language_argument(parser, detected=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -116,6 +117,7 @@ def report(location: str, manifest: dict[str, Any]) -> str:
         f"{figures['headline_words']:.1f}, of which {figures['first_sentence_overlap']:.1f} are in "
         "the first sentence."
     )
+    lines.append(f"Language: {language_name(manifest['language'])}.")
     leak = (
         " They leak the answer, so evaluation predicts its own."
         if manifest["keyphrase_source"] == "headline"

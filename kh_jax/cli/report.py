@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         raise UserError(f"{folder} is neither a run nor a sweep.")
     if not args.tables:
-        storage.write_text(out, page(title, about, results, tables, advice))
+        storage.write_output(out, page(title, about, results, tables, advice).encode())
         print(without_controls(str(out)))
     elif not tables:
         raise UserError(f"{folder} has no scores yet.")

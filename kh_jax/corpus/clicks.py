@@ -23,7 +23,7 @@ from kh_jax.reading.fields import as_list, as_text, to_record
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow, Row, Tally
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import stop_words, words
+from kh_jax.text.words import lower, stop_words, words
 
 NO_SHARED_PHRASE = "no phrase is shared by two queries"
 # The order in which mining and its filter drop articles.
@@ -95,7 +95,9 @@ _IN_LOG_ORDER = """
 
 def query_terms(query: str, language: str = ENGLISH) -> list[str]:
     """A query's words in lower case, without stop words and symbols."""
-    return [word for word in words(query.lower().replace("’", "'")) if word not in stop_words(language)]
+    return [
+        word for word in words(lower(query, language).replace("’", "'")) if word not in stop_words(language)
+    ]
 
 
 def mine(
@@ -119,7 +121,7 @@ def mine(
                 yield record
                 continue
             record = dataclasses.replace(record, keyphrases=(phrase or "",), queries=queries)
-            if reason := misalignment(record) if phrase else NO_SHARED_PHRASE:
+            if reason := misalignment(record, mining.language) if phrase else NO_SHARED_PHRASE:
                 tally.dropped[reason] += 1
             else:
                 yield record
@@ -144,7 +146,7 @@ def _spool_log(
             batch.clear()
 
         for row in rows:
-            clicked = _clicked_queries(row, tally.changed)
+            clicked = _clicked_queries(row, tally.changed, language)
             if isinstance(clicked, BadRow):
                 yield clicked
                 continue
@@ -164,11 +166,11 @@ def _spool_log(
         flush()
 
 
-def _clicked_queries(row: Row, changed: Counter[str]) -> list[tuple[str, float]] | BadRow:
+def _clicked_queries(row: Row, changed: Counter[str], language: str) -> list[tuple[str, float]] | BadRow:
     """A row may list several queries, with as many counts or one for all. No count means one click."""
     try:
         has_article = bool(as_text(row.cells.get("article")).strip())
-        queries = [clean_line(query, changed).lower() for query in as_list(row.cells.get("queries"))]
+        queries = [lower(clean_line(query, changed), language) for query in as_list(row.cells.get("queries"))]
         counts = [_count(text) for text in as_list(row.cells.get("clicks", 1))]
     except TypeError:
         return BadRow("", row.where, "a field holds an object where text should be")

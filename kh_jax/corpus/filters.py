@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from kh_jax.reading.record import Record
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import find_phrase, fold, word_parts
 
@@ -20,20 +21,21 @@ def _outside(what: str, count: int, low: int, high: int, unit: str = "words") ->
     return None if low <= count <= high else f"{what} is not {low} to {high} {unit} long"
 
 
-def _holds(text: str, phrase: str) -> bool:
+def _holds(text: str, phrase: str, language: str) -> bool:
     """Whole words in order, with only stop words between: a query's phrase has lost its stop words."""
-    parts = [part for part, _, _ in word_parts(phrase)]
+    parts = [part for part, _, _ in word_parts(phrase, language)]
     return any(
-        all(part in folded for part in parts) and find_phrase(paragraph, phrase, skip_stop_words=True)
+        all(part in folded for part in parts)
+        and find_phrase(paragraph, phrase, language, skip_stop_words=True)
         for paragraph in text.split("\n\n")
-        for folded in [fold(paragraph)]
+        for folded in [fold(paragraph, language)]
     )
 
 
-def misalignment(record: Record) -> str | None:
-    if record.keyphrases and not _holds(record.article, record.keyphrases[0]):
+def misalignment(record: Record, language: str = ENGLISH) -> str | None:
+    if record.keyphrases and not _holds(record.article, record.keyphrases[0], language):
         return "keyphrase is not in the article"
-    if record.keyphrases and not _holds(record.headline, record.keyphrases[0]):
+    if record.keyphrases and not _holds(record.headline, record.keyphrases[0], language):
         return "keyphrase is not in the headline"
     return None
 

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,19 @@ from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
 from kh_jax.corpus.splits import TEST, TRAIN, VALIDATION
 from kh_jax.corpus.splitting import Part, Splitting, split_spools
-from kh_jax.corpus.staging import FinishJob, Spool, StageJob, finish, read_spool, stage
+from kh_jax.corpus.staging import IN_OTHER_LANGUAGE, FinishJob, Spool, StageJob, finish, read_spool, stage
 from kh_jax.corpus.statistics import describe
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.reading.fields import to_record
 from kh_jax.reading.locations import Source, find_sources, own_splits
 from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
-from kh_jax.reading.rows import ReadOptions, Tally
+from kh_jax.reading.rows import ReadOptions, Row, Tally
 from kh_jax.reading.sources import read_rows
 from kh_jax.stored import CORPUS_MANIFEST
-from kh_jax.text.languages import ENGLISH, language_code
+from kh_jax.text.detection import sample_language
+from kh_jax.text.languages import language_code, language_name
 from kh_jax.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -61,7 +64,7 @@ def prepare(
     mining: Mining | None = None,
     max_bad_share: float = MAX_BAD_SHARE,
     beam: Sequence[str] | None = None,
-    language: str = ENGLISH,
+    language: str | None = None,
     weight_column: str | None = None,
     rejected_column: str | None = None,
     keep: Sequence[str] = (),
@@ -80,7 +83,8 @@ def prepare(
         filter: one of `filters.FILTERS`. The default is "keyaware" for a click log and otherwise "none".
         max_bad_share: stop if a larger share of the rows is unreadable.
         beam: run on Apache Beam, with these pipeline options.
-        language: for stop words, sentence ends and stems, here and in the runs that train on the corpus.
+        language: for stop words, sentence ends and stems, here and in the runs that train on the corpus. By
+            default it is detected. Articles that are plainly in another are dropped, unless it is "mul".
         weight_column: the column that holds each row's weight in the loss.
         rejected_column: the column that holds a worse headline, for `objectives/preference`.
         keep: further columns to store, for an objective of your own.
@@ -91,17 +95,19 @@ def prepare(
             raise UserError(f"--{name} must be one of {', '.join(known)}.{suggestion(value, known)}")
     if not 0 <= max_bad_share <= 1:
         raise UserError(f"--max-bad-share is {max_bad_share}. Give a share from 0 to 1.")
-    options, language = options or ReadOptions(), language_code(language)
+    options = options or ReadOptions()
     options = dataclasses.replace(options, extra_columns=_extra_columns(weight_column, rejected_column, keep))
     # A benchmark's own evaluation files need no weights or rejected headlines.
     held_out_options = dataclasses.replace(options, needs_extra_columns=False)
     files, sizes = _plan_splits(sources, {VALIDATION: (validation, validation_size), TEST: (test, test_size)})
+    first_rows = _first_rows(files[TRAIN][0], options)
+    language = _language(first_rows, language and language_code(language))
     splitting = Splitting(sizes, split_by, date_order, allow_near_duplicates, language, max_bad_share)
     if beam is not None:
         runners.require_beam()
         if any(source.location == "-" for group in files.values() for source in group):
             raise UserError("Beam's workers cannot read standard input. Save it to a file.")
-    if keyphrases == "auto" and _is_click_log(files[TRAIN][0], options):
+    if keyphrases == "auto" and _is_click_log(first_rows):
         keyphrases = "clicks"
     mining = (mining or Mining()) if keyphrases == "clicks" else None
     mining = mining and dataclasses.replace(mining, language=language)
@@ -127,6 +133,7 @@ def prepare(
                 mining,
                 f"{work}/{split}-{n}",
                 unlabelled,
+                language,
             )
             for split, group in files.items()
             for n, part in enumerate(_parts(group, readers))
@@ -171,7 +178,8 @@ def prepare(
             "allow_near_duplicates": allow_near_duplicates,
             "language": language,
             "columns": list(options.extra_columns),
-            "unlabelled": unlabelled,
+            # Their size grows with the corpus, so evaluation takes a sample of them.
+            "sampled_splits": [SPLITS[split] for split, size in sizes.items() if size is None],
             "has_extracts": extracts,
             "has_queries": any(spool.with_queries for spool in spools),
             "rows": tally.rows,
@@ -237,12 +245,19 @@ def _is_pipe(source: Source) -> bool:
     return source.location == "-" or Path(source.location).is_fifo()
 
 
-def _is_click_log(source: Source, options: ReadOptions) -> bool:
-    if _is_pipe(source) or not storage.path(source.location).is_file():
-        return False  # A pipe cannot be read twice.
-    rows = itertools.islice(read_rows([source], options, Tally()), 100)
-    fields = next((set(row.cells) for row in rows if not row.fault), set())
-    return {"queries", "clicks"} <= fields and "keyphrases" not in fields
+def _first_rows(source: Source, options: ReadOptions) -> list[Row]:
+    """None of a pipe, which cannot be read twice."""
+    rows = () if _is_pipe(source) else itertools.islice(read_rows([source], options, Tally()), 100)
+    return [row for row in rows if not row.fault]
+
+
+def _is_click_log(rows: list[Row]) -> bool:
+    return bool(rows) and {"queries", "clicks"} <= rows[0].cells.keys() and "keyphrases" not in rows[0].cells
+
+
+def _language(rows: list[Row], given: str | None) -> str:
+    records = (to_record(row, Counter()) for row in rows)
+    return sample_language([record.article for record in records if isinstance(record, Record)], given)
 
 
 @contextlib.contextmanager
@@ -288,6 +303,15 @@ def _gather(
             )
         elif "no query" in tally.dropped:
             hint = " Name the queries with --query-column."
+        foreign = sum(
+            count for reason, count in tally.dropped.items() if reason.startswith(IN_OTHER_LANGUAGE)
+        )
+        if foreign > max(_ALWAYS_ALLOWED_BAD_ROWS, max_bad_share * tally.rows) or 0 < foreign == tally.rows:
+            raise UserError(
+                f"{foreign:,} of the {tally.rows:,} {SPLITS[split]} rows are not in "
+                f"{language_name(jobs[0].language)} ({reasons}). Give their --language, or `--language mul` "
+                "to keep all languages, or raise --max-bad-share to drop them."
+            )
         if not any(spool.split == split for spool in spools):
             raise UserError(
                 f"The {SPLITS[split]} files have no usable row ({reasons or 'they are empty'}).{hint}"

@@ -26,9 +26,12 @@ from kh_jax.reading.locations import Source
 from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
 from kh_jax.reading.rows import BadRow, ReadOptions, Tally
 from kh_jax.reading.sources import read_records, read_rows
+from kh_jax.text.detection import other_language
+from kh_jax.text.languages import language_name
 from kh_jax.text.words import contains_phrase
 
 SPOOL_ROWS = 10_000
+IN_OTHER_LANGUAGE = "article is written in "
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class StageJob:
     mining: Mining | None
     prefix: str
     unlabelled: bool
+    language: str
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,8 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
             tally.dropped["article is only its headline"] += 1
         elif float(record.columns.get(WEIGHT, 1)) == 0:
             tally.dropped["weight is 0"] += 1
+        elif found := other_language(record.article, job.language):
+            tally.dropped[IN_OTHER_LANGUAGE + language_name(found)] += 1
         elif reason := objection(record):
             tally.dropped[reason] += 1
         else:
@@ -150,7 +156,7 @@ def _with_keyphrases(record: Record, job: FinishJob, idf: Idf, changed: Counter[
     )
     if source == "headline" and (rejected := record.columns.get(REJECTED)):
         # Under a keyphrase that only the chosen headline has, the pair would teach nothing but to include it.
-        phrases = [phrase for phrase in phrases if contains_phrase(rejected, phrase)] or phrases
+        phrases = [phrase for phrase in phrases if contains_phrase(rejected, phrase, language)] or phrases
     if not phrases:
         changed["no keyphrase, so given the top TF-IDF phrase"] += 1
         phrases = rank_phrases(record.article, idf, language=language)[:1] or [record.article.split()[0]]

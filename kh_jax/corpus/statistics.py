@@ -13,8 +13,8 @@ def describe(sample: Sequence[Record], language: str = ENGLISH) -> dict[str, flo
     article_words = headline_words = overlap = one_sentence = 0
     for record in sample:
         sentences = split_sentences(record.article, language)
-        first = set(words(fold(sentences[0]))) if sentences else set()
-        headline = words(fold(record.headline))
+        first = set(words(fold(sentences[0], language))) if sentences else set()
+        headline = words(fold(record.headline, language))
         article_words += len(record.article.split())
         headline_words += len(headline)
         overlap += sum(word in first for word in headline)

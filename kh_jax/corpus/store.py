@@ -16,6 +16,7 @@ from kh_jax.stored import CORPUS_MANIFEST
 if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf
 
+SAMPLED_ARTICLES = 2000
 IDF_FILE = "idf.bin"
 TEXT_FIELDS = ("id", "article", "headline", "date")
 # `Record.columns` is stored as the last two, since TFDS has no feature for a dictionary with free keys.
@@ -70,10 +71,10 @@ class Corpus:
         """The names in its training records' `columns`."""
         return self.manifest["columns"]
 
-    @property
-    def unlabelled(self) -> bool:
-        """Whether its records may lack a headline."""
-        return self.manifest["unlabelled"]
+    def evaluation_limit(self, split: str) -> int | None:
+        """How many articles are scored unless the user says. A split that is a share of the corpus has no
+        bound on its size, and is stored in hash order, so its first articles are a random sample."""
+        return SAMPLED_ARTICLES if split in self.manifest["sampled_splits"] else None
 
     def records(self, split: str) -> Sequence[Record]:
         if split not in self.splits:

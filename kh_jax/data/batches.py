@@ -210,7 +210,8 @@ def validation_rows(config: Config) -> int:
 
 class ValidationBatches:
     """Each example once, with its first keyphrase and always the same masks, in batches of one shape.
-    Examples whose articles are in the digest `trained` are left out."""
+    Examples whose articles are in the digest `trained` are left out. `limit` stands in for
+    `Training.validation_examples` where that is None."""
 
     def __init__(
         self,
@@ -218,9 +219,12 @@ class ValidationBatches:
         config: Config,
         tokenizer: Tokenizer | None = None,
         trained: np.ndarray | None = None,
+        limit: int | None = None,
     ) -> None:
         self._collate, self._size = Collator(config, tokenizer), validation_rows(config)
-        chosen = [(task, np.arange(len(task))[: config.training.validation_examples]) for task in tasks]
+        chosen = [
+            (task, np.arange(len(task))[: config.training.validation_examples or limit]) for task in tasks
+        ]
         offered = sum(len(rows) for _, rows in chosen)
         if trained is not None:
             chosen = [(task, rows[~is_trained(task.articles[rows], trained)]) for task, rows in chosen]

@@ -51,6 +51,7 @@ class Dataset:
             return self.in_tasks("read_split", wanted, limit)
         corpus = Corpus.open(self.corpus or "")
         name = next((split for split in wanted if split in corpus.splits), wanted[0])
+        limit = limit or corpus.evaluation_limit(name)
         return Split(self, name, limit, one_per_article(corpus.records(name), limit), corpus.fingerprint)
 
     def in_tasks(self, function: str, *arguments: Any) -> Any:

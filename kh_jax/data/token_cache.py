@@ -49,8 +49,6 @@ def open_cache(request: CacheRequest, shared: storage.PathLike | None = None) ->
     shared = storage.remote_cache("tokens") or shared
     copy = storage.path(shared) / key if shared else None
     with filelock.FileLock(f"{folder}.lock"):
-        for unfinished in folder.parent.glob(f".{key}.*.partial"):
-            shutil.rmtree(unfinished, ignore_errors=True)
         whole, is_shared = is_whole(folder), copy is not None and MANIFEST in storage.names_in(copy)
         if not whole and is_shared:
             shutil.rmtree(folder, ignore_errors=True)

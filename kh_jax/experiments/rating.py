@@ -1,5 +1,6 @@
 """The human study: a blind sheet of headlines for raters, and the scoring of the filled copies."""
 
+import contextlib
 import csv
 import io
 import json
@@ -118,12 +119,18 @@ def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.Pat
     """Writes the CSV file for raters, which names no system, and the key that does."""
     if storage.path(sheet) == storage.path(key):
         raise UserError("The sheet and its key must be two files.")
-    for location in map(storage.path, (sheet, key)):
-        if location.exists():
-            raise UserError(
-                f"{location} already exists, and may be in use. Choose another name, or remove it."
-            )
-        location.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        for location in map(storage.path, (sheet, key)):
+            location.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(storage.lock_output(location))
+            if location.exists():
+                raise UserError(
+                    f"{location} already exists, and may be in use. Choose another name, or remove it."
+                )
+        _write_sheet(items, sheet, key)
+
+
+def _write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.PathLike) -> None:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(_COLUMNS)

@@ -208,7 +208,7 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
             return _compiled(_Job(plain, hardware.chips, job.teacher), hardware, hlo)
     text, sizes = step.as_text(), step.memory_analysis()
     if hlo:
-        storage.write_text(hlo, text)
+        storage.write_output(hlo, text.encode())
     traffic: Counter[str] = Counter()
     for collective in collectives(text, len(devices)):
         traffic[collective.kind] += round(collective.received)

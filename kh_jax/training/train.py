@@ -126,7 +126,8 @@ def train(
         trained = union(
             [*map(read_digest, inherited), *(each.all_articles for each in splits["train"] if each.rate)]
         )
-        validation = ValidationBatches(splits.get("validation", []), config, tokenizer, trained)
+        limit = corpus.evaluation_limit("validation") if corpus else None
+        validation = ValidationBatches(splits.get("validation", []), config, tokenizer, trained, limit)
         described |= {"examples": batches.examples, "task_fingerprint": task_fingerprint(splits)}
         if stored:
             run_folder.check_task_data(out, stored, described)
