@@ -45,8 +45,9 @@ def runs(tmp_path_factory, start, command):
     folder = tmp_path_factory.mktemp("objectives")
     for name in OBJECTIVES:
         assert main(command(name, folder / name / "one", STILL)) == 0
-    on_eight = (command(name, folder / name / way, *ON_EIGHT[way]) for name in OBJECTIVES for way in ON_EIGHT)
-    start(*on_eight, devices=8, GUARD_THE_LOOP="1").finish()
+    for way, bindings in ON_EIGHT.items():
+        on_eight = (command(name, folder / name / way, *bindings) for name in OBJECTIVES)
+        start(*on_eight, devices=8, GUARD_THE_LOOP="1").finish()
     on_hosts = (
         command(name, folder / name / "hosts", "Mesh.fsdp=2", "Training.microbatches=4", STILL)
         for name in OBJECTIVES
@@ -61,7 +62,7 @@ def test_devices_hosts_and_microbatches_change_nothing(runs, logged, name, way):
     for column in ("loss", "nll", "gradient_norm", "validation_loss"):
         expected = logged(runs / name / "one", column)
         assert len(expected) == STEPS
-        assert logged(runs / name / way, column) == pytest.approx(expected, rel=1e-3, abs=1e-4)
+        assert logged(runs / name / way, column) == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
