@@ -99,12 +99,13 @@ def gin_text(location: storage.PathLike, text: str) -> str:
 
 
 def checkpoint_progress(stored: Json) -> Json:
-    """The first runs chose their best checkpoint by the validation loss alone."""
-    return {"best_value": stored.get("best_loss"), "checksums": None, "previous_step": None} | stored
+    """The first runs of version 1 chose their best checkpoint by the validation loss alone. The later ones
+    could follow a decoded score, but decoded around the reference's keyphrase, which scores far higher."""
+    return {"best_value": stored.get("best_loss"), "stale_scores": "previous_step" not in stored} | stored
 
 
 def evaluation(scores: Json) -> Json:
-    return {"averaged": None} | scores
+    return {"averaged": None, "trained_on": None} | scores
 
 
 def sweep_result(result: Json) -> Json:

@@ -9,6 +9,7 @@ from typing import Any
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.cache_files import CACHED_SPLITS, CacheRequest, file_stamp, write_manifest, write_records
 from kh_jax.data.dataset import CORPUS_TASK
+from kh_jax.data.loading import check_columns
 from kh_jax.tasks import user_task
 
 
@@ -25,8 +26,9 @@ def write_cache(request: CacheRequest, folder: Path) -> None:
                 continue
             part: dict[str, Any] = {"folder": f"{number}-{split}", "rate": rate}
             if task.name == CORPUS_TASK:
-                records = Corpus.open(request.corpus or "").records(split)
-                counts = write_records(records, featurizer, folder / part["folder"])
+                corpus = Corpus.open(request.corpus or "")
+                check_columns(request.extra, corpus)
+                counts = write_records(corpus.records(split), featurizer, folder / part["folder"])
             else:
                 reader = user_task.Reader(task, split, request.features.language, request.extra)
                 counts = write_records((record for record, _ in reader), featurizer, folder / part["folder"])

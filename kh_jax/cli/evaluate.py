@@ -13,6 +13,7 @@ from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.printing import as_json
 from kh_jax.data.dataset import Split
+from kh_jax.data.trained_articles import read_digest
 from kh_jax.errors import UserError
 from kh_jax.escaping import without_controls
 from kh_jax.experiments.score_tables import headline_table, keyphrase_table
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
         "split": split.name,
         "step": saved.history["step"],
         "averaged": args.average,
-        "trained_on": len(split.left_out),
+        "trained_on": len(split.left_out) if len(read_digest(args.run)) else None,
         **scores,
     }
     if not hosts.is_first():

@@ -104,7 +104,7 @@ def _other(command: str, job: Any, checks: Preflight) -> None:
         corpus.records(job.split)
     for file in (*getattr(job, "files", ()), getattr(job, "file", None) if command != "show" else None):
         if file and file != "-":
-            checks.at(file, functools.partial(find_sources, [file]))
+            checks.at(file, functools.partial(find_sources, [file], getattr(job, "file_format", None)))
     if command in ("prepare", "export"):
         checks.at(job.out, lambda: storage.check_new_folder(job.out))
     elif command in ("generate", "check") and job.out:

@@ -99,7 +99,9 @@ def prepare(
     options = dataclasses.replace(options, extra_columns=_extra_columns(weight_column, rejected_column, keep))
     # A benchmark's own evaluation files need no weights or rejected headlines.
     held_out_options = dataclasses.replace(options, needs_extra_columns=False)
-    files, sizes = _plan_splits(sources, {VALIDATION: (validation, validation_size), TEST: (test, test_size)})
+    files, sizes = _plan_splits(
+        sources, {VALIDATION: (validation, validation_size), TEST: (test, test_size)}, options.format
+    )
     first_rows = _first_rows(files[TRAIN][0], options)
     language = _language(first_rows, language and language_code(language))
     splitting = Splitting(sizes, split_by, date_order, allow_near_duplicates, language, max_bad_share)
@@ -213,7 +215,7 @@ def _extra_columns(weight: str | None, rejected: str | None, keep: Sequence[str]
 
 
 def _plan_splits(
-    sources: Locations, held_out: dict[int, tuple[Locations | None, int | None]]
+    sources: Locations, held_out: dict[int, tuple[Locations | None, int | None]], file_format: str | None
 ) -> tuple[dict[int, list[Source]], dict[int, int | None]]:
     """Returns each split's own files, and the size of each split that is drawn from the training files."""
 
@@ -226,7 +228,7 @@ def _plan_splits(
     if not training:
         raise UserError("There is nothing to prepare. Name at least one file.")
     own = own_splits(training[0]) if len(training) == 1 else {}
-    files = {TRAIN: find_sources([own["train"]] if "train" in own else training)}
+    files = {TRAIN: find_sources([own["train"]] if "train" in own else training, file_format)}
     sizes: dict[int, int | None] = {}
     for split, (locations, size) in held_out.items():
         name = SPLITS[split]
@@ -235,7 +237,7 @@ def _plan_splits(
         if size is not None:
             sizes[split] = size
         elif given := listed(locations or own.get(name)):
-            files[split] = find_sources(given)
+            files[split] = find_sources(given, file_format)
     if len(files) == 1:
         sizes = {VALIDATION: None, TEST: None} | sizes
     return files, sizes

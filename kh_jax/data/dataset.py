@@ -52,7 +52,10 @@ class Dataset:
         corpus = Corpus.open(self.corpus or "")
         name = next((split for split in wanted if split in corpus.splits), wanted[0])
         limit = limit or corpus.evaluation_limit(name)
-        return Split(self, name, limit, one_per_article(corpus.records(name), limit), corpus.fingerprint)
+        # A corpus for denoising may have articles with no headline to score against.
+        if not (records := one_per_article((each for each in corpus.records(name) if each.headline), limit)):
+            raise UserError(f"No {name} article of {self.name} has a headline to score against.")
+        return Split(self, name, limit, records, corpus.fingerprint)
 
     def in_tasks(self, function: str, *arguments: Any) -> Any:
         return task_process.call(f"scoring.{function}", self.task, self.corpus, self, *arguments)

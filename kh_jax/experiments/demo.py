@@ -67,6 +67,7 @@ def run_demo(out: storage.PathLike) -> Demo:
         "step": pipeline.saved.history["step"],
         "keyphrases": "slot",
         "averaged": None,
+        "trained_on": 0,
     }
     samples = headline_samples(records, evaluation.outcomes)
     write_evaluation(run, corpus.fingerprint, about | evaluation.scores | {"samples": samples})

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 def unseen_by(split: Split, *models: str | None) -> Split:
     """`models` are runs or exports, or as for `--keyphrases`, the name of a method that has no training."""
     locations = [model for model in models if model and model not in ("tfidf", "gold")]
-    unseen = split.without(union(map(read_with_keyphrase_model, locations)))
+    digests = {location: read_with_keyphrase_model(location) for location in locations}
+    for location in (location for location, digest in digests.items() if not len(digest)):
+        log.warning("%s has no record of its training articles, so none is left out for it.", location)
+    unseen = split.without(union(digests.values()))
     if unseen.left_out:
         log.info(
             "Left out %d of the %d %s articles, which were used in training.",

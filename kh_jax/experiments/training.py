@@ -93,6 +93,7 @@ class _HeadlineScorer:
             raise UserError(
                 "Training.decode_examples needs validation articles that have headlines. Bind it to 0."
             )
+        self._pipeline.checker(self._pipeline.settings())  # If it cannot be had, no step is lost.
         self._own = OwnMetrics(saved.config.evaluation, split, self._pipeline.searcher.runner)
         self.names = [*_ROUGES, *_apart(self._own([[record.headline] for record in self._records]))]
 

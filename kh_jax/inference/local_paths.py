@@ -21,4 +21,10 @@ def without_local_paths(saved: SavedModel) -> SavedModel:
         or place.startswith((".", "~"))
         or storage.is_remote(place)
     }
-    return replace(saved, config=override(saved.config, names)) if names else saved
+    # Each evaluation lists the settings of its search, with the checker's place. The config has them too.
+    evaluations = [
+        {name: x for name, x in scores.items() if name != "decoding"}
+        for scores in saved.history["evaluations"]
+    ]
+    config = override(saved.config, names) if names else saved.config
+    return replace(saved, config=config, history=saved.history | {"evaluations": evaluations})

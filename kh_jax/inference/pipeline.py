@@ -72,12 +72,12 @@ class Pipeline:
         self._checker_at = functools.cache(functools.partial(Checker, dtype=dtype))
         self._warm: set[Any] = set()
 
-    def _checker(self, decoding: Decoding) -> Checker | None:
+    def checker(self, decoding: Decoding) -> Checker | None:
         return self._checker_at(self.saved.checker_place(decoding)) if decoding.check else None
 
     def warm_up(self, decoding: Decoding, articles: Sequence[str] | None = None) -> None:
         """Compiles, side by side, all that calls for few articles use: of these lengths, or of any."""
-        runner, checker = self.searcher.runner, self._checker(decoding)
+        runner, checker = self.searcher.runner, self.checker(decoding)
         if articles is None:
             articles = ["news " * (1 << n) for n in range(6, runner.features.source_length.bit_length() + 1)]
             articles.append("news")
@@ -134,7 +134,7 @@ class Pipeline:
                 errors.append("")
             except UserError as error:
                 errors.append(str(error))
-        found = iter(judging.judge(runner, self._likelihood, self._checker(decoding), asked, decoding))
+        found = iter(judging.judge(runner, self._likelihood, self.checker(decoding), asked, decoding))
         return [
             Outcome([], error) if error else Outcome([next(found) for _ in own])
             for own, error in zip(texts, errors, strict=True)
@@ -171,7 +171,7 @@ class Pipeline:
 
     def _outcomes(self, jobs: list[Job | str], k: int, decoding: Decoding) -> list[Outcome]:
         searches = [job for job in jobs if isinstance(job, Job)]
-        if checker := self._checker(decoding):
+        if checker := self.checker(decoding):
             written = iter(write_checked(self.searcher, checker, searches, k, decoding))
         else:
             written = iter(write(self.searcher, searches, k, decoding))

@@ -160,6 +160,11 @@ def _read_run(
         | {"samples": []}  # Users' articles stay out of an export.
         for scores in read_evaluations(folder)
         if (scores["step"], scores["averaged"]) == (progress.step, average)
+        # If it is not known what was trained on, only the run's own corpus is sure to have been held out.
+        and (
+            scores["trained_on"] is not None
+            or (scores["corpus"], None) == (run.data["corpus"], run.data["init_from"])
+        )
     }
     history = {
         "data": run.data,

@@ -29,6 +29,8 @@ def pick_extra_columns(rows: Iterator[Row], options: ReadOptions, file: str) -> 
     first = list(itertools.islice(rows, _ROWS_SEARCHED))
     header = list(dict.fromkeys(name for row in first for name in row.whole))
     wanted = {}
+    # A held-out file without weights may stand beside one that has them.
+    defaults = {WEIGHT: 1} if WEIGHT in options.extra_columns else {}
     for feature, column in options.extra_columns.items():
         if plain(column) in map(plain, header):
             wanted[feature] = column
@@ -39,7 +41,9 @@ def pick_extra_columns(rows: Iterator[Row], options: ReadOptions, file: str) -> 
             )
     for row in itertools.chain(first, rows):
         cells = {plain(name): value for name, value in row.whole.items()}
-        row.extra = {name: row.whole.get(column, cells.get(plain(column))) for name, column in wanted.items()}
+        row.extra = defaults | {
+            name: row.whole.get(column, cells.get(plain(column))) for name, column in wanted.items()
+        }
         yield row
 
 

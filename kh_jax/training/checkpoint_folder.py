@@ -44,6 +44,9 @@ class Progress:
     best_value: float | None = None
     checksums: dict[str, int] | None = None
     previous_step: int | None = None
+    # Whether decoded scores so far were measured in another way, so that new ones cannot be compared with
+    # them.
+    stale_scores: bool = False
 
 
 def checksum(tree: Any) -> int:

@@ -192,6 +192,9 @@ class Loop:
 
     def _note(self, row: dict[str, Any], regular: bool) -> None:
         progress, loss = self.progress, self.training.best_sign * row[self.training.best_metric]
+        if progress.stale_scores and self.training.best_metric in self.validation.decoded_names:
+            progress.best_value = progress.plateau_loss = None
+        progress.stale_scores = False
         if loss < (float("inf") if progress.best_value is None else progress.best_value):
             progress.best_step, progress.best_value = progress.step, loss
             progress.best_loss = row.get("validation_loss")

@@ -79,5 +79,18 @@ def merge(settings: Lora, weights: Mapping[str, Any], base: Mapping[str, Any]) -
         if is_adapted(name, weights):
             with jax.default_matmul_precision("highest"):
                 update = weights[name + _A] @ weights[name + _B]
-            merged[name] = base[name].astype(np.float32) + settings.alpha / settings.rank * update
+            merged[name] = _to_float32(base[name]) + settings.alpha / settings.rank * update
     return merged
+
+
+def _to_float32(kernel: Any) -> Any:
+    """Layers round the merged kernel to bfloat16. If the base lay exactly on bfloat16's grid, that would undo
+    every update smaller than half a step of the grid. So the 16 bits that a bfloat16 base lacks are filled
+    with a fixed, evenly spread pattern. Each weight still rounds to itself, and small updates survive on
+    average, as they do in a float32 weight."""
+    if kernel.dtype != jnp.bfloat16:
+        return kernel
+    index = jnp.arange(kernel.size, dtype=jnp.uint32).reshape(kernel.shape)
+    offsets = jnp.maximum((index * np.uint32(0x9E3779B9) >> 16).astype(jnp.int32), 1) - 2**15
+    bits = jax.lax.bitcast_convert_type(jnp.asarray(kernel, jnp.float32), jnp.int32)
+    return jax.lax.bitcast_convert_type(bits + jnp.where(kernel == 0, 0, offsets), jnp.float32)

@@ -1,4 +1,5 @@
-"""What tracing a train step on shapes alone tells: its metrics' names, and how much arithmetic it does."""
+"""What tracing a train step on shapes alone tells: its metrics' names, what it reads, and how much arithmetic
+it does."""
 
 import math
 from typing import Any
@@ -10,9 +11,11 @@ from jax.interpreters import partial_eval
 from kh_jax.data.batch import Batch
 from kh_jax.data.batches import full_shapes
 from kh_jax.devices.mesh import abstract_batch
+from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Shapes
 from kh_jax.models.parameters import Blueprint
+from kh_jax.reading.record import WEIGHT
 from kh_jax.training.step import State, TrainStep
 
 # The backward pass costs two forward passes.
@@ -31,6 +34,24 @@ def metric_names(step: TrainStep) -> list[str]:
     plain = _on_one_device(step)
     sums = jax.eval_shape(plain.validate, plain.abstract_state(), abstract_batch(batch_shapes(step), 1))
     return [name for name in sums if name != "loss"]
+
+
+def check_reads_weights(step: TrainStep) -> None:
+    """For data that has example weights: a loss that does not depend on them would be an unweighted run."""
+    if step.objective.is_cross_entropy:
+        return
+    plain, shapes = _on_one_device(step), batch_shapes(step)
+    batch = abstract_batch(shapes | {WEIGHT: shapes["targets"][:1]}, 1)
+
+    def loss(weights: jax.Array, state: State, batch: Any) -> jax.Array:
+        return plain.validate(state, batch | {WEIGHT: weights})["loss"][0]
+
+    jaxpr = jax.make_jaxpr(loss)(batch.pop(WEIGHT), plain.abstract_state(), batch).jaxpr
+    if not partial_eval.dce_jaxpr(jaxpr, [True])[1][0]:
+        raise UserError(
+            f"The data has example weights, and the loss of {step.config.training.objective!r} does not read "
+            "them. Multiply each row's loss by `batch.weights`, or train on data without weights."
+        )
 
 
 def forward_passes(step: TrainStep, shapes: Shapes) -> float:

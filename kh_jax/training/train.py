@@ -26,6 +26,7 @@ from kh_jax.data.trained_articles import read_digest, union
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.reading.record import WEIGHT
 from kh_jax.stored import RUN_MANIFEST
 from kh_jax.text.languages import ENGLISH, language_name
 from kh_jax.text.stand_ins import lacking_message
@@ -45,6 +46,7 @@ from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import State
 from kh_jax.training.teacher import check_fit, check_frozen_models, check_tokenizer
 from kh_jax.training.throughput import describe
+from kh_jax.training.tracing import check_reads_weights
 from kh_jax.training.validation import Scorer, Validation
 from kh_jax.training.warm_start import WarmStart, describe_vocabulary, donor_tokenizer, warm_weights
 
@@ -134,6 +136,8 @@ def train(
         if config.training.steps is None:
             steps = math.ceil(config.training.epochs * batches.epoch_steps)
             engine.config = config = _with_steps(config, steps)
+        if any(WEIGHT in each.floats for each in splits["train"]):
+            check_reads_weights(engine.train_step)
         warn_of_unread(config)
         engine.train_step.objective.warn_of_unread()
         learning_rate(config, 0)  # A schedule that cannot work is refused before the run is written.

@@ -41,9 +41,10 @@ class Validation:
         # Cross-entropy's validation loss is its `nll`, without such terms of a model's own as coverage.
         is_plain = engine.train_step.objective.is_cross_entropy
         self._sources = {"loss": "nll"} if is_plain else {name: name for name in ("loss", *metrics)}
-        validated = (*self._sources, *(scorer.names if scorer else ()))
+        self.decoded_names = [f"validation_{name}" for name in (scorer.names if scorer else ())]
+        validated = [*(f"validation_{name}" for name in self._sources), *self.decoded_names]
         # The rest of a step's line is timing, which differs between hosts and between tries.
-        logged = ["loss", *metrics, "gradient_norm", *(f"validation_{name}" for name in validated)]
+        logged = ["loss", *metrics, "gradient_norm", *validated]
         if (metric := engine.config.training.best_metric) not in logged:
             hint = (
                 suggestion(metric, logged)

@@ -59,7 +59,7 @@ def test_a_missing_column_is_named_but_a_test_file_needs_none(tmp_path):
         prepared(tmp_path, rows, weight_column="wieght")
     test = toy.write_jsonl(tmp_path / "test.jsonl", toy.stories(8)[6:])
     corpus = prepared(tmp_path, rows, weight_column="weights", test=test)
-    assert [record.columns for record in corpus.records("test")] == [{}, {}]
+    assert [record.columns for record in corpus.records("test")] == [{"weight": "1.0"}] * 2
 
 
 def test_dates_and_named_columns_are_kept(kh, tmp_path):
@@ -103,6 +103,9 @@ def test_articles_without_headlines_are_kept_only_when_asked(tmp_path):
     with pytest.raises(UserError, match="--unlabelled"):
         prepared(tmp_path, rows)
     assert prepared(tmp_path, rows, unlabelled=True).splits == {"train": 9}
+    labelled = toy.stories(20)[9:]
+    mixed = prepared(tmp_path, [*rows, *labelled], "mixed", unlabelled=True, test_size=20, validation_size=0)
+    assert len(Dataset(mixed.location).split(["test"]).records) == len(labelled)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])

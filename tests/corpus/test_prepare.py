@@ -15,6 +15,7 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
 from kh_jax.extractive.methods import extract
 from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.reading.rows import ReadOptions
 from kh_jax.reading.tfds import import_tfds
 from kh_jax.stored import CORPUS_MANIFEST
 
@@ -243,3 +244,10 @@ def test_beam_gives_the_same_corpus(write, tmp_path, keyphrases):
         prepare([write("odd.jsonl", [{"story": "x"}])], tmp_path / "odd", beam=options, **settings)
     with pytest.raises(UserError, match="Mend --beam"):
         prepare(files, tmp_path / "odd", beam=["--runner=NoSuchRunner"])
+
+
+def test_a_format_overrides_a_folders_filter_on_suffixes(tmp_path):
+    (tmp_path / "stories").mkdir()
+    (tmp_path / "stories" / "1.txt.seg").write_text("Board meets\nThe harbour board voted to dredge.")
+    corpus = prepare(tmp_path / "stories", tmp_path / "corpus", options=ReadOptions("titled"))
+    assert [record.headline for record in corpus.records("train")] == ["Board meets"]

@@ -61,6 +61,16 @@ def test_the_run_resumes(kh, stored):
     assert "Resuming after step 202" in again.err
 
 
+@pytest.mark.slow
+def test_an_inflated_best_score_gives_way_to_the_next_validation(kh, stored):
+    run, progress = stored / "run", stored / "run" / "checkpoints" / "200" / "progress" / "metadata"
+    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"best_value": -101}))
+    with open(run / "config.gin", "a") as config:
+        config.write("Training.decode_examples = 2\nTraining.best_metric = 'validation_rouge1'\n")
+    said = kh("train", run / "config.gin", "--data", stored / "corpus", "--out", run, "--steps", 201).err
+    assert "Its best step is 201" in said
+
+
 def test_old_names_are_read_in_a_runs_own_config_alone(kh, stored):
     copy = shutil.copy(stored / "run" / "config.gin", stored / "mine.gin")
     said = kh("train", copy, "--data", stored / "corpus", "--out", stored / "new", status=2).err

@@ -12,10 +12,12 @@ import safetensors.numpy
 
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve
+from kh_jax.config.sections import Lora
 from kh_jax.errors import UserError
 from kh_jax.extend import Dropout, Execution, Vocabulary, requires
 from kh_jax.inference.saved_model import read_model
 from kh_jax.models.parameters import Blueprint
+from kh_jax.training import lora
 from kh_jax.training.checking import check_buildable
 from kh_jax.training.step import State, TrainStep
 from kh_jax.training.tracing import batch_shapes, forward_passes
@@ -142,6 +144,19 @@ def takes_a_name(model, frozen, batch, dropout):
     return 1.0, 1, {"step": 1}
 
 
+def unweighted(model, frozen, batch, dropout):
+    loss = model.loss(batch, dropout)
+    return loss.objective, loss.count, {"weight": batch.weights.sum()}
+
+
+def test_an_objective_that_ignores_the_weights_is_refused(kh, pairs, tiny, tmp_path):
+    bindings = [f"--gin=import {__name__}", f"--gin=Training.objective=@{__name__}.unweighted"]
+    said = kh(
+        "train", "models/base", *tiny, *bindings, "--data", pairs, "--out", tmp_path / "run", status=2
+    ).err
+    assert "does not read them" in said
+
+
 def too_few(model, batch):
     return 1.0, 1, {}
 
@@ -222,6 +237,21 @@ def test_lora_adapts_every_backbone_and_holds_its_base_in_bfloat16(tmp_path, fam
     assert not state.frozen["base"].keys() & (state.weights.keys() | state.frozen["reference"].keys())
     # A new decoder is trained in full.
     assert ("decoder/blocks/0/attention/query/kernel" in state.weights) == (family in ("bert", "roberta"))
+
+
+def test_an_update_far_below_bfloat16s_precision_survives_on_average():
+    base = np.random.default_rng(0).normal(0, 0.3, (256, 256)).astype(jax.numpy.bfloat16)
+    base[0, :3] = 0, 1, -0.5
+
+    def change(update):
+        adapters = {
+            "k/lora_a": np.ones((256, 1), "float32"),
+            "k/lora_b": np.full((1, 256), update, "float32"),
+        }
+        merged = lora.merge(Lora(rank=1, alpha=1), adapters, {"k": base})["k"]
+        return np.float32(merged.astype(base.dtype)) - np.float32(base)
+
+    assert not change(0).any() and change(2e-5).mean() == pytest.approx(2e-5, rel=0.15)
 
 
 def test_flops_count_the_work_that_is_done(tiny):
