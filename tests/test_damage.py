@@ -33,7 +33,7 @@ def each_flipped(folder, pattern="*"):
             file.write_bytes(data)
 
 
-def test_an_export(kh, trained_run, tiny_checker, tmp_path):
+def test_an_export(kh, corpus, trained_run, tiny_checker, tmp_path):
     run = shutil.copytree(trained_run, tmp_path / "run")
     config = run / "config.gin"
     config.write_text(f"{config.read_text()}\nDecoding.check = True\nDecoding.checker = {tiny_checker!r}\n")
@@ -41,7 +41,11 @@ def test_an_export(kh, trained_run, tiny_checker, tmp_path):
     articles = toy.write_jsonl(tmp_path / "a.jsonl", toy.stories(1))
     for file in each_flipped(tmp_path / "model"):
         if file.name != "README.md":
-            error = kh("generate", tmp_path / "model", articles, status=2).err
+            # Only evaluation reads the digest of the training articles.
+            command, *rest = (
+                ["evaluate", "--data", corpus] if "trained" in file.name else ["generate", articles]
+            )
+            error = kh(command, tmp_path / "model", *rest, status=2).err
             assert file.name in error and str(file.parent) in error
 
 
@@ -61,7 +65,7 @@ def test_a_token_cache(kh, corpus, tiny, tmp_path, monkeypatch):
     kh(*command)
     (folder,) = (place for place in storage.cache_folder("tokens").iterdir() if place.is_dir())
     assert not any(is_whole(folder) for _ in each_flipped(folder)) and is_whole(folder)
-    next(each_flipped(folder, "inputs.ids"))
+    next(each_flipped(folder, "0.ids"))
     assert "Tokenising" in kh(*command).err and is_whole(folder)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kh_jax.config.bindings import from_bindings, to_bindings
+from kh_jax.config.bindings import from_json, to_json
 from kh_jax.config.gin_files import load_config, shipped_configs, to_gin
 from kh_jax.config.resolve import resolve
 from kh_jax.errors import UserError
@@ -18,7 +18,7 @@ def test_every_shipped_config_loads_and_survives_both_stored_forms(name, tmp_pat
     )
     (tmp_path / "config.gin").write_text(to_gin(config))
     assert load_config([str(tmp_path / "config.gin")]) == config
-    assert from_bindings(json.loads(json.dumps(to_bindings(config)))) == config
+    assert from_json(json.loads(json.dumps(to_json(config)))) == config
 
 
 def test_later_files_bindings_includes_and_macros(tmp_path):

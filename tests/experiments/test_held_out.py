@@ -36,7 +36,7 @@ def test_evaluate_leaves_out_what_a_run_or_its_export_trained_on(
     assert "2 more are left out" in kh("evaluate", trained_run, "-k", 1, *first).out
 
 
-@pytest.mark.parametrize("flag", ["--init-from", "--teacher"])
+@pytest.mark.parametrize("flag", ["--init-from", pytest.param("--teacher", marks=pytest.mark.slow)])
 def test_the_digest_is_inherited(kh, trained_run, overlapping, corpus, tiny, tmp_path, flag):
     configs = ["models/key", "objectives/distillation"] if flag == "--teacher" else ["models/key"]
     places = ["--data", overlapping, "--out", tmp_path / "run", "--steps", 1]

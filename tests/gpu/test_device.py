@@ -123,7 +123,7 @@ def test_bfloat16_follows_float32(engines, model):
 def test_it_learns(trained, model):
     reports = trained(model)[1]
     assert all(report.finite for report in reports)
-    assert np.mean([report.nll for report in reports[-10:]]) < 0.15 * reports[0].nll
+    assert np.mean([report.metrics["nll"] for report in reports[-10:]]) < 0.15 * reports[0].metrics["nll"]
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -58,7 +58,8 @@ def write_lines(file, stories):
 def task(tmp_path):
     (tmp_path / "my_tasks.py").write_text(f"HERE = {str(tmp_path)!r}\n{TASKS}")
     write_lines(tmp_path / "a.tsv", toy.stories(10, 1))
-    write_lines(tmp_path / "b.tsv", toy.stories(4))
+    # `trained_run` has seen the first of these.
+    write_lines(tmp_path / "b.tsv", [*toy.stories(1), *toy.stories(62)[59:]])
     return lambda name: ["--task", name, "--task-module", tmp_path / "my_tasks.py"]
 
 
@@ -102,10 +103,10 @@ def test_mistakes_are_named(train, corpus, monkeypatch):
 def test_evaluate_calls_the_tasks_own_functions(kh, task, trained_run, corpus):
     evaluate = ["evaluate", trained_run, "-k", 1, "--keyphrases", "gold", "--examples", 3, "--json"]
     scores = kh(*evaluate, *task("mine")).rows[0]
-    assert (scores["corpus"], scores["split"], scores["articles"]) == ("mine", "validation", 3)
+    assert (scores["corpus"], scores["split"], scores["articles"]) == ("mine", "validation", 2)
     assert scores["own"] == {"same_actor": 100, "likelihood": pytest.approx(-1, abs=1)}
     mixed = kh(*evaluate, *task("both"), "--data", corpus, "--split", "validation").rows[0]
-    assert mixed["articles"] == 6 and mixed["own"]["mine/same_actor"] == 100
+    assert mixed["articles"] == 5 and mixed["own"]["mine/same_actor"] == 100
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 from kh_jax.inference.saved_model import read_model
 from kh_jax.training import checkpoints
-from kh_jax.training.step import Update
+from kh_jax.training.step import TrainStep
 
 
 @pytest.fixture
@@ -22,10 +22,10 @@ def train(kh, corpus, tiny, tmp_path):
 def spoil_gradients(monkeypatch, steps):
     """Makes those steps' gradients NaN. The step is known by its learning rate."""
     monkeypatch.setattr("kh_jax.training.loop.learning_rate", lambda _, done: 1e-3 * (done + 1 not in steps))
-    plain = Update.__call__
+    plain = TrainStep.__call__
 
     def spoilt(self, state, batch, controls):
-        self._gradients = lambda *arguments: poisoned(*Update._gradients(self, *arguments), controls)
+        self.gradients = lambda *arguments: poisoned(*TrainStep.gradients(self, *arguments), controls)
         return plain(self, state, batch, controls)
 
     def poisoned(gradients, loss, controls):
@@ -33,7 +33,7 @@ def spoil_gradients(monkeypatch, steps):
             name: x * (controls.learning_rate / controls.learning_rate) for name, x in gradients.items()
         }, loss
 
-    monkeypatch.setattr(Update, "__call__", spoilt)
+    monkeypatch.setattr(TrainStep, "__call__", spoilt)
 
 
 def test_steps_that_are_not_finite_are_skipped_and_counted(train, monkeypatch, tmp_path):

@@ -88,6 +88,7 @@ def test_preference_starts_at_the_reference_learns_and_resumes_without_it(
     )
 
 
+@pytest.mark.slow
 def test_a_student_nears_its_teacher_and_resumes_without_it(kh, corpus, tiny, trained_run, tmp_path):
     teacher, run = tmp_path / "big", tmp_path / "run"
     kh("export", trained_run, "--out", teacher)

@@ -142,9 +142,11 @@ class PointerGeneratorModel(RecurrentGenerator):
         bias = jnp.pad(bias, (0, source), constant_values=IMPOSSIBLE)
         copy = Copy(gate[..., 0], weights, memory.ids)
         scores = vocabulary_scores(readout, kernel, bias, targets, 0, self.execution, copy=copy)
-        losses, log_probs = scores.losses, batch_major(self.distribution(memory, decoded))
+        losses, log_probs = scores.losses, None
+        if label_smoothing or full_distribution:
+            log_probs = batch_major(self.distribution(memory, decoded))
 
-        if label_smoothing:
+        if label_smoothing and log_probs is not None:
             # The shared loss would also spread mass over per-article ids that this article does not use.
             ids = jnp.arange(len(bias))
             others = (ids < self.vocabulary.size) & (ids != targets[..., None])
