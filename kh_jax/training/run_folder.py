@@ -187,8 +187,8 @@ def check_resume(location: storage.PathLike, stored: Run, config: Config, data: 
 
 def check_task_data(location: storage.PathLike, stored: Run, data: dict[str, Any]) -> None:
     """A Task's data is known only once it has been read."""
-    changed = any(stored.data[key] not in (None, data[key]) for key in ("task_fingerprint", "examples"))
-    if data["task_fingerprint"] and changed:
+    key = "task_fingerprint" if stored.data["task_fingerprint"] else "examples"
+    if data["task_fingerprint"] and stored.data[key] != data[key]:
         raise UserError(
             f"{storage.path(location)} cannot resume: the Task {data['task']!r} has other examples or rates "
             f"than when the run began ({stored.data['examples']:,} training examples then, and "

@@ -124,10 +124,7 @@ def train(
             _check_language(config, splits.get("train", []))
         _check_script(config, splits.get("train", []), resuming)
         batches = Batches(splits.get("train", []), config, tokenizer)
-        inherited = [out] if stored else [each.location for each in (start, teacher) if each]
-        trained = union(
-            [*map(read_digest, inherited), *(each.all_articles for each in splits["train"] if each.rate)]
-        )
+        trained = _trained_articles(out if stored else None, (start, teacher), splits["train"])
         limit = corpus.evaluation_limit("validation") if corpus else None
         validation = ValidationBatches(splits.get("validation", []), config, tokenizer, trained, limit)
         described |= {"examples": batches.examples, "task_fingerprint": task_fingerprint(splits)}
@@ -254,6 +251,16 @@ def _first_tokenizer(
         check_tokenizer(teacher.name, taught.config, taught.tokenizer, config, tokenizer)
         check_fit(teacher.name, taught.config, config)
     return tokenizer
+
+
+def _trained_articles(
+    resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[Examples]
+) -> np.ndarray:
+    """The run's digest. A run that resumes has it already, and no longer needs the `models` it came from."""
+    if resumed and len(digest := read_digest(resumed)):
+        return digest
+    inherited = [] if resumed else [read_digest(model.location) for model in models if model]
+    return union([*inherited, *(task.all_articles for task in tasks if task.rate)])
 
 
 def _with_steps(config: Config, steps: int | None) -> Config:
