@@ -3,8 +3,10 @@
 They leak the answer, so they are fit for training and not for evaluation.
 """
 
+import itertools
+
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import fold, is_plain_gap, phrase_positions, word_spans
+from kh_jax.text.words import fold, gaps_and_words, is_plain_gap, phrase_positions, word_spans
 
 
 def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[str]:
@@ -15,9 +17,10 @@ def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[
     headline_words = [fold(headline[start:end], language) for start, end in headline_spans]
     # Any other word is a gap that no run crosses.
     vocabulary = set(headline_words)
-    spans = [
-        (start, end) for start, end in word_spans(article) if fold(article[start:end], language) in vocabulary
-    ]
+    pieces = gaps_and_words(article)
+    shared = {word for word in set(pieces[1::2]) if fold(word, language) in vocabulary}
+    ends = list(itertools.accumulate(map(len, pieces)))
+    spans = [(ends[n - 1], ends[n]) for n in range(1, len(pieces), 2) if pieces[n] in shared]
     article_words = [fold(article[start:end], language) for start, end in spans]
 
     spellings: dict[tuple[str, ...], str] = {}

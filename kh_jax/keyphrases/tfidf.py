@@ -11,7 +11,7 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import fold, is_plain_gap, is_stop_word, lower, unaccented, word_spans
+from kh_jax.text.words import fold, gaps_and_words, is_plain_gap, is_stop_word, lower, unaccented
 
 _FORMAT_VERSION = 1
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -37,8 +37,10 @@ class Idf:
         from then on the rarest are forgotten, which keeps memory bounded and touches common phrases least."""
         total, hashes, counts = 0, np.zeros(0, np.uint64), np.zeros(0, np.uint32)
         stream = iter(articles)
+        # Asking for counts makes NumPy sort, which is several times faster here than its hash table.
         while chunk := [
-            np.unique(_candidates(a, language)[0]) for a in itertools.islice(stream, _ARTICLES_PER_MERGE)
+            np.unique(_candidates(a, language)[0], return_counts=True)[0]
+            for a in itertools.islice(stream, _ARTICLES_PER_MERGE)
         ]:
             total += len(chunk)
             hashes, counts = _merge(hashes, counts, np.concatenate(chunk))
@@ -84,27 +86,25 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: st
     A score is count x IDF / (1 + words before the phrase / 10) ** `lead_bias`. Of equal scores the earlier
     wins, then the shorter. The list is empty only if the article has no word.
     """
-    hashes, first, last, spans = _candidates(article, language)
+    hashes, first, last, pieces = _candidates(article, language)
     if not len(hashes):
-        return list({fold(article[a:b], language): article[a:b] for a, b in spans}.values())
+        return list({fold(word, language): word for word in pieces[1::2]}.values())
     hashes, at, counts = np.unique(hashes, return_index=True, return_counts=True)
     first, last = first[at], last[at]
     scores = counts * idf.weights(hashes) * (1 + first / 10) ** -lead_bias
     order = np.lexsort((last, first, -scores, first == last))
     return [
-        " ".join(article[spans[a][0] : spans[b][1]].split())
+        " ".join("".join(pieces[2 * a + 1 : 2 * b + 2]).split())
         for a, b in zip(first[order].tolist(), last[order].tolist(), strict=True)
     ]
 
 
-def _candidates(
-    article: str, language: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[tuple[int, int]]]:
-    """Each candidate's hash, first word and last word (all [candidate]), and the article's word spans.
+def _candidates(article: str, language: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
+    """Each candidate's hash, first word and last word (all [candidate]), and the article's `gaps_and_words`.
     The candidates are those of `phrase_positions`, found a length at a time."""
-    spans = word_spans(article)
-    codes = np.array([_code(article[a:b], language) for a, b in spans], np.uint64)
-    is_joined = np.array([is_plain_gap(article[a[1] : b[0]]) for a, b in itertools.pairwise(spans)], bool)
+    pieces = gaps_and_words(article)
+    codes = np.fromiter(map(_code, pieces[1::2], itertools.repeat(language)), np.uint64)
+    is_joined = np.fromiter(map(is_plain_gap, pieces[2:-1:2]), bool)
     word_hashes, is_content = codes >> 1, codes & 1 == 0
     first = np.flatnonzero(is_content)
     hashes = word_hashes[first]
@@ -116,7 +116,7 @@ def _candidates(
         may_end = is_content[first + step]
         found.append((hashes[may_end], first[may_end], first[may_end] + step))
     hashes, first, last = map(np.concatenate, zip(*found, strict=True))
-    return hashes, first, last, spans
+    return hashes, first, last, pieces
 
 
 @functools.lru_cache(1 << 16)

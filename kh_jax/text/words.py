@@ -14,6 +14,7 @@ _RUN = r"(?:(?:\p{L}\.){2,}(?![\p{L}\p{N}])|[[\p{L}\p{N}]--\p{Han}][[\p{L}\p{N}\
 _JOINER = r"(?:[-‐‑'’.&]|[\u200c\u200d]+|(?<=\d)[,:/](?=\d))"
 _ANY_WORD = rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?"
 _WORD = regex.compile(rf"[A-Za-z]++(?= )|{_ANY_WORD}", regex.V1)  # The first branch only saves time.
+_AROUND_WORDS = regex.compile(f"({_WORD.pattern})", regex.V1)
 _PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SPACED = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
@@ -58,6 +59,12 @@ def word_spans(text: str) -> list[tuple[int, int]]:
     """Where each word starts and ends, in characters."""
     # Giving up Python's lock at each word would take a fifth of the time.
     return [match.span() for match in _WORD.finditer(text, concurrent=False)]
+
+
+def gaps_and_words(text: str) -> list[str]:
+    """The text cut into a gap, a word, a gap and so on. It begins and ends with a gap, which may be empty.
+    Over a whole article, this is faster than slicing at `word_spans`."""
+    return _AROUND_WORDS.split(text, concurrent=False)
 
 
 def lower(text: str, language: str = ENGLISH) -> str:
