@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from kh_jax.errors import UserError
 from kh_jax.keyphrases import tfidf
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
-from kh_jax.text.words import phrase_positions
+from kh_jax.text.words import phrase_positions, word_spans
 
 
 def weight(idf, phrase):
-    hashes, first, last, spans = tfidf._candidates(phrase, "en")
-    return idf.weights(hashes[last - first == len(spans) - 1]).item()
+    hashes, first, last, _ = tfidf._candidates(phrase, "en")
+    return idf.weights(hashes[last - first == len(word_spans(phrase)) - 1]).item()
 
 
 def test_phrases_keep_clear_of_stop_words_and_punctuation():
@@ -26,8 +26,8 @@ def test_phrases_keep_clear_of_stop_words_and_punctuation():
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["tram ", "May ", "may ", "of ", "U.S. ", ", ", "\n", "café "])).map("".join))
 def test_candidates_are_the_phrases_that_a_headline_could_share(text):
-    _, first, last, spans = tfidf._candidates(text, "en")
-    assert sorted(zip(first, last, strict=True)) == sorted(phrase_positions(text, spans))
+    _, first, last, _ = tfidf._candidates(text, "en")
+    assert sorted(zip(first, last, strict=True)) == sorted(phrase_positions(text, word_spans(text)))
 
 
 def test_no_phrase_is_longer_than_four_words():
