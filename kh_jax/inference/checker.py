@@ -1,4 +1,4 @@
-"""An entailment model that says how well a sentence supports a headline."""
+"""An entailment model that says whether a passage entails a headline."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import tokenizers
 
 from kh_jax import checksums, storage
 from kh_jax.backbones import families, hub
+from kh_jax.backbones.deberta import Deberta
 from kh_jax.backbones.tokenizers import definition_of
 from kh_jax.backbones.weights import read_weights, stored_name
 from kh_jax.data.features import pad_rows
@@ -20,11 +21,12 @@ from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.models.transformer.backbone import Backbone
+from kh_jax.models.transformer.deberta import DebertaEntailment
 from kh_jax.models.transformer.entailment import Entailment
 
-# Each length is compiled once. A longer pair loses the end of its sentence.
-_LENGTHS = (64, 128)
-_CPU_PAIRS, _ACCELERATOR_PAIRS = 4, 256
+# Each length is compiled once. A longer pair loses the end of its passage.
+_LENGTHS = (160, 256)
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 2, 128
 
 
 class Checker:
@@ -32,18 +34,19 @@ class Checker:
 
     def __init__(self, place: str, dtype: str = "auto") -> None:
         place = _local(place)
-        labels = (hub.read_json(place, "config.json") or {}).get("id2label", {})
+        config = hub.read_json(place, "config.json") or {}
+        labels, is_deberta = config.get("id2label", {}), config.get("model_type") in Deberta.model_types
         self._label = next((int(n) for n, label in labels.items() if label.lower().startswith("entail")), -1)
-        backbone = families.resolve(Backbone(place))
+        backbone = families.resolve(Backbone(place, family=Deberta() if is_deberta else None))
         if self._label < 0 or not stored_name(backbone, "classify/kernel"):
             raise UserError(
-                f"Decoding.checker must be a RoBERTa or XLM-R with the label 'entailment'. {place} is not."
+                "Decoding.checker must be a DeBERTa-v3, RoBERTa or XLM-R with the label 'entailment'. "
+                f"{place} is not."
             )
         device = jax.local_devices()[0]
         execution = execution_for(local_mesh([device]), dtype, fused_attention=False)
-        blueprint = Blueprint(
-            Entailment(backbone, len(labels)), Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution
-        )
+        model = (DebertaEntailment if is_deberta else Entailment)(backbone, len(labels))
+        blueprint = Blueprint(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
         self._weights = jax.device_put(
             blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes))), device
         )
@@ -61,7 +64,7 @@ class Checker:
             self._classify(self._weights, pad_rows([], (self._size, length)))
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
-        """For each sentence and headline, the probability that the first entails the second."""
+        """For each passage and headline, the probability that the first entails the second."""
         rows, found = (
             [each.ids for each in self._tokenizer.encode_batch_fast(list(pairs))],
             np.zeros(len(pairs)),

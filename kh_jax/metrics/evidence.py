@@ -1,0 +1,51 @@
+"""What an article offers in support of a headline."""
+
+from kh_jax.metrics.faithfulness import content_stems
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.sentences import split_sentences
+
+_MOST_WORDS = 100
+# The lead says what the story is about, so it counts as if it shared this many more words with the headline.
+_LEAD_BONUS = 2
+# docs/results.md has the measurements that chose this.
+_OVERLAP_POWER = 2
+
+
+class Evidence:
+    """One article, ready to be held against any number of headlines."""
+
+    def __init__(self, article: str, language: str = ENGLISH) -> None:
+        self.sentences, self._language = split_sentences(article, language), language
+        self._stems = [content_stems(sentence, language) for sentence in self.sentences]
+        self._all_stems = set[str]().union(*self._stems)
+
+    def passage(self, headline: str) -> str:
+        """The sentences that an entailment model reads, in the article's order. Each in turn is the one that
+        has most of the headline's words that are still missing. So a name in one sentence and the deed in
+        another are both read. The nearest of the others then fill the room."""
+        wanted = content_stems(headline, self._language)
+        missing, chosen, room = set(wanted), [], _MOST_WORDS
+        others = list(range(len(self.sentences)))
+
+        def worth(place: int) -> tuple[int, int]:
+            stems = self._stems[place]
+            return len(missing & stems), len(wanted & stems) + _LEAD_BONUS * (place == 0)
+
+        while others:
+            chosen.append(best := max(others, key=worth))
+            missing -= self._stems[best]
+            room -= len(self.sentences[best].split())
+            others = [
+                place for place in others if place != best and len(self.sentences[place].split()) <= room
+            ]
+        return " ".join(self.sentences[place] for place in sorted(chosen))
+
+    def overlap(self, headline: str) -> float:
+        """The share of the headline's content words that the article has in some form."""
+        own = content_stems(headline, self._language)
+        return len(own & self._all_stems) / max(1, len(own))
+
+    def support(self, headline: str, entailment: float) -> float:
+        """From the probability that `passage` entails the headline. An entailment model notices swapped roles
+        and overlooks added detail, and word overlap does the opposite."""
+        return entailment * self.overlap(headline) ** _OVERLAP_POWER

@@ -1,0 +1,20 @@
+import pytest
+
+from kh_jax.metrics.evidence import Evidence
+
+LEAD = "The regional council met in Lindvik on Tuesday."
+NAME, DEED = "Anna Berg spoke last.", "She resigned over the ferry contract."
+FILLER = [
+    f"Item {number} of the long agenda took the members about a quarter of an hour." for number in range(300)
+]
+
+
+def test_a_name_and_a_deed_far_down_are_both_read_with_the_lead():
+    passage = Evidence(" ".join([LEAD, *FILLER, NAME, DEED])).passage("Berg resigns over ferry contract")
+    assert passage.startswith(LEAD) and passage.endswith(f"{NAME} {DEED}") and len(passage.split()) <= 100
+
+
+def test_words_that_the_article_lacks_lower_the_support():
+    evidence = Evidence(f"{NAME} {DEED}")
+    assert evidence.support("Berg resigns over ferry contracts", 0.8) == pytest.approx(0.8)
+    assert evidence.support("Berg resigns over bribery scandal", 0.8) == pytest.approx(0.2)
