@@ -3,10 +3,11 @@
 import regex
 
 from kh_jax.text.languages import ENGLISH
+from kh_jax.text.names import PARTICLES
 from kh_jax.text.words import upper, word_spans
 
 # English. They stay small in a title, unless they open or close it.
-_MINOR = frozenset("a an and as at but by for in nor of on or per the to up via vs".split())  # noqa: SIM905
+_MINOR = frozenset("a an and as at but by for in nor of on or per the to via vs".split())  # noqa: SIM905
 _OPENS = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«]?$|(?:^|\s)[\"'“‘«]$")
 _FIRST_LETTER = regex.compile(r"(?<=^|[-‐])\p{Ll}(?=[\p{Ll}'’]*(?:[-‐]|$))")
 
@@ -21,7 +22,8 @@ def in_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
         word, opens = text[start:end], bool(_OPENS.search(text, endpos=start))
         if text.isupper() or case == "sentence":
             word = "-".join(_as_inside(part, article, text.isupper()) for part in word.split("-"))
-        if case == "title" and not opens and word.lower() in _MINOR and end != spans[-1][1] and word != "A":
+        is_minor = case == "title" and word.lower() in _MINOR and end != spans[-1][1] and word != "A"
+        if not opens and (is_minor or _is_particle(text[start:], article)):
             word = word.lower()
         elif case == "title" or (opens and word.split("-")[0].islower()):
             word = _FIRST_LETTER.sub(
@@ -29,6 +31,12 @@ def in_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
             )
         result = result[:start] + word + result[end:]
     return result
+
+
+def _is_particle(rest: str, article: str) -> bool:
+    """Whether `rest` opens with a word that the article writes small before the same part of a name."""
+    found = regex.match(r"((?:\L<particles> )+)(\w+)", rest, regex.I, particles=PARTICLES)
+    return bool(found) and f" {found[1].lower()}{found[2][0].upper()}" in article  # type: ignore[index]
 
 
 def _as_inside(word: str, article: str, shouted: bool) -> str:

@@ -6,6 +6,8 @@ import re
 from kh_jax.text.words import fold, words
 
 _ENDING = re.compile(r"(?<=...)(?:ians?|ans?|ese|ish|is?|ia|ey|[aeoys])$")
+# They stand inside a name in small letters: "Anna van der Berg".
+PARTICLES = frozenset("al bin da das de del della der den di dos du el ibn la le ten ter van von".split())  # noqa: SIM905
 _LINKING_WORDS = ("of", "and", "for", "the", "on")
 # Names for one country that no ending relates.
 _SAME_COUNTRY = {
