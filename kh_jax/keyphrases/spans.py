@@ -3,6 +3,8 @@
 `offsets` is [source, 2]: each token's characters in the article, and (0, 0) for special tokens and padding.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kh_jax.text.words import find_phrase, fold, is_plain_gap, word_spans
@@ -16,6 +18,21 @@ def rank_spans(
     A phrase scores the start log-probability [source] of its first word's first token, plus the end
     log-probability [source] of its last word's last. Of equal scores the earlier wins, then the shorter.
     """
+    return best_first(scored_spans(article, offsets, start_log_probs, end_log_probs))
+
+
+def best_first(scored: Sequence[tuple[str, float]]) -> list[str]:
+    """Each different phrase once. Of equal scores the earlier wins."""
+    phrases: dict[str, str] = {}
+    for phrase, _ in sorted(scored, key=lambda pair: -pair[1]):
+        phrases.setdefault(fold(phrase), phrase)
+    return list(phrases.values())
+
+
+def scored_spans(
+    article: str, offsets: np.ndarray, start_log_probs: np.ndarray, end_log_probs: np.ndarray
+) -> list[tuple[str, float]]:
+    """The phrases of `rank_spans` with their scores, in the article's order."""
     spans = word_spans(article)
     first_tokens, last_tokens = _tokens_of(np.array(spans, int).reshape(-1, 2), offsets)
     candidates = []
@@ -26,12 +43,9 @@ def rank_spans(
             candidates.append((first, last))
     firsts, lasts = np.array(candidates, int).reshape(-1, 2).T
     starts, ends = np.asarray(start_log_probs, float), np.asarray(end_log_probs, float)
-    phrases: dict[str, str] = {}
-    for index in np.argsort(-(starts[first_tokens[firsts]] + ends[last_tokens[lasts]]), kind="stable"):
-        first, last = candidates[index]
-        phrase = " ".join(article[spans[first][0] : spans[last][1]].split())
-        phrases.setdefault(fold(phrase), phrase)
-    return list(phrases.values())
+    scores = starts[first_tokens[firsts]] + ends[last_tokens[lasts]]
+    texts = (" ".join(article[spans[first][0] : spans[last][1]].split()) for first, last in candidates)
+    return list(zip(texts, scores.tolist(), strict=True))
 
 
 def find_span(article: str, phrase: str, offsets: np.ndarray) -> tuple[int, int] | None:

@@ -1,0 +1,37 @@
+import pytest
+
+from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, REPEAT, blemishes, forms_in
+
+MISSILES = "North Korea fired two missiles towards South Korea on Monday, the army of South Korea said."
+APART = "North Korea fired two missiles. They flew towards South Korea."
+CUP = "Manchester United beat Manchester City 2-1 on Sunday to win the cup."
+VOTE = "Keir Starmer called a vote on Acme Inc today. Sir Keir Starmer said that it was late."
+
+
+@pytest.mark.parametrize(
+    ("headline", "article", "expected"),
+    [
+        ("North Korea fires two missiles towards South Korea", MISSILES, []),
+        ("North Korea fires two missiles towards South Korea", APART, []),
+        ("North Korea fires two missiles towards South", MISSILES, [MID_AIR]),
+        ("North Korea fires two missiles towards", MISSILES, [MID_AIR]),
+        ("North Korea fires missiles, two missiles", MISSILES, [REPEAT]),
+        ("Manchester United beat Manchester City 2-1", CUP, []),
+        ("Manchester United beat Manchester City in Manchester final", CUP, [REPEAT]),
+        ("Manchester United 'win the cup", CUP, [OPEN_QUOTATION]),
+        ("Starmer calls vote, says Starmer", VOTE, [REPEAT]),
+        ("Starmer calls vote on Acme", VOTE, []),
+        ("Vote called by Keir", VOTE, [MID_AIR]),
+    ],
+)
+def test_blemishes(headline, article, expected):
+    assert blemishes(headline, article) == expected
+
+
+def test_a_word_is_found_in_all_its_forms_and_not_inside_another():
+    assert forms_in("Boats, a boat's crew and boating, but no lifeboat", "boat") == [
+        "Boats",
+        "boat's",
+        "boating",
+    ]
+    assert forms_in("Two electric boats", "electric boat") == ["electric boats"]
