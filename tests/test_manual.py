@@ -73,6 +73,7 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
 
     monkeypatch.setattr(hub, "find_file", stand_in)
     monkeypatch.setattr("kh_jax.training.given_weights.read_weights", lambda *_: ())
+    monkeypatch.setattr("kh_jax.decoding.settings.Decoding.threshold", 0.0)  # The stand-in passes nothing.
     monkeypatch.chdir(tmp_path)
     write_inputs(tmp_path)
     brief = ["--gin", "Training.length_buckets=1"]
@@ -80,6 +81,7 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
     rows = [f"Backbone.name='{bert}'", "Backbone.pretrained=False", "Training.steps=2", "Sweep.k=2"]
     more = {
         "train": [*brief, "--steps", "2"],
+        "fit": ["--steps", "2"],
         "benchmark": brief,
         "sweep": [*brief, *(word for binding in rows for word in ("--gin", binding))],
     }

@@ -17,10 +17,7 @@ Try it on an article of your own:
   {kh} generate {run} article.txt
 
 Train on your own articles, from a CSV or JSON Lines file with a headline and an article in each row:
-  {kh} prepare news.csv --out corpus --keyphrases headline
-  {kh} train runs/headlines --data corpus --out run
-  {kh} train runs/keyphrases --data corpus --out tagger
-  {kh} export run --keyphrases tagger --out model
+  {kh} fit news.csv --out model
   {kh} generate model new.csv -k 3"""
 
 

@@ -18,6 +18,7 @@ from kh_jax.version import __version__
 # imported, so that help comes at once.
 COMMANDS = {
     "demo": "Train on real news, then write headlines for unseen articles",
+    "fit": "Train a model on your own file in one command",
     "show": "Print records as they are understood",
     "prepare": "Build a corpus from your files",
     "train": "Train a model, or resume a run",

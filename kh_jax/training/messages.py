@@ -72,15 +72,11 @@ def report_start(
         )
 
 
-def report_end(
-    ending: Ending, progress: Progress, steps: int, out: storage.PathLike, time_is_final: bool
-) -> None:
+def report_end(ending: Ending, progress: Progress, steps: int, out: storage.PathLike) -> None:
     if progress.skipped:
         log.warning("%d steps were skipped because their loss or gradient was not finite.", progress.skipped)
     if ending == Ending.OUT_OF_PATIENCE:
         log.info("Stopped at step %d: %d validations brought no new best.", progress.step, progress.stalls)
-    elif ending == Ending.OUT_OF_TIME and time_is_final:
-        log.info("Stopped at the time limit, after step %d of %d.", progress.step, steps)
     elif ending != Ending.FINISHED:
         log.info("Saved at step %d of %d. Run the same command to go on.", progress.step, steps)
     best = f" Its best step is {progress.best_step}." if progress.best_step is not None else ""

@@ -59,7 +59,6 @@ def train(
     data: storage.PathLike | None,
     *,
     minutes: float | None = None,
-    time_is_final: bool = False,
     profile: int | None = None,
     task: str = CORPUS_TASK,
     task_module: str | None = None,
@@ -70,8 +69,7 @@ def train(
 ) -> Ending:
     """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`.
     `make_scorer` is for `Training.decode_examples`, since decoding belongs to a layer above this one; it also
-    gets the digest of the training articles. `imports` are the modules that a stored teacher may use.
-    If `time_is_final`, the user is not asked to go on after `minutes`."""
+    gets the digest of the training articles. `imports` are the modules that a stored teacher may use."""
     if config.training.wandb_project:
         wandb_log.require_wandb()
     process.start()
@@ -196,7 +194,7 @@ def train(
         ending = loop.run(state, minutes, profile)
         if summary := loop.meter.summary():
             log.info(describe(summary))
-    report_end(ending, progress, steps, out, time_is_final)
+    report_end(ending, progress, steps, out)
     return ending
 
 

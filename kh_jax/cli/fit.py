@@ -1,0 +1,36 @@
+"""kh-jax fit."""
+
+import argparse
+import shlex
+
+from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.reading import add_reading_arguments, read_options
+from kh_jax.errors import UserError
+from kh_jax.escaping import without_controls
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="articles with their headlines")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="a new folder for the export; the runs go in DIR.training"
+    )
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="of the headline model (default: to suit the hardware)"
+    )
+    add_reading_arguments(parser)
+    add_language_argument(parser, detected=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.steps is not None and args.steps < 1:
+        raise UserError("--steps must be at least 1.")
+
+    from kh_jax.experiments.fit import fit
+
+    work = fit(args.files, args.out, steps=args.steps, options=read_options(args), language=args.language)
+    lines = [
+        "Write headlines for new articles, or score the model on those that were held out:",
+        f"  kh-jax generate {shlex.quote(args.out)} new.csv",
+        f"  kh-jax evaluate {shlex.quote(str(work / 'run'))} --data {shlex.quote(str(work / 'corpus'))}",
+    ]
+    print(without_controls("\n".join(lines)))

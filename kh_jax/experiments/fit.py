@@ -1,0 +1,126 @@
+"""From a file of articles to a model in one call: a corpus, a tagger, a headline model and an export."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from kh_jax import checksums, storage
+from kh_jax.config.gin_files import load_config
+from kh_jax.config.sections import Config
+from kh_jax.corpus.prepare import prepare
+from kh_jax.corpus.store import Corpus
+from kh_jax.devices import precision, process
+from kh_jax.errors import UserError
+from kh_jax.inference.export import write_export
+from kh_jax.inference.saved_model import read_model
+from kh_jax.reading.locations import find_sources
+from kh_jax.reading.rows import ReadOptions
+from kh_jax.stored import KEYPHRASE_MODEL, RUN_CONFIG, is_corpus
+from kh_jax.training.loop import Ending
+from kh_jax.training.run_folder import is_run
+from kh_jax.training.train import train
+
+# The most examples that a CPU trains each model on. The headline model's take about four minutes on two
+# cores, which are much faster if they have bfloat16.
+_CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 3200, "float32": 1600}, 20_000
+# Whole articles in a device's microbatch. `plan` gives 6 GB a device for that on eight H100s.
+_ACCELERATOR_ROWS = 4
+_INPUTS = "inputs.json"
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    files: Sequence[str],
+    out: storage.PathLike,
+    *,
+    steps: int | None = None,
+    options: ReadOptions | None = None,
+    language: str | None = None,
+) -> Any:
+    """Writes the export `out`, and returns the folder beside it that holds the corpus and the two runs.
+    Whatever an earlier call finished there is used again."""
+    target = storage.check_new_folder(out)
+    work = target.parent / f"{target.name}.training"
+    start(work)
+    log.info("1/4 Preparing the articles.")
+    corpus = _corpus(files, work, options or ReadOptions(), language)
+    run = train_models(corpus, work, steps)
+    log.info("\n4/4 Exporting the model.")
+    write_export(read_model(run), out)
+    return work
+
+
+def start(work: Any) -> None:
+    if work.is_file():
+        raise UserError(f"{work} is a file. Choose another --out.")
+    storage.check_local_folder(work)
+    process.start()
+    if jax.process_count() > 1:
+        raise UserError("This command uses one host. For several, launch `train` on a prepared corpus.")
+
+
+def _corpus(files: Sequence[str], work: Any, options: ReadOptions, language: str | None) -> Corpus:
+    """A corpus that is there must have come from these very files."""
+    places = [source.location for source in find_sources(files, options.format)]
+    for place in places:
+        if not storage.path(place).is_file():
+            raise UserError(f"`fit` reads files, so that it can go on after a stop. Save {place!r} to one.")
+    inputs = {
+        "files": [checksums.digest(storage.path(place)) for place in places],
+        "flags": repr((options, language)),
+    }
+    if not is_corpus(work / "corpus"):
+        work.mkdir(parents=True, exist_ok=True)
+        storage.write_json(work / _INPUTS, inputs)
+        return prepare(list(files), work / "corpus", options=options, language=language)
+    if not (work / _INPUTS).exists() or json.loads((work / _INPUTS).read_bytes()) != inputs:
+        raise UserError(
+            f"{work} was begun with other files or flags. Give those, choose another --out, or remove it."
+        )
+    return Corpus.open(work / "corpus")
+
+
+def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
+    """Trains `work`/tagger and `work`/run, and returns the second, which then carries the first."""
+    tagger, run = work / "tagger", work / "run"
+    tagger_recipe, headline_recipe = recipes(corpus.splits["train"], jax.devices())
+    log.info("\n2/4 Training a tagger to find keyphrases.")
+    _train(tagger_recipe, [], tagger, corpus)
+    log.info("\n3/4 Fine-tuning Flan-T5 to write headlines.")
+    _train(headline_recipe, [f"Training.steps = {steps}"] if steps else [], run, corpus)
+    if not (run / KEYPHRASE_MODEL).exists():
+        write_export(read_model(tagger), run / KEYPHRASE_MODEL)
+    return run
+
+
+def recipes(examples: int, devices: Sequence[Any]) -> list[tuple[str, list[str]]]:
+    """The config and the bindings of the tagger, then of the headline model, for this hardware."""
+    dtype = precision.compute_dtype("auto", devices)
+    if devices[0].platform == "cpu":
+        return [
+            ("runs/keyphrases", [f"Training.epochs = {min(3, _CPU_TAGGER_EXAMPLES / examples)}"]),
+            (
+                "runs/headlines",
+                [
+                    f"Training.epochs = {min(1, _CPU_EXAMPLES[dtype] / examples)}",
+                    "Training.validation_examples = 32",
+                ],
+            ),
+        ]
+    rows = _ACCELERATOR_ROWS * len(devices)
+    microbatches = math.ceil(load_config(["runs/accelerator_headlines"]).training.batch_size / rows)
+    batch = [f"Training.microbatches = {microbatches}", f"Training.batch_size = {microbatches * rows}"]
+    return [("runs/keyphrases", []), ("runs/accelerator_headlines", [*batch, f"Training.dtype = {dtype!r}"])]
+
+
+def _train(recipe: tuple[str, list[str]], bindings: list[str], out: Any, corpus: Corpus) -> None:
+    """A run that has begun keeps its own settings, so that it can go on with other hardware."""
+    name, own = (str(out / RUN_CONFIG), []) if is_run(out) else recipe
+    config: Config = load_config([name], [*own, *bindings])
+    if train(config, out, corpus.location) >= Ending.INTERRUPTED:
+        raise KeyboardInterrupt
