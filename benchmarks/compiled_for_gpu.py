@@ -139,8 +139,9 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     blueprint, features, rows = engine.blueprint, engine.config.features, (articles, HEADLINES)
     table = make_table(invented_tokenizer(engine.config), blueprint.vocabulary.size)
     phrases = constraints.pack_phrases([], rows, tokens, table)
+    banned = np.tile(table.banned, (articles, 1))
     request = beam_search.Request(
-        phrases, np.ones(rows, bool), np.tile(table.banned, (articles, 1)), np.zeros(rows, np.uint32)
+        phrases, np.ones(rows, bool), banned, np.zeros(rows, np.uint32), np.zeros_like(banned)
     )
     inputs = np.zeros((articles, features.source_length), np.int32)
     keyphrases = np.zeros((*rows, features.keyphrase_length), np.int32)

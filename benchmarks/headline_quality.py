@@ -32,7 +32,8 @@ from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.inference.finders import model_finder
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.saved_model import read_model
-from kh_jax.keyphrases.choose import choose_different, standing_first
+from kh_jax.keyphrases.choose import choose_different
+from kh_jax.keyphrases.whole import whole_phrases
 from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import best_of_k
 from kh_jax.metrics.significance import compare
@@ -101,7 +102,10 @@ def with_phrases(out: Path, name: str, records: list[Record], corpus: Corpus) ->
         else:
             train(load_config(["runs/keyphrases"]), out / "tagger", corpus.location)
             ranked = [
-                list(standing_first(p)) for p in model_finder(read_model(out / "tagger")).rank(records, 3)
+                list(whole_phrases(p, record.article))
+                for p, record in zip(
+                    model_finder(read_model(out / "tagger")).rank(records, 3), records, strict=True
+                )
             ]
         writable = [
             (p for p in phrases if tokenizer.unknown not in tokenizer.encode([p])[0]) for phrases in ranked

@@ -11,6 +11,7 @@ _NUMBERS = {
     "max_characters": (int, "N", "most characters; the search meets this, nothing is cut"),
     "diversity": (float, "X", "the sibling penalty of diverse beam search"),
     "top_p": (float, "P", "sample from this much of the probability, in place of searching"),
+    "min_support": (float, "P", "with --check, leave out headlines that have less support; 0 keeps all"),
     "seed": (int, "N", "for sampling"),
 }
 _SWITCHES = {
@@ -19,7 +20,7 @@ _SWITCHES = {
     "allow_new_numbers": "let headlines hold numbers that the article lacks",
     "refill_digits": "for a model that writes digits as #, take them from the article",
     "free_first": "write the first headline with no keyphrase; train with Features.absent_share for that",
-    "check": "score candidates with an entailment model, and return the best",
+    "check": "score candidates with an entailment model, and return the best that pass",
     "check_quotations": "pass over a headline whose quoted words the article does not quote",
 }
 
@@ -38,7 +39,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
         dest="banned_words",
         action="append",
         metavar="WORD",
-        help="a word or phrase to keep out; may be repeated",
+        help="a word or phrase to keep out, in any of its forms; may be repeated",
     )
 
 

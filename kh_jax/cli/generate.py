@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-k", type=int, metavar="N", help="headlines per article (default: 3, or one per --keyphrase)"
+        "-k",
+        type=int,
+        metavar="N",
+        help="the most headlines per article (default: 3, or one per --keyphrase)",
     )
     parser.add_argument(
         "--attention", metavar="PATH", help="draw where the first headline looked, as a .png, .svg or .pdf"
@@ -52,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         nonlocal total, short, to_draw
         records, read_ahead = itertools.tee(records)
         for outcome, record in zip(pipeline.stream(read_ahead, k, decoding), records, strict=True):
-            total, short = total + 1, short + (0 < len(outcome.headlines) < k)
+            total, short = total + 1, short + bool(outcome.why_fewer)
             yield outcome
             if to_draw and outcome.headlines and hosts.is_first():
                 draw_attention(pipeline, record, outcome.headlines[0], to_draw)
@@ -60,4 +63,6 @@ def run(args: argparse.Namespace) -> None:
 
     outcomes.deliver(args, rows, write, pipeline, decoding, k)
     if short:
-        log.warning("%d of %d articles got fewer than %d different headlines.", short, total, k)
+        log.warning(
+            "%d of %d articles got fewer than %d different headlines. Each says why.", short, total, k
+        )

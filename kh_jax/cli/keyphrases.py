@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
@@ -12,6 +12,7 @@ from kh_jax.errors import UserError
 from kh_jax.escaping import for_terminal
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
+from kh_jax.keyphrases.whole import whole_phrases
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
 from kh_jax.text.detection import language_error, other_language, sample_language
@@ -66,7 +67,10 @@ def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
         ]
         ranked = iter(finder.rank(usable, args.k))
         for row, error in zip(chunk, errors, strict=True):
-            yield row.id, [] if error else choose_different(next(ranked), args.k, language), error
+            phrases: Iterable[str] = [] if error else next(ranked)
+            if phrases and saved.config.decoding.polish and isinstance(row, Record):
+                phrases = whole_phrases(phrases, row.article, language)
+            yield row.id, choose_different(phrases, args.k, language), error
 
 
 def _by_tfidf(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[Found]:

@@ -221,7 +221,7 @@ def _write(
                         found[column] = "; ".join(value) if isinstance(value, tuple) else value
                         seen[number, place] = column, kind
             yield {"id": row.id} | carried | found
-        ours.update([*(seen[place] for place in sorted(seen)), ("error", str)])
+        ours.update([*(seen[place] for place in sorted(seen)), ("why_fewer", str), ("error", str)])
         check_lock()
 
     table_files.write_table(cells(), args.out, ours)
@@ -229,4 +229,6 @@ def _write(
 
 def _is_ours(name: str) -> bool:
     stem, _, number = name.rpartition("_")
-    return name in ("id", "headlines", "error") or (number.isdecimal() and stem in ("headline", *_CELLS))
+    return name in ("id", "headlines", "why_fewer", "error") or (
+        number.isdecimal() and stem in ("headline", *_CELLS)
+    )

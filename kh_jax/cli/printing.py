@@ -21,7 +21,8 @@ def as_object(id_: str, outcome: "Outcome") -> dict[str, Any]:
         for h in outcome.headlines
     ]
     row: dict[str, Any] = {"id": id_, "headlines": headlines}
-    return row | ({"error": outcome.error} if outcome.error else {})
+    notes = {"why_fewer": outcome.why_fewer, "error": outcome.error}
+    return row | {name: note for name, note in notes.items() if note}
 
 
 def as_text(title: str, outcome: "Outcome") -> str:
@@ -37,4 +38,6 @@ def as_text(title: str, outcome: "Outcome") -> str:
                 f"  ({for_terminal(fault)})" for fault in headline.faults
             )
         lines.append(f"  {number}. {for_terminal(headline.text)}{notes}")
+    if outcome.why_fewer:
+        lines.append(f"  {for_terminal(outcome.why_fewer)}")
     return "\n".join([*lines, f"  error: {for_terminal(outcome.error)}"] if outcome.error else lines)

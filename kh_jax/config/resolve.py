@@ -5,7 +5,7 @@ import logging
 
 from kh_jax.backbones import families
 from kh_jax.config.sections import Config, Denoising, Lora
-from kh_jax.decoding.settings import ENGLISH_CHECKER
+from kh_jax.decoding.settings import ENGLISH_CHECKERS
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.models.recurrent.configs import CoarseToFine, PointerGenerator
@@ -78,9 +78,9 @@ def _check_recurrent(config: Config) -> None:
 
 
 def in_language(config: Config, language: str) -> Config:
-    """The usual checker reads only English."""
+    """The usual checkers read only English."""
     decoding = config.decoding
-    if language != ENGLISH and decoding.check and decoding.checker == ENGLISH_CHECKER:
+    if language != ENGLISH and decoding.check and decoding.checker in ENGLISH_CHECKERS:
         log.info(
             "Headlines are not checked: bind Decoding.checker to a model that reads the language %r.",
             language,

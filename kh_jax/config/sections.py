@@ -34,6 +34,8 @@ class Features:
 
     The sources `sentences` and `extracts` are up to `segments` sequences of `source_length` each.
     `chosen_sentences` is the article if it fits, and else the sentences that the summarisers pick.
+    `lead_and_passage` is the article's start if that holds the keyphrase's sentence. Otherwise up to half of
+    it is the lead, and the rest is the passage around the keyphrase. Each keyphrase is then encoded apart.
 
     A BERT reads the keyphrase between [CLS] and [SEP], which gives attention somewhere to rest.
     `first_pieces_only` reads it bare, and by its words' first pieces, as the authors' code does.
@@ -43,7 +45,13 @@ class Features:
     then also its numbers and quotations. `language` is the corpus's, unless it is bound."""
 
     source: Literal[
-        "article", "chosen_sentences", "first_sentence", "sentences", "extracts", "joined_extracts"
+        "article",
+        "lead_and_passage",
+        "chosen_sentences",
+        "first_sentence",
+        "sentences",
+        "extracts",
+        "joined_extracts",
     ] = "article"
     target: Literal["headline", "keyphrase", "span"] = "headline"
     source_length: int = 512
@@ -70,6 +78,11 @@ class Features:
             raise UserError("Features.found_share and Features.absent_share add up to more than 1.")
         if self.keyphrase_template.count("{}") != 1:
             raise UserError("Features.keyphrase_template must hold {} once, where the keyphrase goes.")
+        if self.source == "lead_and_passage" and (self.extended_vocabulary or self.target != "headline"):
+            raise UserError(
+                "Features.source = 'lead_and_passage' is for a model that writes headlines with a fixed "
+                "vocabulary. Bind it to 'article'."
+            )
         if self.target == "span" and (self.source != "article" or self.source_prefix):
             raise UserError("A span is a place in the article: Features.source and its prefix cannot change.")
 

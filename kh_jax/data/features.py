@@ -17,9 +17,10 @@ from kh_jax.metrics.faithfulness import is_supported
 from kh_jax.reading.extra_columns import BadCell, parse_number, parse_weight
 from kh_jax.reading.record import WEIGHT, Record
 from kh_jax.text.detection import other_language
+from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.stand_ins import StandIns
 from kh_jax.text.tokenizer import Encoded, Tokenizer
-from kh_jax.text.words import contains_phrase
+from kh_jax.text.words import contains_phrase, find_phrase
 
 # Stands between the segments of a source, and between a record's keyphrases.
 SEPARATOR = -1
@@ -94,6 +95,8 @@ class Featurizer:
             return [record.article]
         if features.source == "article":
             texts = [record.article]
+        elif features.source == "lead_and_passage":
+            texts = [self._passage(record)]
         elif features.source == "chosen_sentences":
             texts = [self._shortened(record.article)]
         elif features.needs_extracts:
@@ -109,6 +112,24 @@ class Featurizer:
                 : None if features.hierarchical else 1
             ] or [""]
         return [features.source_prefix + " ".join(text.split()) for text in texts[: features.segments]]
+
+    def _passage(self, record: Record) -> str:
+        """It follows the record's first keyphrase, which the article may spell otherwise."""
+        article = record.article
+        if self.noise.enabled or not record.keyphrases:
+            return article
+        phrase = record.keyphrases[0]
+        if phrase not in article and (
+            span := find_phrase(article, phrase, self.features.language, skip_stop_words=True)
+        ):
+            phrase = article[slice(*span)]
+
+        def count(text: str) -> int:
+            return len(self._encode([text])[0])
+
+        return lead_and_passage(
+            article, phrase, self._room - count(self.features.source_prefix.strip()), count
+        )
 
     def _shortened(self, article: str) -> str:
         from kh_jax.extractive.shorten import shorten

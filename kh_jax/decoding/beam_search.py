@@ -24,12 +24,14 @@ _BLOCK = 64
 
 
 class Request(NamedTuple):
-    """`active` and `seeds` are [batch, group]. `banned` is [batch, token], laid out like the token table."""
+    """`active` and `seeds` are [batch, group]. `banned` and `repeatable` are [batch, token], laid out like
+    the token table. No rule against repeats applies to a repeatable token."""
 
     phrases: Phrases
     active: Any
     banned: Any
     seeds: Any
+    repeatable: Any
 
 
 class Found(NamedTuple):
@@ -78,7 +80,15 @@ def search(
         log_probs, _, cache = step(state.cache, state.last, position)
         tokens, own, ranks = _propose(log_probs, state, request, vocabulary.end, rules)
         tally, allowed = constraints.advance(
-            state.tally, state.tokens, tokens, position, request.phrases, table, rules, vocabulary.end
+            state.tally,
+            state.tokens,
+            tokens,
+            position,
+            request.phrases,
+            request.repeatable,
+            table,
+            rules,
+            vocabulary.end,
         )
         allowed &= (state.log_probs[..., None] > DEAD) & (own > DEAD)
         wanted = constraints.wanted_tokens(state.tally, request.phrases)

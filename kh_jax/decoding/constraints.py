@@ -132,13 +132,15 @@ def advance(
     tokens: jax.Array,
     position: jax.Array,
     phrases: Phrases,
+    repeatable: jax.Array,
     table: TokenTable,
     rules: Rules,
     end: int,
 ) -> tuple[Tally, jax.Array]:
     """The tally after each candidate in tokens [batch, group, beam, candidate], and whether it is allowed.
 
-    `history` [batch, group, beam, length] holds the tokens before `position`.
+    `history` [batch, group, beam, length] holds the tokens before `position`. `repeatable` [batch, token]
+    marks the tokens that may come again.
     """
     old = jax.tree.map(lambda x: x[:, :, :, None], tally)
     rows = jnp.clip(tokens, 0, len(table.ending) - 1)
@@ -162,23 +164,30 @@ def advance(
     fits = (used[..., None, :] + rest <= rules.limits).all(-1).any(-1)
     can_be_long_enough = new.least_words + rules.max_tokens - 2 - position >= rules.min_words
     repeats = _repeats(history, tokens, position, rules.no_repeat_ngram) & ~continues.any(-1)
-    repeats |= _says_twice(history, rows, new, phrases, table)
+    repeats &= ~_of_each(repeatable, rows)
+    repeats |= _says_twice(history, rows, new, phrases, jnp.where(repeatable, -1, table.content))
     goes_on = fits & can_be_long_enough & ~repeats & (table.closes[rows] | ~old.fresh)
     may_end = old.done & (old.least_words >= rules.min_words)
     return new, (tokens >= 0) & jnp.where(tokens == end, may_end, goes_on)
 
 
+def _of_each(by_token: jax.Array, ids: jax.Array) -> jax.Array:
+    """by_token [batch, token] read at ids [batch, ...]."""
+    return jax.vmap(lambda own, ids: jnp.take(own, ids, mode="clip"))(by_token, ids)
+
+
 def _says_twice(
-    history: jax.Array, rows: jax.Array, new: Tally, phrases: Phrases, table: TokenTable
+    history: jax.Array, rows: jax.Array, new: Tally, phrases: Phrases, words: jax.Array
 ) -> jax.Array:
     """Whether each candidate repeats a content word, or leaves one of the keyphrase's standing outside it, so
-    that the keyphrase would repeat it later. A table that marks no content words turns this off."""
+    that the keyphrase would repeat it later. `words` [batch, token] numbers the content words, and is -1 for
+    the other tokens."""
 
     def content(ids: jax.Array) -> jax.Array:
-        return jnp.where(ids >= 0, jnp.take(table.content, ids, mode="clip"), -1)
+        return jnp.where(ids >= 0, _of_each(words, ids), -1)
 
-    def among(words: jax.Array, others: jax.Array) -> jax.Array:
-        return (words >= 0) & (words[..., None] == others[..., None, :]).any(-1)
+    def among(some: jax.Array, others: jax.Array) -> jax.Array:
+        return (some >= 0) & (some[..., None] == others[..., None, :]).any(-1)
 
     said, next_, phrase = content(history), content(rows), content(phrases.ids[:, :, :1])
     spent = among(said, phrase).sum(-1, keepdims=True) + among(next_, phrase)

@@ -5,7 +5,9 @@ from typing import Literal
 
 from kh_jax.errors import UserError, require_between
 
-ENGLISH_CHECKER = "cross-encoder/nli-MiniLM2-L6-H768"
+ENGLISH_CHECKER = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
+# The checkers that read only English, each with the threshold that benchmarks/checker_agreement.py gave it.
+ENGLISH_CHECKERS = {ENGLISH_CHECKER: 0.2, "cross-encoder/nli-MiniLM2-L6-H768": 0.02}
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,15 @@ class Decoding:
     and 0 turns it off. `diversity` is the sibling penalty of Li et al. (2016), which `carry_diversity`
     keeps in the score. `top_p` turns search into nucleus sampling, the best of `beam` samples.
 
-    `polish` passes over found keyphrases that are pieces of a sentence, writes no content word twice, and
-    prefers a headline with no open quotation and no end in mid-air. `lead_bias` makes TF-IDF favour early
-    phrases. `free_first` gives the first headline no keyphrase. `refill_digits` takes a word model's
-    masked numbers from the article.
+    `polish` turns found keyphrases into whole names and noun phrases. It writes a content word twice only
+    if the article repeats it, and returns no headline that leaves a quotation open, ends in mid-air or is
+    the start of another. `lead_bias` makes TF-IDF favour early phrases. With `tag_whole_article`, a tagger
+    reads all of a long article, in windows. `free_first` gives the first headline no keyphrase.
+    `refill_digits` takes a word model's masked numbers from the article. `banned_words` are banned in every
+    form that has their stem.
 
-    With `check`, the entailment model `checker` scores the candidates, and the best are kept.
+    With `check`, the entailment model `checker` scores the candidates, and the best of those that have
+    `min_support` are returned. That defaults to the threshold measured for the checker, or else to 0.2.
     `check_quotations` passes over a headline whose quoted words the article does not quote."""
 
     beam: int = 4
@@ -43,9 +48,11 @@ class Decoding:
     top_p: float | None = None
     seed: int = 0
     lead_bias: float = 0.0
+    tag_whole_article: bool = False
     free_first: bool = False
     check: bool = False
     checker: str = ENGLISH_CHECKER
+    min_support: float | None = None
     check_quotations: bool = False
     case: Literal["as_written", "sentence", "title"] = "as_written"
     banned_words: tuple[str, ...] = ()
@@ -58,6 +65,7 @@ class Decoding:
         require_between(self, "seed", 0, 2**32 - 1)
         require_between(self, "max_words max_characters", 1, 10_000)
         require_between(self, "top_p", 1e-6, 1)
+        require_between(self, "min_support", 0, 1)
         if not all(any(map(str.isalnum, word)) for word in self.banned_words):
             raise UserError("Each of Decoding.banned_words needs a letter or a digit.")
         if self.min_words > (self.max_words or self.min_words):
@@ -68,3 +76,10 @@ class Decoding:
             raise UserError(f"{self.min_words} words do not fit in Decoding.max_tokens = {self.max_tokens}.")
         if 2 * self.min_words - 1 > (self.max_characters or 2 * self.min_words):
             raise UserError(f"{self.min_words} words do not fit in {self.max_characters} characters.")
+
+    @property
+    def threshold(self) -> float:
+        """The least support with which a headline passes."""
+        if self.min_support is not None:
+            return self.min_support
+        return ENGLISH_CHECKERS.get(self.checker, ENGLISH_CHECKERS[ENGLISH_CHECKER])

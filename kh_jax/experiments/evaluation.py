@@ -96,6 +96,8 @@ def evaluate_headlines(
     scores = {
         "articles": len(records),
         "failed": len(failed),
+        "unanswered": sum(not (outcome.headlines or outcome.error) for outcome in outcomes),
+        "headlines_per_article": float(np.mean(list(map(len, texts)))),
         **score_headlines(texts, records, k, variant, masked),
     }
     if not pipeline.saved.tokenizer.cased or not _have_both_cases(texts):

@@ -52,8 +52,11 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     lines.append(f"Headlines average {scores['mean_words']:.1f} words. {lacking}")
     if "contains_keyphrase" in scores:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
-    if "supported" in scores:
-        lines.append(f"{scores['supported']:.1f}% are supported, by the checker that chose them.")
+    if "supported" in scores or scores.get("unanswered"):
+        lines.append(
+            f"An article gets {scores['headlines_per_article']:.1f} headlines that pass the check. "
+            f"{scores['unanswered']} articles get none, and score 0."
+        )
     return "\n".join(lines)
 
 

@@ -1,7 +1,5 @@
 """From the search's hypotheses to headlines that keep every rule, as it reads in the finished text."""
 
-import itertools
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -13,19 +11,18 @@ from kh_jax.metrics.faithfulness import (
     unsupported_numbers,
     unsupported_quotations,
 )
-from kh_jax.text.languages import ENGLISH
-from kh_jax.text.words import contains_phrase, content_words, fold, is_stop_word, words
+from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, blemishes, forms_in
+from kh_jax.text.words import contains_phrase, fold, words
 
 _QUOTATION_MARKS = frozenset("\"'“”„‘’‚«»‹›")
-_IN_MID_AIR = re.compile(r"(\w['’]s|[,:;–—-]|\b(a|an|the|and|or|but|of|to|for|with|from|as|at|by|that))$")
-_BLEMISHES = ("a quotation or bracket left open", "an end in mid-air", "a word said twice")
 
 
 @dataclass(frozen=True)
 class Headline:
     """`score` is the log probability over the length penalty. `unsupported` lists the numbers, names and
     quotations in `text` that the article lacks, and a keyphrase of the user's that it lacks. Where headlines
-    are checked, `support` is the probability that the article's sentence `evidence` entails this one.
+    are checked, `support` is the probability that the article's sentences in `evidence` entail this one,
+    times the square of the share of its content words that the article has.
     `faults` says which limits and rules a headline of the user's own breaks."""
 
     text: str
@@ -45,6 +42,11 @@ def identity(text: str) -> tuple[str, ...]:
     return tuple(words(fold(text)))
 
 
+def is_prefix(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    """Whether either of two `identity`s begins the other."""
+    return one[: len(other)] == other[: len(one)]
+
+
 def candidates(
     offers: Iterable[Hypothesis], phrase: str | None, job: Job, searcher: Searcher, decoding: Decoding
 ) -> Iterator[Headline]:
@@ -54,7 +56,10 @@ def candidates(
         # U+FFFD stands for bytes that make no character.
         if "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
             continue
-        barred = _banned_words(text, decoding, language)
+        is_polished = decoding.polish or decoding.check
+        if is_polished and {OPEN_QUOTATION, MID_AIR}.intersection(blemishes(text, job.article, language)):
+            continue
+        barred = [form for word in decoding.banned_words for form in forms_in(text, word, language)]
         barred += [] if decoding.allow_new_numbers else unsupported_numbers(text, _known(job, phrase))
         if barred:
             job.banned |= {id_ for id_ in tokens if _is_part(searcher.tokenizer.piece(id_), barred)}
@@ -80,16 +85,12 @@ def unsupported(text: str, phrase: str | None, job: Job, language: str) -> tuple
     )
 
 
-def faults(text: str, phrase: str | None, decoding: Decoding, language: str) -> tuple[str, ...]:
+def faults(text: str, phrase: str | None, article: str, decoding: Decoding, language: str) -> tuple[str, ...]:
     return (
         *_broken_limits(text, phrase, decoding, language),
-        *(f"the banned word {word!r}" for word in _banned_words(text, decoding, language)),
-        *itertools.compress(_BLEMISHES, blemishes(text, language)),
+        *(f"the banned word {word!r}" for word in decoding.banned_words if forms_in(text, word, language)),
+        *blemishes(text, article, language),
     )
-
-
-def _banned_words(text: str, decoding: Decoding, language: str) -> list[str]:
-    return [word for word in decoding.banned_words if contains_phrase(text, word, language)]
 
 
 def lacks_phrase(article: str, phrase: str, language: str) -> bool:
@@ -98,17 +99,6 @@ def lacks_phrase(article: str, phrase: str, language: str) -> bool:
         content_stems(phrase, language) - content_stems(article, language)
         or unsupported_numbers(phrase, article)
     )
-
-
-def blemishes(text: str, language: str) -> tuple[bool, ...]:
-    """Which of `_BLEMISHES` the text has: what an editor would send back, worst first."""
-    opened, closed = len(re.findall(r"(?<!\S)['‘](?=\w)", text)), len(re.findall(r"(?<=\S)['’](?!\w)", text))
-    unclosed = (
-        opened > closed or text.count("(") != text.count(")") or len(re.findall('["“”]', text)) % 2 == 1
-    )
-    content = content_words(text, language)
-    in_mid_air = _IN_MID_AIR.search(text) if language == ENGLISH else is_stop_word(text.split()[-1], language)
-    return unclosed, bool(in_mid_air), len(set(content)) < len(content)
 
 
 def _is_part(piece: str, faults: list[str]) -> bool:

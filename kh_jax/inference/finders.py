@@ -1,12 +1,16 @@
 """The three ways to find an article's keyphrases: TF-IDF, the SLOT tagger and SEQ2SEQ."""
 
 import functools
+import itertools
+import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from kh_jax.data.features import Source
 from kh_jax.errors import UserError
 from kh_jax.inference.footprint import reading_bytes
 from kh_jax.inference.runner import Runner
@@ -14,7 +18,7 @@ from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.shapes import FEW
 from kh_jax.inference.writer import write
-from kh_jax.keyphrases.spans import rank_spans
+from kh_jax.keyphrases.spans import best_first, scored_spans
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.layers.dropout import Dropout
 from kh_jax.reading.record import Record
@@ -23,6 +27,11 @@ from kh_jax.text.words import find_phrase
 
 # SEQ2SEQ writes at least this many phrases, so that some are left when near-copies are passed over.
 _LEAST_PHRASES = 10
+# The tagger's probabilities add up to 1 in each window. Window n has the prior (n + 1) ** -3, which leaves a
+# sixth to all but the first: about the share of headlines' keyphrases that lie past token 96.
+_WINDOW_DECAY = 3
+_SENTENCE_END = re.compile(r"[.!?][\"”’]?\s+")
+_LONGEST_WORD = 100
 
 
 class Finder(Protocol):
@@ -51,6 +60,15 @@ class TfIdfFinder:
         ]
 
 
+class _Window(NamedTuple):
+    """The part of an article that the tagger reads at once. `number` counts that article's windows."""
+
+    article: int
+    number: int
+    text: str
+    source: Source
+
+
 class SlotFinder:
     name = "slot"
 
@@ -59,14 +77,37 @@ class SlotFinder:
         self._log_probs = self.runner.jit(lambda model, inputs: model.span_log_probs(inputs, Dropout()))
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
-        sources = self.runner.featurizer.sources(records)
-        ranked: list[list[str]] = [[] for _ in records]
+        windows = self._windows([record.article for record in records])
+        scored: list[list[tuple[str, float]]] = [[] for _ in windows]
         size = functools.partial(reading_bytes, self.runner.blueprint, self.runner.features)
-        for numbers, inputs in self.runner.batches(sources, 4, size, len(sources) < FEW):
+        for numbers, inputs in self.runner.batches([w.source for w in windows], 4, size, len(records) < FEW):
             for number, log_probs in zip(numbers, self._log_probs(self.runner.split(inputs)), strict=False):
-                offsets = np.array(sources[number].offsets)
-                ranked[number] = rank_spans(records[number].article, offsets, *log_probs[:, : len(offsets)])
-        return ranked
+                window = windows[number]
+                offsets = np.array(window.source.offsets)
+                starts, ends = log_probs[:, : len(offsets)]
+                prior = -_WINDOW_DECAY * math.log1p(window.number)
+                scored[number] = scored_spans(window.text, offsets, starts + prior, ends)
+        of_article: list[list[tuple[str, float]]] = [[] for _ in records]
+        for window, spans in zip(windows, scored, strict=True):
+            of_article[window.article] += spans
+        return list(map(best_first, of_article))
+
+    def _windows(self, articles: Sequence[str]) -> list[_Window]:
+        """Each begins with the sentence that the one before it could not finish."""
+        windows, rest = [], dict(enumerate(articles))
+        for number in itertools.count() if self.runner.saved.config.decoding.tag_whole_article else [0]:
+            sources = self.runner.featurizer.sources([Record("", text) for text in rest.values()])
+            for (article, text), source in zip(list(rest.items()), sources, strict=True):
+                end = max(end for _, end in source.offsets) if source.cut else len(text)
+                # The rest of a word that the window cuts stays in its text, so that no phrase ends inside it.
+                windows.append(_Window(article, number, text[: end + _LONGEST_WORD], source))
+                stops = [stop.end() for stop in _SENTENCE_END.finditer(text, end // 2, end)]
+                rest[article] = text[stops[-1] if stops else text.rfind(" ", end // 2, end) + 1 or end :]
+                if not (source.cut and end):
+                    del rest[article]
+            if not rest:
+                break
+        return windows
 
 
 class Seq2SeqFinder:

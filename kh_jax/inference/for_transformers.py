@@ -1,5 +1,6 @@
 """Writes a model as a folder that transformers opens, with no need of kh_jax."""
 
+import inspect
 import itertools
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from kh_jax.inference.saved_model import WEIGHTS, SavedModel
 from kh_jax.models.transformer.backbone import Portable
 from kh_jax.models.transformer.generator import Transformer
 from kh_jax.stored import TOKENIZER
+from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.stand_ins import StandIns
 
 _RECIPE = "runs/headlines"
@@ -125,8 +127,12 @@ def _usage(config: Config, framed: bool) -> list[str]:
         f"add_special_tokens={framed and features.keyphrase_length > 2}).input_ids + ids",
     ]
     reads = f" It was trained on the {features.source.replace('_', ' ')} of each, so give it the same."
+    has_passages = features.source == "lead_and_passage"
+    room = f"{features.source_length - framed - 1} - count({features.source_prefix.strip()!r})"
+    counting = "def count(text):\n    return len(tokenizer(text, add_special_tokens=False).input_ids)\n\n"
     return [
         "```python",
+        *(["import bisect", "import re", "from collections.abc import Callable", ""] if has_passages else []),
         "import torch",
         "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer",
         "",
@@ -134,7 +140,9 @@ def _usage(config: Config, framed: bool) -> list[str]:
         "model = AutoModelForSeq2SeqLM.from_pretrained('THIS_FOLDER')",
         "",
         "",
-        f"def headline(article, {'keyphrase, ' * prompts}**settings):",
+        *([inspect.getsource(lead_and_passage) + "\n", counting] if has_passages else []),
+        f"def headline(article, {'keyphrase, ' * (prompts or has_passages)}**settings):",
+        *([f"    article = lead_and_passage(article, keyphrase, {room}, count)"] if has_passages else []),
         f"    text = {prefix}' '.join(article.split())",
         f"    ids = tokenizer(text, truncation=True, max_length={features.source_length}).input_ids",
         *(prompt if prompts else []),
@@ -143,7 +151,8 @@ def _usage(config: Config, framed: bool) -> list[str]:
         "    return tokenizer.decode(written[0], skip_special_tokens=True).strip()",
         "```",
         "",
-        "That is the exact input for an article." + reads * (features.source != "article"),
+        "That is the exact input for an article."
+        + reads * (features.source not in ("article", "lead_and_passage")),
         "kh_jax's own search also keeps limits, requires keyphrases, checks headlines, and spells names as "
         "the "
         "article does. transformers does none of that, and the scores below are with it.",

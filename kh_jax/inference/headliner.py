@@ -27,6 +27,14 @@ def _in_turn() -> Iterator[None]:
         yield
 
 
+class Headlines(list[Headline]):
+    """An article's headlines. If there are fewer than were asked for, `why_fewer` says why."""
+
+    def __init__(self, headlines: Iterable[Headline] = (), why_fewer: str | None = None) -> None:
+        super().__init__(headlines)
+        self.why_fewer = why_fewer
+
+
 class Headliner(Pipeline):
     """A trained headline model. `headlines` and `check` are its public methods. Threads take turns in
     them."""
@@ -50,11 +58,12 @@ class Headliner(Pipeline):
         errors: Errors = "raise",
         **decoding: Any,
     ) -> list[Any]:
-        """Writes `k` different headlines for each article, and returns one list of `Headline` per article.
+        """Writes up to `k` different headlines for each article, and returns one list of `Headline` for each.
 
         Args:
             articles: texts. A single string counts as one article.
-            k: headlines per article. Fewer come back only if the limits leave no more.
+            k: headlines per article. Fewer come back, or none, if no more pass the check or fit the
+                limits. The list's attribute `why_fewer` then says why. `min_support=0` lets all pass.
             keyphrases: one entry per article: a phrase, a list of phrases, or None to find them. With a
                 single article, the list of its phrases will do.
             errors: with "return", an article that fails has its `UserError` in the place of its list.
@@ -127,5 +136,6 @@ class Headliner(Pipeline):
         with _in_turn():
             for record, outcome in zip(records, work(records, settings), strict=True):
                 number = int(record.id)
-                results[number] = failure(number, outcome.error) if outcome.error else outcome.headlines
+                found = Headlines(outcome.headlines, outcome.why_fewer)
+                results[number] = failure(number, outcome.error) if outcome.error else found
         return [results[number] for number in range(len(rows))]

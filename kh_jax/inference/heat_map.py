@@ -1,5 +1,6 @@
 """Figure 3 of Tan et al. (2017): where a model looked as it wrote each word."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -35,7 +36,9 @@ def attention(
     """
     searcher, tokenizer = pipeline.searcher, pipeline.saved.tokenizer
     runner = searcher.runner
-    source = runner.featurizer.sources([record])[0]
+    source = runner.featurizer.sources([dataclasses.replace(record, keyphrases=(headline.keyphrase or "",))])[
+        0
+    ]
     _, inputs = next(runner.batches([source], 1, lambda: 1))
     keyphrases = searcher.keyphrase_ids([[headline.keyphrase]], (len(inputs), 1))
     tokens = headline._tokens[:-1]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from kh_jax.decoding.beam_search import length_penalty
 from kh_jax.decoding.settings import Decoding
 from kh_jax.errors import UserError
-from kh_jax.inference import ranking
 from kh_jax.inference.candidates import Headline, faults, unsupported
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.likelihood import Likelihood
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.searcher import Job
+from kh_jax.metrics.evidence import Evidence
 from kh_jax.reading.record import Record
 from kh_jax.text.words import words
 
@@ -48,11 +48,18 @@ def judge(
         log_prob, phrase = max(zip(own, log_probs, strict=False), key=lambda pair: pair[1])[::-1]
         score = log_prob / length_penalty(token_count(runner, text, job), decoding.length_penalty)
         wanted = phrase if job.given else None
-        flagged, broken = unsupported(text, wanted, job, language), faults(text, wanted, decoding, language)
+        flagged = unsupported(text, wanted, job, language)
+        broken = faults(text, wanted, job.article, decoding, language)
         headlines.append(Headline(text, phrase, score, flagged, faults=broken))
     if not checker:
         return headlines
-    pools = [ranking.Pool(dataclasses.replace(job, phrases=[None]), language) for job, _ in asked]
-    for pool, headline in zip(pools, headlines, strict=True):
-        pool.add(0, [headline])
-    return [only for (only,) in ranking.best(pools, checker, 1)]
+    articles = {job.article: Evidence(job.article, language) for job, _ in asked}
+    pairs = [(articles[job.article].passage(text), text) for job, text in asked]
+    for number, entailment in enumerate(checker(pairs).tolist()):
+        (job, text), headline = asked[number], headlines[number]
+        support = articles[job.article].support(text, entailment)
+        low = (f"support below {decoding.threshold:g}",) if support < decoding.threshold else ()
+        headlines[number] = dataclasses.replace(
+            headline, support=support, evidence=pairs[number][0], faults=headline.faults + low
+        )
+    return headlines

@@ -19,18 +19,20 @@ from kh_jax.inference.candidates import Headline
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
 from kh_jax.inference.likelihood import Likelihood
-from kh_jax.inference.ranking import SPARE_PHRASES
+from kh_jax.inference.ranking import SPARE_PHRASES, Choice
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.settings import changed_settings
 from kh_jax.inference.writer import write, write_checked
-from kh_jax.keyphrases.choose import choose_different, standing_first
+from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import rank_phrases
+from kh_jax.keyphrases.whole import whole_phrases
+from kh_jax.metrics.form import forms_in
 from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
 from kh_jax.text.detection import language_error
 from kh_jax.text.stand_ins import lacking_message
-from kh_jax.text.words import contains_phrase, words
+from kh_jax.text.words import words
 
 MAX_K = 50
 # Articles that are read at a time: for each host, or for each accelerator.
@@ -42,20 +44,22 @@ _JUDGED_PHRASES = 3
 
 
 class Outcome(NamedTuple):
-    """An article's headlines, or why it has none."""
+    """An article's headlines. `error` says why it could not be served, and `why_fewer` why one that was has
+    fewer headlines than were asked for, or none."""
 
     headlines: list[Headline]
     error: str | None = None
+    why_fewer: str | None = None
 
     def to_json(self) -> Any:
-        return [vars(headline) for headline in self.headlines], self.error
+        return [vars(headline) for headline in self.headlines], self.error, self.why_fewer
 
     @classmethod
     def from_json(cls, stored: Any) -> "Outcome":
         rows: Iterator[dict[str, Any]] = (
             {name: tuple(x) if isinstance(x, list) else x for name, x in row.items()} for row in stored[0]
         )
-        return cls([Headline(**row) for row in rows], stored[1])
+        return cls([Headline(**row) for row in rows], *stored[1:])
 
 
 class Pipeline:
@@ -153,7 +157,9 @@ class Pipeline:
         """Each record's search, or why it has none."""
         jobs: list[Job | str] = [self._refusal(record.article) or "" for record in records]
         usable = [number for number, refusal in enumerate(jobs) if not refusal]
-        sources = self.searcher.runner.featurizer.sources([records[number] for number in usable])
+        # A job's source is the article's start. The searcher finds each keyphrase's passage.
+        starts = [dataclasses.replace(records[number], keyphrases=()) for number in usable]
+        sources = self.searcher.runner.featurizer.sources(starts)
         lacking = [n for n in usable if self.uses_keyphrases(decoding) and not records[n].keyphrases]
         ranked = dict(zip(lacking, self.finder.rank([records[n] for n in lacking], k), strict=True))
         for number, source in zip(usable, sources, strict=True):
@@ -174,15 +180,19 @@ class Pipeline:
         if checker := self.checker(decoding):
             written = iter(write_checked(self.searcher, checker, searches, k, decoding))
         else:
-            written = iter(write(self.searcher, searches, k, decoding))
+            written = map(Choice, write(self.searcher, searches, k, decoding))
 
         def outcome(job: Job | str) -> Outcome:
             if isinstance(job, str):
                 return Outcome([], job)
-            headlines = next(written)
-            return Outcome(
-                headlines, None if headlines else "No headline was found within the limits. Loosen them."
-            )
+            headlines, why_fewer = next(written)
+            if len(headlines) == k or why_fewer:
+                return Outcome(headlines, why_fewer=why_fewer)
+            if headlines:
+                return Outcome(
+                    headlines, why_fewer="No other different headline was found within the limits."
+                )
+            return Outcome([], "No headline was found within the limits. Loosen them.")
 
         return [outcome(job) for job in jobs]
 
@@ -202,7 +212,9 @@ class Pipeline:
             return phrases
 
         def usable(candidates: list[str]) -> Iterator[str]:
-            for phrase in standing_first(candidates, language) if decoding.polish else candidates:
+            for phrase in (
+                whole_phrases(candidates, record.article, language) if decoding.polish else candidates
+            ):
                 try:
                     self.check_phrase(phrase, source, decoding)
                     yield phrase
@@ -222,9 +234,7 @@ class Pipeline:
         if not words(phrase):
             raise UserError(f"The keyphrase {phrase!r} has no words.")
         if decoding.require_keyphrase:
-            for word in filter(
-                functools.partial(contains_phrase, phrase, language=self._language), decoding.banned_words
-            ):
+            for word in (word for word in decoding.banned_words if forms_in(phrase, word, self._language)):
                 raise UserError(f"The keyphrase {phrase!r} holds the banned word {word!r}.")
             self.searcher.spellings(phrase, source, decoding)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kh_jax.data.features import Source, pad_rows
@@ -18,11 +20,13 @@ from kh_jax.inference.footprint import search_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.faithfulness import article_numbers
+from kh_jax.metrics.form import allowed_repeats
 from kh_jax.models.interface import Generator, Vocabulary
 from kh_jax.overlap import ahead
+from kh_jax.reading.record import Record
 from kh_jax.text.detokenize import refill_digits, restore
 from kh_jax.text.house_style import in_case
-from kh_jax.text.words import upper
+from kh_jax.text.words import fold, upper, words
 
 
 class Hypothesis(NamedTuple):
@@ -67,6 +71,23 @@ def search_articles(
     vocabulary: Vocabulary,
     shape: shapes.Shape,
 ) -> beam_search.Found:
+    """`inputs` are [batch, ...]. If they are a tuple of one array [batch, group, source], each keyphrase has
+    a source of its own, and is searched as if it were an article."""
+    if isinstance(inputs, tuple):
+        sides = request.active.shape
+        sources, keyphrases, phrases, active, seeds = jax.tree.map(
+            lambda x: x.reshape(-1, 1, *x.shape[2:]),
+            (*inputs, keyphrases, request.phrases, request.active, request.seeds),
+        )
+        banned, repeatable = (jnp.repeat(x, shape.groups, 0) for x in (request.banned, request.repeatable))
+        request, shape = (
+            beam_search.Request(phrases, active, banned, seeds, repeatable),
+            shape._replace(groups=1),
+        )
+        found = search_articles(
+            model, sources[:, 0], keyphrases, request, table, rules, vocabulary=vocabulary, shape=shape
+        )
+        return jax.tree.map(lambda x: x.reshape(*sides, *x.shape[2:]), found)
     memory = model.condition(model.encode(inputs), keyphrases)
     cache = model.start(memory, *shape)
     step = functools.partial(model.step, memory)
@@ -199,7 +220,7 @@ class Searcher:
         sides = (len(inputs), shape.groups)
         active, seeds = np.zeros(sides, bool), np.zeros(sides, np.uint32)
         banned = np.tile(self.table.banned, (len(inputs), 1))
-        spellings = []
+        repeatable, spellings = np.zeros_like(banned), []
         for place, row in enumerate(rows):
             job, count = row.job, len(row.groups)
             active[place, :count] = True
@@ -207,13 +228,35 @@ class Searcher:
             entropy = [decoding.seed, attempt, zlib.crc32(job.article.encode(errors="replace"))]
             seeds[place, :count] = np.random.SeedSequence(entropy).generate_state(row.groups.stop)[-count:]
             banned[place] = self.banned_tokens(job, decoding)
+            repeatable[place, self._repeatable_tokens(job.article) if decoding.polish else []] = True
             required = row.phrases if decoding.require_keyphrase else ()
             spellings.append(
                 [self.spellings(phrase, job.source, decoding) if phrase else [] for phrase in required]
             )
         phrases = constraints.pack_phrases(spellings, sides, shape.length, self.table)
         keyphrases = self.keyphrase_ids([row.phrases for row in rows], sides)
-        return self.runner.split((inputs, keyphrases, beam_search.Request(phrases, active, banned, seeds)))
+        request = beam_search.Request(phrases, active, banned, seeds, repeatable)
+        has_passages = self.runner.features.source == "lead_and_passage"
+        sources = (self._passages(rows, (*sides, inputs.shape[1])),) if has_passages else inputs
+        return self.runner.split((sources, keyphrases, request))
+
+    def _passages(self, rows: Sequence[_Row], shape: tuple[int, int, int]) -> np.ndarray:
+        """[batch, group, source]: the ids that are read for each keyphrase."""
+        ids = np.full(shape, -1, np.int32)
+        for place, row in enumerate(rows):
+            records = [Record("", row.job.article, keyphrases=(phrase or "",)) for phrase in row.phrases]
+            sources = self.runner.featurizer.sources(records)
+            ids[place] = pad_rows([source.ids[: shape[2]] for source in sources], shape[1:])
+        return ids
+
+    def _repeatable_tokens(self, article: str) -> list[int]:
+        """The tokens of the words that the article repeats, in each of its spellings."""
+        language = self.runner.features.language
+        allowed = allowed_repeats(article, language)
+        texts = [
+            self._stand_ins.writable(word) for word in set(words(article)) if fold(word, language) in allowed
+        ]
+        return [id_ for ids in self.tokenizer.encode(texts) for id_ in ids]
 
     def banned_tokens(self, job: Job, decoding: Decoding) -> np.ndarray:
         banned = self.table.banned.copy()

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from kh_jax.decoding.beam_search import LEAST_CONSTRAINED_BEAMS
 from kh_jax.decoding.settings import Decoding
 from kh_jax.inference import ranking
-from kh_jax.inference.candidates import Headline, blemishes, candidates, identity
+from kh_jax.inference.candidates import Headline, candidates, identity, is_prefix
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.searcher import Hypothesis, Job, Searcher
 from kh_jax.inference.shapes import FEW
+from kh_jax.metrics.form import blemishes
 from kh_jax.text.words import content_words
 
 _ATTEMPTS = 4
@@ -29,9 +30,9 @@ def write(searcher: Searcher, jobs: Sequence[Job], k: int, decoding: Decoding) -
 
 def write_checked(
     searcher: Searcher, checker: Checker, jobs: Sequence[Job], k: int, decoding: Decoding
-) -> list[list[Headline]]:
-    """Up to `k` headlines for each job, chosen from all its keyphrases' beams."""
-    pools = [ranking.Pool(job, searcher.runner.features.language) for job in jobs]
+) -> list[ranking.Choice]:
+    """Up to `k` headlines for each job that pass the check, chosen from all its keyphrases' beams."""
+    pools = [ranking.Pool(job, searcher.runner.features.language, decoding.threshold) for job in jobs]
 
     def take(number: int, found: list[list[Hypothesis]]) -> bool:
         job = jobs[number]
@@ -88,8 +89,12 @@ def _fill(
         group, taken = place % len(job.phrases), set(map(identity, others))
         offers = [offer for offer in found[group] if identity(offer.text) not in taken and offer.text]
         if decoding.polish:
+            offers = [o for o in offers if not any(is_prefix(identity(o.text), other) for other in taken)]
             offers.sort(
-                key=lambda offer: (*blemishes(offer.text, language), _is_alike(offer.text, others, language))
+                key=lambda o: (
+                    len(blemishes(o.text, job.article, language)),
+                    _is_alike(o.text, others, language),
+                )
             )
         places[place] = next(candidates(offers, job.phrases[group], job, searcher, decoding), None)
 

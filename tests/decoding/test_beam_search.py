@@ -33,7 +33,7 @@ TABLE = TokenTable(
 MODELS = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(12, SIZE, SIZE, SIZE))))
 
 
-def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE, spare=0):
+def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE, spare=0, repeatable=False):
     count, room, length = len(models), beams + spare, decoding.max_tokens + spare
     table = table if decoding.polish else table._replace(content=np.full(SIZE + 1, -1))
 
@@ -46,6 +46,7 @@ def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE, spar
         np.ones((count, 1), bool),
         np.tile(TABLE.banned, (count, 1)),
         np.arange(count, dtype="uint32")[:, None],
+        np.full((count, SIZE + 1), repeatable),
     )
     searching = functools.partial(search, step, vocabulary=VOCABULARY, beams=room, length=length)
     found = jax.device_get(
@@ -156,13 +157,14 @@ def test_samples_follow_the_nucleus():
     assert drawn.count(2) / 600 == pytest.approx(2 / 3, abs=0.06)
 
 
-def test_polish_writes_no_content_word_twice_even_around_a_keyphrase():
-    def twice(polish):
-        found = run(Decoding(max_tokens=8, min_words=5, no_repeat_ngram=0, polish=polish), 4, phrase=[3, 4])
+def test_polish_writes_no_content_word_twice_even_around_a_keyphrase_unless_it_is_repeatable():
+    def twice(polish, repeatable=False):
+        decoding = Decoding(max_tokens=8, min_words=5, no_repeat_ngram=0, polish=polish)
+        found = run(decoding, 4, phrase=[3, 4], repeatable=repeatable)
         assert all(found)
         return sum(words.count(3) > 1 or words.count(4) > 1 for each in found for words, _ in each)
 
-    assert twice(True) == 0 < twice(False)
+    assert twice(True) == 0 < twice(False) == twice(True, repeatable=True)
 
 
 def test_top_k_by_blocks_is_top_k_ties_and_all():

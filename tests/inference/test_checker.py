@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 import kh_jax
-from kh_jax.decoding.settings import ENGLISH_CHECKER
+from kh_jax.decoding.settings import ENGLISH_CHECKERS
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.export import write_export
 from kh_jax.inference.saved_model import read_model
-from kh_jax.text.sentences import split_sentences
 from tests import toy
 
 STORY = toy.stories(63)[-1]
@@ -23,10 +22,16 @@ def test_the_checker_travels_in_an_export_and_can_be_turned_off(kh, trained_run,
     shutil.rmtree(own)
     arguments = "generate", tmp_path / "model", toy.write_jsonl(tmp_path / "new.jsonl", [STORY]), "--json"
 
-    (row,) = kh(*arguments).rows
-    assert len(row["headlines"]) == 3
+    (row,) = kh(*arguments, "--min-support", 1).rows
+    assert row == {
+        "id": STORY["id"],
+        "headlines": [],
+        "why_fewer": "The article supports none of the candidates.",
+    }
+    (row,) = kh(*arguments, "--min-support", 0).rows
+    assert len(row["headlines"]) == 3 and "why_fewer" not in row
     for headline in row["headlines"]:
-        assert headline["evidence"] in split_sentences(STORY["article"]) and 0 < headline["support"] < 1
+        assert headline["evidence"] == STORY["article"] and 0 <= headline["support"] < 1
     (row,) = kh(*arguments, "--no-check").rows
     assert [set(each) for each in row["headlines"]] == [{"text", "keyphrase", "score", "unsupported"}] * 3
 
@@ -37,7 +42,8 @@ def test_a_model_that_is_no_checker_is_refused(tiny_bert):
 
 
 @pytest.mark.slow
-def test_the_real_checker_gives_transformers_probabilities():
+@pytest.mark.parametrize("name", ENGLISH_CHECKERS)
+def test_the_real_checkers_give_transformers_probabilities(name):
     import torch
     import transformers
 
@@ -45,12 +51,12 @@ def test_the_real_checker_gives_transformers_probabilities():
     pairs = [
         (sentence, "Lindvik wins cup final"),
         (sentence, "Dalby wins cup final"),
-        (sentence * 6, "Final"),
+        (sentence * 14, "Dalby lost at home"),
     ]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENGLISH_CHECKER).eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(ENGLISH_CHECKER)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with torch.no_grad():
         logits = model(**tokenizer(pairs, padding=True, return_tensors="pt")).logits
-    found = Checker(ENGLISH_CHECKER)(pairs)
-    np.testing.assert_allclose(found, logits.softmax(-1)[:, model.config.label2id["entailment"]], atol=0.03)
+    found = Checker(name, "float32")(pairs)
+    np.testing.assert_allclose(found, logits.softmax(-1)[:, model.config.label2id["entailment"]], rtol=0.01)
     assert found[0] > found[1]

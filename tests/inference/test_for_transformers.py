@@ -15,6 +15,7 @@ STORIES = toy.stories(70)[-8:]
     ("family", "model", "binding"),
     [
         ("t5", "prompt", "Features.source_prefix='news: '"),
+        ("t5", "prompt", "Features.source='lead_and_passage'"),
         ("t5", "base", "Backbone.tied_output=True"),
         ("bart", "prompt", "Training.seed=0"),
         ("bert", "prompt", "Training.seed=0"),
@@ -46,9 +47,10 @@ def test_the_cards_code_writes_our_greedy_headlines(kh, corpus, tmp_path, family
     exec(code.replace("THIS_FOLDER", str(out)), card)
 
     ours = kh_jax.load(run, dtype="float32")
+    preamble = "Traders had expected the move. " * 9 * ("passage" in binding)
     for story in STORIES:
         article, phrases = (
-            story["article"] + " Peñalosa said </s>.",
+            preamble + story["article"] + " Peñalosa said </s>.",
             story["headline"].split()[2:3] * (model == "prompt"),
         )
         ((expected,),) = ours.headlines(
@@ -57,12 +59,21 @@ def test_the_cards_code_writes_our_greedy_headlines(kh, corpus, tmp_path, family
         assert card["headline"](article, *phrases, num_beams=1).lower() == expected.text.lower()
 
     featurizer = ours.searcher.runner.featurizer
-    job = Job(article, featurizer.sources([Record("", article)])[0], phrases)
+    job = Job(article, featurizer.sources([Record("", article, keyphrases=tuple(phrases))])[0], phrases)
     inputs = torch.tensor([[id_ for ids in featurizer.keyphrases(phrases) for id_ in ids] + job.source.ids])
     found = card["model"].generate(inputs, num_beams=1, output_logits=True, return_dict_in_generate=True)
     count = len(expected._tokens)
     log_probs = torch.cat(found.logits[-count:]).log_softmax(-1)[range(count), expected._tokens]
     assert float(log_probs.sum()) == pytest.approx(expected.score, abs=2e-3)
+
+    if family == "t5":
+        ctranslate2 = pytest.importorskip("ctranslate2")
+        converted = ctranslate2.converters.TransformersConverter(str(out)).convert(str(tmp_path / "ct2"))
+        pieces = card["tokenizer"].convert_ids_to_tokens
+        (result,) = ctranslate2.Translator(converted).translate_batch(
+            [pieces(inputs[0].tolist())], beam_size=1
+        )
+        assert result.hypotheses[0] == pieces(list(expected._tokens[:-1]))
 
 
 def test_a_model_that_transformers_lacks_is_refused_with_the_recipe_that_fits(kh, trained_run, tmp_path):

@@ -3,7 +3,9 @@
 import concurrent.futures
 import contextlib
 import os
+import pathlib
 import random
+import re
 import subprocess
 import sys
 
@@ -61,6 +63,7 @@ def test_after_one_call_no_limit_keyphrase_or_k_compiles_anything(trained_run, t
                 no_repeat_ngram=numbers.randint(0, 4),
                 seed=number,
                 checker=tiny_checker,
+                min_support=0,
                 **{name: numbers.random() < 0.5 for name in ("polish", "require_keyphrase", "check")},
             )
             assert all(found)
@@ -116,7 +119,7 @@ def test_threads_get_what_one_gets(model):
 
 
 def test_your_own_headline_is_scored_and_checked_as_a_written_one_is(model, tiny_checker):
-    checking = {"check": True, "checker": tiny_checker}
+    checking = {"check": True, "checker": tiny_checker, "min_support": 0}
     ((written,),) = model.headlines(ARTICLES[0], 1, "March", **checking)
     own = [written.text, "Ghana says 'all is well' after 77 hours of"]
     ((same, poor),) = model.check(ARTICLES[0], own, "March", max_words=8, banned_words=["hours"], **checking)
@@ -124,8 +127,32 @@ def test_your_own_headline_is_scored_and_checked_as_a_written_one_is(model, tiny
     assert (same.evidence, same.faults) == (written.evidence, ())
     assert poor.score < same.score and {"77", '"all is well"'} <= set(poor.unsupported)
     assert poor.faults == ("more than 8 words", "the banned word 'hours'", "an end in mid-air")
+    ((unsure,),) = model.check(ARTICLES[0], written.text, **checking | {"min_support": 1})
+    assert unsure.faults == ("support below 1",)
     none, long = model.check(ARTICLES[:2], [None, "wheat " * 70], errors="return")
     assert "no words" in str(none) and "64 tokens" in str(long)
+
+
+def test_a_banned_word_is_banned_in_every_form(model):
+    article = next(story["article"] for story in toy.stories(59) if "tariffs" in story["headline"])
+    assert "tariffs" in texts(model.headlines(article, 1, "steel"))[0][0]
+    assert not any(
+        "tariff" in text for text in texts(model.headlines(article, 3, "steel", banned_words=["tariff"]))[0]
+    )
+    with pytest.raises(kh_jax.UserError, match="holds the banned word 'tariff'"):
+        model.headlines(article, 1, "steel tariffs", require_keyphrase=True, banned_words=["tariff"])
+
+
+def test_the_manuals_server_answers(trained_run, monkeypatch):
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    monkeypatch.setenv("MODEL", trained_run)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {"__name__": "serve"})
+    client = names["app"].test_client()
+    answer = client.post("/headlines", json={"article": ARTICLES[0], "k": 2, "keyphrases": ["March"]}).json
+    assert [each["keyphrase"] for each in answer["headlines"]] == ["March"] * 2 and not answer["why_fewer"]
+    for bad in ({}, [], {"article": ARTICLES[0], "k": "many"}, {"article": ARTICLES[0], "keyphrases": 7}):
+        refused = client.post("/headlines", json=bad)
+        assert refused.status_code == 400 and refused.json["error"]
 
 
 GUEST = """

@@ -10,10 +10,11 @@ SENTENCES = [
     "Fans of Lindvik filled the harbour square.",
 ]
 TRUE = {
-    "Lindvik beat Dalby in cup final": 0,
-    "Lindvik beat Dalby in the cup final": 0,
-    "Coach of Dalby resigned": 1,
-    "Lindvik fans filled harbour square": 2,
+    "Lindvik beat Dalby in cup final",
+    "Lindvik beat Dalby in the cup final",
+    "Coach of Dalby resigned",
+    "Coach of Dalby resigned after the match on Sunday as Lindvik fans filled harbour square",
+    "Lindvik fans filled harbour square",
 }
 
 
@@ -23,12 +24,12 @@ class Checker:
 
     def __call__(self, pairs):
         self.asked += pairs
-        return [0.95 if SENTENCES.index(sentence) == TRUE.get(text) else 0.01 for sentence, text in pairs]
+        return [0.95 if text in TRUE else 0.01 for _, text in pairs]
 
 
-def pool(offers, given=False):
+def pool(offers, given=False, threshold=0.2):
     """`offers` are each keyphrase's texts, best first by the search."""
-    made = ranking.Pool(Job(" ".join(SENTENCES), None, list(offers), given), "en")
+    made = ranking.Pool(Job(" ".join(SENTENCES), None, list(offers), given), "en", threshold)
     for group, (phrase, texts) in enumerate(offers.items()):
         made.add(group, [Headline(text, phrase, -1 - 0.1 * n) for n, text in enumerate(texts)])
     return made
@@ -43,37 +44,47 @@ OFFERS = {
 }
 
 
-def test_supported_headlines_come_first_each_with_its_sentence_and_none_a_near_copy():
-    (found,) = ranking.best([pool(OFFERS)], Checker(), 3)
-    assert [(TRUE[h.text], h.support, h.evidence) for h in found] == [
-        (place, 0.95, sentence) for place, sentence in enumerate(SENTENCES)
-    ]
+def choose(made, k):
+    return ranking.best([made], Checker(), k)[0]
 
 
-def test_the_users_keyphrases_keep_their_order_even_with_no_support():
+def test_only_supported_headlines_are_returned_and_none_is_a_near_copy():
+    found, why_fewer = choose(pool(OFFERS), 5)
+    assert [h.keyphrase for h in found] == ["Dalby", "coach", "harbour"]
+    assert {(h.text in TRUE, h.support, h.evidence) for h in found} == {(True, 0.95, " ".join(SENTENCES))}
+    assert "does not support" in why_fewer and choose(pool(OFFERS), 3).why_fewer is None
+
+
+def test_a_users_keyphrase_with_no_true_headline_gets_that_answer():
     offers = {phrase: OFFERS[phrase] for phrase in ("coach", "Sunday", "harbour")}
-    (found,) = ranking.best([pool(offers, given=True)], Checker(), 3)
-    assert [(h.keyphrase, h.support) for h in found] == [("coach", 0.95), ("Sunday", 0.01), ("harbour", 0.95)]
+    found, why_fewer = choose(pool(offers, given=True), 3)
+    assert [h.keyphrase for h in found] == ["coach", "harbour"] and why_fewer.endswith("about 'Sunday'.")
+    assert [h.keyphrase for h in choose(pool(offers, given=True, threshold=0), 3).headlines] == list(offers)
+
+
+def test_no_headline_is_the_start_of_another():
+    made = pool({"coach": OFFERS["coach"], "match": [max(TRUE, key=len)]}, threshold=0)
+    assert len(choose(made, 2).headlines) == 1
 
 
 def test_the_first_place_favours_the_first_keyphrase():
     made = pool({"coach": OFFERS["coach"], "cup final": OFFERS["cup final"], "harbour": OFFERS["harbour"]})
-    assert [h.keyphrase for h in ranking.best([made], Checker(), 1)[0]] == ["coach"]
+    assert [h.keyphrase for h in choose(made, 1).headlines] == ["coach"]
 
 
 def test_a_free_headline_comes_first():
-    (found,) = ranking.best([pool({None: OFFERS["harbour"], "Dalby": OFFERS["Dalby"]})], Checker(), 2)
+    found, _ = choose(pool({None: OFFERS["harbour"], "Dalby": OFFERS["Dalby"]}), 2)
     assert [h.keyphrase for h in found] == [None, "Dalby"]
 
 
 @pytest.mark.parametrize("k", range(1, 8))
 def test_a_shorter_list_begins_a_longer_and_other_articles_change_nothing(k):
-    (alone,) = ranking.best([pool(OFFERS)], Checker(), 9)
-    _, beside = ranking.best([pool({"coach": OFFERS["coach"]}), pool(OFFERS)], Checker(), k)
-    assert len(alone) == 6 and beside == alone[:k]
+    alone, _ = choose(pool(OFFERS, threshold=0), 9)
+    _, beside = ranking.best([pool({"coach": OFFERS["coach"]}), pool(OFFERS, threshold=0)], Checker(), k)
+    assert len(alone) == 6 and beside.headlines == alone[:k]
 
 
 def test_a_candidate_that_cannot_win_is_not_checked():
     checker = Checker()
     ranking.best([pool({"cup final": OFFERS["cup final"] + OFFERS["Dalby"]})], checker, 1)
-    assert checker.asked == [(SENTENCES[0], OFFERS["cup final"][0])]
+    assert [text for _, text in checker.asked] == OFFERS["cup final"]
