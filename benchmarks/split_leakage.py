@@ -24,7 +24,7 @@ def count_leaks(training: Iterable[str], held_out: list[str], words: Callable[[s
         tokens = words(article.lower())
         return set(zip(*(tokens[start:] for start in range(5)), strict=False))
 
-    holders, sizes, leaked = defaultdict(list), [], set()
+    holders, sizes, leaked = defaultdict(list), [], set[int]()
     for number, own in enumerate(map(grams, held_out)):
         sizes.append(len(own))
         for gram in own:

@@ -16,7 +16,7 @@ SPARE_PHRASES = 3
 NEAR_COPY = 0.6
 # A candidate's merit is its search score, plus these times: its support; the share of its pairs of words that
 # the article has; its words, up to `_FULL_LENGTH`; and its blemishes.
-_SUPPORT, _COPIED, _LENGTH, _BLEMISH = 2.0, 1.0, 0.1, -1.0
+_SUPPORT, _COPIED, _LENGTH, _BLEMISH = 2.0, 1.0, 0.1, -5.0
 _FULL_LENGTH = 12
 # What each step down the list of keyphrases costs. The first headline should be about the main point.
 _RANK_IN_FIRST_PLACE, _RANK = 0.6, 0.1

@@ -20,7 +20,7 @@ from kh_jax.inference.footprint import search_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.faithfulness import article_numbers
-from kh_jax.metrics.form import allowed_repeats
+from kh_jax.metrics.form import repeatable_words
 from kh_jax.models.interface import Generator, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
@@ -250,9 +250,9 @@ class Searcher:
         return ids
 
     def _repeatable_tokens(self, article: str) -> list[int]:
-        """The tokens of the words that the article repeats, in each of its spellings."""
+        """The tokens of the words that a headline may repeat, in each of the article's spellings."""
         language = self.runner.features.language
-        allowed = allowed_repeats(article, language)
+        allowed = repeatable_words(article, language)
         texts = [
             self._stand_ins.writable(word) for word in set(words(article)) if fold(word, language) in allowed
         ]

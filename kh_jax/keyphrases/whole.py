@@ -31,7 +31,13 @@ _DATES = frozenset(
     """.split()  # noqa: SIM905
 )
 _PERIODS = re.compile(r"(?:morning|afternoon|evening|night|day|week|weekend|month|year|time)s?")
-_TITLES = frozenset("Mr Mrs Ms Dr Prof Rep Reps Sen Sens Gov Gen Lt Col Capt Sgt Rev".split())  # noqa: SIM905
+# Shortened titles, and plural ones, which belong to a list and not to its first name.
+_TITLES = frozenset(
+    """
+    Mr Mrs Ms Dr Prof Rep Sen Gov Gen Lt Col Capt Sgt Rev
+    Reps Sens Senators Representatives Congressmen Ministers Presidents
+    """.split()  # noqa: SIM905
+)
 
 
 def whole_phrases(ranked: Iterable[str], article: str, language: str = ENGLISH) -> Iterator[str]:
@@ -124,7 +130,7 @@ def _kinds(clause: list[str], opens_sentence: bool, language: str) -> Iterator[s
         plain, is_first = word.lower(), opens_sentence and not place
         if word in PARTICLES or (word == "of" and language == ENGLISH):
             kind = "L"
-        elif word in _TITLES or (is_first and plain in ("last", "next")):
+        elif (word in _TITLES and kind != "L") or (is_first and plain in ("last", "next")):
             kind = "-"
         elif is_stop_word(word, language) or _PERIODS.fullmatch(plain):
             kind = "P" if word.istitle() and kind == "P" and len(word) > 1 else "-"

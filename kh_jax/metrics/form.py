@@ -1,6 +1,7 @@
 """What an editor would send back in a headline's form, whatever it claims."""
 
 import functools
+import itertools
 import re
 from collections import Counter
 
@@ -28,12 +29,10 @@ _AFTER_A_NAME = re.compile(r"(?:Inc|Corp|Co|Ltd|Plc|PLC|AG|SA|Jr|Sr|Party|Group|
 
 def blemishes(headline: str, article: str, language: str = ENGLISH) -> list[str]:
     """Those of OPEN_QUOTATION, MID_AIR and REPEAT that the headline has."""
-    counts = Counter(content_words(headline, language))
-    repeated = [word for word, count in counts.items() if count > 1]
     found = {
         OPEN_QUOTATION: _is_left_open(headline),
         MID_AIR: _ends_in_mid_air(headline, article, language),
-        REPEAT: any(counts[word] > allowed_repeats(article, language).get(word, 1) for word in repeated),
+        REPEAT: _repeats_needlessly(headline, article, language),
     }
     return [name for name, has in found.items() if has]
 
@@ -57,22 +56,44 @@ def _ends_in_mid_air(headline: str, article: str, language: str) -> bool:
     return bool(following) and all(word.istitle() and not _AFTER_A_NAME.match(word) for word in following)
 
 
+def _repeats_needlessly(headline: str, article: str, language: str) -> bool:
+    """A word may come again only beside different neighbours, each of which it has in the article."""
+    own, counts = _folded(headline, language), Counter(content_words(headline, language))
+    for word in (word for word, count in counts.items() if count > 1):
+        if word not in repeatable_words(article, language):
+            return True
+        known = set(itertools.pairwise(_folded(article, language)))
+        around = [
+            known.intersection(itertools.pairwise(own[max(0, place - 1) : place + 2]))
+            for place in range(len(own))
+            if own[place] == word
+        ]
+        if not all(around) or any(one == other for one, other in itertools.combinations(around, 2)):
+            return True
+    return False
+
+
+def _folded(text: str, language: str) -> list[str]:
+    return [part for part, _, _ in word_parts(text, language)]
+
+
 @functools.lru_cache(1024)
-def allowed_repeats(article: str, language: str = ENGLISH) -> dict[str, int]:
-    """How often a headline may say a folded word, for the words that the article itself repeats: in one
-    sentence, or in different names such as "North Korea" and "South Korea"."""
-    allowed: Counter[str] = Counter()
+def repeatable_words(article: str, language: str = ENGLISH) -> frozenset[str]:
+    """The folded words with which the article says two different things. In one sentence, that is a word with
+    two partners on the same side ("tax cut", "tax rise"), or one that comes straight back ("step by step").
+    Anywhere, it is a part of two names that is no name by itself ("North Korea", "South Korea")."""
+    found = set()
     for sentence in split_sentences(article, language):
-        allowed |= Counter(content_words(sentence, language))
-    names_with: dict[str, set[frozenset[str]]] = {}
-    for name in {frozenset(content_words(name, language)) for name in _NAME.findall(article)}:
-        for word in name:
-            names_with.setdefault(word, set()).add(name)
-    for word, names in names_with.items():
-        # "Keir Starmer" and "Sir Keir Starmer" are one name.
-        if any(not (one <= other or other <= one) for one in names for other in names):
-            allowed[word] = max(allowed[word], 2)
-    return {word: count for word, count in allowed.items() if count > 1}
+        parts, content = _folded(sentence, language), set(content_words(sentence, language))
+        pairs = {pair for pair in itertools.pairwise(parts) if content.issuperset(pair)}
+        for side in (0, 1):
+            found |= {word for word, count in Counter(pair[side] for pair in pairs).items() if count > 1}
+        found |= {word for word, again in zip(parts, parts[2:], strict=False) if word == again} & content
+    names = {frozenset(content_words(name, language)) for name in _NAME.findall(article)}
+    # "Keir Starmer" and "Sir Keir Starmer" are one name.
+    longest = [name for name in names if not any(name < other for other in names)]
+    shared = {word for word, count in Counter(itertools.chain(*longest)).items() if count > 1}
+    return frozenset(found | shared - set(_folded(_NAME.sub("", article), language)))
 
 
 def forms_in(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
