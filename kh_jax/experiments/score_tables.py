@@ -54,7 +54,7 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
     if "supported" in scores or scores.get("unanswered"):
         lines.append(
-            f"An article gets {scores['headlines_per_article']:.1f} headlines that pass the check. "
+            f"An article gets {scores['headlines_per_article']:.2f} headlines that pass the check. "
             f"{scores['unanswered']} articles get none, and score 0."
         )
     return "\n".join(lines)
