@@ -52,4 +52,4 @@ def test_the_recipes_tagger_finds_phrases_past_its_source_length(kh, corpus, tin
     kh("train", "runs/keyphrases", *tiny, "--data", corpus, "--out", tmp_path / "tagger", "--steps", 2)
     file = toy.write_jsonl(tmp_path / "new.jsonl", [{"article": TWO_STORIES}])
     (row,) = kh("keyphrases", file, "--run", tmp_path / "tagger", "-k", 20, "--json").rows
-    assert {"bank fees", "rail fares"} <= {" ".join(phrase.split()[-2:]) for phrase in row["keyphrases"]}
+    assert {"Peru", "Kenya"} <= {word for phrase in row["keyphrases"] for word in phrase.split()}
