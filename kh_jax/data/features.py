@@ -1,6 +1,7 @@
 """From records to token ids. Training and inference both go through here."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.metrics.faithfulness import is_supported
+from kh_jax.metrics.form import forms_in
 from kh_jax.reading.extra_columns import BadCell, parse_number, parse_weight
 from kh_jax.reading.record import WEIGHT, Record
 from kh_jax.text.detection import other_language
 from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.stand_ins import StandIns
 from kh_jax.text.tokenizer import Encoded, Tokenizer
-from kh_jax.text.words import contains_phrase, find_phrase
+from kh_jax.text.words import contains_phrase, content_words, find_phrase
 
 # Stands between the segments of a source, and between a record's keyphrases.
 SEPARATOR = -1
@@ -118,11 +120,7 @@ class Featurizer:
         article = record.article
         if self.noise.enabled or not record.keyphrases:
             return article
-        phrase = record.keyphrases[0]
-        if phrase not in article and (
-            span := find_phrase(article, phrase, self.features.language, skip_stop_words=True)
-        ):
-            phrase = article[slice(*span)]
+        phrase = _as_in(article, record.keyphrases[0], self.features.language)
 
         def count(text: str) -> int:
             return len(self._encode([text])[0])
@@ -330,6 +328,16 @@ class Featurizer:
         counts["unwritable_targets"] += self.tokenizer.unknown in ids
         counts["cut_targets"] += len(ids) >= features.target_length
         return self.closed(ids)
+
+
+def _as_in(article: str, phrase: str, language: str) -> str:
+    """The article's own spelling of the phrase, or else of the phrase's word that it has least often."""
+    if re.search(rf"\b{re.escape(phrase)}\b", article):
+        return phrase
+    if span := find_phrase(article, phrase, language, skip_stop_words=True):
+        return article[slice(*span)]
+    forms = [forms_in(article, part, language) for part in (phrase, *content_words(phrase, language))]
+    return (forms[0] or min(filter(None, forms), key=len, default=[phrase]))[0]
 
 
 def split_segments(ids: np.ndarray) -> list[np.ndarray]:

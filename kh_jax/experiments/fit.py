@@ -3,12 +3,14 @@
 import json
 import logging
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from kh_jax import checksums, storage
+from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.sections import Config
 from kh_jax.corpus.prepare import prepare
@@ -20,6 +22,7 @@ from kh_jax.inference.saved_model import read_model
 from kh_jax.reading.locations import find_sources
 from kh_jax.reading.rows import ReadOptions
 from kh_jax.stored import KEYPHRASE_MODEL, RUN_CONFIG, is_corpus
+from kh_jax.text.stand_ins import StandIns, lacking_message
 from kh_jax.training.loop import Ending
 from kh_jax.training.run_folder import is_run
 from kh_jax.training.train import train
@@ -67,6 +70,8 @@ def start(work: Any) -> None:
 def _corpus(files: Sequence[str], work: Any, options: ReadOptions, language: str | None) -> Corpus:
     """A corpus that is there must have come from these very files."""
     places = [source.location for source in find_sources(files, options.format)]
+    own = os.path.abspath(work) + os.sep  # It may lie inside a folder of articles.
+    places = [place for place in places if not os.path.abspath(place).startswith(own)]
     for place in places:
         if not storage.path(place).is_file():
             raise UserError(f"`fit` reads files, so that it can go on after a stop. Save {place!r} to one.")
@@ -77,7 +82,7 @@ def _corpus(files: Sequence[str], work: Any, options: ReadOptions, language: str
     if not is_corpus(work / "corpus"):
         work.mkdir(parents=True, exist_ok=True)
         storage.write_json(work / _INPUTS, inputs)
-        return prepare(list(files), work / "corpus", options=options, language=language)
+        return prepare(places, work / "corpus", options=options, language=language)
     if not (work / _INPUTS).exists() or json.loads((work / _INPUTS).read_bytes()) != inputs:
         raise UserError(
             f"{work} was begun with other files or flags. Give those, choose another --out, or remove it."
@@ -89,6 +94,8 @@ def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
     """Trains `work`/tagger and `work`/run, and returns the second, which then carries the first."""
     tagger, run = work / "tagger", work / "run"
     tagger_recipe, headline_recipe = recipes(corpus.splits["train"], jax.devices())
+    if not is_run(run):
+        _check_script(corpus, load_config([headline_recipe[0]]))
     log.info("\n2/4 Training a tagger to find keyphrases.")
     _train(tagger_recipe, [], tagger, corpus)
     log.info("\n3/4 Fine-tuning Flan-T5 to write headlines.")
@@ -96,6 +103,17 @@ def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
     if not (run / KEYPHRASE_MODEL).exists():
         write_export(read_model(tagger), run / KEYPHRASE_MODEL)
     return run
+
+
+def _check_script(corpus: Corpus, config: Config) -> None:
+    """Before the tagger is trained in vain."""
+    assert config.backbone
+    lacking_share = StandIns(read_tokenizer(config.backbone.name)).lacking_share
+    if lacking_share(" ".join(record.article[:200] for record in corpus.records("train")[:100])) > 0.5:
+        raise UserError(
+            f"{lacking_message(config.backbone.name, 'these articles')} For that, use `kh-jax train` with "
+            f"--data {corpus.location}."
+        )
 
 
 def recipes(examples: int, devices: Sequence[Any]) -> list[tuple[str, list[str]]]:
@@ -115,7 +133,13 @@ def recipes(examples: int, devices: Sequence[Any]) -> list[tuple[str, list[str]]
     rows = _ACCELERATOR_ROWS * len(devices)
     microbatches = math.ceil(load_config(["runs/accelerator_headlines"]).training.batch_size / rows)
     batch = [f"Training.microbatches = {microbatches}", f"Training.batch_size = {microbatches * rows}"]
-    return [("runs/keyphrases", []), ("runs/accelerator_headlines", [*batch, f"Training.dtype = {dtype!r}"])]
+    tagger_batch = math.ceil(load_config(["runs/keyphrases"]).training.batch_size / len(devices)) * len(
+        devices
+    )
+    return [
+        ("runs/keyphrases", [f"Training.batch_size = {tagger_batch}"]),
+        ("runs/accelerator_headlines", [*batch, f"Training.dtype = {dtype!r}"]),
+    ]
 
 
 def _train(recipe: tuple[str, list[str]], bindings: list[str], out: Any, corpus: Corpus) -> None:

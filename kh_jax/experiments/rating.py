@@ -43,9 +43,9 @@ class Item:
     systems: tuple[str, ...]
 
 
-def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str]]]:
+def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str] | None]]:
     """Reads outputs of `generate --json` as {file's name: {article id: headlines}}."""
-    systems: dict[str, dict[str, list[str]]] = {}
+    systems: dict[str, dict[str, list[str] | None]] = {}
     for file in files:
         name = storage.path(file).stem
         if name in systems or name in _CONTROLS:
@@ -66,13 +66,15 @@ def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str]]]:
                 ) from None
             if article in systems[name]:
                 raise UserError(f"{file} has id {article!r} twice. Give each article its own id.")
-            systems[name][article] = [text for text in texts if text]
+            # A system that declined an article stays in the study, or the hard articles would all leave it.
+            texts = [text for text in texts if text]
+            systems[name][article] = texts if texts or "why_fewer" in row else None
     return systems
 
 
 def draw_items(
     records: Iterable[Record],
-    systems: Mapping[str, Mapping[str, Sequence[str]]],
+    systems: Mapping[str, Mapping[str, Sequence[str] | None]],
     *,
     articles: int = 100,
     k: int = 3,
@@ -87,7 +89,9 @@ def draw_items(
     for record in records:
         if record.id in usable:
             raise UserError(f"Two articles have the id {record.id!r}. Give each article its own id.")
-        if record.headline.strip() and all(headlines.get(record.id) for headlines in systems.values()):
+        if record.headline.strip() and all(
+            headlines.get(record.id) is not None for headlines in systems.values()
+        ):
             usable[record.id] = record
         else:
             left_out += 1
@@ -106,7 +110,9 @@ def draw_items(
     items = []
     for record in generator.sample(list(usable.values()), min(articles, len(usable))):
         other = next(gold for gold in generator.sample(golds, 2) if gold != record.headline)
-        offered = [(name, text) for name, headlines in systems.items() for text in headlines[record.id][:k]]
+        offered = [
+            (name, text) for name, headlines in systems.items() for text in (headlines[record.id] or ())[:k]
+        ]
         writers = defaultdict(list)
         for name, text in [*offered, ("gold", record.headline), ("random", other)]:
             writers[" ".join((text.lower() if lower_case else text).split())].append(name)

@@ -12,6 +12,7 @@ from kh_jax.metrics.faithfulness import (
     unsupported_quotations,
 )
 from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, blemishes, forms_in
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import contains_phrase, fold, words
 
 _QUOTATION_MARKS = frozenset("\"'“”„‘’‚«»‹›")
@@ -52,12 +53,13 @@ def candidates(
 ) -> Iterator[Headline]:
     """The tokens that put a hypothesis at fault are banned from the job's next search."""
     language = searcher.runner.features.language
+    # Outside English, a stop word may end a good headline ("lehnt Haushalt ab"), and only lowers its rank.
+    fatal = {OPEN_QUOTATION, MID_AIR} if language == ENGLISH else {OPEN_QUOTATION}
     for text, score, tokens in offers:
         # U+FFFD stands for bytes that make no character.
         if "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
             continue
-        is_polished = decoding.polish or decoding.check
-        if is_polished and {OPEN_QUOTATION, MID_AIR}.intersection(blemishes(text, job.article, language)):
+        if (decoding.polish or decoding.check) and fatal.intersection(blemishes(text, job.article, language)):
             continue
         barred = [form for word in decoding.banned_words for form in forms_in(text, word, language)]
         barred += [] if decoding.allow_new_numbers else unsupported_numbers(text, _known(job, phrase))

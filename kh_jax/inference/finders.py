@@ -86,6 +86,8 @@ class SlotFinder:
                 offsets = np.array(window.source.offsets)
                 starts, ends = log_probs[:, : len(offsets)]
                 prior = -_WINDOW_DECAY * math.log1p(window.number)
+                if window.number:  # The last window has fewer tokens to share its probability.
+                    prior += 2 * math.log(len(offsets) / self.runner.features.source_length)
                 scored[number] = scored_spans(window.text, offsets, starts + prior, ends)
         of_article: list[list[tuple[str, float]]] = [[] for _ in records]
         for window, spans in zip(windows, scored, strict=True):

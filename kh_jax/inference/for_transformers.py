@@ -151,7 +151,9 @@ def _usage(config: Config, framed: bool) -> list[str]:
         "    return tokenizer.decode(written[0], skip_special_tokens=True).strip()",
         "```",
         "",
-        "That is the exact input for an article."
+        "That is the exact input for an article"
+        + ", and a keyphrase that is spelled as in it" * has_passages
+        + "."
         + reads * (features.source not in ("article", "lead_and_passage")),
         "kh_jax's own search also keeps limits, requires keyphrases, checks headlines, and spells names as "
         "the "

@@ -71,9 +71,9 @@ class Pool:
 
     def can_fill(self, k: int) -> bool:
         groups = {group for group, _ in self._candidates}
-        return len({words for _, words in self._candidates}) >= k and (
-            not self._job.given or len(groups) == len(self._job.phrases)
-        )
+        texts = sorted({words for _, words in self._candidates})
+        prefixes = sum(itertools.starmap(is_prefix, itertools.pairwise(texts)))
+        return len(texts) - prefixes >= k and (not self._job.given or len(groups) == len(self._job.phrases))
 
     def choose(self, k: int) -> Generator[Pair, float, Choice]:
         """Yields evidence and a headline, and is sent the probability that the one entails the other. It
@@ -124,12 +124,14 @@ class Pool:
         return fitting
 
     def _why_fewer(self, chosen: list[_Candidate]) -> str | None:
-        if not (failed := list(filter(self._has_failed, self._candidates.values()))):
-            return "The other candidates repeat these." if chosen else None
-        lacking = sorted({each.group for each in failed} - {each.group for each in chosen})
-        if self._job.given and lacking:
-            about = " or ".join(repr(self._job.phrases[group]) for group in lacking)
-            return f"The article supports no headline that was written about {about}."
+        failed, phrases = list(filter(self._has_failed, self._candidates.values())), self._job.phrases
+        if not (failed or chosen):
+            return None
+        hopeful = {each.group for each in self._candidates.values() if not self._has_failed(each)}
+        if self._job.given and (lacking := [p for group, p in enumerate(phrases) if group not in hopeful]):
+            return f"No headline that the article supports was found for {' or '.join(map(repr, lacking))}."
+        if not failed:
+            return "The other candidates repeat these."
         if chosen:
             return "The other candidates repeat these, or the article does not support them."
         return "The article supports none of the candidates."

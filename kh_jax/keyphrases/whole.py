@@ -5,9 +5,11 @@ piece is bent around it. So each run is replaced by the noun phrase of the artic
 "New South Wales", "new stadium", "Labour leader Keir Starmer".
 
 Each word gets one letter for its kind, and patterns over those letters find the phrases. English kinds come
-from Brill's tagger. In other languages only names are completed.
+from Brill's tagger. In other languages only names are completed, where capitals show them.
 """
 
+import bisect
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -20,8 +22,9 @@ from kh_jax.text.words import gaps_and_words, is_plain_gap, is_stop_word, words
 # P is a word of a name, N a noun, A an adjective, D a number, and L what may link two words of a name. A
 # space stands between the letters.
 _NAME = re.compile(r"P(?:(?: L)* P)*")
-_NOUN_PHRASE = re.compile(rf"(?:(?:[ADN]|{_NAME.pattern}) )*(?:N|{_NAME.pattern}(?: D(?! [ADN]))?)")
+_NOUN_PHRASE = re.compile(r"(?:[ADN] |P (?:(?:L )+(?=P))?){0,12}(?:N|P(?: D(?! [ADN]))?)")
 _MOST_WORDS, _MOST_NAME_WORDS = 4, 6
+_CAPITALISED_NOUNS = ("de", "lb")
 _POSSESSIVE = re.compile(r"['’]s$")
 _SHORTENED = re.compile(r"[A-Z]|St|Mt|Ft")
 _DATES = frozenset(
@@ -56,11 +59,14 @@ class _Phrases:
         self._places: dict[str, list[int]] = {}
         for place, word in enumerate(self._words):
             self._places.setdefault(word, []).append(place)
-        self._is_joined = [
-            is_plain_gap(gap) or _is_shortened(word, gap)
-            for word, gap in zip(self._words, self._pieces[2:-1:2], strict=False)
+        # A clause is a stretch without punctuation. These are their first words, and then the article's end.
+        joined = map(_is_joined, self._words, self._pieces[2:-1:2])
+        self._starts = [
+            0,
+            *(place for place, is_joined in enumerate(joined, 1) if not is_joined),
+            len(self._words),
         ]
-        self._kinds: dict[int, str] = {}
+        self._clause = functools.cache(self._parse)
 
     def whole(self, phrase: str) -> str | None:
         own = words(phrase)
@@ -68,41 +74,44 @@ class _Phrases:
         first = next((n for n in places if self._words[n : n + len(own)] == own), None)
         if first is None:  # SEQ2SEQ writes its phrases, so they need not stand in the article.
             return phrase
-        start, kinds = self._clause(first)
+        number = bisect.bisect(self._starts, first) - 1
+        start, (all_names, all_nouns) = self._starts[number], self._clause(number)
         run = range(first - start, first - start + len(own))
-        names = [name for name in _spans(_NAME, kinds) if _overlap(name, run)]
+        names = [name for name in all_names if _overlap(name, run)]
+        completed = range(min(n.start for n in (run, *names)), max(n.stop for n in (run, *names)))
         if self._language != ENGLISH:
-            return self._text(
-                start, range(min(n.start for n in (run, *names)), max(n.stop for n in (run, *names)))
-            )
-        nouns = [noun for noun in _spans(_NOUN_PHRASE, kinds) if _overlap(noun, run)]
+            is_name = self._language not in _CAPITALISED_NOUNS and len(completed) <= _MOST_NAME_WORDS
+            return self._text(start, completed) if is_name else phrase
+        if completed == run and len(own) > 1 and self._is_own_name(own):
+            return phrase
+        nouns = [noun for noun in all_nouns if _overlap(noun, run)]
         if not nouns:
             return None
         chosen = max(reversed(nouns), key=lambda noun: _overlap(noun, run))
         if len(chosen) > _MOST_WORDS:
             inner = [name for name in names if _overlap(name, chosen)]
-            chosen = max(inner, key=len) if inner else _ending(chosen, _spans(_NAME, kinds))
+            chosen = max(inner, key=len) if inner else _ending(chosen, all_names)
         return _POSSESSIVE.sub("", self._text(start, chosen)) if len(chosen) <= _MOST_NAME_WORDS else None
 
     def _text(self, start: int, span: range) -> str:
         return " ".join("".join(self._pieces[2 * (start + span.start) + 1 : 2 * (start + span.stop)]).split())
 
-    def _clause(self, place: int) -> tuple[int, str]:
-        """The first word of the stretch without punctuation that holds this one, and its words' kinds."""
-        start, stop = place, place + 1
-        while start and self._is_joined[start - 1]:
-            start -= 1
-        if start not in self._kinds:
-            while stop < len(self._words) and self._is_joined[stop - 1]:
-                stop += 1
-            opens = not start or bool(re.search(r"[.!?:\n\"“‘]", self._pieces[2 * start]))
-            clause = [word.lower() if self._is_shouted else word for word in self._words[start:stop]]
-            self._kinds[start] = " ".join(_kinds(clause, opens, self._language))
-        return start, self._kinds[start]
+    def _is_own_name(self, own: list[str]) -> bool:
+        """Whether capitals alone make the run a name, as they do "Good Friday Agreement" and "Will Smith"."""
+        is_title = own[0] in _TITLES or own[0].lower() in ("last", "next")
+        return not (self._is_shouted or is_title) and all(word[0].isupper() for word in own)
+
+    def _parse(self, number: int) -> tuple[list[range], list[range]]:
+        """A clause's names and its noun phrases, counted from its first word."""
+        start, stop = self._starts[number : number + 2]
+        opens = not start or bool(re.search(r"[.!?:\n\"“‘]", self._pieces[2 * start]))
+        clause = [word.lower() if self._is_shouted else word for word in self._words[start:stop]]
+        kinds = " ".join(_kinds(clause, opens, self._language))
+        return _spans(_NAME, kinds), _spans(_NOUN_PHRASE, kinds)
 
 
-def _is_shortened(word: str, gap: str) -> bool:
-    return gap == ". " and bool(_SHORTENED.fullmatch(word))
+def _is_joined(word: str, gap: str) -> bool:
+    return is_plain_gap(gap) or gap == " & " or (gap == ". " and bool(_SHORTENED.fullmatch(word)))
 
 
 def _spans(pattern: re.Pattern[str], kinds: str) -> list[range]:
@@ -124,7 +133,7 @@ def _ending(phrase: range, names: list[range]) -> range:
 
 def _kinds(clause: list[str], opens_sentence: bool, language: str) -> Iterator[str]:
     bare = [_POSSESSIVE.sub("", word) for word in clause]
-    alone, in_context = _tags(bare) if language == ENGLISH else (["NNP"] * len(bare), [""] * len(bare))
+    alone, in_context = _tags(bare) if language == ENGLISH else ([""] * len(bare),) * 2
     kind = ""
     for place, (word, tag) in enumerate(zip(bare, in_context, strict=True)):
         plain, is_first = word.lower(), opens_sentence and not place

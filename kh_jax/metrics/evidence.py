@@ -3,6 +3,7 @@
 from kh_jax.metrics.faithfulness import content_stems
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
+from kh_jax.text.words import spaced_words
 
 _MOST_WORDS = 100
 # The lead says what the story is about, so it counts as if it shared this many more words with the headline.
@@ -15,7 +16,15 @@ class Evidence:
     """One article, ready to be held against any number of headlines."""
 
     def __init__(self, article: str, language: str = ENGLISH) -> None:
-        self.sentences, self._language = split_sentences(article, language), language
+        # A sentence that would not fit, as in a transcript, counts as several.
+        pieces = [
+            own[first : first + step]
+            for own in map(spaced_words, split_sentences(article, language))
+            for step in [_MOST_WORDS // 2 if len(own) > _MOST_WORDS else _MOST_WORDS]
+            for first in range(0, len(own), step)
+        ]
+        self.sentences, self._lengths = ["".join(own).rstrip() for own in pieces], list(map(len, pieces))
+        self._language = language
         self._stems = [content_stems(sentence, language) for sentence in self.sentences]
         self._all_stems = set[str]().union(*self._stems)
 
@@ -34,10 +43,8 @@ class Evidence:
         while others:
             chosen.append(best := max(others, key=worth))
             missing -= self._stems[best]
-            room -= len(self.sentences[best].split())
-            others = [
-                place for place in others if place != best and len(self.sentences[place].split()) <= room
-            ]
+            room -= self._lengths[best]
+            others = [place for place in others if place != best and self._lengths[place] <= room]
         return " ".join(self.sentences[place] for place in sorted(chosen))
 
     def overlap(self, headline: str) -> float:

@@ -16,7 +16,7 @@ MID_AIR = "an end in mid-air"
 REPEAT = "a word said twice"
 
 _LOOSE_END = re.compile(
-    r"""(\w['’]s | [,:;–—-] | \.\.\. | (?<![\w'’-])
+    r"""([,:;–—-] | \.\.\. | (?<![\w'’-])
          (a|an|the|and|or|but|of|to|for|with|from|as|at|by|that|into|towards?|after|amid|during|between|than|if
           |because|which|whose|its|their|his|our|is|are|has|have|been|be|would|could|should)
         )$""",
@@ -24,7 +24,12 @@ _LOOSE_END = re.compile(
 )
 _NAME = regex.compile(r"\p{Lu}[\w'’-]*(?: \p{Lu}[\w'’-]*)+")
 # A name is whole without these.
-_AFTER_A_NAME = re.compile(r"(?:Inc|Corp|Co|Ltd|Plc|PLC|AG|SA|Jr|Sr|Party|Group|I|[A-Z][a-z]+day)\b")
+_AFTER_A_NAME = re.compile(
+    r"""(?:Inc|Corp|Co|Ltd|Plc|PLC|AG|SA|Jr|Sr|Party|Group|I|[A-Z][a-z]+day|Gov|Sen|Rep|Governor|Mayor|President
+          |Prime|Premier|Senator|Congress\w+|Police|Chief|Attorney|Administration|Government)\b""",
+    re.VERBOSE,
+)
+_INFLECTION = re.compile(r"(?<=..)(?:ie|ied|ing|ed|y|e)$")
 
 
 def blemishes(headline: str, article: str, language: str = ENGLISH) -> list[str]:
@@ -38,21 +43,34 @@ def blemishes(headline: str, article: str, language: str = ENGLISH) -> list[str]
 
 
 def _is_left_open(text: str) -> bool:
-    opened, closed = len(re.findall(r"(?<!\S)['‘](?=\w)", text)), len(re.findall(r"(?<=\S)['’](?!\w)", text))
-    return opened > closed or text.count("(") != text.count(")") or len(re.findall('["“”]', text)) % 2 == 1
+    """The marks in '90s and in 13" open nothing."""
+    opened = len(re.findall(r"(?<!\S)['‘](?!\d0s)(?=\w)", text))
+    closed = len(re.findall(r"(?<=\S)['’](?!\w)", text))
+    double = re.findall(r'(\d?)["“”„]', text)
+    return (
+        opened > closed
+        or any(text.count(left) != text.count(right) for left, right in ("()", "«»"))
+        or (len(double) % 2 == 1 and not double[0])
+    )
 
 
 def _ends_in_mid_air(headline: str, article: str, language: str) -> bool:
     if not (own := words(headline)):
         return False
+    last = own[-1]
     if language != ENGLISH:
-        return is_stop_word(own[-1], language)
-    if _LOOSE_END.search(headline):
+        return is_stop_word(last, language)
+    # "Plan A" and "fight IS" end in a name.
+    is_name = last == "A" or (last.isupper() and not headline.isupper())
+    if _LOOSE_END.search(headline if is_name else headline.lower()):
         return True
+    is_possessive = headline.endswith(("'s", "’s"))
+    if not (is_possessive or last.istitle()):
+        return False
+    following = re.findall(rf"(?<!\w){re.escape(last)}(?!\w)(?: (\w+))?", article)
+    if is_possessive:  # "Sainsbury's" is whole if the article lets it stand alone.
+        return all(word and not is_stop_word(word) for word in following)
     # The start of a name, as in "missiles towards South": the article never has this word without the rest.
-    following = (
-        re.findall(rf"(?<!\w){re.escape(own[-1])}(?!\w)(?: (\w+))?", article) if own[-1].istitle() else []
-    )
     return bool(following) and all(word.istitle() and not _AFTER_A_NAME.match(word) for word in following)
 
 
@@ -62,7 +80,7 @@ def _repeats_needlessly(headline: str, article: str, language: str) -> bool:
     for word in (word for word, count in counts.items() if count > 1):
         if word not in repeatable_words(article, language):
             return True
-        known = set(itertools.pairwise(_folded(article, language)))
+        known = _word_pairs(article, language)
         around = [
             known.intersection(itertools.pairwise(own[max(0, place - 1) : place + 2]))
             for place in range(len(own))
@@ -77,7 +95,12 @@ def _folded(text: str, language: str) -> list[str]:
     return [part for part, _, _ in word_parts(text, language)]
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(8)
+def _word_pairs(article: str, language: str = ENGLISH) -> frozenset[tuple[str, str]]:
+    return frozenset(itertools.pairwise(_folded(article, language)))
+
+
+@functools.lru_cache(128)
 def repeatable_words(article: str, language: str = ENGLISH) -> frozenset[str]:
     """The folded words with which the article says two different things. In one sentence, that is a word with
     two partners on the same side ("tax cut", "tax rise"), or one that comes straight back ("step by step").
@@ -91,16 +114,27 @@ def repeatable_words(article: str, language: str = ENGLISH) -> frozenset[str]:
         found |= {word for word, again in zip(parts, parts[2:], strict=False) if word == again} & content
     names = {frozenset(content_words(name, language)) for name in _NAME.findall(article)}
     # "Keir Starmer" and "Sir Keir Starmer" are one name.
-    longest = [name for name in names if not any(name < other for other in names)]
-    shared = {word for word, count in Counter(itertools.chain(*longest)).items() if count > 1}
+    names_with: dict[str, list[frozenset[str]]] = {}
+    for name in names:
+        for word in name:
+            names_with.setdefault(word, []).append(name)
+    shared = {word for word, own in names_with.items() if len(frozenset().union(*own)) > max(map(len, own))}
     return frozenset(found | shared - set(_folded(_NAME.sub("", article), language)))
+
+
+def _lemma(word: str, language: str) -> str:
+    """What a word shares with its inflections. A stem would join "university" and "universal"."""
+    if language != ENGLISH:
+        return stem(word, language)
+    singular = word if word == "news" else re.sub(r"(?<=..[^s])s$", "", word)
+    return stem(singular) + " " + re.sub(r"(\w)\1$", r"\1", _INFLECTION.sub("", singular))
 
 
 def forms_in(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
     """The phrase's occurrences in `text`, in any form of its words and as written: "boats" for "boat"."""
-    wanted = [stem(part, language) for part, _, _ in word_parts(phrase, language)]
+    wanted = [_lemma(part, language) for part, _, _ in word_parts(phrase, language)]
     parts = word_parts(text, language)
-    stems = [stem(part, language) for part, _, _ in parts]
+    stems = [_lemma(part, language) for part, _, _ in parts]
     return [
         text[parts[first][1] : parts[first + len(wanted) - 1][2]]
         for first in range(len(parts) - len(wanted) + 1)

@@ -13,7 +13,10 @@ def lead_and_passage(article: str, keyphrase: str, room: int, count: Callable[[s
     """The article's opening, and then its text from a little before the keyphrase on. The caller cuts that at
     `room` tokens, which `count` counts. If the keyphrase's sentence is read anyway, it is the article."""
     words = r"\s+".join(map(re.escape, keyphrase.split()))
-    if not words or not (found := re.search(rf"(?<!\w){words}(?!\w)", article, re.IGNORECASE)):
+    letter = r"[^\W\u3040-\u9fff]"  # Chinese and Japanese have no spaces between words.
+    whole = f"(?<!{letter}){words}(?!{letter})"
+    # The same capitals come first, since "WHO" is not "who".
+    if not words or not (found := re.search(whole, article) or re.search(whole, article, re.IGNORECASE)):
         return article
 
     def fits(start: int, end: int, most: int) -> bool:

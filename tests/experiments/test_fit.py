@@ -12,7 +12,8 @@ from tests import toy
 @pytest.mark.parametrize("count", [1, 3, 8, 32])
 def test_an_accelerator_gets_the_large_recipe_in_microbatches_of_four_articles(count):
     devices = [types.SimpleNamespace(platform="gpu", compute_capability="7.5")] * count
-    _, (name, bindings) = fit.recipes(5000, devices)
+    (tagger, own), (name, bindings) = fit.recipes(5000, devices)
+    assert load_config([tagger], own).training.batch_size % count == 0
     config = load_config([name], bindings)
     assert config.training.batch_size == 4 * count * config.training.microbatches >= 64
     assert (config.features.source_length, config.training.dtype) == (1024, "float32")
@@ -20,6 +21,18 @@ def test_an_accelerator_gets_the_large_recipe_in_microbatches_of_four_articles(c
 
 def test_a_pipe_is_refused(kh, tmp_path):
     assert "Save '-' to one" in kh("fit", "-", "--out", tmp_path / "model", status=2).err
+
+
+def test_a_script_that_the_backbone_lacks_is_refused_before_any_training(kh, tiny_t5, tmp_path, monkeypatch):
+    find = hub.find_file
+    monkeypatch.setattr(hub, "find_file", lambda _, file: find(tiny_t5, file))
+    rows = [
+        {"headline": f"Паром номер {n}", "article": f"Совет города купил паром номер {n}."} for n in range(3)
+    ]
+    error = kh(
+        "fit", toy.write_jsonl(tmp_path / "news.jsonl", rows), "--out", tmp_path / "model", status=2
+    ).err
+    assert "cannot write most of the letters" in error and not (tmp_path / "model.training/tagger").exists()
 
 
 @pytest.mark.slow
@@ -38,8 +51,8 @@ def test_fit_goes_on_after_a_stop_and_only_with_the_same_file(
 
     monkeypatch.setattr(hub, "find_file", stand_in)
     monkeypatch.setattr("kh_jax.training.given_weights.read_weights", lambda *_: ())
-    news = toy.write_jsonl(tmp_path / "news.jsonl", toy.stories(120))
-    command = "fit", news, "--out", tmp_path / "model", "--steps", 2
+    toy.write_jsonl(tmp_path / "news.jsonl", toy.stories(120))
+    command = "fit", tmp_path, "--out", tmp_path / "model", "--steps", 2
     with monkeypatch.context() as patch:
         patch.setattr(fit, "train", stop_at_the_headline_model)
         kh(*command, status=130)

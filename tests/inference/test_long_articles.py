@@ -18,12 +18,11 @@ TWO_STORIES = (
 )
 
 
-def test_training_reads_the_passage_of_its_keyphrase(tiny_t5):
+@pytest.mark.parametrize("keyphrase", ["RAIL FARES", "rail fare", "Officials' rail plan"])
+def test_training_reads_the_passage_of_its_keyphrase(tiny_t5, keyphrase):
     tokenizer, counts = read_tokenizer(tiny_t5), Counter()
     featurizer = Featurizer(Features("lead_and_passage", source_length=40), tokenizer)
-    (example,) = featurizer.examples(
-        [Record("", TWO_STORIES, "Kenya cuts", keyphrases=("RAIL FARES",))], counts
-    )
+    (example,) = featurizer.examples([Record("", TWO_STORIES, "Kenya cuts", keyphrases=(keyphrase,))], counts)
     read = tokenizer.decode(example["inputs"])
     assert (
         "Peru bans bank fees" in read and "Kenya cuts rail fares" in read and not counts["unread_keyphrases"]

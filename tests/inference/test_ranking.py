@@ -58,13 +58,18 @@ def test_only_supported_headlines_are_returned_and_none_is_a_near_copy():
 def test_a_users_keyphrase_with_no_true_headline_gets_that_answer():
     offers = {phrase: OFFERS[phrase] for phrase in ("coach", "Sunday", "harbour")}
     found, why_fewer = choose(pool(offers, given=True), 3)
-    assert [h.keyphrase for h in found] == ["coach", "harbour"] and why_fewer.endswith("about 'Sunday'.")
+    assert [h.keyphrase for h in found] == ["coach", "harbour"] and why_fewer.endswith("for 'Sunday'.")
     assert [h.keyphrase for h in choose(pool(offers, given=True, threshold=0), 3).headlines] == list(offers)
 
 
 def test_no_headline_is_the_start_of_another():
     made = pool({"coach": OFFERS["coach"], "match": [max(TRUE, key=len)]}, threshold=0)
-    assert len(choose(made, 2).headlines) == 1
+    assert not made.can_fill(2) and len(choose(made, 2).headlines) == 1
+
+
+def test_a_keyphrase_whose_headline_is_taken_is_not_called_unsupported():
+    made = pool({"cup": ["Lindvik beat Dalby in cup final"], "Dalby": OFFERS["Dalby"]}, given=True)
+    assert choose(made, 2).why_fewer.startswith("The other candidates repeat these")
 
 
 def test_the_first_place_favours_the_first_keyphrase():

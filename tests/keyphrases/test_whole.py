@@ -31,6 +31,13 @@ def test_a_piece_becomes_the_phrase_that_it_overlaps(piece, whole):
     assert list(whole_phrases(["approved on Monday", piece], ARTICLE)) == [whole]
 
 
+@pytest.mark.parametrize(
+    "name", ["Black Friday", "USA Today", "Good Friday Agreement", "Will Smith", "Marks & Spencer"]
+)
+def test_a_whole_name_stays_whole(name):
+    assert list(whole_phrases([name], f"Shoppers spoke of {name} in the street.")) == [name]
+
+
 def test_an_article_with_no_noun_keeps_its_runs():
     assert list(whole_phrases(["ran quickly"], "They ran quickly.")) == ["ran quickly"]
 
@@ -38,6 +45,8 @@ def test_an_article_with_no_noun_keeps_its_runs():
 def test_a_name_is_completed_in_any_language():
     article = "Le maire Jean Dupont inaugure le pont."
     assert list(whole_phrases(["maire Jean"], article, "fr")) == ["maire Jean Dupont"]
+    assert list(whole_phrases(["Macron"], "Hier Emmanuel Macron a parlé.", "fr")) == ["Emmanuel Macron"]
+    assert list(whole_phrases(["Steuern"], "Heute zahlen Unternehmen Steuern.", "de")) == ["Steuern"]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

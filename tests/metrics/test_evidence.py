@@ -18,3 +18,8 @@ def test_words_that_the_article_lacks_lower_the_support():
     evidence = Evidence(f"{NAME} {DEED}")
     assert evidence.support("Berg resigns over ferry contracts", 0.8) == pytest.approx(0.8)
     assert evidence.support("Berg resigns over bribery scandal", 0.8) == pytest.approx(0.2)
+
+
+def test_a_claim_at_the_end_of_text_with_no_stops_is_read():
+    passage = Evidence(" ".join([*FILLER, DEED]).replace(".", "")).passage("resigns over ferry contract")
+    assert "ferry contract" in passage and len(passage.split()) <= 100

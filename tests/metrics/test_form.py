@@ -24,6 +24,14 @@ VOTE = "Keir Starmer called a vote on Acme Inc today. Sir Keir Starmer said that
         ("Tax cut follows tax rise", "A tax cut will follow the tax rise.", []),
         ("Tax cut follows tax cut", "A tax cut will follow the tax rise.", [REPEAT]),
         ("Rivals meet face to face", "The rivals met face to face.", []),
+        ("Profits fall at Sainsbury's", "Profits fell at Sainsbury's in May.", []),
+        ("Profits fall at Norway's", "Profits fell at Norway's banks.", [MID_AIR]),
+        ("Fares to rise in London", "London Mayor Anna Berg will raise fares.", []),
+        ("Music of the '90s returns on 13\" discs", "", []),
+        ("Minister calls plan „reckless“", "", []),
+        ("Minister calls plan «reckless", "", [OPEN_QUOTATION]),
+        ("Council Votes to Close Library After", "", [MID_AIR]),
+        ("Troops fight IS", "", []),
         ("Starmer calls vote on Acme", VOTE, []),
         ("Vote called by Keir", VOTE, [MID_AIR]),
     ],
@@ -39,3 +47,7 @@ def test_a_word_is_found_in_all_its_forms_and_not_inside_another():
         "boating",
     ]
     assert forms_in("Two electric boats", "electric boat") == ["electric boats"]
+    assert forms_in("Cities stopped taxes, hoping", "city stop tax hope") and forms_in(
+        "boat bus", "boats bus"
+    )
+    assert not any(forms_in("New Universal Customs", word) for word in ("news", "university", "customer"))

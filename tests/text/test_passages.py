@@ -30,6 +30,12 @@ def test_an_early_or_absent_keyphrase_leaves_the_article_as_it_is(keyphrase):
     assert lead_and_passage(article, keyphrase, 40, lambda text: len(text.split())) == article
 
 
+def test_capitals_tell_a_name_from_a_word_and_chinese_needs_no_spaces():
+    assert "The WHO agreed." in read(f"A doctor who spoke was there. {FILLER} The WHO agreed.", "WHO")
+    article = "议会今天开会。" * 20 + "学校图书馆将关闭。"
+    assert "图书馆" in lead_and_passage(article, "图书馆", 40, len)[:40]
+
+
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=12), st.integers(0, 999), st.integers(12, 90))
 def test_the_keyphrase_and_the_first_word_are_always_read(lengths, place, room):
