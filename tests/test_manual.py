@@ -40,6 +40,11 @@ def write_inputs(folder):
     with open(folder / "edits.csv", "w", newline="") as file:
         pairs = ((s["headline"], s["article"], "Traders expect a move") for s in toy.stories(120))
         csv.writer(file).writerows([("Title", "Text", "draft"), *pairs])
+    with open(folder / "actualites.csv", "w", newline="") as file:
+        text = "Le conseil de la ville va acheter {} bateaux pour le service du port, a déclaré le maire."
+        csv.writer(file).writerows(
+            [("Title", "Text"), *((f"{n} bateaux", text.format(n)) for n in range(2, 9))]
+        )
     for name, end in (("ours", 5), ("theirs", 3), ("references", 9)):
         lines = (" ".join(story["headline"].split()[:end]) for story in toy.stories(9))
         (folder / f"{name}.txt").write_text("\n".join(lines))

@@ -113,6 +113,9 @@ def _write_tokenizer(saved: SavedModel, file: Path) -> None:
         for character in map(chr, itertools.chain(*_WITH_STAND_INS))
         if (stand_in := writable(character)) != character
     ]
+    if own.kind == "Unigram":  # Its model would otherwise read a "</s>" in the article as the end token.
+        frame_tokens = sorted({own.tokens.start, own.tokens.end})
+        replacing += [normalizers.Replace(token, own.tokens.unknown) for token in frame_tokens]
     if replacing:
         written.normalizer = normalizers.Sequence([*replacing, *filter(None, [written.normalizer])])
     written.save(str(file))

@@ -9,11 +9,13 @@ import pytest
 
 from kh_jax.config.gin_files import SHIPPED, load_config
 from kh_jax.config.sweeps import load_sweep
+from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
 from kh_jax.errors import UserError
 from kh_jax.experiments.sweep import check
 from kh_jax.experiments.sweep_folder import SweepFolder
+from tests import toy
 
 
 def write_sweep(folder, tiny, variants, *lines):
@@ -180,7 +182,10 @@ def test_a_killed_sweep_repeats_no_finished_run_and_outlives_a_failed_one(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_sweep_runs_through_a_launcher_on_two_hosts_and_scores_the_long_articles(tmp_path, tiny, corpus):
+def test_a_sweep_runs_through_a_launcher_on_two_hosts_and_scores_the_long_articles(tmp_path, tiny):
+    # The long toy stories are near-duplicates of each other, which would keep them all in training.
+    stories = toy.write_jsonl(tmp_path / "stories.jsonl", toy.stories(59))
+    corpus = prepare(stories, tmp_path / "corpus", validation_size=8, allow_near_duplicates=True).location
     file = write_sweep(tmp_path, tiny, {"bad": DIVERGING, "good": ["models/base"]}, "Sweep.least_words = 22")
     job = ["sweep", file, "--data", corpus, "--out", tmp_path / "out"]
     launch = [sys.executable, "-m", "kh_jax", "launch", "local", "--processes", "2", "--"]

@@ -63,6 +63,8 @@ def test_what_the_release_stores_opens_scores_alike_and_resumes(kh, release, tin
     (run,) = (tmp_path / "sweep" / "runs").iterdir()
     evaluate = ["evaluate", run, "--data", corpus, "-k", 1, "--json"]
     before, now = json.loads(release("-m", "kh_jax", *evaluate)), kh(*evaluate).rows[0]
-    assert keys(before) <= keys(now) and now["rouge1@1"] == pytest.approx(before["rouge1@1"], abs=5)
+    # The changelog gives up the shares of unsupported names where headlines have no capitals to show them.
+    assert keys(before) - keys(now) <= {"/unsupported", "/unsupported_name"}
+    assert now["rouge1@1"] == pytest.approx(before["rouge1@1"], abs=5)
     said = kh("train", run / "config.gin", "--data", corpus, "--out", run, "--steps", 61).err
     assert "Resuming after step 60" in said

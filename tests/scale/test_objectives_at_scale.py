@@ -60,9 +60,11 @@ def runs(tmp_path_factory, start, command):
 @pytest.mark.parametrize("way", [*ON_EIGHT, "hosts"])
 def test_devices_hosts_and_microbatches_change_nothing(runs, logged, name, way):
     for column in ("loss", "nll", "gradient_norm", "validation_loss"):
+        # Only the last step is validated.
+        steps = slice(-1 if column == "validation_loss" else 0, None)
         expected = logged(runs / name / "one", column)
         assert len(expected) == STEPS
-        assert logged(runs / name / way, column) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        assert logged(runs / name / way, column)[steps] == pytest.approx(expected[steps], rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
