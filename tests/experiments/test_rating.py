@@ -4,8 +4,9 @@ import dataclasses
 import pytest
 
 from kh_jax.errors import UserError
-from kh_jax.experiments.rating import Item, draw_items, score_sheets, write_sheet
+from kh_jax.experiments.rating import Item, draw_items, read_systems, score_sheets, write_sheet
 from kh_jax.reading.record import Record
+from tests import toy
 
 RECORDS = [Record(str(n), f"Article {n}.", f"Real {n}") for n in range(20)]
 SYSTEMS = {
@@ -131,3 +132,13 @@ def test_mistakes_are_explained(study, tmp_path):
             score_sheets(*arguments)
     with pytest.raises(UserError, match="already exists"):
         write_sheet([], tmp_path / "new.csv", key)
+
+
+def test_an_article_that_a_system_declined_stays_on_the_sheet(tmp_path):
+    notes = {RECORDS[0].id: {"why_fewer": "None is supported."}, RECORDS[1].id: {"error": "No words."}}
+    rows = [
+        {"id": r.id, "headlines": [] if r.id in notes else [{"text": "One"}], **notes.get(r.id, {})}
+        for r in RECORDS
+    ]
+    items = draw_items(RECORDS, read_systems([toy.write_jsonl(tmp_path / "ours.jsonl", rows)]))
+    assert {item.record for item in items} == set(RECORDS) - {RECORDS[1]}
