@@ -21,8 +21,8 @@ from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Vocabulary
 from kh_jax.models.parameters import Blueprint
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.models.transformer.deberta import DebertaEntailment
-from kh_jax.models.transformer.entailment import Entailment
+from kh_jax.models.transformer.deberta import DebertaClassifier
+from kh_jax.models.transformer.entailment import Classifier, Entailment
 
 # Each length is compiled once. A longer pair loses the end of its passage.
 _LENGTHS = (160, 256)
@@ -45,7 +45,7 @@ class Checker:
             )
         device = jax.local_devices()[0]
         execution = execution_for(local_mesh([device]), dtype, fused_attention=False)
-        model = (DebertaEntailment if is_deberta else Entailment)(backbone, len(labels))
+        model = Entailment(backbone, len(labels), DebertaClassifier if is_deberta else Classifier)
         blueprint = Blueprint(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
         self._weights = jax.device_put(
             blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes))), device

@@ -6,7 +6,6 @@ kernels do not allow, so this encoder uses plain attention. It only checks headl
 """
 
 import math
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +17,7 @@ from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum
-from kh_jax.models.interface import Vocabulary
-from kh_jax.models.transformer.backbone import Backbone
-
-
-@dataclass(frozen=True)
-class DebertaEntailment:
-    backbone: Backbone
-    labels: int
-
-    def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "DebertaClassifier":
-        return DebertaClassifier(self, execution, rngs)
+from kh_jax.models.transformer.entailment import Entailment
 
 
 def position_buckets(length: int, buckets: int, distance: int) -> np.ndarray:
@@ -71,7 +60,7 @@ class DisentangledBlock(nnx.Module):
 
 
 class DebertaClassifier(nnx.Module):
-    def __init__(self, config: DebertaEntailment, execution: Execution, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Entailment, execution: Execution, rngs: nnx.Rngs) -> None:
         backbone = config.backbone
         self.backbone, self.execution = backbone, execution
         blocks = backbone.encoder_blocks(execution)

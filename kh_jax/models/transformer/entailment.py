@@ -1,5 +1,6 @@
 """An encoder with a head that says whether one text follows from another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -19,9 +20,10 @@ class Entailment:
 
     backbone: Backbone
     labels: int
+    classifier: Callable[["Entailment", Execution, nnx.Rngs], nnx.Module]
 
-    def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "Classifier":
-        return Classifier(self, execution, rngs)
+    def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> nnx.Module:
+        return self.classifier(self, execution, rngs)
 
 
 class Classifier(nnx.Module):
