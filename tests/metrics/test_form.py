@@ -1,6 +1,6 @@
 import pytest
 
-from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, REPEAT, blemishes, forms_in
+from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, REPEAT, blemishes, ends_inside_word, forms_in
 
 MISSILES = "North Korea fired two missiles towards South Korea on Monday, the army of South Korea said."
 APART = "North Korea fired two missiles. They flew towards South Korea."
@@ -38,6 +38,12 @@ VOTE = "Keir Starmer called a vote on Acme Inc today. Sir Keir Starmer said that
 )
 def test_blemishes(headline, article, expected):
     assert blemishes(headline, article) == expected
+
+
+def test_a_word_that_is_cut_off_is_told_from_a_whole_one():
+    article = "The offer to combat Naxalism was offered in May."
+    assert ends_inside_word("Offer to combat Nax", article)
+    assert not any(ends_inside_word(text, article) for text in ("To combat Naxalism", "An offer", "Aid"))
 
 
 def test_a_word_is_found_in_all_its_forms_and_not_inside_another():
