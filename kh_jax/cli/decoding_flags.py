@@ -20,6 +20,7 @@ _SWITCHES = {
     "allow_new_numbers": "let headlines hold numbers that the article lacks",
     "refill_digits": "for a model that writes digits as #, take them from the article",
     "free_first": "write the first headline with no keyphrase; train with Features.absent_share for that",
+    "free_candidates": "with --check, let headlines written for no keyphrase compete with the others",
     "check": "score candidates with an entailment model, and return the best that pass",
     "check_quotations": "pass over a headline whose quoted words the article does not quote",
 }

@@ -24,6 +24,7 @@ COMMANDS = {
     "train": "Train a model, or resume a run",
     "generate": "Write several headlines per article",
     "check": "Score and check headlines of your own",
+    "pairs": "Write preference pairs from a model's own checked samples",
     "keyphrases": "Find each article's keyphrases",
     "summarize": "Print each article's seven extracts",
     "evaluate": "Decode a split and score it",

@@ -1,4 +1,4 @@
-"""What `generate` and `check` share: a model's flags, and where each row's outcome goes."""
+"""What `generate`, `check` and `pairs` share: a model's flags, and where each row's outcome goes."""
 
 import argparse
 import contextlib
@@ -29,6 +29,11 @@ if TYPE_CHECKING:
     from kh_jax.inference.pipeline import Outcome, Pipeline
 
 Work = Callable[[Iterable[Record]], Iterable["Outcome"]]
+# Turns outcomes into the rows of `--out`, and by its end has filled in the types of the table's last columns.
+Table = Callable[
+    [argparse.Namespace, Iterator[tuple[Record | BadRow, "Outcome"]], dict[str, type]],
+    Iterator[table_files.Row],
+]
 _SECONDS_BETWEEN_LINES = 15
 _CELLS = {
     "text": str,
@@ -44,18 +49,6 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run or an export")
-    parser.add_argument(
-        "file", metavar="FILE", nargs="?", default="-", help="articles (default: standard input)"
-    )
-    parser.add_argument(
-        "--keyphrase", action="append", default=[], metavar="TEXT", help="write about this; may be repeated"
-    )
-    parser.add_argument(
-        "--keyphrases",
-        metavar="tfidf|RUN",
-        help="how to find keyphrases for records that have none of their own",
-    )
     parser.add_argument("--json", action="store_true", help="print one JSON object per article")
     parser.add_argument(
         "--out",
@@ -72,6 +65,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-all", action="store_true", help="carry every column but the article")
     parser.add_argument(
         "--keep-article", action="store_true", help="carry the article, so that `prepare` can read --out"
+    )
+    add_model_arguments(parser)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run or an export")
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", default="-", help="articles (default: standard input)"
+    )
+    parser.add_argument(
+        "--keyphrase", action="append", default=[], metavar="TEXT", help="write about this; may be repeated"
+    )
+    parser.add_argument(
+        "--keyphrases",
+        metavar="tfidf|RUN",
+        help="how to find keyphrases for records that have none of their own",
     )
     parser.add_argument(
         "--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="default: the faster one"
@@ -128,8 +137,10 @@ def deliver(
     pipeline: "Pipeline",
     decoding: "Decoding",
     task: Any,
+    table: Table | None = None,
 ) -> None:
-    """Prints each row's outcome, or writes `--out`. `task` tells this work from other work by that model."""
+    """Prints each row's outcome, or writes `--out`. `task` tells this work from other work by that model.
+    By default `--out` has a row for each article."""
     from kh_jax.devices import hosts
     from kh_jax.inference import archive
     from kh_jax.inference.pipeline import Outcome
@@ -173,13 +184,19 @@ def deliver(
         if args.out:
             hosts.on_first(lock)
         if args.out and hosts.is_first():
-            _write(args, _with_progress(paired()), check_lock)
-            log.info("Wrote %s rows to %s.", f"{total:,}", args.out)
+            columns: dict[str, type] = {}
+
+            def cells() -> Iterator[table_files.Row]:
+                yield from (table or _row_per_article)(args, _with_progress(paired()), columns)
+                check_lock()
+
+            table_files.write_table(cells(), args.out, columns)
+            log.info("Wrote the results for %s rows to %s.", f"{total:,}", args.out)
         else:
             for row, outcome in paired():
                 if hosts.is_first():
                     print((as_json if args.json else as_text)(row.id, outcome), flush=True)
-    if failed:
+    if failed and not table:
         log.warning("%d of %d rows got no headline. Each has its error in its place.", failed, total)
 
 
@@ -193,38 +210,30 @@ def _with_progress(rows: Iterable[Any]) -> Iterator[Any]:
         yield row
 
 
-def _write(
-    args: argparse.Namespace,
-    rows: Iterator[tuple[Record | BadRow, "Outcome"]],
-    check_lock: Callable[[], None],
-) -> None:
-    """A table has a row for each article, and a group of columns for each of its headlines."""
+def _row_per_article(
+    args: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outcome"]], columns: dict[str, type]
+) -> Iterator[table_files.Row]:
+    """A table has a group of columns for each headline, and JSON Lines a list."""
     given, nested = read_options(args).columns, table_files.kind_of(args.out) == ".jsonl"
     wanted, left = set(map(plain, args.keep)), {*names_for("article", given), "id"}
-    ours: dict[str, type] = {}
-
-    def cells() -> Iterator[dict[str, Any]]:
-        seen: dict[tuple[int, int], tuple[str, type]] = {}
-        for row, outcome in rows:
-            found = as_object(row.id, outcome)
-            carried = {
-                f"input_{name}" if _is_ours(name) else name: value
-                for name, value in getattr(row, "whole", {}).items()
-                if plain(name) in wanted or (args.keep_all and plain(name) not in left)
-            }
-            if args.keep_article:
-                carried["article"] = row.article if isinstance(row, Record) else ""
-            for number, headline in enumerate(() if nested else found.pop("headlines"), 1):
-                for place, (name, kind) in enumerate(_CELLS.items()):
-                    if name in headline:
-                        column, value = f"{'headline' if name == 'text' else name}_{number}", headline[name]
-                        found[column] = "; ".join(value) if isinstance(value, tuple) else value
-                        seen[number, place] = column, kind
-            yield {"id": row.id} | carried | found
-        ours.update([*(seen[place] for place in sorted(seen)), ("why_fewer", str), ("error", str)])
-        check_lock()
-
-    table_files.write_table(cells(), args.out, ours)
+    seen: dict[tuple[int, int], tuple[str, type]] = {}
+    for row, outcome in rows:
+        found = as_object(row.id, outcome)
+        carried = {
+            f"input_{name}" if _is_ours(name) else name: value
+            for name, value in getattr(row, "whole", {}).items()
+            if plain(name) in wanted or (args.keep_all and plain(name) not in left)
+        }
+        if args.keep_article:
+            carried["article"] = row.article if isinstance(row, Record) else ""
+        for number, headline in enumerate(() if nested else found.pop("headlines"), 1):
+            for place, (name, kind) in enumerate(_CELLS.items()):
+                if name in headline:
+                    column, value = f"{'headline' if name == 'text' else name}_{number}", headline[name]
+                    found[column] = "; ".join(value) if isinstance(value, tuple) else value
+                    seen[number, place] = column, kind
+        yield {"id": row.id} | carried | found
+    columns.update([*(seen[place] for place in sorted(seen)), ("why_fewer", str), ("error", str)])
 
 
 def _is_ours(name: str) -> bool:

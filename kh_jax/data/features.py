@@ -129,6 +129,13 @@ class Featurizer:
             article, phrase, self._room - count(self.features.source_prefix.strip()), count
         )
 
+    def passage_alone(self, article: str, keyphrase: str) -> str | None:
+        """The article from where the keyphrase's passage starts, or None if it brings no passage."""
+        if self.features.source != "lead_and_passage":
+            return None
+        read = self._passage(Record("", article, keyphrases=(keyphrase,)))
+        return None if read == article else read.partition(" ... ")[2]
+
     def _shortened(self, article: str) -> str:
         from kh_jax.extractive.shorten import shorten
 

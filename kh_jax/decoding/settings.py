@@ -29,6 +29,7 @@ class Decoding:
 
     With `check`, the entailment model `checker` scores the candidates, and the best of those that have
     `min_support` are returned. That defaults to the threshold measured for the checker, or else to 0.2.
+    With `free_candidates`, headlines written for no keyphrase compete with those for found keyphrases.
     `check_quotations` passes over a headline whose quoted words the article does not quote."""
 
     beam: int = 4
@@ -50,6 +51,7 @@ class Decoding:
     lead_bias: float = 0.0
     tag_whole_article: bool = False
     free_first: bool = False
+    free_candidates: bool = False
     check: bool = False
     checker: str = ENGLISH_CHECKER
     min_support: float | None = None

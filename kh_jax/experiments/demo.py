@@ -14,7 +14,7 @@ from kh_jax.inference.saved_model import read_model
 from kh_jax.reading.record import Record
 from kh_jax.training.run_folder import write_evaluation
 
-_SCORED_ARTICLES = 50
+_SCORED_ARTICLES = 20
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,10 @@ def run_demo(out: storage.PathLike) -> Demo:
     log.info("\n4/4 Writing headlines for %d articles that training never saw.", _SCORED_ARTICLES)
     pipeline = Pipeline(read_model(run))
     every = corpus.splits["test"] // _SCORED_ARTICLES
-    records = [dataclasses.replace(record, keyphrases=()) for record in corpus.records("test")[::every]]
+    records = [
+        dataclasses.replace(record, keyphrases=())
+        for record in corpus.records("test")[::every][:_SCORED_ARTICLES]
+    ]
     evaluation = evaluate_headlines(pipeline, records, 3, pipeline.settings())
     about = {
         "corpus": "corpus",

@@ -16,6 +16,7 @@ from kh_jax.errors import UserError
 from kh_jax.experiments.own_metrics import OwnMetrics
 from kh_jax.inference.finders import Finder
 from kh_jax.inference.pipeline import Outcome, Pipeline
+from kh_jax.metrics.evidence import Evidence
 from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.keyphrases import keyphrase_metrics
@@ -142,6 +143,11 @@ def score_headlines(
     def top(headlines: Sequence[str]) -> dict[str, Any]:
         return rouge([_masked(text) if masked else text for text in headlines], references, variant).means()
 
+    copied = [
+        share
+        for group, article in zip(texts, articles, strict=True)
+        for share in map(Evidence(article, language).copied_pairs, group)
+    ]
     scores = {
         "rouge_variant": str(variant),
         **top([group[0] if group else "" for group in texts]),
@@ -150,6 +156,7 @@ def score_headlines(
         **headline_metrics(texts, references, reported_ks(k), language, unicode=variant.unicode),
         **faithfulness_metrics(texts, articles),
         "mean_words": float(np.mean([len(words(text)) for group in texts for text in group] or [0])),
+        "copied_pairs": 100 * float(np.mean(copied or [0])),
     }
     queries = [record.queries for record in records]
     if any(queries):

@@ -50,6 +50,10 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     else:
         lacking = f"{number} have a number that the article lacks. Names are counted only for cased models."
     lines.append(f"Headlines average {scores['mean_words']:.1f} words. {lacking}")
+    if "copied_pairs" in scores:
+        lines.append(
+            f"{scores['copied_pairs']:.1f}% of their pairs of neighbouring words stand so in the article."
+        )
     if "contains_keyphrase" in scores:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
     if "supported" in scores or scores.get("unanswered"):

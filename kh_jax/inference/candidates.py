@@ -11,7 +11,7 @@ from kh_jax.metrics.faithfulness import (
     unsupported_numbers,
     unsupported_quotations,
 )
-from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, blemishes, ends_inside_word, forms_in
+from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, blemishes, forms_in
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import contains_phrase, fold, words
 
@@ -61,8 +61,8 @@ def candidates(
             continue
         if (decoding.polish or decoding.check) and fatal.intersection(blemishes(text, job.article, language)):
             continue
-        # The limit on tokens forces an end, which may fall in mid-word.
-        if decoding.polish and len(tokens) >= decoding.max_tokens and ends_inside_word(text, job.article):
+        # The limit on tokens forces an end, which falls in mid-sentence or in mid-word.
+        if decoding.polish and len(tokens) >= decoding.max_tokens:
             continue
         barred = [form for word in decoding.banned_words for form in forms_in(text, word, language)]
         barred += [] if decoding.allow_new_numbers else unsupported_numbers(text, _known(job, phrase))

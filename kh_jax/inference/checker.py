@@ -7,6 +7,7 @@ import filelock
 import jax
 import numpy as np
 import tokenizers
+from jax.sharding import NamedSharding, PartitionSpec
 
 from kh_jax import checksums, storage
 from kh_jax.backbones import families, hub
@@ -15,6 +16,7 @@ from kh_jax.backbones.tokenizers import definition_of
 from kh_jax.backbones.weights import read_weights, stored_name
 from kh_jax.data.features import pad_rows
 from kh_jax.devices import compiling
+from kh_jax.devices.sharding import RULES
 from kh_jax.errors import UserError
 from kh_jax.inference.runner import local_mesh
 from kh_jax.layers.platforms import execution_for
@@ -25,12 +27,13 @@ from kh_jax.models.transformer.deberta import DebertaClassifier
 from kh_jax.models.transformer.entailment import Classifier, Entailment
 
 # Each length is compiled once. A longer pair loses the end of its passage.
-_LENGTHS = (160, 256)
-_CPU_PAIRS, _ACCELERATOR_PAIRS = 2, 128
+_LENGTHS = (64, 128, 160, 256)
+# What one device takes at once. A CPU gains nothing from a batch, and would pay for its empty rows.
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 1, 64
 
 
 class Checker:
-    """`place` is a folder, or a model on the Hub. It runs on this host's first device."""
+    """`place` is a folder, or a model on the Hub. Each of this host's devices takes a share of the pairs."""
 
     def __init__(self, place: str, dtype: str = "auto") -> None:
         place = _local(place)
@@ -43,17 +46,22 @@ class Checker:
                 "Decoding.checker must be a DeBERTa-v3, RoBERTa or XLM-R with the label 'entailment'. "
                 f"{place} is not."
             )
-        device = jax.local_devices()[0]
-        execution = execution_for(local_mesh([device]), dtype, fused_attention=False)
+        devices = jax.local_devices()
+        mesh = local_mesh(devices)
+        execution = execution_for(mesh, dtype, fused_attention=False)
         model = Entailment(backbone, len(labels), DebertaClassifier if is_deberta else Classifier)
         blueprint = Blueprint(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
         self._weights = jax.device_put(
-            blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes))), device
+            blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes))),
+            NamedSharding(mesh, PartitionSpec()),
         )
+        self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self._constants = jax.jit(lambda weights: blueprint.bind(weights).constants())(self._weights)
         self._classify = jax.jit(
-            lambda weights, ids: blueprint.bind(weights)(ids), compiler_options=compiling.options([device])
+            lambda weights, *arguments: blueprint.bind(weights)(*arguments),
+            compiler_options=compiling.options(devices),
         )
-        self._size = _CPU_PAIRS if device.platform == "cpu" else _ACCELERATOR_PAIRS
+        self._size = len(devices) * (_CPU_PAIRS if devices[0].platform == "cpu" else _ACCELERATOR_PAIRS)
         self._tokenizer = tokenizers.Tokenizer.from_str(definition_of(place))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_LENGTHS[-1])
@@ -61,7 +69,11 @@ class Checker:
 
     def warm_up(self) -> None:
         for length in _LENGTHS:
-            self._classify(self._weights, pad_rows([], (self._size, length)))
+            self._probabilities([], length)
+
+    def _probabilities(self, rows: Sequence[Sequence[int]], length: int) -> np.ndarray:
+        ids = jax.device_put(pad_rows(rows, (self._size, length)), self._by_row)
+        return np.asarray(self._classify(self._weights, ids, self._constants))[: len(rows), self._label]
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
         """For each passage and headline, the probability that the first entails the second."""
@@ -74,8 +86,7 @@ class Checker:
             own = np.flatnonzero(buckets == bucket)
             for first in range(0, len(own), self._size):
                 numbers = own[first : first + self._size]
-                ids = pad_rows([rows[number] for number in numbers], (self._size, length))
-                found[numbers] = np.asarray(self._classify(self._weights, ids))[: len(numbers), self._label]
+                found[numbers] = self._probabilities([rows[number] for number in numbers], length)
         return found
 
 

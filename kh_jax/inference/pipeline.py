@@ -19,7 +19,7 @@ from kh_jax.inference.candidates import Headline
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
 from kh_jax.inference.likelihood import Likelihood
-from kh_jax.inference.ranking import SPARE_PHRASES, Choice
+from kh_jax.inference.ranking import LEAST_PHRASES, SPARE_PHRASES, Choice
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.settings import changed_settings
@@ -41,6 +41,8 @@ _CHUNK, _ACCELERATOR_CHUNK = 128, 512
 _PART = 256
 # A headline with no keyphrase of its own is scored under as many as K of this size would search.
 _JUDGED_PHRASES = 3
+
+CheckedWriter = Callable[[Searcher, Checker, Sequence[Job], int, Decoding], list[Choice]]
 
 
 class Outcome(NamedTuple):
@@ -104,13 +106,15 @@ class Pipeline:
     def uses_keyphrases(self, decoding: Decoding) -> bool:
         return self.saved.config.model.reads_keyphrase or decoding.require_keyphrase
 
-    def stream(self, records: Iterable[Record], k: int, decoding: Decoding) -> Iterator[Outcome]:
+    def stream(
+        self, records: Iterable[Record], k: int, decoding: Decoding, writer: CheckedWriter = write_checked
+    ) -> Iterator[Outcome]:
         """One outcome per record, in order, in bounded memory. Every host of a job calls this with the same
-        records; each decodes its share, and all get all outcomes."""
+        records; each decodes its share, and all get all outcomes. `writer` is used if `decoding.check`."""
         check_k(k)
         records, count, index = iter(records), jax.process_count(), jax.process_index()
         while chunk := _same_on_all_hosts(list(itertools.islice(records, chunk_size()))):
-            own = self._written(chunk[index::count], k, decoding)
+            own = self._written(chunk[index::count], k, decoding, writer)
             if count == 1:
                 yield from own
                 continue
@@ -144,14 +148,16 @@ class Pipeline:
             for own, error in zip(texts, errors, strict=True)
         ]
 
-    def _written(self, records: list[Record], k: int, decoding: Decoding) -> list[Outcome]:
+    def _written(
+        self, records: list[Record], k: int, decoding: Decoding, writer: CheckedWriter
+    ) -> list[Outcome]:
         """The next part is tokenised, and gets its keyphrases, while the devices decode this one. A model
         that finds keyphrases takes its turn instead: programs from two threads could deadlock the devices."""
         size = _PART * jax.local_device_count()
         parts = [records[first : first + size] for first in range(0, len(records), size)]
         each: Any = ahead if len(parts) > 1 and isinstance(self.finder, TfIdfFinder) else map
         prepared = each(lambda part: self._jobs(part, k, decoding), parts)
-        return [outcome for jobs in prepared for outcome in self._outcomes(jobs, k, decoding)]
+        return [outcome for jobs in prepared for outcome in self._outcomes(jobs, k, decoding, writer)]
 
     def _jobs(self, records: list[Record], k: int, decoding: Decoding) -> list[Job | str]:
         """Each record's search, or why it has none."""
@@ -175,10 +181,12 @@ class Pipeline:
             return "The article has no words."
         return language_error(article, self._language)
 
-    def _outcomes(self, jobs: list[Job | str], k: int, decoding: Decoding) -> list[Outcome]:
+    def _outcomes(
+        self, jobs: list[Job | str], k: int, decoding: Decoding, writer: CheckedWriter
+    ) -> list[Outcome]:
         searches = [job for job in jobs if isinstance(job, Job)]
         if checker := self.checker(decoding):
-            written = iter(write_checked(self.searcher, checker, searches, k, decoding))
+            written = iter(writer(self.searcher, checker, searches, k, decoding))
         else:
             written = map(Choice, write(self.searcher, searches, k, decoding))
 
@@ -222,13 +230,14 @@ class Pipeline:
                     continue
 
         # With spare phrases, one that yields nothing good can give way.
-        count = max(k, 3) + SPARE_PHRASES if decoding.check else k
+        count = max(k, LEAST_PHRASES) + SPARE_PHRASES if decoding.check else k
         phrases = choose_different(usable(ranked), count, language) or choose_different(
             usable(rank_phrases(record.article, self.saved.idf, language=language)), count, language
         )
         if not phrases:
             raise UserError("The article has no keyphrase that this model can write within the limits.")
-        return [None, *phrases][:count] if decoding.free_first else phrases
+        has_free = decoding.free_first or (decoding.check and decoding.free_candidates)
+        return [None, *phrases][:count] if has_free else phrases
 
     def check_phrase(self, phrase: str, source: Source, decoding: Decoding) -> None:
         if not words(phrase):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import re
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,16 +12,37 @@ from kh_jax.inference.candidates import Headline, identity, is_prefix
 from kh_jax.inference.searcher import Job
 from kh_jax.metrics.evidence import Evidence
 from kh_jax.metrics.form import blemishes
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.parts_of_speech import has_verb
 
-# Keyphrases beyond K that are searched, so that one that yields nothing good can give way.
+# So many keyphrases are searched even for a smaller K, so that the first headline does not depend on K.
+LEAST_PHRASES = 3
+# Further keyphrases, which are searched if those leave an article short of headlines.
 SPARE_PHRASES = 3
 NEAR_COPY = 0.6
-# A candidate's merit is its search score, plus these times: its support; the share of its pairs of words that
-# the article has; its words, up to `_FULL_LENGTH`; and its blemishes.
-_SUPPORT, _COPIED, _LENGTH, _BLEMISH = 2.0, 1.0, 0.1, -5.0
-_FULL_LENGTH = 12
-# What each step down the list of keyphrases costs. The first headline should be about the main point.
-_RANK_IN_FIRST_PLACE, _RANK = 0.6, 0.1
+# A candidate's merit is its search score, which is about -1.5, plus the terms below. docs/results.md says how
+# their weights were chosen.
+_SUPPORT = 3.0
+# Times the share of its content words that its nearest sentence has, and the probability that this sentence
+# alone entails it. Both are low where two stories are joined, which the checker often passes given both.
+_SENTENCE_OVERLAP, _SENTENCE_ENTAILMENT = 1.0, 2.0
+# For each word, up to `_FULL_LENGTH`.
+_WORD, _FULL_LENGTH = 0.2, 12
+# Times the share of its word pairs that the article has. A copied stretch is true, and often no headline.
+_COPIED = -1.5
+_BLEMISH = -5.0
+_NO_VERB = -0.7
+# "Name: claim" often gives the claim to someone who did not make it, and the checker overlooks that.
+_COLON = -0.6
+# Times log(1 + characters before a found keyphrase / `_LEAD_CHARACTERS`). A name from far down the article is
+# seldom the story's subject, and the model makes it one.
+_DEPTH, _LEAD_CHARACTERS = -0.8, 120
+# For each step down the list of keyphrases. The first headline should be about the main point.
+_RANK_IN_FIRST_PLACE, _RANK = -0.1, -0.05
+# A candidate whose merit lies further than this below the first headline's is not returned.
+_MOST_GAP = 2.3
+# A headline for a user's keyphrase that shares less with its nearest sentence must be entailed by that one.
+_LEAST_OVERLAP = 0.6
 
 Pair = tuple[str, str]
 
@@ -33,41 +56,55 @@ class Choice(NamedTuple):
 
 @dataclass
 class _Candidate:
-    """`prior` is its merit before the check, which gives its headline a `support`."""
+    """`prior` is its merit before the checker is asked. `overlap` and `entailment` are those of its nearest
+    `sentence` alone."""
 
     headline: Headline
     group: int
     words: tuple[str, ...]
+    sentence: str
+    overlap: float
     prior: float
+    entailment: float | None = None
 
     def merit(self, place: int) -> float:
         """Until it is checked, the most that it could reach."""
-        support = 1 if self.headline.support is None else self.headline.support
-        return self.prior + _SUPPORT * support - (_RANK if place else _RANK_IN_FIRST_PLACE) * self.group
+        support, entailment = (1 if x is None else x for x in (self.headline.support, self.entailment))
+        checked = _SUPPORT * support + _SENTENCE_ENTAILMENT * entailment
+        return self.prior + checked + (_RANK if place else _RANK_IN_FIRST_PLACE) * self.group
 
 
 class Pool:
     """One article's candidates. One passes if its support is `threshold` or more."""
 
-    def __init__(self, job: Job, language: str, threshold: float) -> None:
+    def __init__(self, job: Job, language: str, threshold: float, free_first: bool = False) -> None:
         self._job, self._language, self._threshold = job, language, threshold
+        self._free_first = free_first and job.phrases[0] is None
         self._evidence = Evidence(job.article, language)
-        self._pairs = {
-            pair for sentence in self._evidence.sentences for pair in itertools.pairwise(identity(sentence))
-        }
         self._candidates: dict[tuple[int, tuple[str, ...]], _Candidate] = {}
+        self._answers: dict[Pair, float] = {}
+        self._chosen: list[_Candidate] = []
 
     def add(self, group: int, headlines: Iterable[Headline]) -> None:
         for headline in headlines:
             words = identity(headline.text)
-            copied = sum(pair in self._pairs for pair in itertools.pairwise(words)) / max(1, len(words) - 1)
-            prior = (
-                headline.score
-                + _COPIED * copied
-                + _LENGTH * min(len(words), _FULL_LENGTH)
-                + _BLEMISH * len(blemishes(headline.text, self._job.article, self._language))
-            )
-            self._candidates.setdefault((group, words), _Candidate(headline, group, words, prior))
+            if (group, words) not in self._candidates:
+                sentence, overlap = self._evidence.nearest_sentence(headline.text, headline.keyphrase)
+                prior = _SENTENCE_OVERLAP * overlap + self._prior(headline, len(words))
+                self._candidates[group, words] = _Candidate(headline, group, words, sentence, overlap, prior)
+
+    def _prior(self, headline: Headline, length: int) -> float:
+        text, article = headline.text, self._job.article
+        depth = 0 if self._job.given else max(0, article.find(headline.keyphrase or ""))
+        return (
+            headline.score
+            + _WORD * min(length, _FULL_LENGTH)
+            + _COPIED * self._evidence.copied_pairs(text)
+            + _BLEMISH * len(blemishes(text, article, self._language))
+            + (_NO_VERB if self._language == ENGLISH and not has_verb(text) else 0)
+            + (_COLON if re.search(": | - ", text) else 0)
+            + _DEPTH * math.log1p(depth / _LEAD_CHARACTERS)
+        )
 
     def can_fill(self, k: int) -> bool:
         groups = {group for group, _ in self._candidates}
@@ -77,28 +114,41 @@ class Pool:
 
     def choose(self, k: int) -> Generator[Pair, float, Choice]:
         """Yields evidence and a headline, and is sent the probability that the one entails the other. It
-        asks only about a candidate that could still be the best, which spares most of the checker's work."""
-        chosen: list[_Candidate] = []
-        for place in range(k):
+        asks only about a candidate that could still be the best, which spares most of the checker's work.
+        A second call, after more candidates were added, fills the places that the first left empty."""
+        chosen = self._chosen
+        for place in range(len(chosen), k):
             while fitting := self._fitting(place, chosen):
                 best = max(fitting, key=lambda each: each.merit(place))
-                if best.headline.support is not None:
+                text = best.headline.text
+                if best.headline.support is None:
+                    evidence = self._evidence.passage(text)
+                    support = self._evidence.support(text, (yield from self._ask(evidence, text)))
+                    best.headline = dataclasses.replace(best.headline, support=support, evidence=evidence)
+                elif best.entailment is None:
+                    best.entailment = yield from self._ask(best.sentence, text)
+                else:
                     chosen.append(best)
                     break
-                evidence = self._evidence.passage(best.headline.text)
-                support = self._evidence.support(best.headline.text, (yield evidence, best.headline.text))
-                for each in self._candidates.values():
-                    if each.headline.text == best.headline.text:  # Another keyphrase may have led to it too.
-                        each.headline = dataclasses.replace(each.headline, support=support, evidence=evidence)
         return Choice(
             [each.headline for each in chosen], self._why_fewer(chosen) if len(chosen) < k else None
         )
 
+    def _ask(self, evidence: str, text: str) -> Generator[Pair, float, float]:
+        """Several keyphrases may lead to one headline, and its evidence may be a single sentence."""
+        if (evidence, text) not in self._answers:
+            self._answers[evidence, text] = yield evidence, text
+        return self._answers[evidence, text]
+
     def _has_failed(self, candidate: _Candidate) -> bool:
-        return candidate.headline.support is not None and candidate.headline.support < self._threshold
+        """A user's keyphrase gets a place however poor its candidates are. So one that is tacked onto another
+        story fails here, where a found keyphrase's would lose to a better one."""
+        is_tacked_on = self._job.given and candidate.overlap < _LEAST_OVERLAP
+        scores = (candidate.headline.support, candidate.entailment if is_tacked_on else None)
+        return any(score is not None and score < self._threshold for score in scores)
 
     def _fitting(self, place: int, chosen: list[_Candidate]) -> list[_Candidate]:
-        """The user's keyphrases take turns, and a free headline comes first. Then each wish narrows the
+        """The user's keyphrases take turns. Then each wish narrows the
         choice, unless that would leave nothing."""
         phrases = self._job.phrases
         fitting = [
@@ -112,10 +162,13 @@ class Pool:
 
         if self._job.given:
             fitting = [each for each in fitting if each.group == place % len(phrases)]
-        elif self._threshold:  # Near-copies would otherwise fill the places of those that fail.
-            fitting = list(filter(differs, fitting))
+        elif (
+            self._threshold
+        ):  # Near-copies and poor headlines would otherwise fill the places of those that fail.
+            least = chosen[0].merit(place) - _MOST_GAP if chosen else -math.inf
+            fitting = [each for each in fitting if differs(each) and each.merit(place) >= least]
         wishes: list[Callable[[_Candidate], bool]] = [
-            lambda each: place > 0 or phrases[0] is not None or each.group == 0,
+            lambda each: place > 0 or not self._free_first or each.group == 0,
             differs,
             lambda each: all(each.group != other.group for other in chosen),
         ]
@@ -131,9 +184,9 @@ class Pool:
         if self._job.given and (lacking := [p for group, p in enumerate(phrases) if group not in hopeful]):
             return f"No headline that the article supports was found for {' or '.join(map(repr, lacking))}."
         if not failed:
-            return "The other candidates repeat these."
+            return "The other candidates repeat these, or are much worse."
         if chosen:
-            return "The other candidates repeat these, or the article does not support them."
+            return "The other candidates repeat these, are much worse, or the article does not support them."
         return "The article supports none of the candidates."
 
 
@@ -141,11 +194,12 @@ def _is_near_copy(words: Sequence[str], other: Sequence[str]) -> bool:
     return len(set(words) & set(other)) >= NEAR_COPY * len({*words, *other})
 
 
-def best(pools: Sequence[Pool], checker: Callable[[Sequence[Pair]], Iterable[float]], k: int) -> list[Choice]:
-    """Each pool's choice. The checker gets the open questions of all pools together."""
-    choosers = [pool.choose(k) for pool in pools]
-    results = [Choice([]) for _ in pools]
-    answers: dict[int, Any] = dict.fromkeys(range(len(pools)))  # A generator is first sent None.
+def in_batches(
+    choosers: Sequence[Generator[Pair, float, Choice]], checker: Callable[[Sequence[Pair]], Iterable[float]]
+) -> list[Choice]:
+    """Runs each chooser to its end. The checker gets the open questions of all of them in one batch."""
+    results = [Choice([]) for _ in choosers]
+    answers: dict[int, Any] = dict.fromkeys(range(len(choosers)))  # A generator is first sent None.
     while answers:
         questions = {}
         for number, answer in answers.items():

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from kh_jax.keyphrases.choose import standing_first
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.names import PARTICLES
+from kh_jax.text.parts_of_speech import tags
 from kh_jax.text.words import gaps_and_words, is_plain_gap, is_stop_word, words
 
 # P is a word of a name, N a noun, A an adjective, D a number, and L what may link two words of a name. A
@@ -133,7 +134,7 @@ def _ending(phrase: range, names: list[range]) -> range:
 
 def _kinds(clause: list[str], opens_sentence: bool, language: str) -> Iterator[str]:
     bare = [_POSSESSIVE.sub("", word) for word in clause]
-    alone, in_context = _tags(bare) if language == ENGLISH else ([""] * len(bare),) * 2
+    alone, in_context = tags(bare) if language == ENGLISH else ([""] * len(bare),) * 2
     kind = ""
     for place, (word, tag) in enumerate(zip(bare, in_context, strict=True)):
         plain, is_first = word.lower(), opens_sentence and not place
@@ -157,12 +158,3 @@ def _kinds(clause: list[str], opens_sentence: bool, language: str) -> Iterator[s
             )
             kind = "A" if tag.startswith("JJ") or is_attribute else "-"
         yield kind
-
-
-def _tags(clause: list[str]) -> tuple[list[str], list[str]]:
-    """Each word's commonest part of speech, and its part of speech here."""
-    from textblob.en import lexicon, parser
-
-    tagged = parser.find_tags(clause)
-    alone = [tag for _, tag in tagged]
-    return alone, [tag for _, tag in lexicon.context.apply(tagged)]

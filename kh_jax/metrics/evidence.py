@@ -1,9 +1,12 @@
 """What an article offers in support of a headline."""
 
+import functools
+import itertools
+
 from kh_jax.metrics.faithfulness import content_stems
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
-from kh_jax.text.words import spaced_words
+from kh_jax.text.words import fold, spaced_words, words
 
 _MOST_WORDS = 100
 # The lead says what the story is about, so it counts as if it shared this many more words with the headline.
@@ -52,7 +55,29 @@ class Evidence:
         own = content_stems(headline, self._language)
         return len(own & self._all_stems) / max(1, len(own))
 
+    def nearest_sentence(self, headline: str, keyphrase: str | None = None) -> tuple[str, float]:
+        """Of the sentences that have the keyphrase's words, the one with most of the headline's content
+        words, and its share of them."""
+        own, phrase = (content_stems(text, self._language) for text in (headline, keyphrase or ""))
+        everywhere = range(len(self.sentences))
+        places = [place for place in everywhere if phrase <= self._stems[place]] or everywhere
+        best = max(places, key=lambda place: len(own & self._stems[place]))
+        return self.sentences[best], len(own & self._stems[best]) / max(1, len(own))
+
+    def copied_pairs(self, headline: str) -> float:
+        """The share of the headline's pairs of neighbouring words that stand so in the article."""
+        own = _word_pairs(headline, self._language)
+        return sum(pair in self._pairs for pair in own) / max(1, len(own))
+
+    @functools.cached_property
+    def _pairs(self) -> set[tuple[str, str]]:
+        return {pair for sentence in self.sentences for pair in _word_pairs(sentence, self._language)}
+
     def support(self, headline: str, entailment: float) -> float:
         """From the probability that `passage` entails the headline. An entailment model notices swapped roles
         and overlooks added detail, and word overlap does the opposite."""
         return entailment * self.overlap(headline) ** _OVERLAP_POWER
+
+
+def _word_pairs(text: str, language: str) -> list[tuple[str, str]]:
+    return list(itertools.pairwise(words(fold(text, language))))

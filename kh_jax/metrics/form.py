@@ -74,13 +74,6 @@ def _ends_in_mid_air(headline: str, article: str, language: str) -> bool:
     return bool(following) and all(word.istitle() and not _AFTER_A_NAME.match(word) for word in following)
 
 
-def ends_inside_word(headline: str, article: str) -> bool:
-    """Whether the article has the headline's last word only as the start of a longer one."""
-    start = rf"(?<!\w){re.escape(''.join(words(headline)[-1:]))}(\w?)"
-    following = re.findall(start, article, re.IGNORECASE)
-    return bool(following) and all(following)
-
-
 def _repeats_needlessly(headline: str, article: str, language: str) -> bool:
     """A word may come again only beside different neighbours, each of which it has in the article."""
     own, counts = _folded(headline, language), Counter(content_words(headline, language))
@@ -145,5 +138,5 @@ def forms_in(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
     return [
         text[parts[first][1] : parts[first + len(wanted) - 1][2]]
         for first in range(len(parts) - len(wanted) + 1)
-        if stems[first : first + len(wanted)] == wanted
+        if wanted and stems[first : first + len(wanted)] == wanted
     ]

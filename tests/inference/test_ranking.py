@@ -45,7 +45,7 @@ OFFERS = {
 
 
 def choose(made, k):
-    return ranking.best([made], Checker(), k)[0]
+    return ranking.in_batches([made.choose(k)], Checker())[0]
 
 
 def test_only_supported_headlines_are_returned_and_none_is_a_near_copy():
@@ -85,11 +85,12 @@ def test_a_free_headline_comes_first():
 @pytest.mark.parametrize("k", range(1, 8))
 def test_a_shorter_list_begins_a_longer_and_other_articles_change_nothing(k):
     alone, _ = choose(pool(OFFERS, threshold=0), 9)
-    _, beside = ranking.best([pool({"coach": OFFERS["coach"]}), pool(OFFERS, threshold=0)], Checker(), k)
+    pools = [pool({"coach": OFFERS["coach"]}), pool(OFFERS, threshold=0)]
+    _, beside = ranking.in_batches([each.choose(k) for each in pools], Checker())
     assert len(alone) == 6 and beside.headlines == alone[:k]
 
 
 def test_a_candidate_that_cannot_win_is_not_checked():
     checker = Checker()
-    ranking.best([pool({"cup final": OFFERS["cup final"] + OFFERS["Dalby"]})], checker, 1)
+    ranking.in_batches([pool({"cup final": OFFERS["cup final"] + OFFERS["Dalby"]}).choose(1)], checker)
     assert [text for _, text in checker.asked] == OFFERS["cup final"]

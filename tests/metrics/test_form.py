@@ -1,6 +1,6 @@
 import pytest
 
-from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, REPEAT, blemishes, ends_inside_word, forms_in
+from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, REPEAT, blemishes, forms_in
 
 MISSILES = "North Korea fired two missiles towards South Korea on Monday, the army of South Korea said."
 APART = "North Korea fired two missiles. They flew towards South Korea."
@@ -40,12 +40,6 @@ def test_blemishes(headline, article, expected):
     assert blemishes(headline, article) == expected
 
 
-def test_a_word_that_is_cut_off_is_told_from_a_whole_one():
-    article = "The offer to combat Naxalism was offered in May."
-    assert ends_inside_word("Offer to combat Nax", article)
-    assert not any(ends_inside_word(text, article) for text in ("To combat Naxalism", "An offer", "Aid"))
-
-
 def test_a_word_is_found_in_all_its_forms_and_not_inside_another():
     assert forms_in("Boats, a boat's crew and boating, but no lifeboat", "boat") == [
         "Boats",
@@ -57,3 +51,7 @@ def test_a_word_is_found_in_all_its_forms_and_not_inside_another():
         "boat bus", "boats bus"
     )
     assert not any(forms_in("New Universal Customs", word) for word in ("news", "university", "customer"))
+
+
+def test_a_phrase_with_no_words_has_no_forms():
+    assert forms_in("Two boats - and a third", "-") == []

@@ -6,6 +6,7 @@ kernels do not allow, so this encoder uses plain attention. It only checks headl
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,13 @@ def position_buckets(length: int, buckets: int, distance: int) -> np.ndarray:
     return np.clip(signed.astype(int) + buckets, 0, 2 * buckets - 1)
 
 
+class Positions(NamedTuple):
+    """The table of relative positions, under one block's projections. Each is [row, width]."""
+
+    queries: jax.Array
+    keys: jax.Array
+
+
 class DisentangledBlock(nnx.Module):
     def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -36,9 +44,9 @@ class DisentangledBlock(nnx.Module):
         self.feed_forward, self.feed_forward_norm = FeedForward(config, rngs), Norm(config)
 
     def __call__(
-        self, x: jax.Array, padding_mask: jax.Array, positions: jax.Array, rows: np.ndarray
+        self, x: jax.Array, padding_mask: jax.Array, positions: Positions, rows: np.ndarray
     ) -> jax.Array:
-        """x is [pair, token, width], `positions` [row, width], and `rows` [query, key] index them."""
+        """x is [pair, token, width], and `rows` [query, key] index the `positions`."""
         config, attention = self.config, self.attention
 
         def heads(projected: jax.Array) -> jax.Array:
@@ -48,8 +56,8 @@ class DisentangledBlock(nnx.Module):
             return einsum(spec, a, b, config.execution, wide=True)
 
         queries, keys, values = (heads(f(x)) for f in (attention.query, attention.key, attention.value))
-        to_position = product("bqhd,rhd->bhqr", queries, heads(attention.key(positions)))
-        from_position = product("bkhd,rhd->bhkr", keys, heads(attention.query(positions)))
+        to_position = product("bqhd,rhd->bhqr", queries, heads(positions.keys))
+        from_position = product("bkhd,rhd->bhkr", keys, heads(positions.queries))
         tokens = np.arange(len(rows))
         scores = product("bqhd,bkhd->bhqk", queries, keys)
         scores += to_position[..., tokens[:, None], rows] + from_position[..., tokens, rows]
@@ -71,12 +79,16 @@ class DebertaClassifier(nnx.Module):
         self.pool = nnx.Linear(backbone.width, backbone.width, rngs=rngs)
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
 
-    def __call__(self, ids: jax.Array) -> jax.Array:
+    def constants(self) -> list[Positions]:
+        """What every call needs and no input changes. It would be a quarter of the work for one pair."""
+        table = self.position_norm(self.positions[...]).astype(self.execution.dtype)
+        return [Positions(block.attention.query(table), block.attention.key(table)) for block in self.blocks]
+
+    def __call__(self, ids: jax.Array, constants: list[Positions]) -> jax.Array:
         """The labels' probabilities [pair, label], for both texts' ids [pair, position]."""
         rows = position_buckets(ids.shape[1], self.backbone.relative_buckets, self.backbone.relative_distance)
         x = self.input_norm(self.embeddings(ids, None))
-        positions = self.position_norm(self.positions[...][rows.min() : rows.max() + 1]).astype(x.dtype)
-        x = self.execution.run_layers(
-            self.blocks, lambda block, _, x: block(x, ids >= 0, positions, rows - rows.min()), x
-        )
+        for block, positions in zip(self.blocks, constants, strict=True):
+            in_reach = Positions(*(table[rows.min() : rows.max() + 1] for table in positions))
+            x = block(x, ids >= 0, in_reach, rows - rows.min())
         return jax.nn.softmax(self.classify(ACTIVATIONS["gelu"](self.pool(x[:, 0].astype(jnp.float32)))))

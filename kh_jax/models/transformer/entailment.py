@@ -34,7 +34,10 @@ class Classifier(nnx.Module):
         self.pool = nnx.Linear(backbone.width, backbone.width, rngs=rngs)
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
 
-    def __call__(self, ids: jax.Array) -> jax.Array:
+    def constants(self) -> None:
+        """What every call needs and no input changes. This model has nothing of that kind."""
+
+    def __call__(self, ids: jax.Array, constants: None) -> jax.Array:
         """The labels' probabilities [pair, label], for both texts' ids [pair, position]."""
         first = self.encoder(self.embeddings, ids, Dropout())[:, 0].astype(jnp.float32)
         return jax.nn.softmax(self.classify(jnp.tanh(self.pool(first))))

@@ -1,0 +1,81 @@
+"""kh-jax pairs."""
+
+import argparse
+import logging
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from kh_jax.cli import outcomes, table_files
+from kh_jax.errors import UserError
+from kh_jax.reading.record import REJECTED, Record
+from kh_jax.reading.rows import BadRow
+
+if TYPE_CHECKING:
+    from kh_jax.inference.pipeline import Outcome
+
+_TOP_P, _SAMPLES = 0.9, 8
+_COLUMNS = {"headline": str, REJECTED: str, "keyphrase": str, "support": float, "rejected_support": float}
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-k", type=int, default=3, metavar="N", help="keyphrases per article; each gives at most one pair"
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="a .jsonl, .csv or .parquet file; the same command goes on after a kill",
+    )
+    outcomes.add_model_arguments(parser)
+    parser.set_defaults(top_p=_TOP_P, beam=_SAMPLES, check=True, keep=[], keep_all=False, keep_article=False)
+    parser.epilog = (
+        f"Here --beam counts the samples of a keyphrase, {_SAMPLES} by default, and --top-p is {_TOP_P}."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.check or args.min_support == 0:
+        raise UserError("A pair needs a sample that fails the check. Drop --no-check and --min-support 0.")
+    if args.beam < 2:
+        raise UserError("A pair needs at least two samples. Raise --beam.")
+    rows = outcomes.read_rows(args)
+
+    from kh_jax.inference.pairs import write_pairs
+    from kh_jax.inference.pipeline import check_k
+
+    check_k(args.k)
+    pipeline, decoding = outcomes.load(args)
+
+    def work(records: Iterable[Record]) -> Iterator["Outcome"]:
+        return pipeline.stream(records, args.k, decoding, write_pairs)
+
+    outcomes.deliver(args, rows, work, pipeline, decoding, ["pairs", args.k], _table)
+    log.info(
+        "Train on them: kh-jax prepare %s --out CORPUS --rejected-column rejected", shlex.quote(args.out)
+    )
+
+
+def _table(
+    _: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outcome"]], columns: dict[str, type]
+) -> Iterator[table_files.Row]:
+    """A row for each pair, with the article's date, so that `prepare` can split by it."""
+    articles = pairs = 0
+    for row, outcome in rows:
+        articles += 1
+        if isinstance(row, BadRow) or outcome.error:
+            log.warning("Article %s gives no pair. %s", row.id, outcome.error)
+            continue
+        for number, (chosen, rejected) in enumerate(
+            zip(outcome.headlines[::2], outcome.headlines[1::2], strict=True), 1
+        ):
+            supports = [round(each.support or 0.0, 4) for each in (chosen, rejected)]
+            cells: list[Any] = [chosen.text, rejected.text, chosen.keyphrase, *supports]
+            about = {"id": f"{row.id}:{number}", **({"date": row.date} if row.date else {})}
+            yield about | dict(zip(_COLUMNS, cells, strict=True)) | {"article": row.article}
+            pairs += 1
+    columns.update(_COLUMNS | {"article": str})
+    log.info("%s articles gave %s pairs.", f"{articles:,}", f"{pairs:,}")
