@@ -29,7 +29,7 @@ from kh_jax.training.train import train
 
 # The most rows of the corpus that a CPU goes through for each model. The headline model's take about six
 # minutes on two cores, which are twice as fast if they have bfloat16.
-_CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 2400, "float32": 1200}, 20_000
+_CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 2160, "float32": 1080}, 20_000
 # Whole articles in a device's microbatch. `plan` gives 6 GB a device for that on eight H100s.
 _ACCELERATOR_ROWS = 4
 _INPUTS = "inputs.json"

@@ -40,9 +40,9 @@ _DEPTH, _LEAD_CHARACTERS = -0.8, 120
 # For each step down the list of keyphrases. The first headline should be about the main point.
 _RANK_IN_FIRST_PLACE, _RANK = -0.1, -0.05
 # A candidate whose merit lies further than this below the first headline's is not returned.
-_MOST_GAP = 2.3
+_MOST_GAP = 2.4
 # A headline for a user's keyphrase that shares less with its nearest sentence must be entailed by that one.
-_LEAST_OVERLAP = 0.6
+_LEAST_OVERLAP = 0.65
 
 Pair = tuple[str, str]
 
