@@ -1,4 +1,4 @@
-"""runs/headlines beside flan-t5-small fine-tuned with transformers, given the same training time.
+"""runs/small_headlines beside flan-t5-small fine-tuned with transformers, given the same training time.
 
     python benchmarks/headline_quality.py train OUT --steps N
     python benchmarks/headline_quality.py score OUT --other-domain FILE
@@ -44,7 +44,7 @@ from kh_jax.training.train import train
 
 SEEDS = (0, 1, 2)
 RATES = (3e-4, 1e-3)
-RECIPE = load_config(["runs/headlines"])
+RECIPE = load_config(["runs/small_headlines"])
 # Both sides learn from the same pairs, and neither has a second model to choose its headlines.
 UNCHECKED = ("Features.least_support=0", "Decoding.check=False", "Decoding.check_quotations=False")
 NAME = "google/flan-t5-small"
@@ -82,7 +82,7 @@ def train_all(out: Path, corpus: Corpus, steps: int, seconds: float, rates: list
         run = out / f"ours-{seed}"
         if not run.exists():
             config = load_config(
-                ["runs/headlines"], [*UNCHECKED, f"Training.steps={steps}", f"Training.seed={seed}"]
+                ["runs/small_headlines"], [*UNCHECKED, f"Training.steps={steps}", f"Training.seed={seed}"]
             )
             train(config, run, corpus.location, minutes=seconds / 60)
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

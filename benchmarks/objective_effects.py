@@ -69,7 +69,7 @@ SYSTEMS = {
 
 
 def config_of(system: System, *bindings: str) -> Config:
-    configs = ["runs/headlines", *(item for item in system.recipe if "=" not in item)]
+    configs = ["runs/small_headlines", *(item for item in system.recipe if "=" not in item)]
     common = ["Features.source = 'article'", "Decoding.check = False", "Training.validation_examples = 16"]
     return load_config(configs, [*(item for item in system.recipe if "=" in item), *common, *bindings])
 

@@ -111,7 +111,12 @@ class T5(Family):
             backbone.norm_after or backbone.activation == "gated-gelu"
         ):  # transformers would take the tanh form.
             return None
-        return Portable(config, as_stored(self.weight_names(backbone), weights))
+        tensors = as_stored(self.weight_names(backbone), weights)
+        if not backbone.tied_output:  # A model that is loaded with nothing tied needs each stack's own table.
+            tensors |= {
+                f"{stack}.embed_tokens.weight": tensors["shared.weight"] for stack in ("encoder", "decoder")
+            }
+        return Portable(config, tensors)
 
 
 class MT5(T5):

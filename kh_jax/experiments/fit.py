@@ -27,9 +27,10 @@ from kh_jax.training.loop import Ending
 from kh_jax.training.run_folder import is_run
 from kh_jax.training.train import train
 
-# The most rows of the corpus that a CPU goes through for each model. The headline model's take about six
+# The most rows of the corpus that a CPU goes through for each model. Flan-T5-base's take about five
 # minutes on two cores, which are twice as fast if they have bfloat16.
 _CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 2160, "float32": 1080}, 20_000
+_LEAST_CPU_MEMORY = 15 * 10**9
 # Whole articles in a device's microbatch. `plan` gives 6 GB a device for that on eight H100s.
 _ACCELERATOR_ROWS = 4
 _INPUTS = "inputs.json"
@@ -93,7 +94,9 @@ def _corpus(files: Sequence[str], work: Any, options: ReadOptions, language: str
 def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
     """Trains `work`/tagger and `work`/run, and returns the second, which then carries the first."""
     tagger, run = work / "tagger", work / "run"
-    tagger_recipe, headline_recipe = recipes(corpus.splits["train"], jax.devices())
+    tagger_recipe, headline_recipe = recipes(
+        corpus.splits["train"], jax.devices(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    )
     if not is_run(run):
         _check_script(corpus, load_config([headline_recipe[0]]))
     log.info("\n2/4 Training a tagger to find keyphrases.")
@@ -116,18 +119,20 @@ def _check_script(corpus: Corpus, config: Config) -> None:
         )
 
 
-def recipes(examples: int, devices: Sequence[Any]) -> list[tuple[str, list[str]]]:
-    """The config and the bindings of the tagger, then of the headline model, for this hardware."""
+def recipes(examples: int, devices: Sequence[Any], memory: int) -> list[tuple[str, list[str]]]:
+    """The config and the bindings of the tagger, then of the headline model, for this hardware.
+    `memory` is the machine's, in bytes."""
     dtype = precision.compute_dtype("auto", devices)
     if devices[0].platform == "cpu":
+        is_small = memory < _LEAST_CPU_MEMORY
+        if is_small:
+            log.warning("Flan-T5-base needs 14 GB of memory, so this trains Flan-T5-small, which errs more.")
+        epochs = min(1, _CPU_EXAMPLES[dtype] * (3 if is_small else 1) / examples)
         return [
             ("runs/keyphrases", [f"Training.epochs = {min(3, _CPU_TAGGER_EXAMPLES / examples)}"]),
             (
-                "runs/headlines",
-                [
-                    f"Training.epochs = {min(1, _CPU_EXAMPLES[dtype] / examples)}",
-                    "Training.validation_examples = 32",
-                ],
+                "runs/small_headlines" if is_small else "runs/headlines",
+                [f"Training.epochs = {epochs}", "Training.validation_examples = 32"],
             ),
         ]
     rows = _ACCELERATOR_ROWS * len(devices)

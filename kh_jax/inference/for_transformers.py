@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import normalizers, processors
 
 from kh_jax import storage
+from kh_jax.backbones.t5 import T5
 from kh_jax.config.sections import Config
 from kh_jax.decoding.token_table import make_table
 from kh_jax.errors import UserError
@@ -130,6 +131,11 @@ def _usage(config: Config, framed: bool) -> list[str]:
         f"add_special_tokens={framed and features.keyphrase_length > 2}).input_ids + ids",
     ]
     reads = f" It was trained on the {features.source.replace('_', ' ')} of each, so give it the same."
+    # transformers 5 overrides this in a T5's config.json, and then warns that the tables differ.
+    is_untied_t5 = (
+        config.backbone and isinstance(config.backbone.layout, T5) and not config.backbone.tied_output
+    )
+    untied = ", tie_word_embeddings=False" if is_untied_t5 else ""
     has_passages = features.source == "lead_and_passage"
     room = f"{features.source_length - framed - 1} - count({features.source_prefix.strip()!r})"
     counting = "def count(text):\n    return len(tokenizer(text, add_special_tokens=False).input_ids)\n\n"
@@ -140,7 +146,7 @@ def _usage(config: Config, framed: bool) -> list[str]:
         "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer",
         "",
         "tokenizer = AutoTokenizer.from_pretrained('THIS_FOLDER')",
-        "model = AutoModelForSeq2SeqLM.from_pretrained('THIS_FOLDER')",
+        f"model = AutoModelForSeq2SeqLM.from_pretrained('THIS_FOLDER'{untied})",
         "",
         "",
         *([inspect.getsource(lead_and_passage) + "\n", counting] if has_passages else []),

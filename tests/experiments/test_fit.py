@@ -1,6 +1,7 @@
 import pathlib
 import types
 
+import jax
 import pytest
 
 from kh_jax.backbones import hub
@@ -12,11 +13,17 @@ from tests import toy
 @pytest.mark.parametrize("count", [1, 3, 8, 32])
 def test_an_accelerator_gets_the_large_recipe_in_microbatches_of_four_articles(count):
     devices = [types.SimpleNamespace(platform="gpu", compute_capability="7.5")] * count
-    (tagger, own), (name, bindings) = fit.recipes(5000, devices)
+    (tagger, own), (name, bindings) = fit.recipes(5000, devices, 10**9)
     assert load_config([tagger], own).training.batch_size % count == 0
     config = load_config([name], bindings)
     assert config.training.batch_size == 4 * count * config.training.microbatches >= 64
     assert (config.features.source_length, config.training.dtype) == (1024, "float32")
+
+
+@pytest.mark.parametrize(("gigabytes", "size"), [(8, "small"), (16, "base")])
+def test_a_cpu_gets_the_backbone_that_its_memory_holds(gigabytes, size):
+    _, (name, bindings) = fit.recipes(5000, jax.devices(), gigabytes << 30)
+    assert load_config([name], bindings).backbone.name == f"google/flan-t5-{size}"
 
 
 def test_a_pipe_is_refused(kh, tmp_path):

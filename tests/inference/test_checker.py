@@ -1,5 +1,8 @@
 import dataclasses
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +11,9 @@ import kh_jax
 from kh_jax.decoding.settings import ENGLISH_CHECKERS
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.export import write_export
+from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import read_model
+from kh_jax.reading.record import Record
 from tests import toy
 
 STORY = toy.stories(63)[-1]
@@ -34,6 +39,37 @@ def test_the_checker_travels_in_an_export_and_can_be_turned_off(kh, trained_run,
         assert headline["evidence"] == STORY["article"] and 0 <= headline["support"] < 1
     (row,) = kh(*arguments, "--no-check").rows
     assert [set(each) for each in row["headlines"]] == [{"text", "keyphrase", "score", "unsupported"}] * 3
+
+
+@pytest.mark.parametrize(("entailment", "searched"), [(1.0, [3]), (0.0, [3, 3])])
+def test_spare_keyphrases_are_searched_only_for_an_article_that_is_short(
+    trained_run, monkeypatch, entailment, searched
+):
+    model, counts = Pipeline(read_model(trained_run)), []
+    run = model.searcher.run
+
+    def counting(jobs, *rest):
+        counts.append(len(jobs[0].phrases))
+        return run(jobs, *rest)
+
+    monkeypatch.setattr(model.searcher, "run", counting)
+    monkeypatch.setattr(model, "checker", lambda _: lambda pairs: [entailment] * len(pairs))
+    (outcome,) = model.stream([Record("", STORY["article"])], 1, model.settings(check=True))
+    assert counts == searched and len(outcome.headlines) == entailment
+
+
+@pytest.mark.slow
+def test_four_devices_check_as_one_does(tiny_checker):
+    pairs = [(story["article"], story["headline"]) for story in toy.stories(7)]
+    code = (
+        f"from kh_jax.inference.checker import Checker; print(*Checker({tiny_checker!r}, 'float32')({pairs}))"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    )
+    np.testing.assert_allclose(
+        np.array(printed.split(), float), Checker(tiny_checker, "float32")(pairs), rtol=1e-4
+    )
 
 
 def test_a_model_that_is_no_checker_is_refused(tiny_bert):

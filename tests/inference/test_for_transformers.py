@@ -22,7 +22,9 @@ STORIES = toy.stories(70)[-8:]
         ("roberta", "base", "Backbone.norm_after=True"),
     ],
 )
-def test_the_cards_code_writes_our_greedy_headlines(kh, corpus, tmp_path, family, model, binding):
+def test_the_cards_code_writes_our_greedy_headlines(
+    kh, corpus, tmp_path, caplog, monkeypatch, family, model, binding
+):
     torch = pytest.importorskip("torch")
     write = {"t5": toy.write_t5, "bert": toy.write_bert}.get(
         family, lambda at: toy.write_byte_level(at, family)
@@ -44,7 +46,10 @@ def test_the_cards_code_writes_our_greedy_headlines(kh, corpus, tmp_path, family
     kh("export", run, "--format", "transformers", "--out", out)
     (code,) = re.findall(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)
     card = {}
+    monkeypatch.setattr(pytest.importorskip("transformers").logging.get_logger(), "propagate", True)
+    caplog.clear()
     exec(code.replace("THIS_FOLDER", str(out)), card)
+    assert not caplog.text
 
     ours = kh_jax.load(run, dtype="float32")
     preamble = "Traders had expected the move. " * 9 * ("passage" in binding)

@@ -27,9 +27,9 @@ class Checker:
         return [0.95 if text in TRUE else 0.01 for _, text in pairs]
 
 
-def pool(offers, given=False, threshold=0.2):
+def pool(offers, given=False, threshold=0.2, **options):
     """`offers` are each keyphrase's texts, best first by the search."""
-    made = ranking.Pool(Job(" ".join(SENTENCES), None, list(offers), given), "en", threshold)
+    made = ranking.Pool(Job(" ".join(SENTENCES), None, list(offers), given), "en", threshold, **options)
     for group, (phrase, texts) in enumerate(offers.items()):
         made.add(group, [Headline(text, phrase, -1 - 0.1 * n) for n, text in enumerate(texts)])
     return made
@@ -50,7 +50,7 @@ def choose(made, k):
 
 def test_only_supported_headlines_are_returned_and_none_is_a_near_copy():
     found, why_fewer = choose(pool(OFFERS), 5)
-    assert [h.keyphrase for h in found] == ["Dalby", "coach", "harbour"]
+    assert sorted(h.keyphrase for h in found) == ["Dalby", "coach", "harbour"]
     assert {(h.text in TRUE, h.support, h.evidence) for h in found} == {(True, 0.95, " ".join(SENTENCES))}
     assert "does not support" in why_fewer and choose(pool(OFFERS), 3).why_fewer is None
 
@@ -72,14 +72,41 @@ def test_a_keyphrase_whose_headline_is_taken_is_not_called_unsupported():
     assert choose(made, 2).why_fewer.startswith("The other candidates repeat these")
 
 
-def test_the_first_place_favours_the_first_keyphrase():
-    made = pool({"coach": OFFERS["coach"], "cup final": OFFERS["cup final"], "harbour": OFFERS["harbour"]})
-    assert [h.keyphrase for h in choose(made, 1).headlines] == ["coach"]
+@pytest.mark.parametrize(
+    ("phrases", "first"), [(["Dalby", "Lindvik"], "Dalby"), (["cup final", "Lindvik"], "Lindvik")]
+)
+def test_the_first_place_favours_the_first_keyphrase_and_one_that_stands_early(phrases, first):
+    made = pool(dict.fromkeys(phrases, OFFERS["cup final"]))
+    assert [h.keyphrase for h in choose(made, 1).headlines] == [first]
 
 
-def test_a_free_headline_comes_first():
-    found, _ = choose(pool({None: OFFERS["harbour"], "Dalby": OFFERS["Dalby"]}), 2)
-    assert [h.keyphrase for h in found] == [None, "Dalby"]
+def test_a_free_headline_competes_unless_it_must_come_first():
+    offers = {None: OFFERS["coach"], "Dalby": OFFERS["Dalby"]}
+    assert [h.keyphrase for h in choose(pool(offers, free_first=True), 2).headlines] == [None, "Dalby"]
+    assert [h.keyphrase for h in choose(pool(offers), 2).headlines] == ["Dalby", None]
+
+
+def test_a_true_headline_that_is_much_worse_than_the_first_is_left_out():
+    made = pool({"cup final": OFFERS["cup final"]})
+    made.add(1, [Headline("Coach of Dalby resigned", "coach", -6)])
+    found, why_fewer = choose(made, 2)
+    assert len(found) == 1 and "much worse" in why_fewer
+
+
+def test_a_users_keyphrase_that_is_tacked_onto_another_story_is_declined():
+    def fooled(pairs):
+        return [0.01 if evidence in SENTENCES else 0.95 for evidence, _ in pairs]
+
+    made = pool({"harbour square": ["Lindvik beat Dalby in cup final at harbour square"]}, given=True)
+    (choice,) = ranking.in_batches([made.choose(1)], fooled)
+    assert not choice.headlines and "'harbour square'" in choice.why_fewer
+
+
+def test_later_candidates_fill_only_the_empty_places():
+    made = pool({"coach": OFFERS["coach"]})
+    choose(made, 2)
+    made.add(1, [Headline("Lindvik beat Dalby in cup final", "Dalby", 0)])
+    assert [h.keyphrase for h in choose(made, 2).headlines] == ["coach", "Dalby"]
 
 
 @pytest.mark.parametrize("k", range(1, 8))
@@ -92,5 +119,5 @@ def test_a_shorter_list_begins_a_longer_and_other_articles_change_nothing(k):
 
 def test_a_candidate_that_cannot_win_is_not_checked():
     checker = Checker()
-    ranking.in_batches([pool({"cup final": OFFERS["cup final"] + OFFERS["Dalby"]}).choose(1)], checker)
-    assert [text for _, text in checker.asked] == OFFERS["cup final"]
+    ranking.in_batches([pool({"cup final": [*OFFERS["cup final"], "Lindvik cup final"]}).choose(1)], checker)
+    assert {text for _, text in checker.asked} == {"Lindvik beat Dalby in the cup final"}

@@ -23,3 +23,13 @@ def test_words_that_the_article_lacks_lower_the_support():
 def test_a_claim_at_the_end_of_text_with_no_stops_is_read():
     passage = Evidence(" ".join([*FILLER, DEED]).replace(".", "")).passage("resigns over ferry contract")
     assert "ferry contract" in passage and len(passage.split()) <= 100
+
+
+def test_the_nearest_sentence_holds_the_keyphrase_and_copied_pairs_lie_in_one_sentence():
+    evidence = Evidence("Lindvik will buy two boats in May. The school library will close.")
+    assert evidence.nearest_sentence("Lindvik to buy library boats") == (evidence.sentences[0], 0.75)
+    assert evidence.nearest_sentence("Lindvik to buy library boats", "library") == (
+        evidence.sentences[1],
+        0.25,
+    )
+    assert evidence.copied_pairs("Two boats in May the") == 0.75
