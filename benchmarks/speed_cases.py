@@ -93,7 +93,7 @@ def write_cases(location: str, folder: Path, names: Iterable[str], scale: int) -
 def _training_batches(config: Config, tokenizer: Tokenizer, corpus: Any, count: int) -> list[dict[str, Any]]:
     """The trainer's own length-grouped batches, of their most common shape."""
     from kh_jax.data.batches import Batches
-    from kh_jax.data.cache_files import CacheRequest
+    from kh_jax.data.cache_request import CacheRequest
     from kh_jax.data.token_cache import open_cache
 
     cache = open_cache(CacheRequest(config.features, tokenizer, corpus.location))

@@ -73,3 +73,15 @@ def is_sound(folder: storage.PathLike) -> bool:
         return bool(read(folder))
     except UserError:
         return False
+
+
+def sealed(content: bytes, key: bytes = b"") -> bytes:
+    """For a small file that carries its own checksum, on its first line. `key` must be given again to read
+    it."""
+    return hashlib.sha256(key + content).hexdigest().encode() + b"\n" + content
+
+
+def unsealed(data: bytes, key: bytes = b"") -> bytes | None:
+    """None, if the data is damaged or was sealed with another key."""
+    content = data.partition(b"\n")[2]
+    return content if sealed(content, key) == data else None

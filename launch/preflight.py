@@ -33,6 +33,8 @@ from kh_jax.training.train import settled
 
 # A client's own retries take minutes, and the job will make them itself.
 PATIENCE_SECONDS = 15.0
+# About an hour of one core.
+_ROWS_WORTH_CACHING = 5_000_000
 Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
@@ -175,12 +177,25 @@ class Preflight:
             self.at(out, lambda: settled(resolved, out, bool(stored), corpus, task, began, taught))
             if corpus and task == CORPUS_TASK:
                 check_keyphrases(resolved, corpus.keyphrase_source != "none")
+                if not stored:
+                    self._advise_cache(corpus)
         if resolved and stored:
             self.memory(
                 resolved, from_json(stored.teacher_config, imports) if stored.teacher_config else None
             )
         elif resolved:
             self.memory(resolved, self.teacher(teacher, resolved, imports) if teacher else None)
+
+    def _advise_cache(self, corpus: Corpus) -> None:
+        """A `$KH_JAX_CACHE` that is given to the job shows that the user knows of this."""
+        if corpus.splits["train"] >= _ROWS_WORTH_CACHING and not (
+            self.cloud and "KH_JAX_CACHE" in self.cloud.env
+        ):
+            log.warning(
+                "Unless they are cached, the job's accelerators will wait while %s rows are tokenised. To do "
+                "that on cheaper machines, run `kh-jax cache` with the same configs and $KH_JAX_CACHE first.",
+                f"{corpus.splits['train']:,}",
+            )
 
     def teacher(self, location: str, student: Config, imports: Collection[str]) -> Config | None:
         """The teacher's config, if it can be read from here. `student` is resolved."""

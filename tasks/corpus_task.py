@@ -9,8 +9,8 @@ import seqio
 import tensorflow as tf
 
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus, from_fields, to_fields
-from kh_jax.data.cache_files import FEATURES, in_batches
 from kh_jax.data.features import Featurizer
+from kh_jax.data.shards import FEATURES, in_batches
 from kh_jax.reading.record import Record
 from kh_jax.tasks.metrics import metric_functions, postprocess, scored_against
 from kh_jax.tasks.vocabulary import TokenizerVocabulary

@@ -3,40 +3,53 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from kh_jax.corpus.store import Corpus
-from kh_jax.data.cache_files import CACHED_SPLITS, CacheRequest, file_stamp, write_manifest, write_records
+from kh_jax.data import shards
+from kh_jax.data.cache_request import CACHED_SPLITS, CacheRequest, file_stamp
+from kh_jax.data.cache_store import Store
+from kh_jax.data.cached_split import manifest_entry
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.loading import check_columns
+from kh_jax.reading.record import Record
 from kh_jax.tasks import user_task
 
 
-def write_cache(request: CacheRequest, folder: Path) -> None:
-    featurizer = request.featurizer()
+def write_cache(request: CacheRequest, folder: Path) -> dict[str, Any]:
+    """Writes the shards into `folder`, and returns the manifest."""
+    featurizer, store = request.featurizer(), Store(folder)
+
+    def write(records: Iterable[Record]) -> dict[str, Any]:
+        parts = shards.in_batches(records, shards.RECORDS_PER_SHARD)
+        summaries = [shards.write_shard(part, featurizer, store.put) for part in parts]
+        return manifest_entry(summaries, folder.joinpath, store.put)
+
     splits: dict[str, list[dict[str, Any]]] = {}
     read: dict[str, Any] = {}
     tasks = user_task.open_tasks(request.task, request.task_module, request.corpus, featurizer, Counter())
     if request.task_module:
         read |= {file: file_stamp(file) for file in _local_modules(request.task_module)}
-    for number, (task, rate) in enumerate(tasks):
-        for split in CACHED_SPLITS:
-            if split not in task.splits:
-                continue
-            part: dict[str, Any] = {"folder": f"{number}-{split}", "rate": rate}
+    for task, rate in tasks:
+        for split in filter(task.splits.__contains__, CACHED_SPLITS):
             if task.name == CORPUS_TASK:
                 corpus = Corpus.open(request.corpus or "")
                 check_columns(request.extra, corpus)
-                counts = write_records(corpus.records(split), featurizer, folder / part["folder"])
+                entry = write(corpus.records(split))
             else:
                 reader = user_task.Reader(task, split, request.features.language, request.extra)
-                counts = write_records((record for record, _ in reader), featurizer, folder / part["folder"])
+                entry = write(record for record, _ in reader)
                 read |= {file: file_stamp(file) for file in reader.files()}
-                part |= {"task": task.name, "fingerprint": reader.digest.hexdigest(), "unread": reader.unread}
-                part["is_watched"] = reader.is_watched
-            splits.setdefault(split, []).append(part | {"counts": counts})
-    write_manifest(folder, splits, read)
+                entry |= {
+                    "task": task.name,
+                    "fingerprint": reader.digest.hexdigest(),
+                    "unread": reader.unread,
+                }
+                entry["is_watched"] = reader.is_watched
+            splits.setdefault(split, []).append(entry | {"rate": rate})
+    return {"splits": splits, "read": read}
 
 
 def fingerprints(request: CacheRequest, wanted: list[tuple[str, str]]) -> list[str]:

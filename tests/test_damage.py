@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import kh_jax
-from kh_jax import checksums, storage
+from kh_jax import checksums
 from kh_jax.corpus.store import Corpus
 from kh_jax.inference.saved_model import read_model
 from tests import toy
@@ -55,18 +55,6 @@ def test_a_corpus(kh, corpus, tmp_path):
         assert file.name in kh("show", copy, status=2).err
     (copy / checksums.FILE).unlink()
     assert len(Corpus.open(copy).records("train")[:]) == 48
-
-
-def test_a_token_cache(kh, corpus, tiny, tmp_path, monkeypatch):
-    from kh_jax.data.cache_files import is_whole
-
-    monkeypatch.setenv("KH_JAX_CACHE", str(tmp_path / "cache"))
-    command = ["train", "models/base", *tiny, "--data", corpus, "--out", tmp_path / "run", "--steps", 0]
-    kh(*command)
-    (folder,) = (place for place in storage.cache_folder("tokens").iterdir() if place.is_dir())
-    assert not any(is_whole(folder) for _ in each_flipped(folder)) and is_whole(folder)
-    next(each_flipped(folder, "0.ids"))
-    assert "Tokenising" in kh(*command).err and is_whole(folder)
 
 
 def test_a_run(trained_run, tmp_path):

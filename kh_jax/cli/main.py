@@ -21,6 +21,7 @@ COMMANDS = {
     "fit": "Train a model on your own file in one command",
     "show": "Print records as they are understood",
     "prepare": "Build a corpus from your files",
+    "cache": "Tokenise a corpus ahead of training",
     "train": "Train a model, or resume a run",
     "generate": "Write several headlines per article",
     "check": "Score and check headlines of your own",

@@ -5,12 +5,8 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
-
-import tqdm
 
 from kh_jax import storage
 from kh_jax.cli import table_files
@@ -20,6 +16,7 @@ from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.printing import as_json, as_object, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles, read_options
 from kh_jax.errors import UserError, suggestion
+from kh_jax.progress import with_progress
 from kh_jax.reading.columns import names_for, plain
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
@@ -34,7 +31,6 @@ Table = Callable[
     [argparse.Namespace, Iterator[tuple[Record | BadRow, "Outcome"]], dict[str, type]],
     Iterator[table_files.Row],
 ]
-_SECONDS_BETWEEN_LINES = 15
 _CELLS = {
     "text": str,
     "keyphrase": str,
@@ -187,7 +183,7 @@ def deliver(
             columns: dict[str, type] = {}
 
             def cells() -> Iterator[table_files.Row]:
-                yield from (table or _row_per_article)(args, _with_progress(paired()), columns)
+                yield from (table or _row_per_article)(args, with_progress(paired(), "articles"), columns)
                 check_lock()
 
             table_files.write_table(cells(), args.out, columns)
@@ -198,16 +194,6 @@ def deliver(
                     print((as_json if args.json else as_text)(row.id, outcome), flush=True)
     if failed and not table:
         log.warning("%d of %d rows got no headline. Each has its error in its place.", failed, total)
-
-
-def _with_progress(rows: Iterable[Any]) -> Iterator[Any]:
-    """Where there is no terminal to redraw a bar in, a line is logged now and then."""
-    last = time.monotonic()
-    for count, row in enumerate(tqdm.tqdm(rows, unit=" articles", leave=False, disable=None), 1):
-        if not sys.stderr.isatty() and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            log.info("%s articles are done.", f"{count:,}")
-        yield row
 
 
 def _row_per_article(

@@ -48,6 +48,9 @@ def check(command: str, job: argparse.Namespace, checks: Preflight) -> None:
         checks.training(config, job.out, data.corpus, data.task, job.init_from, job.teacher, job.imports)
     elif command == "sweep":
         _sweep(job, checks)
+    elif command == "cache":
+        checks.corpus(read_data(job).corpus)
+        checks.config(read_config(job))
     elif command == "benchmark":
         checks.config(read_config(job))
     else:
@@ -107,6 +110,6 @@ def _other(command: str, job: Any, checks: Preflight) -> None:
             checks.at(file, functools.partial(find_sources, [file], getattr(job, "file_format", None)))
     if command in ("prepare", "export"):
         checks.at(job.out, lambda: storage.check_new_folder(job.out))
-    elif command in ("generate", "check") and job.out:
+    elif command in ("generate", "check", "pairs") and job.out:
         kind_of(job.out)
         checks.at(job.out, lambda: storage.check_file("--out", job.out))

@@ -120,7 +120,7 @@ def prepare(
         def run(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int) -> list[Any]:
             if beam is not None:
                 return runners.map_on_beam(function, jobs, beam, f"{work}/{function.__name__}")
-            return runners.map_on_cores(function, jobs, workers)
+            return list(runners.stream_on_cores(function, jobs, workers))
 
         logger.info("Reading%s...", " and mining the click log" if mining else "")
         # A log is mined as a whole, since an article's rows may stand in any of its files.

@@ -6,28 +6,34 @@ The function must be importable by name, and the jobs and results must pickle.
 import importlib.util
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kh_jax import storage
 from kh_jax.errors import UserError
 
+# A worker starts no threads for tokenising, and leaves the accelerators to its parent.
+_ONE_CORE = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-def map_on_cores(function: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> list[Result]:
-    """Returns the results in the jobs' order, from at most `workers` fresh processes."""
+def stream_on_cores(function: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> Iterator[Result]:
+    """Yields the results in the jobs' order, from at most `workers` fresh processes."""
     import loky
 
     from kh_jax.extractive.parallel import follow_parent
 
     workers = min(workers, loky.cpu_count(), len(jobs))
     if workers <= 1:
-        return [function(job) for job in jobs]
-    pool = loky.ProcessPoolExecutor(workers, initializer=follow_parent, initargs=(os.getpid(),))
+        yield from map(function, jobs)
+        return
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=follow_parent, initargs=(os.getpid(),), env=_ONE_CORE
+    )
     try:
-        return list(pool.map(function, jobs))
+        yield from pool.map(function, jobs)
     finally:
         pool.shutdown(kill_workers=True)
 

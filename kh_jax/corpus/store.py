@@ -4,9 +4,11 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
+
+import filelock
 
 from kh_jax import checksums, migrations, storage
 from kh_jax.errors import UserError
@@ -97,18 +99,15 @@ class Corpus:
         if storage.is_remote(source):
             key = hashlib.sha256(f"{self.location} {self.fingerprint} {self.manifest['shards']}".encode())
             file = storage.path(storage.cache_folder(f"corpora/{key.hexdigest()[:24]}") / name)
-            if file.exists() and checksums.matches(file, expected):
-                return str(file)
-            with storage.scratch_folder(file.parent) as scratch:
-                storage.copy_file(source, scratch / name)
-                os.replace(scratch / name, file)
+            with filelock.FileLock(f"{file}.lock"):  # Several workers may want one file.
+                if file.exists() and checksums.matches(file, expected):
+                    return str(file)
+                with storage.scratch_folder(file.parent) as scratch:
+                    storage.copy_file(source, scratch / name)
+                    os.replace(scratch / name, file)
         if not checksums.matches(file, expected):
             raise checksums.damaged(self.location, name)
         return str(file)
-
-    def check_shards(self, splits: Iterable[str]) -> None:
-        for name in (name for split in splits for name in self.manifest["shards"].get(split, ())):
-            self.local_file(name)
 
 
 class _Records(Sequence[Record]):
@@ -134,15 +133,25 @@ class _Records(Sequence[Record]):
     def __getitem__(self, index: slice) -> list[Record]: ...
     def __getitem__(self, index: int | slice) -> Record | list[Record]:
         if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
+            places = range(len(self))[index]
+            return (
+                list(self._between(places.start, places.stop))
+                if places.step == 1
+                else [self[n] for n in places]
+            )
         place = range(len(self))[index]
         shard = bisect.bisect_right(self._starts, place) - 1
         return self._read(shard, place - self._starts[shard], 1)[0]
 
     def __iter__(self) -> Iterator[Record]:
-        for shard, (start, end) in enumerate(itertools.pairwise(self._starts)):
-            for first in range(0, end - start, 256):
-                yield from self._read(shard, first, min(256, end - start - first))
+        return self._between(0, len(self))
+
+    def _between(self, first: int, stop: int) -> Iterator[Record]:
+        while first < stop:
+            shard = bisect.bisect_right(self._starts, first) - 1
+            count = min(256, stop - first, self._starts[shard + 1] - first)
+            yield from self._read(shard, first - self._starts[shard], count)
+            first += count
 
     def _read(self, shard: int, first: int, count: int) -> list[Record]:
         from array_record.python.array_record_module import ArrayRecordReader

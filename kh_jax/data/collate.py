@@ -6,8 +6,8 @@ import numpy as np
 
 from kh_jax.config.sections import Config
 from kh_jax.data import denoising
-from kh_jax.data.cache_files import Examples
 from kh_jax.data.features import pad_rows, split_segments
+from kh_jax.data.shards import Examples
 from kh_jax.text.tokenizer import Tokenizer
 
 HostBatch = dict[str, np.ndarray]

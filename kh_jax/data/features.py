@@ -62,6 +62,7 @@ class Featurizer:
         self.features, self.tokenizer, self._idf = features, tokenizer, idf or Idf.empty()
         self.stand_ins = StandIns(tokenizer)
         self._room = features.source_length - len(tokenizer.opening) - 1
+        self._prefix_tokens = len(self._encode([features.source_prefix.strip()])[0])
 
     def sources(self, records: Sequence[Record]) -> list[Source]:
         features, tokenizer = self.features, self.tokenizer
@@ -125,16 +126,15 @@ class Featurizer:
         def count(text: str) -> int:
             return len(self._encode([text])[0])
 
-        return lead_and_passage(
-            article, phrase, self._room - count(self.features.source_prefix.strip()), count
-        )
+        return lead_and_passage(article, phrase, self._room - self._prefix_tokens, count)
 
     def passage_alone(self, article: str, keyphrase: str) -> str | None:
         """The article from where the keyphrase's passage starts, or None if it brings no passage."""
         if self.features.source != "lead_and_passage":
             return None
         read = self._passage(Record("", article, keyphrases=(keyphrase,)))
-        return None if read == article else read.partition(" ... ")[2]
+        rests = (read[gap.end() :] for gap in re.finditer(r" \.\.\. ", read))
+        return None if read == article else next(filter(article.endswith, rests), None)
 
     def _shortened(self, article: str) -> str:
         from kh_jax.extractive.shorten import shorten
@@ -310,6 +310,8 @@ class Featurizer:
 
     def _read(self, source: Source) -> str:
         """The text that the model sees, to the nearest word."""
+        if not source.cut:
+            return " ".join(source.texts)
         encoded = self.tokenizer.encode_with_offsets(
             [text[: self._room * _CHARACTERS_PER_TOKEN] for text in source.texts]
         )
@@ -339,7 +341,8 @@ class Featurizer:
 
 def _as_in(article: str, phrase: str, language: str) -> str:
     """The article's own spelling of the phrase, or else of the phrase's word that it has least often."""
-    if re.search(rf"\b{re.escape(phrase)}\b", article):
+    is_plain = (phrase[:1] + phrase[-1:]).isalnum() and f" {phrase} " in article  # It spares compiling.
+    if is_plain or re.search(rf"\b{re.escape(phrase)}\b", article):
         return phrase
     if span := find_phrase(article, phrase, language, skip_stop_words=True):
         return article[slice(*span)]

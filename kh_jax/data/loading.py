@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import os
+import tempfile
 
 import jax
 
@@ -12,9 +14,9 @@ from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data import task_process
 from kh_jax.data.batch import ExtraFeatures
-from kh_jax.data.cache_files import CacheRequest, Examples
-from kh_jax.data.dataset import CORPUS_TASK
-from kh_jax.data.token_cache import is_cached, open_cache
+from kh_jax.data.cache_request import CacheRequest
+from kh_jax.data.dataset import CORPUS_TASK, Dataset
+from kh_jax.data.token_cache import Splits, is_cached, open_cache
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError, suggestion
 from kh_jax.reading.record import REJECTED, WEIGHT
@@ -69,7 +71,7 @@ def up_to_date(request: CacheRequest) -> CacheRequest:
     show, so if it has a cache, it is read once more and compared."""
 
     def revision() -> str | None:
-        if not (is_cached(request) or storage.remote_cache("tokens")):
+        if not is_cached(request):
             return None
         splits = open_cache(request)
         unwatched = [(part, split) for split in splits for part in splits[split] if not part.is_watched]
@@ -90,13 +92,25 @@ def up_to_date(request: CacheRequest) -> CacheRequest:
     )
 
 
-def shared_examples(request: CacheRequest, out: storage.PathLike) -> dict[str, list[Examples]]:
-    """The first host builds the cache. The run keeps a copy for hosts that lack it, and a run in an object
-    store always does, since the machines that resume it may be new."""
-    shared = storage.path(out) / "tokens"
-    if storage.is_remote(out) or jax.process_count() > 1:
-        hosts.on_first(lambda: bool(open_cache(request, shared if storage.is_remote(out) else None)))
-        if not all(hosts.together(lambda: is_cached(request))):
-            hosts.on_first(lambda: bool(open_cache(request, shared)))
-            hosts.together(lambda: bool(open_cache(request, shared)))
-    return open_cache(request)
+def shared_examples(request: CacheRequest, out: storage.PathLike) -> Splits:
+    """Every host calls this. The run keeps a copy of the cache if its hosts have separate disks. A run in an
+    object store always does, since the machines that resume it may be new."""
+    needs_copy = storage.is_remote(out) or not hosts_share_cache()
+    return open_cache(request, storage.path(out) / "tokens" if needs_copy else None, all_hosts=True)
+
+
+def hosts_share_cache() -> bool:
+    """Whether all hosts see a file that the first one puts in its cache folder."""
+    if jax.process_count() == 1:
+        return True
+    with tempfile.NamedTemporaryFile(dir=storage.cache_folder("tokens")) as probe:
+        name = hosts.gather(os.path.basename(probe.name))[0]
+        return all(hosts.gather((storage.cache_folder("tokens") / name).exists()))
+
+
+def cache_request(config: Config, tokenizer: Tokenizer, data: Dataset, extra: ExtraFeatures) -> CacheRequest:
+    """`extra` are the features that the objective asks for."""
+    corpus = data.corpus and str(storage.path(data.corpus))
+    return CacheRequest(
+        config.features, tokenizer, corpus, data.task, data.task_module, extra, config.denoising
+    )

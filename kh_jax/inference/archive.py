@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from kh_jax import storage
+from kh_jax import checksums, storage
 from kh_jax.config.bindings import to_json
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
@@ -69,16 +69,12 @@ def _claim(folder: Any, command: dict[str, Any]) -> None:
     log.info("Going on from the parts in %s.", folder)
 
 
-def _seal(key: bytes, content: bytes) -> bytes:
-    return hashlib.sha256(key + content).hexdigest().encode()
-
-
 def _write(file: Any, key: bytes, outcomes: list[Outcome]) -> None:
     content = json.dumps([outcome.to_json() for outcome in outcomes]).encode()
-    storage.write_bytes(file, _seal(key, content) + b"\n" + content)
+    storage.write_bytes(file, checksums.sealed(content, key))
 
 
 def _read(file: Any, key: bytes) -> Any:
     """Nothing, if the part is missing, damaged, or of other articles."""
-    seal, _, content = (file.read_bytes() if file.exists() else b"").partition(b"\n")
-    return json.loads(content) if seal == _seal(key, content) else None
+    content = checksums.unsealed(file.read_bytes() if file.exists() else b"", key)
+    return content and json.loads(content)

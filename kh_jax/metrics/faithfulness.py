@@ -81,7 +81,13 @@ def _bare(text: str) -> str:
 
 def is_supported(headline: str, article: str, least: float, language: str = ENGLISH) -> bool:
     """Whether the article has the headline's numbers and quotations, and `least` of its content words."""
-    own, known = content_stems(headline, language), content_stems(article, language)
+    own = content_stems(headline, language)
+    # Stemming a whole article is slow, so words that begin unlike any of the headline's are left out.
+    starts = tuple(each[:2] for each in (*own, *content_words(headline, language)))
+    near = [
+        each for each in set(article.split()) if not each.isalpha() or fold(each, language).startswith(starts)
+    ]
+    known = content_stems(" ".join(near) if language == ENGLISH else article, language)
     return len(own & known) >= least * len(own) and not (
         unsupported_numbers(headline, article) or unsupported_quotations(headline, article)
     )

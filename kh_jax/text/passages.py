@@ -13,18 +13,30 @@ def lead_and_passage(article: str, keyphrase: str, room: int, count: Callable[[s
     """The article's opening, and then its text from a little before the keyphrase on. The caller cuts that at
     `room` tokens, which `count` counts. If the keyphrase's sentence is read anyway, it is the article."""
     words = r"\s+".join(map(re.escape, keyphrase.split()))
-    letter = r"[^\W\u3040-\u9fff]"  # Chinese and Japanese have no spaces between words.
-    whole = f"(?<!{letter}){words}(?!{letter})"
-    # The same capitals come first, since "WHO" is not "who".
-    if not words or not (found := re.search(whole, article) or re.search(whole, article, re.IGNORECASE)):
+    # Chinese and Japanese have no spaces between words.
+    is_letter = re.compile(r"[^\W\u3040-\u9fff]").match
+    whole = (
+        match
+        for flags in (0, re.IGNORECASE)  # The same capitals come first, since "WHO" is not "who".
+        for match in re.finditer(words, article, flags)
+        if not (match.start() and is_letter(article, match.start() - 1))
+        and not is_letter(article, match.end())
+    )
+    if not words or not (found := next(whole, None)):
         return article
 
     def fits(start: int, end: int, most: int) -> bool:
         return end - start <= 16 * most and count(" ".join(article[start:end].split())) <= most
 
     sentence_end = r"(?:(?<=[^\WA-Z]{3})|(?<=[%)\"”’]))[.!?][\"”’]?\s+|[。！？]|\n\s*\n|(?<=[.!?\"”])\n"
-    sentences = [0, *(stop.end() for stop in re.finditer(sentence_end, article)), len(article)]
-    end = sentences[bisect.bisect_left(sentences, found.end())]
+    sentences = [0]
+    for stop in re.finditer(sentence_end, article):
+        sentences.append(stop.end())
+        if stop.end() >= found.end():
+            break
+    else:
+        sentences.append(len(article))
+    end = sentences[-1]
     if fits(0, end, room):
         return article
     spaces = [0, *(gap.end() for gap in re.finditer(r"\s+", article[: found.start()]))]

@@ -48,6 +48,8 @@ class StandIns:
 
     def lacking_share(self, text: str) -> float:
         """Of the letters at the start of the text."""
+        if not any(map(self._is_lacking, set(text[:_SAMPLE]))):
+            return 0.0
         letters = _LETTER.findall(text[:_SAMPLE])
         return sum(map(self._is_lacking, letters)) / max(1, len(letters))
 

@@ -131,5 +131,11 @@ class Tokenizer:
     def ids_by_token(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self.__reduce__())
+
     def __reduce__(self) -> tuple:
         return Tokenizer, (self.definition, self.tokens)

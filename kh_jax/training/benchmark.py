@@ -66,8 +66,8 @@ def _corpus_batches(
     config: Config, data: str, teacher: Config | None
 ) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
     from kh_jax.corpus.store import Corpus
-    from kh_jax.data.cache_files import CacheRequest
-    from kh_jax.data.loading import check_columns, check_corpus, new_tokenizer
+    from kh_jax.data.dataset import Dataset
+    from kh_jax.data.loading import cache_request, check_columns, check_corpus, new_tokenizer
     from kh_jax.data.token_cache import open_cache
 
     corpus = Corpus.open(data)
@@ -76,9 +76,7 @@ def _corpus_batches(
     engine = make_engine(config, vocabulary_of(config, tokenizer), teacher=teacher)
     extra = engine.train_step.objective.requirements.features
     check_columns(extra, corpus)
-    request = CacheRequest(
-        config.features, tokenizer, corpus.location, extra=extra, denoising=config.denoising
-    )
+    request = cache_request(config, tokenizer, Dataset(data), extra)
     batches = Batches(open_cache(request)["train"], config, tokenizer)
     return engine, lambda step: batches.batch(step, engine.layout.own_rows), batches.array_shapes(range(1000))
 

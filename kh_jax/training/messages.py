@@ -8,8 +8,7 @@ import jax
 
 from kh_jax import storage
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import Examples
-from kh_jax.reading.record import WEIGHT
+from kh_jax.data.cached_split import CachedSplit
 from kh_jax.training.checkpoint_folder import Progress
 from kh_jax.training.engine import Engine
 from kh_jax.training.loop import Ending
@@ -31,7 +30,7 @@ _COUNTS = {
 
 
 def report_start(
-    engine: Engine, tasks: Sequence[Examples], batches: Batches, validation: ValidationBatches
+    engine: Engine, tasks: Sequence[CachedSplit], batches: Batches, validation: ValidationBatches
 ) -> None:
     config, partition = engine.config, engine.partition
     steps = config.training.steps or 0
@@ -51,9 +50,8 @@ def report_start(
         if counts[name]:
             log.info(message, counts[name])
     for task in tasks:
-        if WEIGHT in task.floats:
-            weights = task.floats[WEIGHT]
-            log.info("Examples are weighted, from %g to %g.", weights.min(), weights.max())
+        if task.weights:
+            log.info("Examples are weighted, from %g to %g.", *task.weights)
         if task.unread:
             log.info(
                 "Training does not read these features of the Task %r: %s.", task.name, ", ".join(task.unread)

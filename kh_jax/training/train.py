@@ -18,15 +18,23 @@ from kh_jax.config.resolve import in_language, resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import CacheRequest, Examples, task_fingerprint
-from kh_jax.data.dataset import CORPUS_TASK
+from kh_jax.data.cached_split import CachedSplit
+from kh_jax.data.dataset import CORPUS_TASK, Dataset
 from kh_jax.data.features import OTHER_LANGUAGE
-from kh_jax.data.loading import check_columns, check_corpus, new_tokenizer, shared_examples, up_to_date
+from kh_jax.data.loading import (
+    cache_request,
+    check_columns,
+    check_corpus,
+    new_tokenizer,
+    shared_examples,
+    up_to_date,
+)
+from kh_jax.data.sampler import ORDER_VERSION, has_one_window
+from kh_jax.data.token_cache import task_fingerprint
 from kh_jax.data.trained_articles import read_digest, union
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.reading.record import WEIGHT
 from kh_jax.stored import RUN_MANIFEST
 from kh_jax.text.languages import ENGLISH, language_name
 from kh_jax.text.stand_ins import lacking_message
@@ -102,14 +110,8 @@ def train(
         engine = make_engine(config, vocabulary_of(config, tokenizer), teacher=teacher_config)
 
         extra = engine.train_step.objective.requirements.features
-        request = CacheRequest(
-            config.features,
-            tokenizer,
-            corpus.location if corpus else None,
-            task,
-            task_module,
-            extra,
-            config.denoising,
+        request = cache_request(
+            config, tokenizer, Dataset(corpus and corpus.location, task, task_module), extra
         )
         request = (
             dataclasses.replace(request, revision=stored.data["task_revision"])
@@ -128,10 +130,15 @@ def train(
         described |= {"examples": batches.examples, "task_fingerprint": task_fingerprint(splits)}
         if stored:
             run_folder.check_task_data(out, stored, described)
+            if stored.data.get("order") != ORDER_VERSION and not all(map(has_one_window, splits["train"])):
+                log.warning(
+                    "This run began with another order of examples. In the epoch that it is in, some may "
+                    "come twice and others not at all."
+                )
         if config.training.steps is None:
             steps = math.ceil(config.training.epochs * batches.epoch_steps)
             engine.config = config = _with_steps(config, steps)
-        if any(WEIGHT in each.floats for each in splits["train"]):
+        if any(each.weights for each in splits["train"]):
             check_reads_weights(engine.train_step)
         warn_of_unread(config)
         engine.train_step.objective.warn_of_unread()
@@ -210,12 +217,7 @@ def settled(
     """The config as it will be trained, the run that it resumes, and what describes its data. It raises if
     they do not agree, and writes nothing."""
     stored = run_folder.read_to_resume(out, config) if resuming else None
-    language = config.features.language
-    config = resolve(config, stored.config if stored else None)
-    config = in_language(config, corpus.language if corpus and language == ENGLISH else language)
-    check_corpus(config, corpus)
-    if corpus and task == CORPUS_TASK:
-        check_columns(BoundObjective(config).requirements.features, corpus)
+    config = for_corpus(config, corpus, task, stored.config if stored else None)
     described = {
         "corpus": corpus and storage.path(corpus.location).name,
         "fingerprint": corpus and corpus.fingerprint,
@@ -223,6 +225,7 @@ def settled(
         "task": task,
         "init_from": init_from,
         "teacher": teacher,
+        "order": ORDER_VERSION,
     }
     if stored:
         if config.training.steps is None:
@@ -231,6 +234,19 @@ def settled(
     else:
         check_frozen_models(config, init_from, teacher)
     return config, stored, described
+
+
+def for_corpus(config: Config, corpus: Corpus | None, task: str, before: Config | None = None) -> Config:
+    """The config with its backbone's sizes and the corpus's language. It raises if the corpus does not suit
+    it."""
+    language = config.features.language
+    config = in_language(
+        resolve(config, before), corpus.language if corpus and language == ENGLISH else language
+    )
+    check_corpus(config, corpus)
+    if corpus and task == CORPUS_TASK:
+        check_columns(BoundObjective(config).requirements.features, corpus)
+    return config
 
 
 def _first_tokenizer(
@@ -252,20 +268,21 @@ def _first_tokenizer(
 
 
 def _trained_articles(
-    resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[Examples]
+    resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[CachedSplit]
 ) -> np.ndarray:
     """The run's digest. A run that resumes has it already, and no longer needs the `models` it came from."""
     if resumed and len(digest := read_digest(resumed)):
         return digest
     inherited = [] if resumed else [read_digest(model.location) for model in models if model]
-    return union([*inherited, *(task.all_articles for task in tasks if task.rate)])
+    digests = [*inherited, *(task.digest() for task in tasks if task.rate)]
+    return digests[0] if len(digests) == 1 else union(digests)
 
 
 def _with_steps(config: Config, steps: int | None) -> Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, steps=steps))
 
 
-def _check_language(config: Config, tasks: Sequence[Examples]) -> None:
+def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
     counts = sum((Counter(task.counts) for task in tasks), Counter())
     for name, count in counts.items():
         if name.startswith(OTHER_LANGUAGE) and 2 * count > counts["rows"]:
@@ -276,7 +293,7 @@ def _check_language(config: Config, tasks: Sequence[Examples]) -> None:
             )
 
 
-def _check_script(config: Config, tasks: Sequence[Examples], resuming: bool) -> None:
+def _check_script(config: Config, tasks: Sequence[CachedSplit], resuming: bool) -> None:
     rows, lacking = (sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows"))
     if lacking and config.backbone:
         message = lacking_message(config.backbone.name, f"{lacking:,} of the {rows:,} training articles")

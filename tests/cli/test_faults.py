@@ -70,7 +70,7 @@ def test_ctrl_c_saves_and_a_spoilt_token_cache_is_made_again(kh, corpus, tiny, t
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "_read", interrupt)
         assert "Saved at step 5 of 8" in kh(*command, status=130).err
-    for file in storage.cache_folder("tokens").glob("*/*/0.ids"):
+    for file in storage.cache_folder("tokens").glob("*/" + "?" * 64):
         file.unlink()
     said = kh(*command).err
     assert "Tokenising" in said and "Resuming after step 5" in said

@@ -7,17 +7,16 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.sections import Features
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import Examples, write_examples
 from kh_jax.data.features import Featurizer
 from kh_jax.reading.record import Record
+from tests.data.cached import cached_split
 
 
 def test_found_and_absent_keyphrases_take_their_shares_in_training_alone(tiny_bert, tmp_path):
     config = load_config(["models/key"], ["Features.found_share=0.5", "Features.absent_share=0.2"])
     tokenizer = read_tokenizer(tiny_bert)
     records = [Record("", "Peru cuts rail fares.", "Peru cuts fares", keyphrases=("wheat",))] * 64
-    write_examples(Featurizer(config.features, tokenizer).examples(records, Counter()), tmp_path / "a")
-    tasks = [Examples(tmp_path / "a", {"rate": 1, "counts": {}})]
+    tasks = [cached_split(tmp_path, Featurizer(config.features, tokenizer).examples(records, Counter()))]
 
     def kinds(batches):
         texts = [tokenizer.decode(row[row >= 0][1:-1].tolist()) for b in batches for row in b["keyphrases"]]

@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kh_jax.config.gin_files import load_config
+from kh_jax.data import sampler
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import Examples, write_examples
 from kh_jax.errors import UserError
+from tests.data.cached import cached_split
 
 
-def examples(folder, count, first=0, rate=1.0, keyphrases=(7, -1, 8, 9)):
+def examples(folder, count, first=0, rate=1.0, keyphrases=(7, -1, 8, 9), **options):
     """Each example is known by its first id."""
     random = np.random.default_rng(first)
     rows = (
@@ -22,8 +23,7 @@ def examples(folder, count, first=0, rate=1.0, keyphrases=(7, -1, 8, 9)):
         }
         for n in range(count)
     )
-    write_examples(rows, folder)
-    return Examples(folder, {"rate": rate, "counts": {}})
+    return cached_split(folder, rows, rate, **options)
 
 
 def config(*bindings):
@@ -41,7 +41,9 @@ def test_each_epoch_shows_each_example_once_and_whole(tmp_path, count):
             for row in batches.batch(epoch * steps + step)["inputs"]
             if row[0] >= 0
         ]
-        assert sorted((row[0], (row >= 0).sum()) for row in rows) == list(enumerate(task.lengths[:, 1]))
+        assert sorted((row[0], (row >= 0).sum()) for row in rows) == list(
+            enumerate(task.load_first(None).lengths[:, 1])
+        )
 
 
 def test_a_batch_depends_only_on_seed_and_step_and_hosts_share_it(tmp_path):
@@ -119,11 +121,12 @@ def test_batches_counted_in_tokens_keep_the_budget_and_show_each_example_once(tm
     st.integers(1, 6),
     st.none() | st.integers(1, 900),
     st.integers(0, 99),
+    st.sampled_from([1, 7, 100]),
 )
 def test_any_batching_loses_nothing_and_keeps_to_its_shapes(
-    tmp_path_factory, count, rows, shapes, tokens, seed
+    tmp_path_factory, count, rows, shapes, tokens, seed, per_shard
 ):
-    task = examples(tmp_path_factory.mktemp("batches") / "a", count, first=seed)
+    task = examples(tmp_path_factory.mktemp("batches") / "a", count, first=seed, per_shard=per_shard)
     chosen = {
         "batch_size": rows,
         "row_multiple": rows,
@@ -139,6 +142,23 @@ def test_any_batching_loses_nothing_and_keeps_to_its_shapes(
         for source, target in zip(batch["inputs"], batch["targets"], strict=True)
         if source[0] >= 0
     ]
-    assert sorted(seen) == [(n, source, target) for n, (_, source, _, target) in enumerate(task.lengths)]
+    assert sorted(seen) == [
+        (n, source, target) for n, (_, source, _, target) in enumerate(task.load_first(None).lengths)
+    ]
     assert len({(b["inputs"].shape, b["targets"].shape) for b in epoch}) <= shapes
     assert all(len(batch["inputs"]) % rows == 0 for batch in epoch)
+
+
+def test_a_batch_needs_only_its_window_and_epochs_take_the_windows_in_new_orders(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampler, "SHARDS_PER_WINDOW", 2)
+    monkeypatch.setattr(sampler._TaskOrder, "_prefetch", lambda *_: None)
+    fetched = set()
+    task = examples(tmp_path, 800, per_shard=8, fetch=lambda name: fetched.add(name) or tmp_path / name)
+    resumed = Batches([task], config()).batch(257)
+    assert len(fetched) <= 2 + 4  # The window, and the shards from which the shapes are chosen.
+    batches = Batches([task], config())
+    epochs = np.array([batches.batch(step)["inputs"][:, 0] for step in range(300)]).reshape(3, 100, 8)
+    np.testing.assert_equal(resumed, batches.batch(257))
+    assert all(sorted(epoch.ravel()) == list(range(800)) for epoch in epochs)
+    assert len({tuple(np.unique(epoch[:4] // 8)) for epoch in epochs}) == 3
+    assert np.mean([len(set(rows // 8)) > 1 for rows in epochs[0]]) > 0.9

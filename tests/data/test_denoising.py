@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from hypothesis import strategies as st
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.cache_files import Examples, write_records
 from kh_jax.data.collate import target_length
 from kh_jax.data.denoising import Masker, sentinels
 from kh_jax.data.features import Featurizer
@@ -17,6 +17,7 @@ from kh_jax.reading.record import Record
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.word_vocabulary import build_word_tokenizer
 from tests import toy
+from tests.data.cached import cached_split
 
 SENTENCES = [
     "Officials said Peru cuts rail fares.",
@@ -38,8 +39,9 @@ def cached(folder, tokenizer, articles, *bindings, model="models/key"):
     config = load_config([model, "objectives/denoising"], [f"Training.batch_size={len(articles)}", *bindings])
     records = [Record(str(n), text, keyphrases=("rail fares",)) for n, text in enumerate(articles)]
     featurizer = Featurizer(config.features, tokenizer, noise=config.denoising)
-    counts = write_records(records, featurizer, folder / "cache")
-    return [Examples(folder / "cache", {"rate": 1, "counts": counts})], config
+    split = cached_split(folder, featurizer.examples(records, counts := Counter()))
+    split.counts = dict(+counts)
+    return [split], config
 
 
 def restored(inputs, targets, marks):

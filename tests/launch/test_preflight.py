@@ -39,6 +39,14 @@ def launch(kh, stand_ins, bucket, corpus, tiny_bert, tiny_t5, monkeypatch):
     return launch
 
 
+def test_tokenising_ahead_is_advised_for_a_large_corpus_with_no_shared_cache(launch, monkeypatch):
+    job = f"--dry-run -- {BASE} {REMOTE}"
+    assert "kh-jax cache" not in launch(f"{TPU} {job}")
+    monkeypatch.setattr("kh_jax.launch.preflight._ROWS_WORTH_CACHING", 48)
+    assert "kh-jax cache" in launch(f"{TPU} {job}")
+    assert "kh-jax cache" not in launch(f"{TPU} --env KH_JAX_CACHE=gs://b/cache {job}")
+
+
 def test_every_launch_in_the_manual_passes(launch, stand_ins):
     found = [
         command for page in PAGES for command in commands(page) if command[0] == "launch" and "--" in command

@@ -12,6 +12,7 @@ import pytest
 COMMANDS = """
 import json, os, sys
 from kh_jax.cli.main import main
+exec(os.environ.get("PRELUDE", ""))
 if "GUARD_THE_LOOP" in os.environ:  # An array that moves to or between devices unasked is then an error.
     import jax
     from kh_jax.training.loop import Loop

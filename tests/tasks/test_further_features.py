@@ -9,7 +9,7 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.batches import Batches
-from kh_jax.data.cache_files import CacheRequest
+from kh_jax.data.cache_request import CacheRequest
 from kh_jax.data.token_cache import open_cache
 from kh_jax.errors import UserError
 

@@ -1,0 +1,46 @@
+"""kh-jax cache."""
+
+import argparse
+import logging
+
+from kh_jax import storage
+from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.cli.data_flags import add_data_arguments, read_data
+from kh_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_data_arguments(parser)
+    parser.epilog = (
+        "Give the configs that you will train with. The cache goes to $KH_JAX_CACHE: set that to a folder in "
+        "a bucket, here and for the training job, to tokenise on other machines than those that train."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    data, config = read_data(args), read_config(args)
+    args.goes_on = True
+
+    from kh_jax.corpus.store import Corpus
+    from kh_jax.data import loading
+    from kh_jax.data.token_cache import open_cache
+    from kh_jax.devices import hosts, process
+    from kh_jax.training.bound_objective import BoundObjective
+    from kh_jax.training.train import for_corpus
+
+    process.start()
+    with hosts.leaving_on_failure():
+        if not (storage.remote_cache("tokens") or loading.hosts_share_cache()):
+            raise UserError("These hosts have separate disks. Set KH_JAX_CACHE to a folder in a bucket.")
+        corpus = Corpus.open(data.corpus) if data.corpus else None
+        config = for_corpus(config, corpus, data.task)
+        extra = BoundObjective(config).requirements.features
+        request = loading.cache_request(config, loading.new_tokenizer(config, corpus), data, extra)
+        request = loading.up_to_date(request)
+        splits = open_cache(request, all_hosts=True)
+    folder = storage.remote_cache("tokens") or storage.cache_folder("tokens")
+    sizes = " and ".join(f"{sum(map(len, tasks)):,} {split}" for split, tasks in splits.items())
+    log.info("%s holds %s examples.", folder / request.key(), sizes)
