@@ -1,6 +1,7 @@
 """kh-jax pairs."""
 
 import argparse
+import dataclasses
 import logging
 import shlex
 from collections.abc import Iterable, Iterator
@@ -38,8 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.check or args.min_support == 0:
-        raise UserError("A pair needs a sample that fails the check. Drop --no-check and --min-support 0.")
     if args.beam < 2:
         raise UserError("A pair needs at least two samples. Raise --beam.")
     rows = outcomes.read_rows(args)
@@ -49,6 +48,12 @@ def run(args: argparse.Namespace) -> None:
 
     check_k(args.k)
     pipeline, decoding = outcomes.load(args)
+    if not (decoding.check and decoding.threshold):
+        raise UserError(
+            "A pair needs a sample that fails the check. Give --check, and a --min-support above 0."
+        )
+    # `prepare` would give a pair that has no keyphrase one that neither headline need contain.
+    decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
 
     def work(records: Iterable[Record]) -> Iterator["Outcome"]:
         return pipeline.stream(records, args.k, decoding, write_pairs)

@@ -21,11 +21,11 @@ class Decoding:
     keeps in the score. `top_p` turns search into nucleus sampling, the best of `beam` samples.
 
     `polish` turns found keyphrases into whole names and noun phrases. It writes a content word twice only
-    if the article repeats it, and returns no headline that leaves a quotation open, ends in mid-air or is
-    the start of another. `lead_bias` makes TF-IDF favour early phrases. With `tag_whole_article`, a tagger
-    reads all of a long article, in windows. `free_first` gives the first headline no keyphrase.
-    `refill_digits` takes a word model's masked numbers from the article. `banned_words` are banned with
-    their regular inflections.
+    if the article repeats it, and returns no headline that leaves a quotation open, ends in mid-air, is
+    cut off by `max_tokens` or is the start of another. `lead_bias` makes TF-IDF favour early phrases. With
+    `tag_whole_article`, a tagger reads all of a long article, in windows. `free_first` gives the first
+    headline no keyphrase. `refill_digits` takes a word model's masked numbers from the article.
+    `banned_words` are banned with their regular inflections.
 
     With `check`, the entailment model `checker` scores the candidates, and the best of those that have
     `min_support` are returned. That defaults to the threshold measured for the checker, or else to 0.2.

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -94,9 +95,7 @@ def _corpus(files: Sequence[str], work: Any, options: ReadOptions, language: str
 def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
     """Trains `work`/tagger and `work`/run, and returns the second, which then carries the first."""
     tagger, run = work / "tagger", work / "run"
-    tagger_recipe, headline_recipe = recipes(
-        corpus.splits["train"], jax.devices(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    )
+    tagger_recipe, headline_recipe = recipes(corpus.splits["train"], jax.devices(), _memory())
     if not is_run(run):
         _check_script(corpus, load_config([headline_recipe[0]]))
     log.info("\n2/4 Training a tagger to find keyphrases.")
@@ -106,6 +105,14 @@ def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
     if not (run / KEYPHRASE_MODEL).exists():
         write_export(read_model(tagger), run / KEYPHRASE_MODEL)
     return run
+
+
+def _memory() -> int:
+    """In bytes: the machine's, or its container's if that is less."""
+    file = Path("/sys/fs/cgroup/memory.max")
+    limit = file.read_text().strip() if file.exists() else ""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(total, int(limit)) if limit.isdecimal() else total
 
 
 def _check_script(corpus: Corpus, config: Config) -> None:

@@ -15,7 +15,7 @@ from kh_jax.metrics.form import blemishes
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.parts_of_speech import has_verb
 
-# So many keyphrases are searched even for a smaller K, so that the first headline does not depend on K.
+# So many keyphrases are searched even for a smaller K, so that a single headline is chosen from as many.
 LEAST_PHRASES = 3
 # Further keyphrases, which are searched if those leave an article short of headlines.
 SPARE_PHRASES = 3
@@ -23,8 +23,9 @@ NEAR_COPY = 0.6
 # A candidate's merit is its search score, which is about -1.5, plus the terms below. docs/results.md says how
 # their weights were chosen.
 _SUPPORT = 3.0
-# Times the share of its content words that its nearest sentence has, and the probability that this sentence
-# alone entails it. Both are low where two stories are joined, which the checker often passes given both.
+# The checker often passes a headline that wrongly joins two sentences, if it reads both. So the candidate is
+# also held against its nearest sentence alone. These weigh the share of its content words that the sentence
+# has, and the probability that the sentence entails it.
 _SENTENCE_OVERLAP, _SENTENCE_ENTAILMENT = 1.0, 2.0
 # For each word, up to `_FULL_LENGTH`.
 _WORD, _FULL_LENGTH = 0.2, 12
@@ -141,8 +142,8 @@ class Pool:
         return self._answers[evidence, text]
 
     def _has_failed(self, candidate: _Candidate) -> bool:
-        """A user's keyphrase gets a place however poor its candidates are. So one that is tacked onto another
-        story fails here, where a found keyphrase's would lose to a better one."""
+        """A candidate for a user's keyphrase also fails if the keyphrase is tacked onto another story. A
+        found keyphrase needs no such rule, since its candidates compete with those of other keyphrases."""
         is_tacked_on = self._job.given and candidate.overlap < _LEAST_OVERLAP
         scores = (candidate.headline.support, candidate.entailment if is_tacked_on else None)
         return any(score is not None and score < self._threshold for score in scores)

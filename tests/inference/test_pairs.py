@@ -45,13 +45,14 @@ def command(trained_run, tmp_path, monkeypatch):
     monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK", 4)
     rows = [story | {"keyphrase": story["headline"].split(" ", 2)[2]} for story in toy.stories(12)]
     file = toy.write_jsonl(tmp_path / "news.jsonl", [*rows, {"id": "blank", "article": "..."}])
-    return "pairs", trained_run, file, "--top-p", 1, "--beam", 16, "--out"
+    return "pairs", trained_run, file, "--free-candidates", "--top-p", 1, "--beam", 16, "--out"
 
 
 def test_pairs_go_on_after_a_stop_and_train_a_model(kh, command, trained_run, tiny, tmp_path, monkeypatch):
     assert "Article blank gives no pair" in kh(*command, tmp_path / "whole.jsonl").err
     rows = list(map(json.loads, (tmp_path / "whole.jsonl").read_text().splitlines()))
     assert rows and all(row["headline"].lower() in row["article"].lower() for row in rows)
+    assert all(row["keyphrase"] for row in rows)
     assert not any(row["rejected"].lower() in row["article"].lower() for row in rows)
 
     stream, firsts = Pipeline.stream, []
@@ -89,5 +90,5 @@ def test_pairs_go_on_after_a_stop_and_train_a_model(kh, command, trained_run, ti
 @pytest.mark.parametrize(
     ("flags", "message"), [(["--no-check"], "fails the check"), (["--beam", 1], "two samples")]
 )
-def test_settings_that_can_give_no_pair_are_refused(kh, flags, message):
-    assert message in kh("pairs", "run", "news.csv", "--out", "a.csv", *flags, status=2).err
+def test_settings_that_can_give_no_pair_are_refused(kh, command, tmp_path, flags, message):
+    assert message in kh(*command, tmp_path / "a.csv", *flags, status=2).err

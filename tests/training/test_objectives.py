@@ -210,7 +210,7 @@ def test_lora_stores_its_base_once_and_both_exports_merge_it(kh, corpus, tiny_t5
     kh("export", run, "--out", tmp_path / "theirs", "--step", 20, "--format", "transformers")
     tensors = safetensors.numpy.load_file(tmp_path / "theirs" / "model.safetensors")
     query = tensors["encoder.block.0.layer.0.SelfAttention.q.weight"]
-    assert len(tensors) == len(late) and np.array_equal(
+    assert not any("lora" in name for name in tensors) and np.array_equal(
         query.T, late["encoder/blocks/0/attention/query/kernel"]
     )
     for export in ("ours", "theirs"):  # Neither holds the path of the local backbone.
