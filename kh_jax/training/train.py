@@ -111,7 +111,7 @@ def train(
 
         extra = engine.train_step.objective.requirements.features
         request = cache_request(
-            config, tokenizer, Dataset(corpus and corpus.location, task, task_module), extra
+            config, tokenizer, Dataset(corpus.location if corpus else None, task, task_module), extra
         )
         request = (
             dataclasses.replace(request, revision=stored.data["task_revision"])
