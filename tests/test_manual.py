@@ -78,7 +78,8 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
 
     monkeypatch.setattr(hub, "find_file", stand_in)
     monkeypatch.setattr("kh_jax.training.given_weights.read_weights", lambda *_: ())
-    monkeypatch.setattr("kh_jax.decoding.settings.Decoding.threshold", 0.0)  # The stand-in passes nothing.
+    # The stand-in passes nothing, so there is no threshold unless a command gives one.
+    monkeypatch.setattr("kh_jax.decoding.settings.Decoding.threshold", property(lambda d: d.min_support or 0))
     monkeypatch.chdir(tmp_path)
     write_inputs(tmp_path)
     brief = ["--gin", "Training.length_buckets=1"]
@@ -87,6 +88,7 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
     more = {
         "train": [*brief, "--steps", "2"],
         "fit": ["--steps", "2"],
+        "pairs": ["--min-support", "0.2", "-k", "1", "--beam", "3"],
         "benchmark": brief,
         "sweep": [*brief, *(word for binding in rows for word in ("--gin", binding))],
     }
