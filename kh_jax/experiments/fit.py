@@ -133,7 +133,9 @@ def recipes(examples: int, devices: Sequence[Any], memory: int) -> list[tuple[st
     if devices[0].platform == "cpu":
         is_small = memory < _LEAST_CPU_MEMORY
         if is_small:
-            log.warning("Flan-T5-base needs 14 GB of memory, so this trains Flan-T5-small, which errs more.")
+            log.warning(
+                "Flan-T5-base can need 15 GB of memory, so this trains Flan-T5-small, which errs more."
+            )
         epochs = min(1, _CPU_EXAMPLES[dtype] * (3 if is_small else 1) / examples)
         return [
             ("runs/keyphrases", [f"Training.epochs = {min(3, _CPU_TAGGER_EXAMPLES / examples)}"]),
