@@ -13,16 +13,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import wide, written
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, lookup
 from kh_jax.layers.lstm import LSTM, gates
-from kh_jax.layers.recurrence import State, read_sequences
+from kh_jax.layers.lstm_stack import read_sequences
+from kh_jax.layers.recurrence import State
 
 _LEAST_BFLOAT16_SIDE = 32
 # With few rows, as for one article's beams, the time goes into reading a matrix of this many weights.
 _LARGE = 1 << 17
+_FEW_ROWS, _LANES = 48, 8
 # Rows times width. Below this, skipping padding saves less time than compiling its branches takes.
 _MANY_UNITS = 1 << 14
 
@@ -40,6 +42,13 @@ class CpuExecution(Execution):
             left, right, a, b = right, left, b, a
         summed = "".join(axis for axis in left if axis in right)
         own = [axes.removeprefix(summed).removesuffix(summed) for axes in (left, right)]
+        if self.transposed_kernels and self.dtype == "float32" and not self.mesh:
+            if b.ndim == 2 and left.endswith(summed) and "".join(own) == out and _is_thin(a, b):
+                return _kernel_first(a, b.T if right.startswith(summed) else b).astype(result)
+            if (
+                spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _FEW_ROWS < b.shape[2]
+            ):  # The same for attention's keys.
+                return written(jnp.einsum("bhkd,bhqd->bhkq", b, a)).swapaxes(2, 3).astype(result)
         if self.mesh or self.dtype == "float32" or "".join(own) != out or not a.size:
             return jnp.einsum(f"{left},{right}->{out}", *wide((a, b))).astype(result)
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
@@ -65,6 +74,19 @@ class CpuExecution(Execution):
         if function is inspect.unwrap(read_sequences) and self.mesh is None:
             return functools.partial(_read_longest_first, function)
         return function
+
+
+def _is_thin(rows: jax.Array, kernel: jax.Array) -> bool:
+    return kernel.size >= _LARGE and math.prod(rows.shape[:-1]) <= _FEW_ROWS
+
+
+def _kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:
+    """rows [..., inputs] times kernel [outputs, inputs]. XLA repacks a product's right operand at every call,
+    so the large one goes on the left. The rows are padded to whole vector registers."""
+    matrix = rows.reshape(-1, rows.shape[-1])
+    padded = jnp.pad(matrix, ((0, -len(matrix) % _LANES), (0, 0)))
+    product = written(jnp.einsum("oi,ni->on", kernel, written(padded)))
+    return product.T[: len(matrix)].reshape(*rows.shape[:-1], -1)
 
 
 def _read_longest_first(

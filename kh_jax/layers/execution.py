@@ -20,13 +20,15 @@ Kernel = Literal["plain", "cudnn", "pallas"]
 class Execution:
     """How a model computes on an accelerator. It never changes the weights' names or shapes.
 
-    `mesh` is None on one device, and under pmap.
+    `mesh` is None on one device, and under pmap. With `transposed_kernels`, the dense layers' kernels lie in
+    memory as [outputs, inputs]: see `Blueprint.transposed`.
     """
 
     dtype: str = "float32"
     rematerialize: bool = False
     attention: Kernel = "plain"
     mesh: jax.sharding.Mesh | None = None
+    transposed_kernels: bool = False
 
     # Steps of a recurrent layer in one trip of its loop. The compiler fuses kernels across them.
     unroll: ClassVar[int] = 8

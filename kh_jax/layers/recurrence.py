@@ -1,16 +1,13 @@
 """What LSTMs and GRUs share. Sequences are time-major, so that each step reads one block of memory."""
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.layers.dropout import Dropout
-from kh_jax.layers.execution import Execution, replaceable
-from kh_jax.layers.linear import Linear, lookup
+from kh_jax.layers.linear import Linear
 from kh_jax.layers.time_loop import scan
 
 # Each part is float32 [..., width]. The first is the cell's output.
@@ -49,23 +46,6 @@ class Cell(nnx.Module, abc.ABC):
         first = self.zeros(x.shape[1:-1]) if state is None else state
         last, outputs = scan(step, first, (self.input(x), mask), [self.recurrent], reverse=reverse)
         return outputs, last
-
-
-@replaceable
-def read_sequences(
-    execution: Execution,
-    cells: Sequence[Any],
-    words: nnx.Param,
-    ids: jax.Array,
-    dropout: Dropout,
-    rate: float,
-) -> tuple[jax.Array, State]:
-    """Stacked LSTMs read ids [..., word]: the top one's outputs [..., word, width], and its last state."""
-    ids = jnp.moveaxis(ids, -1, 0)
-    x = lookup(words, ids, execution)
-    for number, cell in enumerate(cells):
-        x, last = cell(dropout.fold(number)(x, rate), ids >= 0)
-    return jnp.moveaxis(x, 0, -2), last
 
 
 class Bidirectional(nnx.Module):

@@ -6,7 +6,7 @@ float32 gradient at every step.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,36 +14,49 @@ import jax.numpy as jnp
 from kh_jax.devices.precision import wide
 from kh_jax.devices.sharding import Axes
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import Linear, add_to_each
+from kh_jax.layers.linear import Linear, Projection
 
 # Stand-ins for a layer's inputs and outputs. They are never read: only their cotangents matter.
 _Taps = tuple[jax.Array, jax.Array]
-_ROWS = "abcdefgh"
 
 
-def scan(step: Callable, carry: Any, inputs: Any, layers: Sequence[Linear], reverse: bool = False) -> Any:
+class StackedLinear(NamedTuple):
+    """Dense layers that run as one batched product, on x [layer, row, inputs]. `kernel` is [layer, inputs,
+    outputs], and `bias` is [layer, outputs]."""
+
+    kernel: jax.Array
+    bias: jax.Array | None
+    axes: Axes
+    execution: Execution
+
+    def arrays(self) -> Projection:
+        return Projection(self.kernel, self.bias)
+
+
+def scan(
+    step: Callable, carry: Any, inputs: Any, layers: Sequence[Linear | StackedLinear], reverse: bool = False
+) -> Any:
     """`lax.scan` of `step(carry, inputs, *layers)`, with a float32 carry.
 
     The step calls each of the layers that it is handed once, on an array with the carry's rows.
     """
     execution = layers[0].execution
     length, rows = len(jax.tree.leaves(inputs)[0]), jax.tree.leaves(carry)[0].shape[:-1]
-    weights = [layer.kernel[...] for layer in layers]
-    kernels = [
-        execution.gather(execution.cast(jax.lax.stop_gradient(weight), layer.axes), layer.axes)
-        for layer, weight in zip(layers, weights, strict=True)
-    ]
-    taps = [
-        _taps((length, *rows), layer.axes, execution, weight)
-        for layer, weight in zip(layers, weights, strict=True)
-    ]
+    taps = [_taps((length, *rows), layer.axes, execution, layer.arrays()) for layer in layers]
 
-    def call(layer: Linear, kernel: jax.Array, taps: _Taps, x: jax.Array) -> jax.Array:
-        y = _tapped_product(execution, execution.place(x.astype(execution.dtype), "width"), kernel, taps)
-        return y if layer.bias is None else add_to_each(y, layer.bias[...], execution)
+    def constant(layer: Linear | StackedLinear) -> Projection:
+        kernel, bias = jax.lax.stop_gradient(layer.arrays())
+        return Projection(execution.gather(execution.cast(kernel, layer.axes), layer.axes), bias)
+
+    constants = list(map(constant, layers))
+
+    def call(weights: Projection, taps: _Taps, x: jax.Array) -> jax.Array:
+        x = execution.place(x.astype(execution.dtype), "width")
+        y = _tapped_product(execution, x, weights.kernel, taps)
+        return y if weights.bias is None else y + weights.bias[..., None, :].astype(y.dtype)
 
     def body(carry: Any, sliced: tuple) -> tuple:
-        calls = [functools.partial(call, *each) for each in zip(layers, kernels, sliced[1], strict=True)]
+        calls = [functools.partial(call, *each) for each in zip(constants, sliced[1], strict=True)]
         carry, outputs = step(carry, sliced[0], *calls)
         return wide(carry), outputs
 
@@ -52,17 +65,22 @@ def scan(step: Callable, carry: Any, inputs: Any, layers: Sequence[Linear], reve
     return jax.lax.scan(run, wide(carry), (inputs, taps), reverse=reverse, unroll=execution.unroll)
 
 
+def _terms(row_axes: int, kernel_axes: int) -> tuple[str, str, str]:
+    """The `einsum` terms of a step's input, kernel and output. A stacked kernel has the layer axis too."""
+    rows = "abcdefgh"[:row_axes]
+    return f"{rows}i", f"{rows[: kernel_axes - 2]}io", f"{rows}o"
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tapped_product(execution: Execution, x: jax.Array, kernel: jax.Array, taps: _Taps) -> jax.Array:
-    rows = _ROWS[: x.ndim - 1]
-    return execution.product(f"{rows}i,io->{rows}o", x, kernel, x.dtype)
+    return execution.product("{},{}->{}".format(*_terms(x.ndim - 1, kernel.ndim)), x, kernel, x.dtype)
 
 
 def _tapped_backward(execution: Execution, kept: tuple, grad: jax.Array) -> tuple:
     """Hands the two factors of the weight's gradient to the taps, which the scan stacks over time."""
     x, kernel = kept
-    rows = _ROWS[: x.ndim - 1]
-    return execution.product(f"{rows}o,io->{rows}i", grad, kernel, x.dtype), None, (x, grad)
+    spec = "{2},{1}->{0}".format(*_terms(x.ndim - 1, kernel.ndim))
+    return execution.product(spec, grad, kernel, x.dtype), None, (x, grad)
 
 
 _tapped_product.defvjp(
@@ -72,16 +90,19 @@ _tapped_product.defvjp(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _taps(leading: tuple[int, ...], axes: Axes, execution: Execution, weight: jax.Array) -> _Taps:
-    inputs, outputs = (jnp.zeros((*leading, side), execution.dtype) for side in weight.shape)
+def _taps(leading: tuple[int, ...], axes: Axes, execution: Execution, weights: Projection) -> _Taps:
+    inputs, outputs = (jnp.zeros((*leading, side), execution.dtype) for side in weights.kernel.shape[-2:])
     return inputs, outputs
 
 
 def _taps_backward(
-    leading: tuple[int, ...], axes: Axes, execution: Execution, _: None, factors: _Taps
-) -> tuple:
-    rows = _ROWS[: len(leading)]
-    return (execution.gather(execution.product(f"{rows}i,{rows}o->io", *factors, jnp.float32), axes),)
+    leading: tuple[int, ...], axes: Axes, execution: Execution, bias: jax.Array | None, factors: _Taps
+) -> tuple[Projection]:
+    inputs, kernel, outputs = _terms(len(leading) - 1, len(axes))
+    of_kernel = execution.product(f"t{inputs},t{outputs}->{kernel}", *factors, jnp.float32)
+    summed = tuple(number for number, axis in enumerate(f"t{outputs}") if axis not in kernel)
+    of_bias = None if bias is None else factors[1].sum(summed, dtype=jnp.float32)
+    return (Projection(execution.gather(of_kernel, axes), of_bias),)
 
 
-_taps.defvjp(lambda *arguments: (_taps(*arguments), None), _taps_backward)
+_taps.defvjp(lambda *arguments: (_taps(*arguments), arguments[-1].bias), _taps_backward)

@@ -18,7 +18,8 @@ from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
-from kh_jax.layers.recurrence import State, read_sequences
+from kh_jax.layers.lstm_stack import read_sequences, run_stack
+from kh_jax.layers.recurrence import State
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention, hierarchical_attention
 from kh_jax.models.recurrent.generator import (
@@ -138,9 +139,7 @@ class CoarseToFineModel(RecurrentGenerator):
         x = self.words(tokens)
         if self.first_input is not None:
             x = x.at[0].set(jnp.where(fresh[..., None], self.first_input(memory.article[0])[:, None], x[0]))
-        layers = list(layers)
-        for number, cell in enumerate(self.decoder):
-            x, layers[number] = cell(dropout.fold(number)(x, self.config.dropout), None, layers[number])
+        x, layers = run_stack(self.decoder, x, None, layers, dropout, self.config.dropout)
         features, weights = self._attend(memory, x)
         features = dropout.fold("features")(features, self.config.dropout)
         if self.config.tie_embeddings:
