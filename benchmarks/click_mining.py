@@ -25,8 +25,11 @@ _COMMON = ["the", "of", "to", "in", "a", "and", "for", "on", "that", "with"]
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklprtvz" for vowel in "aeiou"]
 
 
-def write_log(file: Path, rows: int, per_article: int, length: int, seed: int = 0) -> dict[str, str]:
-    """Returns the phrase planted in each article, by id. Articles have about `length` words."""
+def write_log(
+    file: Path, rows: int, per_article: int, length: int, seed: int = 0, true_headlines: bool = False
+) -> dict[str, str]:
+    """Returns the phrase planted in each article, by id. Articles have about `length` words. A headline's
+    other words are random, or with `true_headlines` the first of its article."""
     random = np.random.default_rng(seed)
     rare = sorted({"".join(random.choice(_SYLLABLES, 3)) for _ in range(40_000)} - STOP_WORDS)
     random.shuffle(rare)
@@ -45,7 +48,8 @@ def write_log(file: Path, rows: int, per_article: int, length: int, seed: int = 
         sentences[random.integers(len(sentences))].insert(5, phrase)
         texts = [" ".join(sentence).capitalize() + "." for sentence in sentences]
         article = "\n\n".join(" ".join(texts[start : start + 3]) for start in range(0, len(texts), 3))
-        headline = " ".join([*some(2), phrase, *some(3)]).title()
+        others = words[:5].tolist() if true_headlines else some(5)
+        headline = " ".join([*others[:2], phrase, *others[2:]]).title()
         planted[str(number)] = phrase
         fixed.append(json.dumps({"id": number, "headline": headline, "article": article})[1:])
         # Five queries hold the phrase and three a less clicked decoy. The two most clicked share nothing.

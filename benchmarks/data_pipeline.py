@@ -46,7 +46,7 @@ _DIFFERENT_SHARDS = 200
 
 
 def tokenise(rows: int, words: int, folder: Path) -> None:
-    write_log(folder / "news.jsonl", rows, 1, words)
+    write_log(folder / "news.jsonl", rows, 1, words, true_headlines=True)
     os.environ["KH_JAX_CACHE"] = str(folder / "cache")
     kh, corpus = [sys.executable, "-m", "kh_jax"], str(folder / "corpus")
     base, peak = measure(

@@ -9,8 +9,9 @@ from kh_jax.data.collate import target_length
 
 # A target token costs about as much as two source tokens: it passes the decoder and the vocabulary.
 _TARGET_COST = 2
-# Another shape has to save this share of the work to be worth compiling.
-_LEAST_SAVING = 0.02
+# Another shape has to save this share of the work to be worth compiling. A run that allows more than the
+# usual number of shapes asks proportionally less of each.
+_LEAST_SAVING, USUAL_BUCKETS = 0.02, 4
 
 
 def _cost(shapes: np.ndarray) -> np.ndarray:
@@ -32,10 +33,11 @@ def choose_shapes(lengths: np.ndarray, most: int, config: Config) -> np.ndarray:
     fits = (distinct[None] <= candidates[:, None]).all(-1)
 
     chosen, paid = [largest], np.full(len(distinct), _cost(largest))
+    least_saving = _LEAST_SAVING * min(1, USUAL_BUCKETS / most)
     while len(chosen) < most:
         costs = np.where(fits, np.minimum(paid, _cost(candidates)[:, None]), paid)
         best = (costs @ counts).argmin()
-        if costs[best] @ counts > (1 - _LEAST_SAVING) * (paid @ counts):
+        if costs[best] @ counts > (1 - least_saving) * (paid @ counts):
             break
         chosen.append(candidates[best])
         paid = costs[best]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kh_jax.config.sections import Config
-from kh_jax.data.buckets import cheapest_shape, choose_shapes
+from kh_jax.data.buckets import USUAL_BUCKETS, cheapest_shape, choose_shapes
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.data.collate import Shape
 from kh_jax.data.shards import Examples
@@ -69,7 +69,12 @@ class Sampler:
         return turns
 
 
-def has_one_window(task: CachedSplit) -> bool:
+def has_first_order(tasks: Sequence[CachedSplit], config: Config) -> bool:
+    """Whether these batches are also those of a run that recorded no `ORDER_VERSION`."""
+    return all(map(_has_one_window, tasks)) and config.training.length_buckets <= USUAL_BUCKETS
+
+
+def _has_one_window(task: CachedSplit) -> bool:
     return len(task.sizes) <= SHARDS_PER_WINDOW
 
 
@@ -82,7 +87,7 @@ def padded_batches(examples: np.ndarray, size: int) -> np.ndarray:
 
 
 def _sampled_lengths(task: CachedSplit) -> list[np.ndarray]:
-    if has_one_window(task):
+    if _has_one_window(task):
         return [task.load_first(None).lengths]
     shards = np.linspace(0, len(task.sizes) - 1, _SAMPLED_SHARDS).astype(int)
     return [task.load(shards).lengths, task.largest[None]]

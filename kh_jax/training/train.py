@@ -29,7 +29,7 @@ from kh_jax.data.loading import (
     shared_examples,
     up_to_date,
 )
-from kh_jax.data.sampler import ORDER_VERSION, has_one_window
+from kh_jax.data.sampler import ORDER_VERSION, has_first_order
 from kh_jax.data.token_cache import task_fingerprint
 from kh_jax.data.trained_articles import read_digest, union
 from kh_jax.devices import hosts, process
@@ -130,7 +130,7 @@ def train(
         described |= {"examples": batches.examples, "task_fingerprint": task_fingerprint(splits)}
         if stored:
             run_folder.check_task_data(out, stored, described)
-            if stored.data.get("order") != ORDER_VERSION and not all(map(has_one_window, splits["train"])):
+            if stored.data.get("order") != ORDER_VERSION and not has_first_order(splits["train"], config):
                 log.warning(
                     "This run began with another order of examples. In the epoch that it is in, some may "
                     "come twice and others not at all."
