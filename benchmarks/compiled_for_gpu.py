@@ -1,12 +1,14 @@
-"""What the compiler makes of the paper's model for H100s. It needs the cuda extra, and no GPU or network.
+"""What the compiler makes of a model for H100s. It needs the cuda extra, and no GPU.
 
     JAX_PLATFORMS=cpu python benchmarks/compiled_for_gpu.py train|decode|shapes [Section.setting=JSON ...]
 
 Nothing runs, so this shows neither speed nor correct numbers. Traffic adds up each kernel's operands and
-results in full, even where the kernel only gathers from one, or updates one in place.
+results in full, even where the kernel only gathers from one, or updates one in place. So it
+overstates the traffic of a recurrent model, whose steps read slices of arrays that hold all of time.
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import math
@@ -20,7 +22,9 @@ import jax
 import numpy as np
 from paper_sizes import BEAM, HEADLINES, TOKENS, invented_tokenizer, sized
 
-from kh_jax.config.sections import Config
+from kh_jax.config.bindings import override
+from kh_jax.config.gin_files import load_config
+from kh_jax.config.resolve import resolve
 from kh_jax.decoding import beam_search, constraints
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import make_table
@@ -33,6 +37,7 @@ from kh_jax.inference.searcher import search_articles
 from kh_jax.inference.shapes import Shape
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Vocabulary
+from kh_jax.models.parameters import Blueprint
 from kh_jax.training.engine import Engine
 from kh_jax.training.tracing import batch_shapes
 
@@ -68,16 +73,22 @@ def computations(hlo: str) -> dict[str, list[Instruction]]:
     return found
 
 
-def traffic(instructions: list[Instruction]) -> dict[str, float]:
-    """Gigabytes that these kernels read and write: in cuBLAS's products, in cuDNN's attention, and other."""
-    size = {each.name: sum(count * bits / 8e9 for count, bits in each.arrays) for each in instructions}
-    moved = {"products": 0.0, "attention": 0.0, "other": 0.0}
-    for each in instructions:
-        if each.operation in ("fusion", "custom-call", "copy"):
+def traffic(program: dict[str, list[Instruction]], name: str) -> dict[str, float]:
+    """A computation's kernels, and the gigabytes that they read and write: in cuBLAS's products, in cuDNN's
+    attention, and in others. A loop's body counts once for each trip."""
+    size = {each.name: sum(count * bits / 8e9 for count, bits in each.arrays) for each in program[name]}
+    moved = {"products_gb": 0.0, "attention_gb": 0.0, "other_gb": 0.0, "kernels": 0}
+    for each in program[name]:
+        if each.operation == "while":
+            trips = re.search(r'"known_trip_count":{"n":"(\d+)"', each.attributes)
+            for kind, amount in traffic(program, re.findall(r"body=%([\w.-]+)", each.attributes)[0]).items():
+                moved[kind] += amount * (int(trips[1]) if trips else 1)
+        elif each.operation in ("fusion", "custom-call", "copy"):
             library = re.search(r'custom_call_target="__(cublas|cudnn)', each.attributes)
             kind = {"cublas": "products", "cudnn": "attention"}[library[1]] if library else "other"
-            moved[kind] += size[each.name] + sum(size[operand] for operand in each.operands)
-    return {f"{kind}_gb": round(gigabytes, 2) for kind, gigabytes in moved.items()}
+            moved[f"{kind}_gb"] += size[each.name] + sum(size[operand] for operand in each.operands)
+            moved["kernels"] += 1
+    return {kind: round(amount, 2) for kind, amount in moved.items()}
 
 
 def within(program: dict[str, list[Instruction]], name: str) -> Iterator[Instruction]:
@@ -93,7 +104,7 @@ def train(engine: Engine) -> dict[str, Any]:
     step, large = engine.compile(batch), 100_000
     places = jax.tree.leaves_with_path(step.input_shardings[0][0])
     shapes = jax.tree.leaves(engine.abstract_state._replace(frozen={}))
-    return traffic(computations(step.as_text())["entry"]) | {
+    return traffic(computations(step.as_text()), "entry") | {
         "temporaries_gib": round(step.memory_analysis().temp_size_in_bytes / GIB, 2),
         "compile_seconds": round(engine.compile_seconds),
         "fused_attention_calls": step.as_text().count('custom_call_target="__cudnn$fmha'),
@@ -136,7 +147,9 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
 
 
 def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
-    blueprint, features, rows = engine.blueprint, engine.config.features, (articles, HEADLINES)
+    execution = dataclasses.replace(engine.blueprint.execution, transposed_kernels=True)
+    blueprint = Blueprint(engine.config.model, engine.blueprint.vocabulary, execution)
+    features, rows = engine.config.features, (articles, HEADLINES)
     table = make_table(invented_tokenizer(engine.config), blueprint.vocabulary.size)
     phrases = constraints.pack_phrases([], rows, tokens, table)
     banned = np.tile(table.banned, (articles, 1))
@@ -145,7 +158,9 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     )
     inputs = np.zeros((articles, features.source_length), np.int32)
     keyphrases = np.zeros((*rows, features.keyphrase_length), np.int32)
-    weights = jax.eval_shape(blueprint.for_inference, blueprint.shapes)
+    weights = jax.eval_shape(
+        lambda stored: blueprint.transposed(blueprint.for_inference(stored)), blueprint.shapes
+    )
     search = functools.partial(
         search_articles,
         vocabulary=blueprint.vocabulary,
@@ -153,7 +168,8 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     )
     everywhere = jax.sharding.NamedSharding(engine.mesh, jax.sharding.PartitionSpec())
     lowered = jax.jit(
-        lambda weights, *rest: search(blueprint.bind(weights), *rest), in_shardings=everywhere
+        lambda weights, *rest: search(lambda: blueprint.bind(blueprint.transposed(weights)), *rest),
+        in_shardings=everywhere,
     ).lower(
         weights,
         inputs,
@@ -166,9 +182,9 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     program = computations(compiled.as_text() or "")
     bodies = re.findall(r"body=%([\w.-]+)", " ".join(each.attributes for each in program["entry"]))
     loop = max(bodies, key=lambda body: len(program[body]))
-    per_step = traffic(program[loop])
+    per_step = traffic(program, loop)
     return per_step | {
-        "step_gb": round(sum(per_step.values()), 2),
+        "step_gb": round(sum(amount for kind, amount in per_step.items() if kind != "kernels"), 2),
         "converted_shapes": sorted(
             {each.types.split("{")[0] for each in within(program, loop) if each.operation == "convert"}
         ),
@@ -191,15 +207,20 @@ def main() -> None:
     )
     parser.add_argument("program", choices=["train", "decode", "shapes"])
     parser.add_argument("bindings", nargs="*", metavar="SETTING=JSON")
-    parser.add_argument("--size", default="bert_base", choices=["bert_base", "flan_t5_base"])
+    parser.add_argument("--size", default="bert_base", choices=["bert_base", "flan_t5_base", "summ_hieratt"])
+    parser.add_argument("--recipe", help="a config such as runs/accelerator_headlines, in place of --size")
     parser.add_argument("--hardware", default="h100-1")
     parser.add_argument("--articles", type=int, default=32, help="in a batch to decode")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="that a headline may have")
     args = parser.parse_intermixed_args()
     pairs = (binding.split("=", 1) for binding in args.bindings)
-    config: Config = sized(args.size, {name: json.loads(value) for name, value in pairs})
+    changes = {name: json.loads(value) for name, value in pairs}
+    config = (
+        override(resolve(load_config([args.recipe])), changes) if args.recipe else sized(args.size, changes)
+    )
+    size = config.words.size if config.words else config.backbone.vocabulary_size  # type: ignore[union-attr]
     with absent_devices(hardware(args.hardware)) as devices:
-        engine = Engine(config, Vocabulary(config.backbone.vocabulary_size, 1, 2, 0), devices)  # type: ignore[union-attr]
+        engine = Engine(config, Vocabulary(size, 1, 2, 0), devices)
         if args.program == "decode":
             json.dump(decode(engine, args.articles, args.tokens), sys.stdout)
         else:

@@ -5,6 +5,7 @@ step a beam proposes its likeliest tokens, the end token, and those that would t
 The rules are checked on those few, never on the whole vocabulary.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ DEAD = -1e8
 LEAST_CONSTRAINED_BEAMS = 3
 _LEAST_CANDIDATES = 16
 _BLOCK = 64
+
+StepFunction = Callable[[Tree, jax.Array, jax.Array], Step]
 
 
 class Request(NamedTuple):
@@ -43,7 +46,7 @@ class Found(NamedTuple):
 
 
 class _State(NamedTuple):
-    position: jax.Array
+    position: Any
     tokens: jax.Array
     last: jax.Array
     log_probs: jax.Array
@@ -58,7 +61,7 @@ def length_penalty(length: Any, exponent: Any) -> Any:
 
 
 def search(
-    step: Callable[[Tree, jax.Array, jax.Array], Step],
+    step: StepFunction,
     cache: Tree,
     request: Request,
     table: TokenTable,
@@ -66,70 +69,16 @@ def search(
     vocabulary: Vocabulary,
     beams: int,
     length: int,
+    take_rows: Callable[[Tree, jax.Array], tuple[StepFunction, Tree]] | None = None,
 ) -> Found:
     """`step(cache, tokens, position)` runs the model. `beams` and `length` are the room that the arrays have.
-    A group's result depends neither on that nor on the rest of the batch."""
+    A group's result depends neither on that nor on the rest of the batch.
+
+    `take_rows(cache, rows)` gives the step and the cache for only those rows of the batch. With it, the
+    search goes on at half the size once half of the rows have finished. That compiles a second loop."""
     shape, in_use = (*request.active.shape, beams), jnp.arange(beams) < rules.width
-    # Sampling and greedy decoding follow one token from each beam, and then the beams need not differ.
-    one_each = (rules.top_p is not None) | (rules.width == 1)
-    alive = request.active[..., None] & in_use & (one_each | (jnp.arange(beams) == 0))
+    alive = request.active[..., None] & in_use & (_follows_one_token(rules) | (jnp.arange(beams) == 0))
     nothing = jnp.full((*shape, length), PAD)
-
-    def advance(state: _State) -> _State:
-        position = state.position
-        log_probs, _, cache = step(state.cache, state.last, position)
-        tokens, own, ranks = _propose(log_probs, state, request, vocabulary.end, rules)
-        tally, allowed = constraints.advance(
-            state.tally,
-            state.tokens,
-            tokens,
-            position,
-            request.phrases,
-            request.repeatable,
-            table,
-            rules,
-            vocabulary.end,
-        )
-        allowed &= (state.log_probs[..., None] > DEAD) & (own > DEAD)
-        wanted = constraints.wanted_tokens(state.tally, request.phrases)
-        allowed &= (
-            ~one_each | (jnp.cumsum(allowed, -1) == 1) | (tokens[..., None] == wanted[..., None, :]).any(-1)
-        )
-        totals = state.log_probs[..., None] + own
-        penalty = length_penalty(position + 1, rules.length_penalty)
-        # Li et al. (2016): each sibling pays for its rank, on the scale of the normalised score.
-        ranked = totals - rules.diversity * ranks * penalty
-        totals = jnp.where(rules.carry_diversity, ranked, totals)
-        ends = tokens == vocabulary.end
-
-        ended = jnp.where(allowed & ends, totals / penalty, 2 * DEAD).max(-1)
-        scores, best = jax.lax.top_k(jnp.concatenate([state.found.scores, ended], -1), beams)
-        closed = state.tokens.at[..., position].set(vocabulary.end)
-        found = Found(
-            _pick(jnp.concatenate([state.found.tokens, closed], 2), best), jnp.where(in_use, scores, 2 * DEAD)
-        )
-
-        def flat(x: jax.Array) -> jax.Array:
-            return x.reshape(*shape[:2], -1, *x.shape[4:])
-
-        live, tally = flat(allowed & ~ends), jax.tree.map(flat, tally)
-        chosen = _choose(flat(ranked), live, tally, beams)
-        parents, last = chosen // tokens.shape[-1], _pick(flat(tokens), chosen)
-        totals = jnp.where(in_use & _pick(live, chosen), _pick(flat(totals), chosen), 2 * DEAD)
-        at_best = totals.max(-1) / length_penalty(
-            jnp.where(rules.stop_early, position + 1, rules.max_tokens), rules.length_penalty
-        )
-        to_beat = scores[..., rules.needed - 1]
-        settled = (to_beat > DEAD) & (at_best <= to_beat)
-        return _State(
-            position + 1,
-            _pick(state.tokens, parents).at[..., position].set(last),
-            last,
-            jnp.where(settled[..., None], 2 * DEAD, totals),
-            jax.tree.map(lambda x: _pick(x, chosen), tally),
-            reordered(cache, parents) if beams > 1 else cache,
-            found,
-        )
 
     first = _State(
         position=jnp.int32(0),
@@ -140,9 +89,96 @@ def search(
         cache=cache,
         found=Found(nothing, jnp.full(shape, 2 * DEAD, jnp.float32)),
     )
-    return jax.lax.while_loop(
-        lambda s: (s.position < rules.max_tokens) & (s.log_probs > DEAD).any(), advance, first
-    ).found
+
+    def run(step: StepFunction, request: Request, state: _State, rows_left: int) -> _State:
+        return jax.lax.while_loop(
+            lambda state: (state.position < rules.max_tokens) & (_unfinished(state).sum() > rows_left),
+            functools.partial(_advance, step, request, table, rules, vocabulary.end),
+            state,
+        )
+
+    if take_rows is None:
+        return run(step, request, first, 0).found
+    half = shape[0] // 2
+    state = run(step, request, first, half)
+    rows = jnp.argsort(~_unfinished(state))[:half]
+    step, cache = take_rows(state.cache, rows)
+    request, rest = jax.tree.map(lambda x: x[rows], (request, state._replace(position=None, cache=None)))
+    found = run(step, request, rest._replace(position=state.position, cache=cache), 0).found
+    return jax.tree.map(lambda whole, part: whole.at[rows].set(part), state.found, found)
+
+
+def _unfinished(state: _State) -> jax.Array:
+    """[batch]: whether a row has a live beam."""
+    return (state.log_probs > DEAD).any((1, 2))
+
+
+def _follows_one_token(rules: Rules) -> Any:
+    """Sampling and greedy decoding follow one token from each beam, and then the beams need not differ."""
+    return (rules.top_p is not None) | (rules.width == 1)
+
+
+def _advance(
+    step: StepFunction, request: Request, table: TokenTable, rules: Rules, end: int, state: _State
+) -> _State:
+    """One step of every beam."""
+    position, shape = state.position, state.last.shape
+    beams, in_use = shape[2], jnp.arange(shape[2]) < rules.width
+    log_probs, _, cache = step(state.cache, state.last, position)
+    tokens, own, ranks = _propose(log_probs, state, request, end, rules)
+    tally, allowed = constraints.advance(
+        state.tally,
+        state.tokens,
+        tokens,
+        position,
+        request.phrases,
+        request.repeatable,
+        table,
+        rules,
+        end,
+    )
+    allowed &= (state.log_probs[..., None] > DEAD) & (own > DEAD)
+    wanted = constraints.wanted_tokens(state.tally, request.phrases)
+    allowed &= (
+        ~_follows_one_token(rules)
+        | (jnp.cumsum(allowed, -1) == 1)
+        | (tokens[..., None] == wanted[..., None, :]).any(-1)
+    )
+    totals = state.log_probs[..., None] + own
+    penalty = length_penalty(position + 1, rules.length_penalty)
+    # Li et al. (2016): each sibling pays for its rank, on the scale of the normalised score.
+    ranked = totals - rules.diversity * ranks * penalty
+    totals = jnp.where(rules.carry_diversity, ranked, totals)
+    ends = tokens == end
+
+    ended = jnp.where(allowed & ends, totals / penalty, 2 * DEAD).max(-1)
+    scores, best = jax.lax.top_k(jnp.concatenate([state.found.scores, ended], -1), beams)
+    closed = state.tokens.at[..., position].set(end)
+    found = Found(
+        _pick(jnp.concatenate([state.found.tokens, closed], 2), best), jnp.where(in_use, scores, 2 * DEAD)
+    )
+
+    def flat(x: jax.Array) -> jax.Array:
+        return x.reshape(*shape[:2], -1, *x.shape[4:])
+
+    live, tally = flat(allowed & ~ends), jax.tree.map(flat, tally)
+    chosen = _choose(flat(ranked), live, tally, beams)
+    parents, last = chosen // tokens.shape[-1], _pick(flat(tokens), chosen)
+    totals = jnp.where(in_use & _pick(live, chosen), _pick(flat(totals), chosen), 2 * DEAD)
+    at_best = totals.max(-1) / length_penalty(
+        jnp.where(rules.stop_early, position + 1, rules.max_tokens), rules.length_penalty
+    )
+    to_beat = scores[..., rules.needed - 1]
+    settled = (to_beat > DEAD) & (at_best <= to_beat)
+    return _State(
+        position + 1,
+        _pick(state.tokens, parents).at[..., position].set(last),
+        last,
+        jnp.where(settled[..., None], 2 * DEAD, totals),
+        jax.tree.map(lambda x: _pick(x, chosen), tally),
+        reordered(cache, parents) if beams > 1 else cache,
+        found,
+    )
 
 
 def reordered(cache: Tree, parents: jax.Array) -> Tree:

@@ -103,6 +103,8 @@ def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, An
         chosen["xla_gpu_enable_triton_gemm"] = False
         # The layers choose which products to join. The results of those that XLA joins must be copied apart.
         chosen["xla_gpu_dot_merger_threshold_mb"] = 0
+        # XLA would otherwise skip roundings to bfloat16, and pass float32 arrays from kernel to kernel.
+        chosen["xla_allow_excess_precision"] = False
         if len(devices) > 1:  # Lets collectives run beside arithmetic, as the TPU compiler does by default.
             chosen["xla_gpu_enable_latency_hiding_scheduler"] = True
         if deterministic:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import filelock
 import jax
@@ -21,7 +22,7 @@ from kh_jax.errors import UserError
 from kh_jax.inference.runner import local_mesh
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import Blueprint, Weights
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.deberta import DebertaClassifier
 from kh_jax.models.transformer.entailment import Classifier, Entailment
@@ -48,17 +49,21 @@ class Checker:
             )
         devices = jax.local_devices()
         mesh = local_mesh(devices)
-        execution = execution_for(mesh, dtype, fused_attention=False)
+        execution = execution_for(mesh, dtype, fused_attention=False, transposed_kernels=True)
         model = Entailment(backbone, len(labels), DebertaClassifier if is_deberta else Classifier)
         blueprint = Blueprint(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
         self._weights = jax.device_put(
-            blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes))),
+            blueprint.transposed(blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes)))),
             NamedSharding(mesh, PartitionSpec()),
         )
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
-        self._constants = jax.jit(lambda weights: blueprint.bind(weights).constants())(self._weights)
+
+        def bind(weights: Weights) -> Any:
+            return blueprint.bind(blueprint.transposed(weights))
+
+        self._constants = jax.jit(lambda weights: bind(weights).constants())(self._weights)
         self._classify = jax.jit(
-            lambda weights, *arguments: blueprint.bind(weights)(*arguments),
+            lambda weights, *arguments: bind(weights)(*arguments),
             compiler_options=compiling.options(devices),
         )
         self._size = len(devices) * (_CPU_PAIRS if devices[0].platform == "cpu" else _ACCELERATOR_PAIRS)

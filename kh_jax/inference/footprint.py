@@ -32,13 +32,16 @@ def _is_inner(name: str, blueprint: Blueprint) -> bool:
 
 @functools.lru_cache(32)
 def search_bytes(blueprint: Blueprint, features: Features, groups: int, beams: int, length: int) -> int:
-    """The memory that decoding reads, two copies of its cache, and each beam's distributions. The reading is
-    over by then, but the compiler need not reuse its space."""
+    """The memory that decoding reads, the half of it that is taken once other rows have finished, two copies
+    of the cache, and each beam's distributions. The reading is over by then, but the compiler need not reuse
+    its space."""
 
     def held(weights: Any, inputs: jax.Array, keyphrases: jax.Array) -> Any:
         model = blueprint.bind(weights)
         memory = model.condition(model.encode(inputs), keyphrases)
-        return memory, [model.start(memory, groups, beams, length)] * 2
+        cache = model.start(memory, groups, beams, length)
+        half = model.take_rows(memory, cache, np.arange(_ARTICLES // 2))[0] if model.can_take_rows else None
+        return memory, half, [cache] * 2
 
     source = (*[features.segments] * features.hierarchical, features.source_length)
     ids = [

@@ -34,8 +34,14 @@ class Runner:
         self.vocabulary = vocabulary_of(saved.config, saved.tokenizer)
         self._devices = jax.local_devices()
         mesh = local_mesh(self._devices)
-        fused = saved.config.mesh.fused_attention and saved.config.backbone is not None
-        execution = execution_for(mesh, dtype, fused_attention=fused)
+        is_transformer = saved.config.backbone is not None
+        execution = execution_for(
+            mesh,
+            dtype,
+            fused_attention=saved.config.mesh.fused_attention and is_transformer,
+            # A recurrent layer reads its kernel in a loop of its own, into which a transpose would not fold.
+            transposed_kernels=is_transformer,
+        )
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
@@ -43,7 +49,7 @@ class Runner:
 
     def use(self, weights: Weights) -> None:
         """Other weights for the same model run in the programs that are already compiled."""
-        self.weights = self.replicate(self.blueprint.for_inference(weights))
+        self.weights = self.replicate(self.blueprint.transposed(self.blueprint.for_inference(weights)))
 
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self._replicated)
@@ -89,11 +95,16 @@ class Runner:
             return self.features.segments, self.features.source_length
         return (min(self.features.source_length, max(256, 1 << (longest - 1).bit_length())),)
 
-    def jit(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(model, ...)`, compiled, and called without the model."""
+        return self.jit_loop(lambda bind, *arguments: function(bind(), *arguments))
+
+    def jit_loop(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
+        """The same for `function(bind, ...)`, where `bind()` gives the model. A loop's body must call that
+        itself, or else all kernels are transposed in memory before the loop."""
 
         def with_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
-            return function(self.blueprint.bind(weights), *args, **kwargs)
+            return function(lambda: self.blueprint.bind(self.blueprint.transposed(weights)), *args, **kwargs)
 
         options = compiling.options(self._devices, self.saved.config.mesh.deterministic)
         compiled = jax.jit(with_weights, static_argnames=static, compiler_options=options)

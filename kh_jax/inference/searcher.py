@@ -21,7 +21,7 @@ from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.faithfulness import article_numbers
 from kh_jax.metrics.form import repeatable_words
-from kh_jax.models.interface import Generator, Vocabulary
+from kh_jax.models.interface import Generator, Step, Tree, Vocabulary
 from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
 from kh_jax.text.detokenize import refill_digits, restore
@@ -61,7 +61,7 @@ class _Row(NamedTuple):
 
 
 def search_articles(
-    model: Generator,
+    bind: Callable[[], Generator],
     inputs: Any,
     keyphrases: Any,
     request: beam_search.Request,
@@ -71,8 +71,8 @@ def search_articles(
     vocabulary: Vocabulary,
     shape: shapes.Shape,
 ) -> beam_search.Found:
-    """`inputs` are [batch, ...]. If they are a tuple of one array [batch, group, source], each keyphrase has
-    a source of its own, and is searched as if it were an article."""
+    """`bind()` gives the model. `inputs` are [batch, ...]. If they are a tuple of one array [batch, group,
+    source], each keyphrase has a source of its own, and is searched as if it were an article."""
     if isinstance(inputs, tuple):
         sides = request.active.shape
         sources, keyphrases, phrases, active, seeds = jax.tree.map(
@@ -85,13 +85,32 @@ def search_articles(
             shape._replace(groups=1),
         )
         found = search_articles(
-            model, sources[:, 0], keyphrases, request, table, rules, vocabulary=vocabulary, shape=shape
+            bind, sources[:, 0], keyphrases, request, table, rules, vocabulary=vocabulary, shape=shape
         )
         return jax.tree.map(lambda x: x.reshape(*sides, *x.shape[2:]), found)
+    model = bind()
     memory = model.condition(model.encode(inputs), keyphrases)
     cache = model.start(memory, *shape)
-    step = functools.partial(model.step, memory)
-    return beam_search.search(step, cache, request, table, rules, vocabulary, shape.beams, shape.length)
+
+    def step(memory: Tree, *arguments: Any) -> Step:
+        return bind().step(memory, *arguments)
+
+    def take_rows(cache: Tree, rows: jax.Array) -> tuple[beam_search.StepFunction, Tree]:
+        fewer, cache = model.take_rows(memory, cache, rows)
+        return functools.partial(step, fewer), cache
+
+    return beam_search.search(
+        functools.partial(step, memory),
+        cache,
+        request,
+        table,
+        rules,
+        vocabulary,
+        shape.beams,
+        shape.length,
+        # Only a batch repays compiling the second loop.
+        take_rows if model.can_take_rows and len(inputs) >= shapes.FEW else None,
+    )
 
 
 class Searcher:
@@ -101,7 +120,7 @@ class Searcher:
         self._stand_ins = self.runner.featurizer.stand_ins
         self._writable = functools.lru_cache(8)(self._stand_ins.writable)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
-        self._search = self.runner.jit(search_articles, static=("vocabulary", "shape"))
+        self._search = self.runner.jit_loop(search_articles, static=("vocabulary", "shape"))
         self._table_on_devices = functools.cache(self._table_for)
 
     def spellings(self, phrase: str, source: Source, decoding: Decoding) -> list[list[int]]:

@@ -129,13 +129,16 @@ class Attention(nnx.Module):
         kernel, bias = self.key.arrays()
         return Projection(kernel, jax.lax.stop_gradient(bias))
 
-    def joined(self) -> Projection:
+    def joined(self, transposed: bool = False) -> Projection:
         """The three projections as one, head by head, so that it splits over devices as they do. A decoding
-        loop makes this once, before its first step."""
+        loop makes this once, before its first step, with the kernel `transposed` to [outputs, inputs]."""
 
         def join(*three: jax.Array) -> jax.Array:
-            by_head = [each.reshape(*each.shape[:-1], self.config.heads, -1) for each in three]
-            return jnp.concatenate(by_head, -1).reshape(*three[0].shape[:-1], -1)
+            axis = 0 if transposed else three[0].ndim - 1
+            parts = [each.T if transposed else each for each in three]
+            before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+            by_head = [each.reshape(*before, self.config.heads, -1, *after) for each in parts]
+            return jnp.concatenate(by_head, axis + 1).reshape(*before, -1, *after)
 
         return jax.tree.map(join, self.query.arrays(), self._keys(), self.value.arrays())
 
@@ -198,12 +201,16 @@ class FeedForward(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, dropout: Dropout) -> jax.Array:
-        # These are a block's widest activations. The backward pass keeps the first, and makes the rest again.
-        # Named one by one, only these two are held apart from the forward pass, and the weight is cast once.
-        @functools.partial(jax.checkpoint, prevent_cse=(True, True))
-        def narrow(expanded: jax.Array, gate: jax.Array | None) -> jax.Array:
-            hidden = self.config.activation(wide(expanded))
-            hidden = hidden if gate is None else hidden * gate
-            return self.output(dropout(hidden, self.config.activation_dropout).astype(x.dtype))
+        gate = None if self.gate is None else self.gate(x)
+        return self.output(_activate(self.config, self.expand(x), gate, dropout))
 
-        return narrow(self.expand(x), None if self.gate is None else self.gate(x))
+
+@functools.partial(jax.checkpoint, static_argnums=(0,))
+def _activate(
+    config: BlockConfig, expanded: jax.Array, gate: jax.Array | None, dropout: Dropout
+) -> jax.Array:
+    """These are a block's widest activations. The backward pass keeps the arguments in the compute dtype, and
+    recomputes the float32 intermediates and the dropout mask."""
+    hidden = config.activation(wide(expanded))
+    hidden = hidden if gate is None else hidden * gate
+    return dropout(hidden, config.activation_dropout).astype(expanded.dtype)

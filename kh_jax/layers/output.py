@@ -135,21 +135,17 @@ def vocabulary_scores(
     logits = vocabulary_logits(rows, padded_vocabulary(kernel, axis), transposed, execution)
     logits = (logits if bias is None else logits + padded_vocabulary(bias)).reshape(*targets.shape, -1)
     shift = -jax.nn.logsumexp(jnp.where(jnp.arange(logits.shape[-1]) < size, logits, -jnp.inf), -1)
-    wanted = targets[..., None]
     if copy is not None:
         shift += jax.nn.log_sigmoid(copy.gate)
-        if label_smoothing:
-            wanted = jnp.concatenate([wanted, jnp.broadcast_to(copy.source[:, None], copy.weights.shape)], -1)
-    generated = (
-        written(jnp.take_along_axis(logits, jnp.maximum(wanted, 0), -1, mode="clip")) + shift[..., None]
-    )
+    # A masked sum fuses with the softmax in both passes. A gather's gradient would be a scatter of its own.
+    generated = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1) + shift
 
-    nll = -generated[..., 0]
+    nll = -generated
     if copy is not None:
         on_target = jnp.where(copy.source[:, None] == targets[..., None], copy.weights, 0).sum(
             -1, keepdims=True
         )
-        nll = -jnp.logaddexp(generated[..., 0], _copied(copy, on_target)[..., 0])
+        nll = -jnp.logaddexp(generated, _copied(copy, on_target)[..., 0])
 
     objective = nll
     if smoothing := label_smoothing:
@@ -157,7 +153,9 @@ def vocabulary_scores(
         everything = logits.sum(-1) + size * shift  # The padding's logits are zero.
         if copy is not None:
             distinct = (copy.source >= 0) & ~jnp.tril(_same(copy.source), -1).any(-1)
-            gain = jax.nn.softplus(_copied(copy, _by_token(copy)) - generated[..., 1:])
+            ids = jnp.broadcast_to(jnp.maximum(copy.source, 0)[:, None], copy.weights.shape)
+            at_source = written(jnp.take_along_axis(logits, ids, -1, mode="clip")) + shift[..., None]
+            gain = jax.nn.softplus(_copied(copy, _by_token(copy)) - at_source)
             everything += jnp.where(distinct[:, None], gain, 0).sum(-1)
         low = smoothing / (size - 1)
         entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)

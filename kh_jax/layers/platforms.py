@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def execution_for(
-    mesh: jax.sharding.Mesh, dtype: str = "auto", rematerialize: bool = False, fused_attention: bool = True
+    mesh: jax.sharding.Mesh,
+    dtype: str = "auto",
+    rematerialize: bool = False,
+    fused_attention: bool = True,
+    transposed_kernels: bool = False,
 ) -> Execution:
     devices = list(mesh.devices.flat)
     platform, dtype = devices[0].platform, compute_dtype(dtype, devices)
@@ -34,7 +38,7 @@ def execution_for(
             log.warning("Attention is not fused, since the %s kernel failed its check: %s", kernel, fault)
             kernel = "plain"
     kind = CpuExecution if platform == "cpu" else Execution
-    return kind(dtype, rematerialize, kernel, mesh if len(devices) > 1 else None)
+    return kind(dtype, rematerialize, kernel, mesh if len(devices) > 1 else None, transposed_kernels)
 
 
 def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, AttentionMask]]:

@@ -96,6 +96,15 @@ class Generator(Trainable):
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
         """Reads tokens [batch, group, beam] and predicts the next. Position 0 reads the start token."""
 
+    @property
+    def can_take_rows(self) -> bool:
+        return False
+
+    def take_rows(self, memory: Tree, cache: Tree, rows: jax.Array) -> tuple[Tree, Tree]:
+        """The memory and the cache of only these rows of the batch. A model that defines this, and sets
+        `can_take_rows`, lets the search leave finished articles behind."""
+        raise NotImplementedError
+
     def log_probs(self, batch: Batch) -> jax.Array:
         """The teacher-forced distribution [batch, target, vocabulary], without dropout or a cache."""
         log_probs = self.score(batch, Dropout(), full_distribution=True).log_probs

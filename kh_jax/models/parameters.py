@@ -49,6 +49,17 @@ class Blueprint:
         rounded = {name for name, axes in self.axes.items() if all(axes)}
         return {name: x.astype(dtype, copy=False) if name in rounded else x for name, x in weights.items()}
 
+    def transposed(self, weights: Mapping[str, Any]) -> Weights:
+        """With `Execution.transposed_kernels`, swaps the axes of each dense kernel. It is its own inverse.
+
+        Inference keeps a Transformer's kernels as [outputs, inputs], and swaps them back inside the compiled
+        program, where that folds into each product. With few rows, a product's time goes into reading its
+        kernel, which is fastest along the summed axis."""
+        kernels = self.axes if self.execution.transposed_kernels else ()
+        return {
+            name: x.T if name in kernels and name.endswith("/kernel") else x for name, x in weights.items()
+        }
+
     def bind(self, weights: Mapping[str, Any]) -> Any:
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])
         return nnx.merge(self._graph, state)

@@ -36,9 +36,16 @@ def python(*words, compiler=True):
 @needs_cudnn
 def test_a_training_step_moves_and_keeps_little():
     found = python(SCRIPT, "train", *SHALLOW)
-    assert found["other_gb"] < 14.2 and found["products_gb"] < 10 and found["temporaries_gib"] < 2.7
+    assert found["other_gb"] < 13.5 and found["products_gb"] < 10 and found["temporaries_gib"] < 2.9
     # Forwards and backwards: two in the encoder, the filter, and three in each decoder block, less one.
     assert found["fused_attention_calls"] == 2 * 8
+
+
+def test_three_lstm_layers_launch_few_kernels_for_each_position():
+    found = python(
+        SCRIPT, "train", "--size=summ_hieratt", "Features.source_length=22", "Features.target_length=6"
+    )
+    assert found["kernels"] < 700
 
 
 @needs_cudnn

@@ -46,7 +46,8 @@ class DisentangledBlock(nnx.Module):
     def __call__(
         self, x: jax.Array, padding_mask: jax.Array, positions: Positions, rows: np.ndarray
     ) -> jax.Array:
-        """x is [pair, token, width], and `rows` [query, key] index the `positions`."""
+        """x is [pair, token, width], and `rows` [query, key] index the `positions`. The result has only as
+        many of the first tokens as there are queries."""
         config, attention = self.config, self.attention
 
         def heads(projected: jax.Array) -> jax.Array:
@@ -55,12 +56,13 @@ class DisentangledBlock(nnx.Module):
         def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
             return einsum(spec, a, b, config.execution, wide=True)
 
-        queries, keys, values = (heads(f(x)) for f in (attention.query, attention.key, attention.value))
+        keys, values, x = heads(attention.key(x)), heads(attention.value(x)), x[:, : len(rows)]
+        queries = heads(attention.query(x))
         to_position = product("bqhd,rhd->bhqr", queries, heads(positions.keys))
         from_position = product("bkhd,rhd->bhkr", keys, heads(positions.queries))
-        tokens = np.arange(len(rows))
+        tokens = np.arange(rows.shape[1])
         scores = product("bqhd,bkhd->bhqk", queries, keys)
-        scores += to_position[..., tokens[:, None], rows] + from_position[..., tokens, rows]
+        scores += to_position[..., tokens[: len(rows), None], rows] + from_position[..., tokens, rows]
         scores = jnp.where(padding_mask[:, None, None], scores / math.sqrt(3 * config.head_width), -1e30)
         mixed = product("bhqk,bkhd->bqhd", jax.nn.softmax(scores), values)
         x = self.attention_norm(x + attention.output(mixed.reshape(x.shape).astype(x.dtype)))
@@ -90,5 +92,7 @@ class DebertaClassifier(nnx.Module):
         x = self.input_norm(self.embeddings(ids, None))
         for block, positions in zip(self.blocks, constants, strict=True):
             in_reach = Positions(*(table[rows.min() : rows.max() + 1] for table in positions))
-            x = block(x, ids >= 0, in_reach, rows - rows.min())
+            # The head reads only the first token, so the last block computes no other.
+            queries = 1 if block is self.blocks[-1] else None
+            x = block(x, ids >= 0, in_reach, rows[:queries] - rows.min())
         return jax.nn.softmax(self.classify(ACTIVATIONS["gelu"](self.pool(x[:, 0].astype(jnp.float32)))))

@@ -18,8 +18,8 @@ from kh_jax.models.transformer.fusion import CrossAttention, Fusion, Memory
 
 
 class Prepared(NamedTuple):
-    """What one block reads at every step of decoding: its self-attention's projections as one, and its keys
-    and values for each memory."""
+    """What one block reads at every step of decoding: its self-attention's projections as one, with the
+    kernel as [outputs, inputs], and its keys and values for each memory."""
 
     joined: Projection
     memories: dict[str, KeysValues]
@@ -104,7 +104,8 @@ class Decoder(nnx.Module):
 
     def prepare(self, memories: Mapping[str, Memory]) -> list[Prepared]:
         return [
-            Prepared(block.attention.joined(), block.cross.keys_values(memories)) for block in self.blocks
+            Prepared(block.attention.joined(transposed=True), block.cross.keys_values(memories))
+            for block in self.blocks
         ]
 
     def empty_cache(self, leading: tuple[int, int, int], length: int) -> Cache:
@@ -134,7 +135,7 @@ class Decoder(nnx.Module):
         mask = AttentionMask(bias=jnp.where(inherited, bias, MASKED))
         written = []
         for block, past, (joined, memories) in zip(self.blocks, cache.written.tree, prepared, strict=True):
-            queries, new = block.project(x, joined)
+            queries, new = block.project(x, jax.tree.map(jnp.transpose, joined))
             own = jax.tree.map(
                 lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, position * beams, axis=2),
                 past,

@@ -176,6 +176,23 @@ class TransformerGenerator(Generator):
         )
         return Step(log_probs.reshape(*tokens.shape, -1), weights.reshape(*tokens.shape, -1), cache)
 
+    @property
+    def can_take_rows(self) -> bool:
+        """What a user's stage prepares may have any axes. On a mesh, the rows would have to change
+        devices."""
+        return not self.config.fusion.own and self.execution.mesh is None
+
+    def take_rows(self, memory: Projected, cache: Tree, rows: jax.Array) -> tuple[Projected, Tree]:
+        def take(tree: Tree) -> Tree:
+            """Each leaf has one row for each article, or one for each of its keyphrases."""
+            batch = len(memory.keyphrases)
+            return jax.tree.map(
+                lambda x: x.reshape(batch, -1, *x.shape[1:])[rows].reshape(-1, *x.shape[1:]), tree
+            )
+
+        blocks = [block._replace(memories=take(block.memories)) for block in memory.blocks]
+        return Projected(blocks, take(memory.ids), memory.words, take(memory.keyphrases)), take(cache)
+
     def flops(self, shapes: Shapes) -> float:
         backbone, fusion = self.config.backbone, self.config.fusion
         (batch, source), target = shapes["inputs"], shapes["targets"][1]

@@ -1,0 +1,50 @@
+"""The search's shortcuts change no headline."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from kh_jax.decoding.beam_search import Request
+from kh_jax.decoding.constraints import Rules, pack_phrases
+from kh_jax.decoding.settings import Decoding
+from kh_jax.inference import shapes
+from kh_jax.inference.searcher import search_articles
+from kh_jax.layers import cpu
+from kh_jax.layers.execution import Execution
+from tests.decoding.test_beam_search import TABLE
+from tests.models.transformer.test_generator import VOCABULARY, blueprint_of, random_weights
+
+
+@pytest.mark.parametrize("variant", ["prompt", "add_fuse_key"])
+def test_leaving_finished_rows_and_transposing_kernels_change_nothing(variant, monkeypatch):
+    random, sides = np.random.default_rng(0), (6, 2)
+    inputs, keyphrases = random.integers(4, 24, (6, 9)), random.integers(4, 24, (*sides, 3))
+    table = TABLE._replace(content=np.full_like(TABLE.content, -1))
+    banned = np.tile(table.banned, (6, 1))
+    # Half of the rows are finished from the start, and lie between the others.
+    active = np.array([[0, 0], [1, 1], [0, 0], [1, 0], [0, 0], [1, 1]], bool)
+    request = Request(pack_phrases([], sides, 8, table), active, banned, np.zeros(sides, "uint32"), banned)
+
+    def search(execution, least_rows, request):
+        monkeypatch.setattr(shapes, "FEW", least_rows)
+        blueprint = blueprint_of(variant, "t5", execution)
+        run = functools.partial(search_articles, vocabulary=VOCABULARY, shape=shapes.Shape(2, 3, 8))
+        arguments = inputs, keyphrases, request, table, Rules.of(Decoding(max_tokens=8), 3, 1)
+        weights = blueprint.transposed(random_weights(blueprint))
+        program = jax.jit(
+            lambda weights, *rest: run(lambda: blueprint.bind(blueprint.transposed(weights)), *rest)
+        ).trace(weights, *arguments)
+        assert str(program.jaxpr).count("while[") == (2 if least_rows <= 6 else 1)
+        return functools.partial(program.lower().compile(), weights, inputs, keyphrases), arguments[3:]
+
+    plain, rest = search(Execution(), 99, request)
+    monkeypatch.setattr(cpu, "_LARGE", 0)
+    monkeypatch.setattr(cpu, "_FEW_ROWS", 18)
+    quick, _ = search(cpu.CpuExecution(transposed_kernels=True), 6, request)
+    for asked in (request, request._replace(active=np.ones(sides, bool))):
+        wanted, found = plain(asked, *rest), quick(asked, *rest)
+        assert (np.asarray(wanted.scores)[asked.active][:, 0] > -100).all()
+        np.testing.assert_array_equal(found.tokens[asked.active, 0], wanted.tokens[asked.active, 0])
+        np.testing.assert_allclose(found.scores[asked.active, 0], wanted.scores[asked.active, 0], atol=1e-4)
