@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 MISTAKE, UNAVAILABLE = 2, os.EX_UNAVAILABLE
+# A launcher restarts a job after so many passing faults without counting them as crashes.
+MOST_FAULTS = 20
 _NEAR = 0.7
 _PASSING_CODES = (
     errno.EIO,
@@ -39,7 +41,17 @@ def status_of(error: BaseException) -> int | None:
         return MISTAKE
     if is_passing(error):
         return UNAVAILABLE
-    return MISTAKE if isinstance(error, OSError) or type(error).__module__.startswith("gcsfs") else None
+    from_client = type(error).__module__.startswith(("gcsfs", "botocore"))
+    return MISTAKE if isinstance(error, OSError) or from_client else None
+
+
+def http_status(error: BaseException | None) -> int | None:
+    """What an S3 server answered, if that caused the error."""
+    if error is None:
+        return None
+    if isinstance(response := getattr(error, "response", None), dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return http_status(error.__cause__)
 
 
 def is_passing(error: BaseException | None) -> bool:
@@ -47,10 +59,15 @@ def is_passing(error: BaseException | None) -> bool:
     if error is None or isinstance(error, UserError | BrokenPipeError):
         return False
     bucket, cloud = sys.modules.get("gcsfs.retry"), sys.modules.get("google.api_core.retry")
+    if status := http_status(error):
+        return status in (408, 429, 500, 502, 503, 504)
+    aws, http = sys.modules.get("botocore.exceptions"), sys.modules.get("aiohttp")
     return bool(
         isinstance(error, PassingFault | ConnectionError | TimeoutError)
         or getattr(error, "errno", None) in _PASSING_CODES
         or (isinstance(error, ValueError) and _PASSING_KINDS.search(str(error)))
+        or (aws and isinstance(error, aws.ConnectionError | aws.HTTPClientError | aws.IncompleteReadError))
+        or (http and isinstance(error, http.ClientPayloadError | http.ClientConnectionError))
         or (bucket and bucket.is_retriable(error))
         or (cloud and cloud.if_transient_error(error))
         or is_passing(error.__cause__)

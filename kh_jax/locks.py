@@ -14,7 +14,8 @@ from typing import Any
 
 import filelock
 
-from kh_jax.errors import PassingFault, UserError, is_passing
+from kh_jax import s3
+from kh_jax.errors import PassingFault, UserError, is_passing, status_of
 
 # What locks a folder from inside: in an object store, and on a disk.
 LOCK, FOLDER_LOCK = ".lock", ".lock.held"
@@ -23,7 +24,7 @@ LOCK, FOLDER_LOCK = ".lock", ".lock.held"
 _RENEWALS = 8
 
 # The version of each lease that this process last saw in another's hands, and since when.
-_SEEN: dict[str, tuple[bytes, float]] = {}
+_SEEN: dict[str, tuple[Any, float]] = {}
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +61,32 @@ def _open_store(folder_url: str) -> Any:
     return tensorstore.KvStore.open(folder_url).result()
 
 
+class _GoogleStore:
+    """`s3.ConditionalStore` for Google Cloud Storage, through TensorStore."""
+
+    def __init__(self, folder_url: str) -> None:
+        self._store = _open_store(folder_url)
+
+    def read(self, name: str) -> tuple[bytes, Any]:
+        found = self._store.read(name).result()
+        return found.value, found.stamp.generation
+
+    def write(self, name: str, content: bytes | None, version: Any) -> bool:
+        return bool(self._store.write(name, content, if_equal=version).result().generation)
+
+
+def _conditional_store(folder_url: str) -> _GoogleStore | s3.ConditionalStore:
+    """epath has no conditional writes."""
+    if not folder_url.startswith("s3://"):
+        return _GoogleStore(folder_url)
+    store = s3.ConditionalStore(folder_url)
+    store.check_server()
+    return store
+
+
 class Lease:
     """An object that its holder keeps rewriting, and that is empty when free. Whoever sees it unchanged for
     `seconds` may take it. Each write is conditional on the version just read, so no clocks need agree.
-
-    It goes through TensorStore, because epath has no conditional writes.
 
     Args:
         file: lease this file of the folder, and not the whole folder.
@@ -83,7 +105,7 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         with self._reporting_failure():
-            self._store = _open_store(self._folder_url)
+            self._store = _conditional_store(self._folder_url)
         holder, version = self._read()
         if holder and not self._patient:
             if _SEEN.get(self._url, (b"", 0))[0] != version:
@@ -134,19 +156,22 @@ class Lease:
         claim = {"owner": self._owner, "host": socket.gethostname(), "seconds": self._seconds}
         return json.dumps(claim | {"renewed": time.time()}).encode()
 
-    def _read(self) -> tuple[dict[str, Any], bytes]:
+    def _read(self) -> tuple[dict[str, Any], Any]:
         with self._reporting_failure():
-            found = self._store.read(self._name).result()
-        return json.loads(found.value or b"{}"), found.stamp.generation
+            content, version = self._store.read(self._name)
+        return json.loads(content or b"{}"), version
 
-    def _write(self, content: bytes | None, version: bytes) -> bool:
+    def _write(self, content: bytes | None, version: Any) -> bool:
         with self._reporting_failure():
-            return bool(self._store.write(self._name, content, if_equal=version).result().generation)
+            return self._store.write(self._name, content, version)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
         try:
             yield
-        except ValueError as error:  # TensorStore's one kind of error.
+        except Exception as error:
+            # TensorStore raises ValueError for everything.
+            if isinstance(error, UserError) or not (isinstance(error, ValueError) or status_of(error)):
+                raise
             kind = PassingFault if is_passing(error) else OSError
             raise kind(f"Cannot lock {self._url}: {str(error).split(' [source locations')[0]}") from None

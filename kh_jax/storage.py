@@ -20,7 +20,7 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 
 from etils import epath
 
-from kh_jax import locks
+from kh_jax import locks, s3
 from kh_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +31,8 @@ _LEASE_SECONDS = 60
 _JOURNAL = ".moving.partial"
 _PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{32}\.partial")
 _SCRATCH = "kh_jax-scratch"
+# The client of each scheme, and the extra that installs it.
+_CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
 
 log = logging.getLogger(__name__)
 # It logs a traceback of each error that it raises, and those are reported here in a line.
@@ -48,20 +50,22 @@ def is_remote(location: PathLike) -> bool:
 def path(location: PathLike) -> epath.Path:
     """An absolute path, local or remote."""
     if is_remote(location):
-        if os.fspath(location).startswith("gs://"):
-            _keep_no_listings()
+        _set_up_client(os.fspath(location).partition("://")[0])
         return epath.Path(location)
     return epath.Path(os.path.abspath(os.path.expanduser(location)))
 
 
 @functools.cache
-def _keep_no_listings() -> None:
-    """gcsfs would remember a folder's listing for ever, and so miss what Orbax and other hosts write."""
-    if importlib.util.find_spec("gcsfs") is None:
-        raise MissingClient("Reading gs:// needs gcsfs. Install the extra: pip install 'kh_jax[gcs]'.")
+def _set_up_client(scheme: str) -> None:
+    if scheme not in _CLIENTS:
+        raise UserError(f"{scheme}:// is not supported. Give a local path, or one on gs:// or s3://.")
+    client, extra = _CLIENTS[scheme]
+    if importlib.util.find_spec(client) is None:
+        raise MissingClient(f"{scheme}:// needs {client}. Install the extra: pip install 'kh_jax[{extra}]'.")
     import fsspec.config
 
-    fsspec.config.conf.setdefault("gs", {})["use_listings_cache"] = False
+    # It would remember a folder's listing for ever, and so miss what Orbax and other hosts write.
+    fsspec.config.conf.setdefault(scheme, {})["use_listings_cache"] = False
 
 
 def remote_cache(name: str) -> epath.Path | None:
@@ -115,7 +119,15 @@ def _partials(folder: PathLike, name: str | None = None) -> list[epath.Path]:
 def _remove(*entries: epath.Path) -> None:
     for entry in entries:
         with contextlib.suppress(FileNotFoundError):
-            entry.rmtree() if entry.is_dir() else entry.unlink()
+            remove_folder(entry) if entry.is_dir() else entry.unlink()
+
+
+def remove_folder(location: PathLike) -> None:
+    """With all that it holds, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        path(location).rmtree()
+    if os.fspath(location).startswith("s3://"):
+        s3.remove_empty_folders(os.fspath(location))
 
 
 def write_bytes(location: PathLike, data: bytes) -> None:
@@ -199,6 +211,8 @@ def scratch_folder(within: PathLike) -> Iterator[Path]:
 def check_writable(location: PathLike) -> None:
     """That a folder could be written there. In an object store only a try can tell."""
     target = path(location)
+    if os.fspath(target).startswith("s3://"):
+        s3.ConditionalStore(f"{target}/").check_server()
     if is_remote(target):
         probe = target / f".lock-{uuid.uuid4().hex}"
         probe.write_bytes(b"")

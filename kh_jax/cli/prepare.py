@@ -19,7 +19,7 @@ from kh_jax.text.languages import language_name
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="files, folders, patterns, tfds:NAME, or - for stdin")
-    add("--out", required=True, metavar="CORPUS", help="a new folder, local or gs://")
+    add("--out", required=True, metavar="CORPUS", help="a new folder, local, on gs:// or on s3://")
     for split in ("validation", "test"):
         add(f"--{split}", action="append", metavar="FILE", help=f"the {split} split's own file")
         add(f"--{split}-size", type=int, metavar="N", help=f"draw N {split} articles from FILE..., not 5%%")

@@ -52,7 +52,7 @@ def write_table(rows: Iterable[Row], out: str, last: dict[str, type]) -> None:
             storage.copy_file(file, out)
         else:
             shutil.move(file, os.path.realpath(storage.path(out)))
-    parts.rmtree()
+    storage.remove_folder(parts)
 
 
 def _write_local(rows: Iterable[Row], file: Path, last: dict[str, type]) -> None:

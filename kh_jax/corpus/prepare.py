@@ -273,7 +273,7 @@ def _work_folder(folder: Path, out: storage.PathLike, beam: Sequence[str] | None
         yield str(work)
     finally:
         if work.exists():
-            work.rmtree()
+            storage.remove_folder(work)
 
 
 def _parts(sources: list[Source], count: int) -> list[list[Source]]:

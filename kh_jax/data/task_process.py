@@ -7,7 +7,6 @@ import sys
 import tempfile
 from typing import Any
 
-from kh_jax import storage
 from kh_jax.errors import PassingFault, UserError
 
 _QUIET = {
@@ -20,8 +19,8 @@ _QUIET = {
 
 def call(function: str, task: str, corpus: str | None, *arguments: Any) -> Any:
     """`function` is named as "module.function". `task` and `corpus` are what it will read."""
-    # kh_jax.tasks turns the search for a cloud machine's credentials off. A corpus in a bucket needs them.
-    defaults = {"NO_GCE_CHECK": "false"} if storage.is_remote(corpus or "") else {}
+    # kh_jax.tasks turns the search for a cloud machine's credentials off. A corpus on gs:// needs them.
+    defaults = {"NO_GCE_CHECK": "false"} if (corpus or "").startswith("gs://") else {}
     with tempfile.TemporaryFile("w+", errors="replace") as output, tempfile.NamedTemporaryFile() as answer:
         done = subprocess.run(
             [sys.executable, "-m", "kh_jax.tasks", function, answer.name],

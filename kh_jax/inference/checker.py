@@ -100,10 +100,8 @@ def _local(place: str) -> str:
         checksums.verify(place)
         return place
     weights = (storage.path(place) / "model.safetensors").stat()
-    copy = (
-        storage.cache_folder("checkers")
-        / hashlib.sha256(f"{place} {weights.length} {weights.mtime}".encode()).hexdigest()[:24]
-    )
+    version = checksums.read(place), weights.length, weights.mtime  # S3's client reports no time.
+    copy = storage.cache_folder("checkers") / hashlib.sha256(f"{place} {version}".encode()).hexdigest()[:24]
     with filelock.FileLock(f"{copy}.lock"):
         if not checksums.is_sound(copy):
             hub.copy_model(place, copy)

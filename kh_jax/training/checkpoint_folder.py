@@ -19,6 +19,10 @@ from kh_jax.errors import PassingFault, UserError, is_passing
 # After kh_jax.storage, which keeps Orbax's paths away from TensorFlow.
 import orbax.checkpoint as ocp
 
+from kh_jax.training import orbax_on_s3
+
+orbax_on_s3.install()
+
 FALLING_BACK = "The checkpoint of step %d cannot be read: %s Using step %d."
 # Orbax writes under another name and renames. An object store cannot, so there a last file marks the end.
 _BEING_WRITTEN, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
@@ -103,9 +107,9 @@ def survey(folder: Any) -> tuple[list[int], list[str]]:
             continue
         if being_written:
             unfinished.append(name)
-        elif not storage.is_remote(folder) or _COMMITTED in (held := storage.names_in(folder / name)):
+        elif not storage.is_remote(folder) or _COMMITTED in storage.names_in(folder / name):
             whole.append(int(step))
-        elif held:
+        else:  # It may be empty: a bucket with a hierarchical namespace has real folders.
             unfinished.append(name)
     return sorted(whole), unfinished
 
@@ -121,7 +125,7 @@ def remove(place: Any) -> None:
             (place / _COMMITTED).unlink()
         else:
             place = place.rename(f"{place}{_BEING_WRITTEN}")
-        place.rmtree()
+        storage.remove_folder(place)
 
 
 def read_progress(place: Any) -> Progress:

@@ -50,8 +50,13 @@ class Checkpoints:
         quieten_orbax()
         self._folder, self._keep = storage.path(run) / CHECKPOINTS, keep
         self.latest_step: int | None = max(hosts.on_first(self._clear_unfinished), default=None)
+        modes = ocp.options.AtomicityMode
+        atomicity = ocp.options.AtomicityOptions(modes.COMMIT_FILE if storage.is_remote(run) else modes.AUTO)
         self._orbax = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
+            ocp.CompositeCheckpointHandler(
+                composite_options=ocp.CompositeOptions(atomicity_options=atomicity)
+            ),
+            atomicity_options=atomicity,
             async_options=ocp.options.AsyncOptions(create_directories_asynchronously=False),
         )
         self._watcher = concurrent.futures.ThreadPoolExecutor(1)
@@ -129,6 +134,7 @@ class Checkpoints:
         name = f"{step}{_ASIDE}"
         name += f"-{uuid.uuid4().hex[:6]}" * (name in storage.names_in(self._folder))
         (self._folder / str(step)).rename(self._folder / name)
+        storage.remove_folder(self._folder / str(step))  # A rename in a bucket may leave empty folders.
         return name
 
     def _clear_unfinished(self) -> list[int]:
@@ -136,7 +142,7 @@ class Checkpoints:
         self._folder.mkdir(parents=True, exist_ok=True)
         whole, unfinished = survey(self._folder)
         for name in unfinished:
-            (self._folder / name).rmtree()
+            storage.remove_folder(self._folder / name)
         return whole
 
     def _finish(self) -> None:

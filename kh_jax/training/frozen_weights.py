@@ -20,7 +20,7 @@ from kh_jax.training.step import State
 def save_frozen(run: storage.PathLike, frozen: FrozenWeights) -> None:
     """Every host calls this, before the run's first checkpoint. It replaces what a killed start left."""
     folder = storage.path(run) / FROZEN
-    hosts.on_first(lambda: folder.rmtree() if FROZEN in storage.names_in(run) else None)
+    hosts.on_first(lambda: storage.remove_folder(folder) if FROZEN in storage.names_in(run) else None)
     for name, weights in frozen.items():
         with contextlib.closing(Checkpoints(folder / name)) as checkpoints:
             checkpoints.save(State(weights, ()), Progress())

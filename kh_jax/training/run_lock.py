@@ -38,7 +38,7 @@ def check_all_hosts_see(run: storage.PathLike, file: str = LOCK) -> None:
             if time.monotonic() > deadline:
                 raise UserError(
                     f"The host {socket.gethostname()} does not see the run that the first host made in "
-                    f"{storage.path(run)}. Put --out on a shared file system, or on gs://."
+                    f"{storage.path(run)}. Put --out on a shared file system, or on gs:// or s3://."
                 )
             time.sleep(0.5)
 
