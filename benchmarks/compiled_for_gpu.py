@@ -181,7 +181,7 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     compiled = lowered.compile(compiling.options(list(engine.mesh.devices.flat)))
     program = computations(compiled.as_text() or "")
     bodies = re.findall(r"body=%([\w.-]+)", " ".join(each.attributes for each in program["entry"]))
-    loop = max(bodies, key=lambda body: len(program[body]))
+    loop = max(bodies, key=lambda body: traffic(program, body)["other_gb"])  # The one at the full batch size.
     per_step = traffic(program, loop)
     return per_step | {
         "step_gb": round(sum(amount for kind, amount in per_step.items() if kind != "kernels"), 2),

@@ -17,6 +17,9 @@ KEYPHRASE_MODEL = "keyphrases"
 # A copy of the entailment model's files, in a run or export whose headlines are checked.
 CHECKER = "checker"
 EVALUATIONS = "evaluations"
+# In a run on several hosts or in a bucket: its compiled programs.
+PROGRAMS = "programs"
+STATUS = "status.json"
 
 
 def is_corpus(location: storage.PathLike) -> bool:

@@ -3,7 +3,7 @@
 ARG PYTHON=3.11
 FROM python:${PYTHON}-slim
 
-# tpu or cuda. Either brings its runtime as Python packages, so the base image needs none.
+# tpu or cuda, and any further extras after a comma. Either of the two brings its runtime as Python packages, so the base image needs none.
 ARG EXTRA=tpu
 # A pattern may match nothing.
 COPY kh_jax-*.whl constraints*.txt /job/

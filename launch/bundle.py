@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import importlib.metadata
 import importlib.util
-import os
+import io
 import shutil
 import sys
 import tempfile
@@ -16,7 +18,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from kh_jax import checksums
 from kh_jax.errors import UserError
+from kh_jax.launch.includes import included_files
 from kh_jax.version import __version__
 
 WHEEL = f"kh_jax-{__version__}-py3-none-any.whl"
@@ -25,46 +29,57 @@ FILES = "files"  # The folder that holds the user's files. The job runs in it.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # In a checkout, the last three lie beside kh_jax/ and not in it.
 _PACKAGES = ("kh_jax", "kh_jax.gin_configs", "kh_jax.launch", "kh_jax.tasks")
+# Any other file that lies in a checkout stays here.
+_SOURCE = (".py", ".gin", ".jinja", "py.typed", "Dockerfile")
+_OPTIONAL = {"s3": "s3fs", "wandb": "wandb"}
 
 
-def relative(location: str) -> Path:
-    """Checks a path to include, and returns the place that it keeps on the hosts."""
-    place = Path(os.path.normpath(location))
-    if place.is_absolute() or ".." in place.parts:
-        raise UserError(
-            f"Cannot include {location}: it would have another path on the hosts. Give a relative path "
-            "inside the current folder."
-        )
-    if not place.exists():
-        raise UserError(f"Cannot include {location}: there is no such file or folder.")
-    return place
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """`include` are the paths that the user named."""
+
+    include: Sequence[str] = ()
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        """The user's files, relative to the current folder. They keep these paths on the hosts."""
+        return included_files(self.include)
+
+    @functools.cached_property
+    def _made(self) -> dict[str, bytes]:
+        return {WHEEL: wheel(), CONSTRAINTS: "".join(f"{pin}\n" for pin in pins()).encode()}
+
+    def names(self) -> list[str]:
+        return [WHEEL, CONSTRAINTS, *(f"{FILES}/{file}" for file in self.files)]
+
+    def digest(self, *more: bytes) -> str:
+        """It changes with any edit of the code, the pinned versions, the user's files or `more`."""
+        parts = [hashlib.sha256(data).hexdigest() for data in (*self._made.values(), *more)]
+        parts += [f"{file} {checksums.digest(file)}" for file in self.files]
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yields a temporary folder that holds the `names`, and that only this user can read."""
+        with tempfile.TemporaryDirectory(prefix="kh-jax-") as scratch:
+            folder = Path(scratch)
+            for name, data in self._made.items():
+                (folder / name).write_bytes(data)
+            (folder / FILES).mkdir()
+            for file in self.files:
+                (folder / FILES / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, folder / FILES / file)
+            yield folder
 
 
-def contents(include: Sequence[str]) -> list[str]:
-    return [WHEEL, CONSTRAINTS, *(f"{FILES}/{relative(location)}" for location in include)]
+def extras(accelerator: str) -> str:
+    """The extras that a host installs: its accelerator's, and those optional ones that this machine has."""
+    return ",".join(
+        [accelerator, *(name for name, module in _OPTIONAL.items() if importlib.util.find_spec(module))]
+    )
 
 
-@contextlib.contextmanager
-def staged(include: Sequence[str]) -> Iterator[Path]:
-    """Yields a temporary folder with the `contents`, as they are now."""
-    with tempfile.TemporaryDirectory(prefix="kh-jax-") as scratch:
-        folder = Path(scratch)
-        write_wheel(folder / WHEEL)
-        (folder / CONSTRAINTS).write_text("".join(f"{pin}\n" for pin in pins()))
-        (folder / FILES).mkdir()
-        for place in map(relative, include):
-            target = folder / FILES / place
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if place.is_dir():
-                # Hidden files are where credentials, histories and virtual environments live.
-                ignore = shutil.ignore_patterns(".*", "__pycache__", folder.name)
-                shutil.copytree(place, target, ignore=ignore, dirs_exist_ok=True)
-            else:
-                shutil.copy(place, target)
-        yield folder
-
-
-def write_wheel(target: Path) -> None:
+def wheel() -> bytes:
     """Packs the code that is running, edits included. An installed wheel has no source to build from."""
     files: dict[str, bytes] = {}
     for package in _PACKAGES:
@@ -73,7 +88,7 @@ def write_wheel(target: Path) -> None:
         root = Path(spec.origin).parent
         for file in root.rglob("*"):
             parts = file.relative_to(root).parts
-            if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in parts):
+            if file.name.endswith(_SOURCE) and file.is_file() and not any(p.startswith(".") for p in parts):
                 files["/".join([*package.split("."), *parts])] = file.read_bytes()
 
     info = f"kh_jax-{__version__}.dist-info"
@@ -82,12 +97,13 @@ def write_wheel(target: Path) -> None:
     files[f"{info}/entry_points.txt"] = b"[console_scripts]\nkh-jax = kh_jax.cli.main:main\n"
     record = [f'"{name}",sha256={_digest(data)},{len(data)}\n' for name, data in sorted(files.items())]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(target, "w") as wheel:
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for name, data in sorted(files.items()):
             # A bare ZipInfo has a fixed date, so the same code gives the same bytes, and Docker's cache hits.
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o100644 << 16
-            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
 
 
 def _digest(data: bytes) -> str:
@@ -111,7 +127,7 @@ def pins() -> list[str]:
     """The version on this machine of all that a host may need, however indirectly. Without them, hosts made
     after a preemption could install newer packages in the middle of a run."""
     versions, seen = {}, set()
-    waiting = [("kh-jax", extra) for extra in ("tpu", "cuda")]
+    waiting = [("kh-jax", extra) for extra in ("tpu", "cuda", *_OPTIONAL)]
     while waiting:
         if (wanted := waiting.pop()) in seen:
             continue

@@ -8,19 +8,27 @@ from pathlib import Path, PurePosixPath
 
 from kh_jax.devices.machines import Machines
 from kh_jax.errors import UserError
-from kh_jax.launch import bundle
+from kh_jax.launch.bundle import Bundle
+from kh_jax.stored import CORPUS_MANIFEST, EXPORT_MANIFEST, RUN_MANIFEST
+
+DEFAULT_HOURS = 24.0
+# A folder that holds one of these is a corpus or a model, which is of use only whole.
+_MANIFESTS = (CORPUS_MANIFEST, EXPORT_MANIFEST, RUN_MANIFEST, "config.json")
 
 
 @dataclasses.dataclass(frozen=True)
 class CloudJob:
+    """The values of `env` may be secrets. `max_hours` limits the time for which it holds its machines."""
+
     name: str
     command: Sequence[str]
     machines: Machines
     slices: int = 1
     spot: bool = False
     restarts: int = 3
-    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    include: Sequence[str] = ()
+    max_hours: float = DEFAULT_HOURS
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    bundle: Bundle = dataclasses.field(default_factory=Bundle)
     # From the name of a PersistentVolumeClaim to where it is mounted.
     volumes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -28,8 +36,6 @@ class CloudJob:
         check_name(self.name)
         if self.slices > 1 and not self.machines.is_tpu:
             raise UserError("--slices is for TPUs. For more GPUs, name a larger size, such as h100-32.")
-        for location in self.include:
-            bundle.relative(location)
 
     @property
     def hosts(self) -> int:
@@ -44,21 +50,27 @@ class CloudJob:
         if "://" not in location and not self.is_mounted(location):
             raise UserError(
                 f"--out {location} would be on a host's own disk, which the other hosts cannot see and "
-                f"which is "
-                "deleted with the job. Give a gs:// path, or on GKE one under a --volume."
+                "which is deleted with the job. Give a path on gs:// or s3://, or "
+                "on GKE one under a --volume."
             )
 
     def check_input(self, location: str) -> None:
         if "://" in location or self.is_mounted(location):
             return
         place = Path(os.path.normpath(location))
-        if ".." in place.parts or not any(
-            place.is_relative_to(bundle.relative(path)) for path in self.include
-        ):
+        sent = {file for file in self.bundle.files if file.is_relative_to(place)}
+        if not sent:
             raise UserError(
-                f"The hosts will not have {location}. Give a gs:// path, or a relative path that you also "
-                "pass to --include."
+                f"The hosts will not have {location}. Give a path on gs:// or s3://, or a relative path that "
+                "you also pass to --include. Within a folder, --include leaves out what git ignores."
             )
+        if any((place / name).is_file() for name in _MANIFESTS):
+            whole = {file for file in place.rglob("*") if file.is_file() and "/." not in f"/{file}"}
+            if lacking := whole - sent:
+                raise UserError(
+                    f"The hosts will not have {min(lacking)}, since git ignores it or it is a link to a file "
+                    f"that is not sent. Put {location} in a bucket, or pass that file to --include."
+                )
 
 
 def check_name(name: str) -> None:

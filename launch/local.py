@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kh_jax import signals
 from kh_jax.errors import UserError
@@ -51,6 +51,7 @@ class LocalJob:
     processes: int = 1
     apart: bool = False
     restarts: int = 0
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if self.apart and 0 < len(gpus()) < self.processes:
@@ -64,7 +65,7 @@ class LocalJob:
         return _cluster_variables(self.processes)
 
     def describe(self) -> str:
-        lines = [shell.HEADER + "unset " + " ".join(CLUSTER_VARIABLES)]
+        lines = [shell.HEADER + shell.required_variables(self.env) + "unset " + " ".join(CLUSTER_VARIABLES)]
         for index, variables in enumerate(self._variables()):
             settings = "".join(f"{name}={shell.quote(value)} " for name, value in variables.items())
             quiet = " >/dev/null" if index and not self.apart else ""
@@ -93,7 +94,7 @@ class LocalJob:
             for index, variables in enumerate(self._variables()):
                 child = subprocess.Popen(
                     _words(self.command),
-                    env=inherited | variables,
+                    env={**inherited, **self.env, **variables},
                     stdout=subprocess.DEVNULL if index and not self.apart else None,
                     # Otherwise Ctrl-C would arrive twice: from the terminal, and from the launcher.
                     start_new_session=True,

@@ -61,8 +61,8 @@ class QueuedResource:
         tunnel = ["--tunnel-through-iap"] if self.through_iap else []
         return [*_EVERY_HOST, *(f"--{program}-flag={option}" for option in _SSH_OPTIONS), *tunnel]
 
-    def delete(self) -> shell.Command:
-        return self._command("delete", self.name, "--force")
+    def delete(self, name: str | None = None) -> shell.Command:
+        return self._command("delete", name or self.name, "--force")
 
     def state(self, listing: str) -> tuple[str, dict]:
         """This resource's state in the output of `listing`, and all that the service says about it."""

@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,13 @@ def comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in text.splitlines())
 
 
+def required_variables(names: Iterable[str]) -> str:
+    """For a dry run: lines that stop the script unless its environment has the values of `--env`."""
+    return "".join(
+        f': "${{{name}?Export it first. A dry run prints no value of --env.}}"\n' for name in names
+    )
+
+
 def require(program: str, fix: str) -> None:
     if shutil.which(program) is None:
         raise UserError(f"{program} is not on PATH. {fix}, or add --dry-run to see what would be run.")
@@ -41,8 +48,11 @@ def require(program: str, fix: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Command:
+    """`stdin` is whole lines. `secrets` are further environment variables, whose values are never printed."""
+
     words: Sequence[str]
-    stdin: str = ""  # Whole lines.
+    stdin: str = ""
+    secrets: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         # Unlike `join`, this keeps line breaks, so that a script given as an argument can be read.
@@ -52,6 +62,8 @@ class Command:
         return f"{line} <<'KH_JAX_END'\n{self.stdin}KH_JAX_END"
 
     def run(self, **options: Any) -> subprocess.CompletedProcess[str]:
+        if self.secrets:  # One of them may be PATH.
+            options |= {"env": {**os.environ, **self.secrets}, "executable": shutil.which(self.words[0])}
         return subprocess.run(self.words, input=self.stdin, encoding="utf-8", errors="replace", **options)
 
     def check(self, folder: Path | None = None) -> str:

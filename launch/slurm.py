@@ -3,9 +3,11 @@
 import dataclasses
 import logging
 import re
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from kh_jax.errors import UserError
 from kh_jax.launch import shell
 from kh_jax.launch.status import (
     FINISHED,
@@ -20,6 +22,9 @@ from kh_jax.launch.status import (
 log = logging.getLogger(__name__)
 
 SECONDS_TO_SAVE = 180
+# What a task asks for, where the nodes have that much. Slurm's default is one processor, on which compiling
+# and the input pipeline would starve the GPU.
+_CPUS_PER_TASK, _MEGABYTES_PER_TASK = 8, 32 * 1024
 
 _BODY = f"""\
 unset KH_JAX_COORDINATOR KH_JAX_PROCESSES KH_JAX_PROCESS_ID
@@ -74,6 +79,15 @@ done
 """
 
 
+def _node_sizes(with_gpus: bool) -> list[tuple[int, int]]:
+    """The processors and megabytes of each kind of node that could run the job, as far as `sinfo` tells."""
+    if not shutil.which("sinfo"):
+        return []
+    listed = shell.Command(["sinfo", "--noheader", "--exact", "--format=%c %m %G"]).run(capture_output=True)
+    kinds = re.findall(r"^(\d+) (\d+) (.*)", listed.stdout, re.MULTILINE)
+    return [(int(cpus), int(memory)) for cpus, memory, gres in kinds if "gpu" in gres or not with_gpus]
+
+
 @dataclasses.dataclass(frozen=True)
 class SlurmJob:
     command: Sequence[str]
@@ -82,6 +96,30 @@ class SlurmJob:
     restarts: int = 3
     sbatch: Sequence[str] = ()  # These come last, so they override the launcher's own options.
     parallel: int | None = None
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.env and self._has_option("--export(?!=ALL)"):
+            raise UserError(
+                "--env reaches the job in sbatch's environment, which --sbatch=--export cuts off."
+            )
+
+    def _has_option(self, pattern: str) -> bool:
+        return any(re.match(pattern, option) for option in self.sbatch)
+
+    def _resources(self) -> list[str]:
+        """Processors and memory that the smallest node can give, unless the user's options settle them."""
+        if self._has_option("-n|--ntasks|--exclusive"):
+            return []
+        tasks = self.gpus_per_node or 1
+        nodes = _node_sizes(bool(self.gpus_per_node))
+        cpus = min([_CPUS_PER_TASK, *(max(1, cpus // tasks) for cpus, _ in nodes)])
+        # A node keeps some of its memory for itself.
+        megabytes = min([_MEGABYTES_PER_TASK * tasks, *(max(1, int(0.9 * memory)) for _, memory in nodes)])
+        return [
+            *([] if self._has_option("-c|--cpus-per") else [f"--cpus-per-task={cpus}"]),
+            *([] if self._has_option("--mem(=|-per)") else [f"--mem={megabytes}M"]),
+        ]
 
     def script(self) -> str:
         job = shell.join([sys.executable, "-m", "kh_jax", *self.command])
@@ -98,23 +136,25 @@ class SlurmJob:
             f"--nodes={self.nodes}",
             f"--ntasks-per-node={self.gpus_per_node or 1}",
             *gpus,
+            *self._resources(),
+            *(["--export=ALL"] if self.env else []),
             *([f"--array=0-{self.parallel - 1}"] if self.parallel else []),
             "--requeue",
             "--open-mode=append",
             f"--signal=TERM@{SECONDS_TO_SAVE}",
             *self.sbatch,
         ]
-        return shell.Command(words, stdin=self.script())
+        return shell.Command(words, stdin=self.script(), secrets=self.env)
 
     @property
     def devices(self) -> int | None:
         """Unknown if the user's own options may change their number."""
-        if any(re.match(r"-[NnG]|--(nodes|ntasks|gpus|gres)", option) for option in self.sbatch):
+        if self._has_option("-[NnG]|--(nodes|ntasks|gpus|gres)"):
             return None
         return self.nodes * (self.gpus_per_node or 1)
 
     def describe(self) -> str:
-        return f"{shell.HEADER}{self.submission()}"
+        return f"{shell.HEADER}{shell.required_variables(self.env)}{self.submission()}"
 
     def launch(self) -> str:
         """Submits the job, and returns its id."""

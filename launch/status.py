@@ -11,9 +11,9 @@ CRASHED = 1  # And any status not named here.
 MISTAKE = errors.MISTAKE  # The same command would fail in the same way, so it is never retried.
 UNAVAILABLE = errors.UNAVAILABLE  # Storage or the Hub failed. After a pause it may work.
 START_AGAIN = 75  # EX_TEMPFAIL: the process got SIGTERM and saved its work.
+OUT_OF_TIME = 124  # The launcher's own: the job reached --max-hours.
 INTERRUPTED = 130  # It got SIGINT: someone wants it to stop.
-# Passing faults use up no restart, up to this many.
-MOST_FAULTS, SECONDS_AFTER_FAULT = 20, 15
+MOST_FAULTS, SECONDS_AFTER_FAULT = errors.MOST_FAULTS, 15
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,13 @@
-"""Sees a job through on Cloud TPU: asks for slices, ships the code, watches, restarts, and deletes."""
+"""Sees a job through on Cloud TPU: asks for slices, ships the code, watches, restarts, and deletes.
 
+The hosts delete the TPU themselves if this launcher is gone: see tpu_watchdog.py.
+"""
+
+import contextlib
 import json
 import logging
+import math
+import os
 import re
 import subprocess
 import sys
@@ -11,10 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kh_jax.errors import PassingFault, UserError
-from kh_jax.launch import bundle, shell, tpu_host
+from kh_jax.launch import bundle, shell, tpu_host, tpu_watchdog
 from kh_jax.launch.cloud import CloudJob
 from kh_jax.launch.queued_resource import ABSENT, QueuedResource, require_gcloud
-from kh_jax.launch.status import CRASHED, FINISHED, MISTAKE, START_AGAIN, Restarts, job_status
+from kh_jax.launch.status import CRASHED, FINISHED, MISTAKE, OUT_OF_TIME, START_AGAIN, Restarts, job_status
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +32,48 @@ _GCLOUD_PROGRESS = re.compile(r"^(SSH: Attempting|Using ssh batch size|Completed
 
 class TpuLauncher:
     def __init__(
-        self, job: CloudJob, resource: QueuedResource, *, gcloud: Sequence[str] = (), keep: bool = False
+        self,
+        job: CloudJob,
+        resource: QueuedResource,
+        *,
+        gcloud: Sequence[str] = (),
+        keep: bool = False,
+        watchdog: bool = True,
     ) -> None:
         if not job.machines.is_tpu:
             raise UserError("Cloud TPU has no GPUs. Use `launch gke` or `launch slurm` for them.")
         if not job.machines.runtime:
             raise UserError(f"Only GKE offers {job.machines.accelerator_type}. Use `launch gke`.")
-        self.job, self.resource, self.keep = job, resource, keep
-        self._create = resource.create(job, gcloud)
+        if watchdog and any(re.match("--metadata(-from-file|.*startup-script)", option) for option in gcloud):
+            raise UserError(
+                "That --gcloud option would replace the startup script with which the TPU deletes itself. "
+                "Leave it out, or add --no-watchdog."
+            )
+        self.job, self.resource, self.keep, self.watchdog = job, resource, keep, watchdog
+        startup = [f"--metadata-from-file=startup-script={tpu_watchdog.SCRIPT}"] if watchdog else []
+        self._create = resource.create(job, [*startup, *gcloud])
+        self._script, self._secrets = tpu_host.script(job), tpu_host.secrets(job)
+        self._fingerprint = job.bundle.digest(os.fsencode(self._script), self._secrets)
         self._exists = False
+        # Whether this launcher asked for the resource, and has not yet started the job on it.
+        self._is_unused = False
+        self._seconds_left = 3600 * job.max_hours
         self._last_state = ""
 
     def describe(self) -> str:
         resource = self.resource
-        packed = ", ".join([*bundle.contents(self.job.include), tpu_host.SCRIPT])
+        packed = "\n  ".join([*self.job.bundle.names(), tpu_host.SCRIPT, tpu_host.FINGERPRINT])
+        watching = [("Check that the TPU can delete itself.", resource.ssh(tpu_watchdog.check(resource)))]
         steps = [
             ("Read the state, now and at every poll.", resource.listing()),
             ("If it is absent, ask for it. Poll until it is ACTIVE.", self._create),
             ("Ask each host for its state, now and at every poll.", resource.ssh(tpu_host.STATUS)),
+            *(watching if self.watchdog else []),
             ("Unless the job is running there: copy, install and start.", resource.copy(tpu_host.ARCHIVE)),
+            ("", resource.copy(tpu_host.SECRETS)),
+            ("", resource.ssh(tpu_host.RECEIVED)),
             ("", resource.ssh(tpu_host.INSTALL)),
-            ("", resource.ssh(tpu_host.START)),
+            ("", self._starting(self._seconds_left)),
             (f"Poll every {POLL_SECONDS:g} seconds, and show new output.", resource.ssh(tpu_host.NEW_OUTPUT)),
             (
                 f"When a host fails, end the rest. Start again after status {START_AGAIN}, and after a crash "
@@ -62,9 +89,15 @@ class TpuLauncher:
         parts = [
             shell.HEADER
             + shell.comment("For reading: the launcher waits between these commands, and repeats them."),
-            shell.comment(f"Pack {tpu_host.ARCHIVE} in a temporary folder, from {packed}."),
-            shell.comment(f"{tpu_host.SCRIPT} is:\n\n{tpu_host.script(self.job)}"),
+            shell.comment(f"Pack {tpu_host.ARCHIVE} in a temporary folder, from:\n  {packed}"),
+            shell.comment(
+                f"{tpu_host.SECRETS} has mode 600, and holds: {', '.join(self.job.env) or 'nothing'}."
+            ),
+            shell.comment(f"{tpu_host.SCRIPT} is:\n\n{self._script}"),
         ]
+        if self.watchdog:
+            watchdog = tpu_watchdog.script(resource, self.job.max_hours)
+            parts.append(shell.comment(f"{tpu_watchdog.SCRIPT} is:\n\n{watchdog}"))
         for reason, command in steps:
             parts.append(f"\n{shell.comment(reason)}\n{command}" if reason else str(command))
         return "\n".join(parts)
@@ -72,34 +105,74 @@ class TpuLauncher:
     def launch(self) -> int:
         """Returns the job's exit status once it has ended for good."""
         require_gcloud()
-        with bundle.staged(self.job.include) as folder:
+        with self.job.bundle.staged() as folder:
             self._pack(folder)
             try:
                 status = self._supervise(folder)
-                if self._exists and not self.keep:
+                if status == OUT_OF_TIME:
+                    log.error(
+                        "The job reached --max-hours, and was stopped. Run this command again to resume it."
+                    )
+                if self._exists and (status == OUT_OF_TIME or not self.keep):
                     self._delete()
                 return status
             finally:
-                if self._exists:
-                    log.warning(
-                        "%s still exists, and is billed while it is active. Run this command again to "
-                        "carry on, or delete it: %s",
-                        self.resource.name,
-                        self.resource.delete(),
-                    )
+                self._account_for_resource()
+
+    def _account_for_resource(self) -> None:
+        """However the launcher ends, a request that runs no job is withdrawn, and anything else is named."""
+        if self._is_unused and self._exists and not self.keep:
+            with contextlib.suppress(UserError):
+                self._last_state = ""  # So the service is asked once, with no waiting.
+                if self._state()[0] not in (ABSENT, "DELETING"):
+                    self._delete()
+        if self._exists:
+            idle = "" if self.keep else f" {tpu_watchdog.IDLE_SECONDS // 60} minutes after the job ends, or"
+            ending = (
+                f"It deletes itself{idle} at --max-hours." if self.watchdog else "Nothing else deletes it."
+            )
+            log.warning(
+                "%s still exists, and is billed while it is active. %s Run this command again to carry on, "
+                "or delete it now: %s",
+                self.resource.name,
+                ending,
+                self.resource.delete(),
+            )
+
+    @property
+    def _running(self) -> str:
+        """What `STATUS` says of a host that runs this very job."""
+        return f"{tpu_host.RUNNING} {self._fingerprint}"
+
+    def _starting(self, seconds_left: float) -> shell.Command:
+        return self.resource.ssh(tpu_host.start(math.ceil(seconds_left / 60), self.keep))
 
     def _pack(self, folder: Path) -> None:
-        (folder / tpu_host.SCRIPT).write_text(tpu_host.script(self.job), encoding="utf-8")
+        (folder / tpu_host.SCRIPT).write_bytes(os.fsencode(self._script))
+        (folder / tpu_host.FINGERPRINT).write_text(self._fingerprint)
+        (folder / tpu_watchdog.SCRIPT).write_text(tpu_watchdog.script(self.resource, self.job.max_hours))
+        (folder / tpu_host.SECRETS).touch(0o600)  # scp keeps the mode.
+        (folder / tpu_host.SECRETS).write_bytes(self._secrets)
         with tarfile.open(folder / tpu_host.ARCHIVE, "w:gz") as archive:
-            for name in (bundle.WHEEL, bundle.CONSTRAINTS, bundle.FILES, tpu_host.SCRIPT):
+            for name in (
+                tpu_host.FINGERPRINT,
+                bundle.WHEEL,
+                bundle.CONSTRAINTS,
+                bundle.FILES,
+                tpu_host.SCRIPT,
+            ):
                 archive.add(folder / name, name)
 
     def _supervise(self, folder: Path) -> int:
         restarts = Restarts(self.job.restarts)
         while True:
-            self._acquire()
-            status = self._attempt(folder)
-            if status in (FINISHED, MISTAKE):
+            if self.watchdog and self._seconds_left <= 0:
+                return OUT_OF_TIME
+            self._acquire(folder)  # Time in the queue is not billed, and does not count.
+            deadline = time.monotonic() + self._seconds_left
+            status = self._attempt(folder, deadline)
+            self._seconds_left = deadline - time.monotonic()
+            if status in (FINISHED, MISTAKE, OUT_OF_TIME):
                 return status
             if status != START_AGAIN and self._exists:
                 # Hosts fail a moment before the service reports that they were preempted.
@@ -111,7 +184,7 @@ class TpuLauncher:
             if not restarts.allow(status):
                 return status
 
-    def _acquire(self) -> None:
+    def _acquire(self, folder: Path) -> None:
         """Returns once the resource is ACTIVE."""
         waited = False
         while (state := self._state())[0] != "ACTIVE":
@@ -128,13 +201,13 @@ class TpuLauncher:
                 self._delete()
                 waited = False
             elif name == ABSENT:
-                self._create.check()
-                self._exists = waited = True
+                self._exists = self._is_unused = waited = True
+                self._create.check(folder)
             else:
                 waited |= name not in ("DELETING", "SUSPENDING")
                 time.sleep(POLL_SECONDS)
 
-    def _attempt(self, folder: Path) -> int:
+    def _attempt(self, folder: Path, deadline: float) -> int:
         """Starts the job, or joins it if it is running, and watches it until any host stops."""
         started = failing = False
         silent_since = None
@@ -142,7 +215,9 @@ class TpuLauncher:
             asked = time.monotonic()
             # States come first: the output fetched after them then holds a host's last words.
             states = self._host_states()
-            started |= tpu_host.running(self.job) in states
+            if tpu_host.EXPIRED in states and not any(state.startswith(tpu_host.RUNNING) for state in states):
+                return OUT_OF_TIME
+            started |= self._running in states
             silent = len(states) < self.job.hosts
             if started and not silent:
                 self._show_output()
@@ -156,11 +231,11 @@ class TpuLauncher:
                 return CRASHED
             silent_since = (asked if silent_since is None else silent_since) if silent else None
             if not silent and not started:
-                if not self._start(folder):
+                if not self._start(folder, deadline):
                     self._ssh(tpu_host.KILL)
                     return CRASHED
                 started = True
-            elif not silent:
+            elif not silent and tpu_host.EXPIRED not in states:
                 # An idle host has rebooted, or was never started.
                 ended = [state for state in states if not state.startswith(tpu_host.RUNNING)]
                 statuses = [int(state) if state.isdecimal() else CRASHED for state in ended]
@@ -173,24 +248,44 @@ class TpuLauncher:
             time.sleep(POLL_SECONDS)
         return START_AGAIN
 
-    def _start(self, folder: Path) -> bool:
+    def _start(self, folder: Path, deadline: float) -> bool:
+        if self.watchdog and not self._check_watchdog():
+            return False
         log.info("Installing on %d host(s), then starting the job.", self.job.hosts)
-        steps = [
-            self.resource.copy(tpu_host.ARCHIVE),
-            self.resource.ssh(tpu_host.INSTALL),
-            self.resource.ssh(tpu_host.START),
-        ]
-        return all(_run(step, stdout=subprocess.DEVNULL, cwd=folder).returncode == 0 for step in steps)
+        # gcloud copies nothing if an ssh-agent runs without its key. It then works without the agent.
+        without_agent = {name: value for name, value in os.environ.items() if name != "SSH_AUTH_SOCK"}
+        if not (self._copy(folder) or self._copy(folder, env=without_agent)):
+            log.error("The job's files did not reach every host.")
+            return False
+        if _run(self.resource.ssh(tpu_host.INSTALL), stdout=subprocess.DEVNULL).returncode:
+            return False
+        self._is_unused = False
+        return not _run(self._starting(deadline - time.monotonic()), stdout=subprocess.DEVNULL).returncode
+
+    def _copy(self, folder: Path, **options: object) -> bool:
+        for file in (tpu_host.ARCHIVE, tpu_host.SECRETS):
+            _run(self.resource.copy(file), stdout=subprocess.DEVNULL, cwd=folder, **options)
+        return tpu_host.states(self._ssh(tpu_host.RECEIVED)).count(self._fingerprint) == self.job.hosts
+
+    def _check_watchdog(self) -> bool:
+        """False if no host answered. One host that can delete the TPU is enough."""
+        answers = tpu_host.states(self._ssh(tpu_watchdog.check(self.resource)))
+        if answers and tpu_watchdog.READY not in answers:
+            self.watchdog = self.keep = False  # So the TPU is not left behind.
+            raise UserError(
+                f"{self.resource.name} could not delete itself if this launcher died, for the reason above. "
+                "Give its service account the role roles/tpu.admin. Or add --no-watchdog, and keep the "
+                "launcher running."
+            )
+        return bool(answers)
 
     def _host_states(self) -> list[str]:
         states = tpu_host.states(self._ssh(tpu_host.STATUS))
-        if any(
-            state.startswith(tpu_host.RUNNING) and state != tpu_host.running(self.job) for state in states
-        ):
+        if any(state.startswith(tpu_host.RUNNING) and state != self._running for state in states):
             self._exists = False  # It is not this command's to carry on with.
             raise UserError(
-                f"{self.resource.name} is running a different command. Choose another --name, or end that "
-                "job with --delete."
+                f"{self.resource.name} is running a different command, or other code, files or --env values "
+                "than these. Choose another --name, or end that job with --delete."
             )
         return states
 
@@ -208,7 +303,10 @@ class TpuLauncher:
 
     def _deleted_by_user(self) -> UserError:
         self._exists = False
-        return UserError(f"Someone deleted {self.resource.name}. Run this command again to resume the job.")
+        return UserError(
+            f"Someone deleted {self.resource.name}, or it deleted itself once its job had ended or "
+            "run out of time. Run this command again to resume the job."
+        )
 
     def _state(self) -> tuple[str, dict]:
         listing = self.resource.listing()
@@ -233,7 +331,7 @@ class TpuLauncher:
     def _delete(self) -> None:
         log.info("Deleting %s.", self.resource.name)
         self.resource.delete().check()
-        self._exists = False
+        self._exists = self._is_unused = False
 
 
 def _deleted(state: str, details: dict) -> bool:

@@ -4,45 +4,50 @@ The job is detached from SSH, so a dropped connection neither ends it nor starts
 command whose connection fails, and reaches only 64 hosts at a time. The job holds `lock` while it runs.
 """
 
-import hashlib
+import os
 import re
 
 from kh_jax.launch import bundle, shell
 from kh_jax.launch.cloud import CloudJob
+from kh_jax.launch.tpu_watchdog import FOLDER
 
 ARCHIVE = "kh-jax.tar.gz"
+# The values of `--env`. They are in no script and on no command line, and only the user can read this file.
+SECRETS = "kh-jax.secrets"
 SCRIPT = "job.sh"
-RUNNING = "running"
+FINGERPRINT = "fingerprint"
+RUNNING, EXPIRED = "running", "expired"
+
+# gcloud can copy nothing and still report success, so each host says what it has.
+RECEIVED = f"""\
+test -e {SECRETS} && echo "kh-jax-host $(hostname) $(tar -xzOf {ARCHIVE} {FINGERPRINT})"
+"""
 
 # The TPU runtimes have Python 3.10, which is too old, so uv fetches another.
 INSTALL = f"""\
 set -e
+mkdir -p {FOLDER}
+exec 8>>{FOLDER}/busy
+flock -s 8
 rm -rf kh-jax/job kh-jax/venv
 mkdir -p kh-jax/job
+chmod 600 {SECRETS}
 tar -xzf {ARCHIVE} -C kh-jax/job
 python3 -m pip install --quiet --user uv
 python3 -m uv venv --quiet --python {bundle.PYTHON} kh-jax/venv
 python3 -m uv pip install --quiet --python kh-jax/venv/bin/python \\
-  --constraint kh-jax/job/{bundle.CONSTRAINTS} "./kh-jax/job/{bundle.WHEEL}[tpu]"
-"""
-
-START = f"""\
-cd kh-jax || exit
-exec 9>lock
-flock -n 9 || exit 0
-rm -f status
-sha256sum <job/{SCRIPT} | cut -c 1-16 >fingerprint
-setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
-echo $! >pid
+  --constraint kh-jax/job/{bundle.CONSTRAINTS} "./kh-jax/job/{bundle.WHEEL}[{bundle.extras("tpu")}]"
 """
 
 # gcloud's own exit status cannot tell the hosts apart, and is 0 when it skipped a slice.
 STATUS = f"""\
-mkdir -p kh-jax
+mkdir -p kh-jax {FOLDER}
+touch {FOLDER}/seen
 if flock -n kh-jax/lock true; then
   state=$(cat kh-jax/status 2>/dev/null)
+  if [ "$state" != 0 ] && [ -e {FOLDER}/expired ]; then state={EXPIRED}; fi
 else
-  state="{RUNNING} $(cat kh-jax/fingerprint)"
+  state="{RUNNING} $(cat kh-jax/job/{FINGERPRINT})"
 fi
 echo "kh-jax-host $(hostname) ${{state:-idle}}"
 """
@@ -71,26 +76,42 @@ unsent stderr | sed "s/^/[$(hostname)] /" >&2
 ALL_OUTPUT = 'cat kh-jax/stderr kh-jax/stdout | sed "s/^/[$(hostname)] /"\n'
 
 
+def start(minutes: int, keep: bool) -> str:
+    """Starts the job, and tells the watchdog how many minutes it has left."""
+    return f"""\
+cd kh-jax || exit
+exec 9>lock
+flock -n 9 || exit 0
+exec 8>>{FOLDER}/busy
+flock -s 8
+rm -f status {FOLDER}/keep
+{f"touch {FOLDER}/keep" if keep else ":"}
+echo $(($(date +%s) + 60 * {minutes})) >{FOLDER}/deadline
+setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
+echo $! >pid
+echo $! >{FOLDER}/job
+"""
+
+
 def script(job: CloudJob) -> str:
-    cluster = {"KH_JAX_CLUSTER": "auto"} if job.hosts > 1 else {}
-    variables = {**cluster, "PYTHONUNBUFFERED": "1", **job.env}
-    words = ["env", *(f"{name}={value}" for name, value in variables.items())]
-    words += ["../../venv/bin/python", "-m", "kh_jax", *job.command]
+    cluster = "export KH_JAX_CLUSTER=auto\n" if job.hosts > 1 else ""
     return (
         f"{shell.HEADER}"
         "# Outlive a SIGTERM, to record how the job ended.\n"
         "trap : TERM\n"
         f"cd job/{bundle.FILES} || exit\n"
-        f"{shell.join(words)} 9>&-\n"
+        f"{cluster}export PYTHONUNBUFFERED=1\n"
+        f"""while IFS= read -r -d '' pair; do export "${{pair?}}"; done <../../../{SECRETS}\n"""
+        f"{shell.join(['../../venv/bin/python', '-m', 'kh_jax', *job.command])} 8>&- 9>&-\n"
         "echo $? >../../status\n"
     )
 
 
-def running(job: CloudJob) -> str:
-    """What `STATUS` says of a host that runs this job and no other."""
-    return f"{RUNNING} {hashlib.sha256(script(job).encode()).hexdigest()[:16]}"
+def secrets(job: CloudJob) -> bytes:
+    """The content of `SECRETS`."""
+    return b"".join(os.fsencode(f"{name}={value}\0") for name, value in job.env.items())
 
 
 def states(output: str) -> list[str]:
-    """One state per host that answered `STATUS`: running, "idle", or an exit status."""
+    """What each host that answered has said. For `STATUS`: running, expired, "idle", or an exit status."""
     return list(dict(re.findall(r"^kh-jax-host (\S+) (.+?)\r?$", output, re.MULTILINE)).values())

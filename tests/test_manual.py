@@ -2,7 +2,7 @@
 
 import argparse
 import csv
-import importlib.util
+import importlib
 import pathlib
 import re
 import shlex
@@ -95,11 +95,11 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
     printed, tutorial = {}, ROOT / "docs" / "tutorial.md"
     for page in dict.fromkeys([tutorial, *PAGES]):
         for name, *rest in commands(page):
-            if name == "launch" or ("v5e-16" in rest and not importlib.util.find_spec("libtpu")):
+            if name == "launch":
                 continue
             if rest[0] == "score":
                 fill_in_sheets()
-            rest = [word.removeprefix("gs://") for word in rest]
+            rest = [word.removeprefix("gs://").removeprefix("s3://") for word in rest]
             printed[page.name, name, rest[0]] = kh(name, *rest, *more.get(name, ())).out
         for code in blocks(page, "python"):
             if not code.startswith("#"):

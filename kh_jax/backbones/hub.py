@@ -30,13 +30,20 @@ def find_file(name: str, file: str) -> Path | None:
         cached = hub.try_to_load_from_cache(name, file)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
+        if hub.constants.HF_HUB_OFFLINE and is_at_hand(name):
+            return None  # A download of the whole model leaves no record of the files that it lacks.
         # Mirrors answer for a missing file much as for a failure, so the model's list of files decides.
         listing = storage.cache_folder("hub") / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
         if not listing.exists():
             storage.write_json(listing, [entry.rfilename for entry in hub.model_info(name).siblings or ()])
         return Path(hub.hf_hub_download(name, file)) if file in json.loads(listing.read_bytes()) else None
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = " ".join(str(error).split()) or type(error).__name__
+        if any(isinstance(each, hub.errors.GatedRepoError) for each in (error, error.__cause__)):
+            raise UserError(
+                f"The model {name!r} is gated. Ask for access on its page on the Hugging Face Hub, and set "
+                f"HF_TOKEN, which a launched job gets from --env HF_TOKEN. The Hub said: {reason}"
+            ) from None
         raise (UserError if _is_refusal(error) else PassingFault)(
             f"Could not get {file} of the model {name!r} from the Hugging Face Hub ({reason}). Check the "
             "name and the network, or download the model elsewhere and pass its folder: "

@@ -15,7 +15,8 @@ from kh_jax.devices.hardware import hardware
 from kh_jax.devices.machines import machines
 from kh_jax.errors import UserError, suggestion
 from kh_jax.launch import cloud, local, shell, tpu_host
-from kh_jax.launch.gke import GkeLauncher
+from kh_jax.launch.bundle import Bundle
+from kh_jax.launch.gke import GkeLauncher, on_gke
 from kh_jax.launch.queued_resource import QueuedResource, require_gcloud
 from kh_jax.launch.slurm import SlurmJob
 from kh_jax.launch.tpu import TpuLauncher
@@ -41,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             chosen.add_argument(
                 "--parallel", type=_at_least(1), metavar="N", help="share a sweep's rows among N such jobs"
             )
+        summary = "a variable for the job, by default with its value here; the value is kept secret"
+        _add_repeated(chosen, "--env", "NAME[=VALUE]", summary, _variable)
         chosen.add_argument("job", nargs=argparse.REMAINDER, metavar="COMMAND", help="any kh-jax command")
         chosen.set_defaults(start=start, parallel=None, volume=[])
         return chosen
@@ -54,22 +57,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     slurm = system("slurm", "A Slurm batch job that requeues itself", _slurm)
     slurm.add_argument("--nodes", type=_at_least(1), default=1, metavar="N", help="default: 1")
     slurm.add_argument("--gpus-per-node", type=_at_least(1), metavar="N", help="each GPU gets a task")
-    _add_restarts(slurm, "a crash")
+    _add_restarts(slurm)
     _add_repeated(slurm, "--sbatch", "OPTION", "an option for sbatch, as in --sbatch=--time=4:00:00")
 
     tpu = system("tpu", "Cloud TPU slices, restarted after preemption", _tpu)
-    _add_cloud_arguments(tpu, "a crash")
+    _add_cloud_arguments(tpu)
     tpu.add_argument("--zone", required=True, help="such as us-east5-b")
     tpu.add_argument("--project", help="default: gcloud's")
     _add_repeated(tpu, "--gcloud", "OPTION", "an option for `queued-resources create`: --gcloud=--reserved")
     tpu.add_argument("--iap", action="store_true", help="reach hosts that have no public address through IAP")
-    tpu.add_argument("--keep", action="store_true", help="do not delete the TPU when the job ends")
+    tpu.add_argument("--keep", action="store_true", help="keep the TPU after the job ends, until --max-hours")
+    tpu.add_argument(
+        "--no-watchdog", action="store_true", help="the TPU never deletes itself, and has no time limit"
+    )
     instead = tpu.add_mutually_exclusive_group()
     instead.add_argument("--logs", action="store_true", help="only print every host's output so far")
     instead.add_argument("--delete", action="store_true", help="only delete the TPU, ending its job")
 
     gke = system("gke", "A JobSet on GKE, with TPUs or GPUs", _gke)
-    _add_cloud_arguments(gke, "any failure but a mistake")
+    _add_cloud_arguments(gke)
     gke.add_argument("--image", required=True, help="the container image")
     gke.add_argument(
         "--build", action="store_true", help="first build the image from this kh_jax, and push it"
@@ -93,7 +99,9 @@ def _local(args: argparse.Namespace) -> int:
         )
     parsed = _parse_job(args, has_stdin=args.processes == 1)
     restarts = 3 * bool(args.parallel) if args.restarts is None else args.restarts
-    job = local.LocalJob(args.job, args.parallel or args.processes, bool(args.parallel), restarts)
+    job = local.LocalJob(
+        args.job, args.parallel or args.processes, bool(args.parallel), restarts, dict(args.env)
+    )
     if gpus := len(local.gpus()):
         devices = args.processes if args.parallel or args.processes > 1 else gpus
     else:
@@ -120,6 +128,7 @@ def _slurm(args: argparse.Namespace) -> int:
         args.restarts,
         _options(args.sbatch, "--sbatch"),
         args.parallel,
+        dict(args.env),
     )
     _preflight(args, parsed, devices=job.devices, hosts=job.devices or 1)
     print(job.describe() if args.dry_run else job.launch())
@@ -131,7 +140,7 @@ def _preflight(args: argparse.Namespace, parsed: argparse.Namespace, **facts: An
         from kh_jax.cli import preflight
 
         try:
-            preflight.check(args.job[0], parsed, preflight.Preflight(**facts))
+            preflight.check(args.job[0], parsed, preflight.LaunchPreflight(**facts, env=dict(args.env)))
         except UserError as error:
             raise UserError(f"{error}\nNothing was launched. --no-preflight skips these checks.") from None
 
@@ -140,7 +149,7 @@ def _cloud_preflight(
     args: argparse.Namespace, parsed: argparse.Namespace, job: cloud.CloudJob, ships_files: bool
 ) -> None:
     chosen = hardware(args.hardware)
-    facts = {"hardware": chosen, "cloud": job, "ships_files": ships_files}
+    facts = {"hardware": chosen, "cloud": job, "ships_files": ships_files, "slices": job.slices}
     _preflight(args, parsed, devices=chosen.chips * job.slices, hosts=job.hosts, **facts)
 
 
@@ -155,7 +164,9 @@ def _tpu(args: argparse.Namespace) -> int:
         require_gcloud()
         return command.run().returncode
     job, parsed = _cloud_job(args, ships_files=True)
-    launcher = TpuLauncher(job, resource, gcloud=_options(args.gcloud, "--gcloud"), keep=args.keep)
+    launcher = TpuLauncher(
+        job, resource, gcloud=_options(args.gcloud, "--gcloud"), keep=args.keep, watchdog=not args.no_watchdog
+    )
     _cloud_preflight(args, parsed, job, True)
     if args.dry_run:
         print(launcher.describe())
@@ -184,21 +195,24 @@ def _gke(args: argparse.Namespace) -> int:
 def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.CloudJob, argparse.Namespace]:
     if not args.hardware:
         raise UserError("Say what to run on, as in --hardware v5e-16.")
-    parsed = _parse_job(args)
+    parsed, chosen = _parse_job(args), machines(args.hardware)
     job = cloud.CloudJob(
         name=args.name,
         command=args.job,
-        machines=machines(args.hardware),
+        machines=on_gke(chosen, dict(args.selector)) if "selector" in args else chosen,
         slices=args.slices,
         spot=args.spot,
         restarts=args.restarts,
         env=dict(args.env),
-        include=args.include,
+        max_hours=args.max_hours,
+        bundle=Bundle(args.include),
         volumes=dict(args.volume),
     )
     if out := getattr(parsed, "out", None):
         job.check_output(str(out))
     if ships_files:
+        if files := job.bundle.files:
+            log.info("%d of your files go to the hosts.", len(files))
         inputs = [word for word in args.job if word.endswith((".gin", ".py")) and os.path.isfile(word)]
         inputs += [
             str(value)
@@ -257,18 +271,24 @@ def _parse_job(args: argparse.Namespace, *, has_stdin: bool = False) -> argparse
     return parsed
 
 
-def _add_cloud_arguments(parser: argparse.ArgumentParser, restart_cause: str) -> None:
+def _add_cloud_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="the job's name")
     parser.add_argument("--hardware", metavar="NAME", help="one slice, such as v5e-16; on GKE also h100-16")
     parser.add_argument("--slices", type=_at_least(1), default=1, metavar="N", help="default: 1")
     parser.add_argument("--spot", action="store_true", help="use Spot VMs, which can be preempted")
-    _add_restarts(parser, restart_cause)
+    _add_restarts(parser)
     _add_repeated(parser, "--include", "PATH", "a file or folder of yours to send to the hosts")
-    _add_repeated(parser, "--env", "NAME=VALUE", "a variable for the job", _variable)
+    parser.add_argument(
+        "--max-hours",
+        type=_hours,
+        default=cloud.DEFAULT_HOURS,
+        metavar="H",
+        help=f"save and give the machines up after this long (default: {cloud.DEFAULT_HOURS:g})",
+    )
 
 
-def _add_restarts(parser: argparse.ArgumentParser, cause: str) -> None:
-    summary = f"how many times to start again after {cause} (default: 3)"
+def _add_restarts(parser: argparse.ArgumentParser) -> None:
+    summary = "how many times to start again after a crash (default: 3)"
     parser.add_argument("--restarts", type=_at_least(0), default=3, metavar="N", help=summary)
 
 
@@ -301,11 +321,23 @@ def _at_least(least: int) -> Callable[[str], int]:
     return number
 
 
+def _hours(text: str) -> float:
+    if not 0 < float(text) < 1e5:
+        raise argparse.ArgumentTypeError("must be above 0 and below 100000")
+    return float(text)
+
+
 def _variable(text: str) -> tuple[str, str]:
-    if not re.match(r"[A-Za-z_]\w*=", text, re.ASCII):
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    name, _, value = text.partition("=")
-    return name, value
+    """No message repeats the text, which may be a secret."""
+    name, is_given, value = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise argparse.ArgumentTypeError(
+            "give NAME or NAME=VALUE, with letters, digits and underscores in NAME"
+        )
+    if not is_given and name not in os.environ:
+        shown = name if name.isupper() else "that name"
+        raise argparse.ArgumentTypeError(f"{shown} is not set here. Export it, or give NAME=VALUE")
+    return name, value if is_given else os.environ[name]
 
 
 def _label(text: str) -> tuple[str, str]:

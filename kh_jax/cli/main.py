@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from kh_jax import signals
-from kh_jax.errors import UNAVAILABLE, status_of
+from kh_jax.errors import MOST_FAULTS, UNAVAILABLE, status_of
 from kh_jax.escaping import TerminalFormatter, without_controls
 from kh_jax.version import __version__
 
@@ -34,6 +34,7 @@ COMMANDS = {
     "export": "Write a small folder for inference",
     "schedule": "Print or plot a config's learning rates",
     "sweep": "Train and score every run of an ablation",
+    "status": "Show how far a run or a sweep has come",
     "report": "Write one HTML page for a run or a sweep",
     "benchmark": "Measure training throughput on this device",
     "plan": "Check whether a configuration fits some hardware",
@@ -84,7 +85,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         kind = "a passing fault, so try again" if failure == UNAVAILABLE else "error"
         print(without_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
-        return failure
+        # A JobSet cannot count passing faults, and would restart the job for ever. So they turn into crashes.
+        restarts = os.environ.get("KH_JAX_RESTARTS", "")
+        is_spent = failure == UNAVAILABLE and restarts.isdecimal() and int(restarts) >= MOST_FAULTS
+        return 1 if is_spent else failure
     except signals.Terminated:
         print("kh-jax: terminated.", file=sys.stderr)
         # A command that goes on where it stopped asks a launcher to start it again.

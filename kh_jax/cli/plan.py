@@ -3,15 +3,20 @@
 import argparse
 import dataclasses
 import json
+import math
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, read_config, read_teacher
 from kh_jax.devices.hardware import GIB, MEMORY_SHARE, hardware
+from kh_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from kh_jax.config.sections import Config
     from kh_jax.training.plan import Plan
 
+# About what Transformers of this size reach on a GPU. `benchmark` measures a job's own.
+_MFU = 0.25
 # Planning takes no accelerator, even on a machine that has one. Without the second variable, libtpu would ask
 # a cloud metadata server which TPU this is; the rest spare its warnings, log files and lock.
 _COMPILE_ONLY = {
@@ -30,32 +35,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hardware", required=True, metavar="NAME", help="such as v5e-16, v5p-128, v6e-256 or h100-8"
     )
     add_teacher_argument(parser)
+    parser.add_argument("--data", metavar="CORPUS", help="to count the steps of a run that is set in epochs")
+    parser.add_argument(
+        "--mfu",
+        type=float,
+        default=_MFU,
+        metavar="SHARE",
+        help=f"to assume for the run's hours (default: {_MFU})",
+    )
+    parser.add_argument("--price", type=float, metavar="P", help="of one hour of the whole --hardware")
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled program there, as text")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
     target = hardware(args.hardware)
+    if not 0 < args.mfu <= 1:
+        raise UserError("--mfu is a share of the peak, above 0 and at most 1, such as 0.3.")
+    if args.price is not None and not 0 <= args.price < math.inf:
+        raise UserError("--price must be 0 or more.")
     # Before JAX is imported, which reading the config does.
     os.environ.update(_COMPILE_ONLY)
     # Tuning each kernel takes half of the TPU compiler's time. Without it, memory comes out a little high.
     if target.gpu is None:
         os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O1")
     config = read_config(args)
+    steps = _steps(config, args.data)
+    if args.price is not None and steps is None:
+        raise UserError("--price needs the run's length. Add --data CORPUS, or bind Training.steps.")
 
     from kh_jax.training.plan import plan
 
     found = plan(config, target, args.hlo, read_teacher(args, config))
-    print(json.dumps(dataclasses.asdict(found)) if args.json else _as_text(found))
+    seconds = max(found.compute_seconds / args.mfu, found.traffic_seconds)
+    hours = None if steps is None else steps * seconds / 3600
+    cost = None if hours is None or args.price is None else hours * args.price
+    total = {"steps": steps, "assumed_mfu": args.mfu, "hours": hours, "cost": cost}
+    print(json.dumps(dataclasses.asdict(found) | total) if args.json else _as_text(found, total))
 
 
-def _as_text(plan: "Plan") -> str:
+def _steps(config: "Config", corpus: str | None) -> int | None:
+    from kh_jax.corpus.store import Corpus
+    from kh_jax.data.batches import full_rows
+
+    if config.training.steps or not corpus:
+        return config.training.steps
+    return math.ceil(
+        config.training.epochs * math.ceil(len(Corpus.open(corpus).records("train")) / full_rows(config))
+    )
+
+
+def _as_text(plan: "Plan", total: dict[str, Any]) -> str:
     def gib(size: float) -> str:
         return f"{size / GIB:,.2f} GiB"
 
     method = f"compiled, with {plan.attention} attention"
     if plan.method != "compiled":
-        method = "an estimate, from shapes alone; with the cuda extra installed, it is compiled"
+        method = (
+            f"an estimate, from shapes alone; with the {hardware(plan.hardware).extra} extra, it is compiled"
+        )
     memory = "too much" if plan.memory_bytes is None else gib(plan.memory_bytes)
     traffic = ", ".join(f"{kind} {gib(size)}" for kind, size in sorted((plan.traffic_bytes or {}).items()))
     limit = "arithmetic" if plan.compute_seconds >= plan.traffic_seconds else "traffic"
@@ -72,6 +110,14 @@ def _as_text(plan: "Plan") -> str:
         "Traffic per chip": "unknown" if plan.traffic_bytes is None else traffic or "none",
         "Step time": f"at least {1000 * plan.least_step_seconds:,.1f} ms, bound by {limit}",
     }
+    if total["steps"] is None:
+        rows["Whole run"] = "add --data CORPUS, or bind Training.steps, for its hours"
+    else:
+        rows["Whole run"] = (
+            "{steps:,} steps of full length take {hours:,.2f} hours at {assumed_mfu:.0%} MFU".format(**total)
+        )
+    if total["cost"] is not None:
+        rows["Cost"] = f"{total['cost']:,.2f}, without start-up, validation and restarts"
     if not plan.frozen_bytes:
         del rows["Frozen weights"]
     if share == 1:

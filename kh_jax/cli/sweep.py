@@ -56,7 +56,6 @@ def run(args: argparse.Namespace) -> int:
     plan = load_sweep(args.sweep, args.gin, data.fingerprint(), folder.digest_names())
     plan = dataclasses.replace(plan, imports=(*plan.imports, *args.imports))
     if args.dry_run:
-        folder.check_is_free()
         check(plan, data, folder)
         for row in plan.rows:
             print(row.name, "finished" if folder.is_finished(row) else "to do")

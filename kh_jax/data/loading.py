@@ -93,10 +93,14 @@ def up_to_date(request: CacheRequest) -> CacheRequest:
 
 
 def shared_examples(request: CacheRequest, out: storage.PathLike) -> Splits:
-    """Every host calls this. The run keeps a copy of the cache if its hosts have separate disks. A run in an
-    object store always does, since the machines that resume it may be new."""
-    needs_copy = storage.is_remote(out) or not hosts_share_cache()
-    return open_cache(request, storage.path(out) / "tokens" if needs_copy else None, all_hosts=True)
+    """Every host calls this."""
+    return open_cache(request, storage.path(out) / "tokens" if keeps_caches(out) else None, all_hosts=True)
+
+
+def keeps_caches(out: storage.PathLike) -> bool:
+    """Whether the run keeps a copy of its caches. It does if its hosts have separate disks, and always in an
+    object store, since the machines that resume it may be new."""
+    return storage.is_remote(out) or not hosts_share_cache()
 
 
 def hosts_share_cache() -> bool:

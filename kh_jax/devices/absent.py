@@ -11,7 +11,6 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
 from kh_jax.devices.hardware import Gpu, Hardware
-from kh_jax.errors import UserError
 
 _GPU = """
 platform_name: "CUDA" device_description_str: "{gpu.kind}"
@@ -32,15 +31,15 @@ def has_gpu_compiler() -> bool:
     return bool(importlib.util.find_spec("jax_plugins")) and any(map(importlib.util.find_spec, plugins))
 
 
+def has_tpu_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
 @contextlib.contextmanager
 def absent_devices(hardware: Hardware) -> Iterator[list[Any]]:
     """Trace inside the block. The process must have started with JAX_PLATFORMS=cpu, and for a TPU with
     TPU_SKIP_MDS_QUERY=1, without which libtpu asks a cloud metadata server."""
     if hardware.gpu is None:
-        if importlib.util.find_spec("libtpu") is None:
-            raise UserError(
-                "Planning for a TPU needs its compiler. Install the extra: pip install 'kh_jax[tpu]'."
-            )
         yield topologies.get_topology_desc(hardware.topology, "tpu").devices
         return
     jax.devices()  # This loads the plugin.

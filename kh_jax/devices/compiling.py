@@ -18,6 +18,8 @@ from kh_jax import storage
 _CACHE_BYTES = 4 << 30
 # A large model's compilation holds a few gigabytes.
 _MOST_AT_ONCE = 8
+# The folder of `sharing_cache`, while its block lasts.
+_SHARED: list[Any] = []
 
 
 def use_cache() -> None:
@@ -44,6 +46,22 @@ def borrowing_cache() -> Iterator[None]:
         yield
     finally:
         apply(before)
+
+
+@contextlib.contextmanager
+def sharing_cache(folder: storage.PathLike) -> Iterator[None]:
+    """In the block, programs are also kept in a folder that all hosts see and that outlasts them. JAX lets
+    only the first host write its cache, so the others, and any new machine, would compile at every start."""
+    # XLA's own caches would put the local folder's path into each program's key.
+    name = "jax_persistent_cache_enable_xla_caches"
+    before = jax.config.values[name]
+    jax.config.update(name, "none")
+    _SHARED.append(storage.path(folder))
+    try:
+        yield
+    finally:
+        _SHARED.pop()
+        jax.config.update(name, before)
 
 
 def _cache_settings() -> dict[str, Any]:
@@ -82,14 +100,29 @@ class _Checked:
         self._cache, self._path = cache, folder
 
     def get(self, key: str) -> bytes | None:
-        entry = self._cache.get(key)
-        if entry is not None and hashlib.sha256(entry[32:]).digest() != entry[:32]:
-            (self._path / f"{key}-cache").unlink(missing_ok=True)
-            return None
-        return entry and entry[32:]
+        # The hosts of a job tune GPU kernels together, so all must find a program, or none.
+        if not _SHARED or jax.process_count() == 1:
+            entry = self._cache.get(key)
+            if entry is not None and (program := _unsealed(entry)):
+                return program
+            if entry is not None:
+                (self._path / f"{key}-cache").unlink(missing_ok=True)
+        for folder in _SHARED[-1:]:
+            with contextlib.suppress(Exception):  # Whatever the storage's fault, compiling is the remedy.
+                return _unsealed((folder / key).read_bytes())
+        return None
 
     def put(self, key: str, program: bytes) -> None:
-        self._cache.put(key, hashlib.sha256(program).digest() + program)
+        self._cache.put(key, entry := hashlib.sha256(program).digest() + program)
+        for folder in _SHARED[-1:]:
+            with contextlib.suppress(Exception):
+                if not storage.is_remote(folder):
+                    folder.mkdir(exist_ok=True)
+                storage.write_bytes(folder / key, entry)
+
+
+def _unsealed(entry: bytes) -> bytes | None:
+    return entry[32:] if hashlib.sha256(entry[32:]).digest() == entry[:32] else None
 
 
 def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:

@@ -7,7 +7,9 @@ from kh_jax.devices.machines import machines
 from kh_jax.errors import UserError
 
 GIB = 2**30
-MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION"
+# JAX also reads this one, and calls it deprecated.
+_OTHER_MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # Memory in bytes, dense bfloat16 FLOP/s, and the bytes a second that all of a chip's links can bring in.
 _CHIPS = {
     "v4": (32 * GIB, 275e12, 300e9),
@@ -75,13 +77,19 @@ class Hardware:
     gpu: Gpu | None
 
     @property
+    def extra(self) -> str:
+        """The extra of kh_jax that brings its compiler."""
+        return "cuda" if self.gpu else "tpu"
+
+    @property
     def usable_memory(self) -> int:
         """JAX takes only a share of a GPU's memory. CUDA and NCCL work in the rest."""
-        share = os.environ.get(MEMORY_SHARE, "0.75") if self.gpu else "1"
+        name = MEMORY_SHARE if os.environ.get(MEMORY_SHARE) else _OTHER_MEMORY_SHARE
+        share = (os.environ.get(name) or "0.75") if self.gpu else "1"
         try:
             return int(float(share) * self.memory)
         except ValueError:
-            raise UserError(f"{MEMORY_SHARE} must be a number such as 0.9, not {share!r}.") from None
+            raise UserError(f"{name} must be a number such as 0.9, not {share!r}.") from None
 
 
 def hardware(name: str) -> Hardware:

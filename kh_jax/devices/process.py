@@ -5,7 +5,9 @@ import importlib.util
 import logging
 import os
 import platform
+import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -49,13 +51,32 @@ def start() -> None:
         )
     elif cluster in ("auto", "slurm"):
         jax.distributed.initialize(
-            cluster_detection_method=None if cluster == "auto" else cluster, **patience
+            cluster_detection_method=None if cluster == "auto" else cluster,
+            local_device_ids=slurm_task_gpus(os.environ) if cluster == "slurm" else None,
+            **patience,
         )
     else:
         raise UserError(f"KH_JAX_CLUSTER must be auto or slurm, not {cluster!r}.")
     _keep_stdout_for_results()
     if jax.process_index():
         logging.getLogger("kh_jax").setLevel(logging.ERROR)
+
+
+def slurm_task_gpus(variables: Mapping[str, str]) -> list[int] | None:
+    """This task's share of its node's GPUs, or None to leave the choice to JAX. JAX would give each task one
+    GPU, and so leave seven of eight idle where a node has one task."""
+    visible = len(list(filter(None, variables.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+    # Slurm writes the tasks of three nodes as "2(x2),1".
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    if not visible or not counts or "JAX_LOCAL_DEVICE_IDS" in variables:
+        return None
+    tasks = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))][
+        int(variables["SLURM_NODEID"])
+    ]
+    if visible * tasks <= int(variables.get("SLURM_GPUS_ON_NODE", visible)) or visible < tasks:
+        return list(range(visible))  # It is alone, or Slurm has already hidden the other tasks' GPUs.
+    share, rank = visible // tasks, int(variables["SLURM_LOCALID"])
+    return list(range(rank * share, (rank + 1) * share))
 
 
 def _keep_stdout_for_results() -> None:

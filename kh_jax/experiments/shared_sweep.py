@@ -16,8 +16,9 @@ from kh_jax.config.sweeps import Plan, Row
 from kh_jax.data.dataset import Dataset
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError, is_passing
-from kh_jax.experiments.sweep import Outcome, call_here, check, train_and_score, train_row
+from kh_jax.experiments.sweep import Outcome, call_here, check
 from kh_jax.experiments.sweep_folder import SweepFolder
+from kh_jax.experiments.sweep_rows import train_and_score, train_row
 from kh_jax.experiments.workers import Stopped
 from kh_jax.training import run_lock
 

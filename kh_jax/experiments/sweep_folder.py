@@ -68,6 +68,10 @@ class SweepFolder:
     def run(self, row: Row) -> str:
         return str(self._at("runs", row.run))
 
+    def scoring(self, name: str) -> Any:
+        """The folder of a row's heartbeat while it is being scored."""
+        return self._at("scoring", name)
+
     def is_finished(self, row: Row) -> bool:
         return "scores" in self.result(row.name)
 

@@ -41,6 +41,7 @@ class Runner:
             fused_attention=saved.config.mesh.fused_attention and is_transformer,
             # A recurrent layer reads its kernel in a loop of its own, into which a transpose would not fold.
             transposed_kernels=is_transformer,
+            deterministic=saved.config.mesh.deterministic,
         )
         self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())

@@ -46,7 +46,7 @@ def attend(
     return_weights: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The result, and if asked for the float32 weights [batch, head, query, key] before dropout."""
-    if not return_weights and _suits(scoring.execution.attention, queries, keys, mask):
+    if not return_weights and _suits(scoring.execution, queries, keys, mask):
         return _fused(queries, keys, values, mask, dropout, scoring), None
     scores = scoring.scale * einsum("bhqd,bhkd->bhqk", queries, keys, scoring.execution, wide=True)
     if mask.bias is not None:
@@ -64,10 +64,10 @@ def _causal_bias(length: int) -> jax.Array:
     return jnp.where(jnp.tri(length, dtype=bool), 0.0, MASKED)
 
 
-def _suits(kernel: str, queries: jax.Array, keys: jax.Array, mask: AttentionMask) -> bool:
-    lengths, width = (queries.shape[2], keys.shape[2]), queries.shape[3]
+def _suits(execution: Execution, queries: jax.Array, keys: jax.Array, mask: AttentionMask) -> bool:
+    kernel, lengths, width = execution.attention, (queries.shape[2], keys.shape[2]), queries.shape[3]
     if kernel == "cudnn":
-        takes_bias = mask.bias is None or not any(length % 2 for length in lengths)
+        takes_bias = mask.bias is None or (execution.fuses_bias and not any(length % 2 for length in lengths))
         return takes_bias and width % 8 == 0 and width <= 128 and min(lengths) > 1
     # The TPU kernel would need a bias written out for each example, which is what it is meant to spare.
     return kernel == "pallas" and mask.bias is None and width <= 128 and min(lengths) >= _TPU_LANES

@@ -29,6 +29,8 @@ class Execution:
     attention: Kernel = "plain"
     mesh: jax.sharding.Mesh | None = None
     transposed_kernels: bool = False
+    # Whether attention with a bias is fused too, where the kernel takes one.
+    fuses_bias: bool = True
 
     # Steps of a recurrent layer in one trip of its loop. The compiler fuses kernels across them.
     unroll: ClassVar[int] = 8

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kh_jax.devices import hosts
+from kh_jax.devices import compiling, hosts
 from kh_jax.devices.precision import compute_dtype, wide
 from kh_jax.layers.attention_kernels import AttentionMask, Scoring, attend
 from kh_jax.layers.cpu import CpuExecution
@@ -26,19 +26,30 @@ def execution_for(
     rematerialize: bool = False,
     fused_attention: bool = True,
     transposed_kernels: bool = False,
+    deterministic: bool = False,
 ) -> Execution:
     devices = list(mesh.devices.flat)
     platform, dtype = devices[0].platform, compute_dtype(dtype, devices)
     kernel = _KERNELS.get(platform, "plain") if fused_attention and dtype == "bfloat16" else "plain"
-    # `plan` compiles for devices that are not there, and so cannot try the kernel.
-    if kernel != "plain" and platform == jax.default_backend():
+
+    def passes(biased: bool) -> bool:
+        # `plan` compiles for devices that are not there, and so cannot try the kernel.
+        if platform != jax.default_backend():
+            return True
+        own = kernel_fault(kernel, biased, deterministic)
         # The hosts of one mesh must run one program.
-        faults = hosts.gather(kernel_fault(kernel)) if mesh.is_multi_process else [kernel_fault(kernel)]
-        if fault := next(filter(None, faults), ""):
-            log.warning("Attention is not fused, since the %s kernel failed its check: %s", kernel, fault)
-            kernel = "plain"
+        if fault := next(filter(None, hosts.gather(own) if mesh.is_multi_process else [own]), ""):
+            which = "Attention with a bias" if biased else "Attention"
+            log.warning("%s is not fused, since the %s kernel failed its check: %s", which, kernel, fault)
+        return not fault
+
+    if kernel != "plain" and not passes(biased=False):
+        kernel = "plain"
+    fuses_bias = kernel != "cudnn" or passes(biased=True)
     kind = CpuExecution if platform == "cpu" else Execution
-    return kind(dtype, rematerialize, kernel, mesh if len(devices) > 1 else None, transposed_kernels)
+    return kind(
+        dtype, rematerialize, kernel, mesh if len(devices) > 1 else None, transposed_kernels, fuses_bias
+    )
 
 
 def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, AttentionMask]]:
@@ -61,8 +72,11 @@ def _cases(kernel: Kernel) -> Iterator[tuple[str, int, int, AttentionMask]]:
 
 
 @functools.cache
-def kernel_fault(kernel: Kernel) -> str:
-    """Runs the kernel beside plain attention, forwards and backwards. Returns what went wrong, or ""."""
+def kernel_fault(kernel: Kernel, biased: bool = False, deterministic: bool = False) -> str:
+    """Runs the kernel beside plain attention, forwards and backwards. Returns what went wrong, or "".
+
+    The cases with a bias are tried apart, and under the run's own compiler options: on some cards cuDNN has
+    no deterministic gradient for a bias, and does everything else."""
 
     def results(attention: Kernel, queries: int, keys: int, mask: AttentionMask) -> list[jax.Array]:
         random = np.random.default_rng(0)
@@ -83,15 +97,14 @@ def kernel_fault(kernel: Kernel) -> str:
 
     def errors() -> dict[str, jax.Array]:
         found = {}
-        for name, *case in _cases(kernel):
+        for name, *case in (case for case in _cases(kernel) if (case[-1].bias is not None) == biased):
             pairs = zip(results(kernel, *case), results("plain", *case), strict=True)  # type: ignore[arg-type]
             found[name] = jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs])
         return found
 
     try:
-        wrong = [
-            name for name, error in jax.device_get(jax.jit(errors)()).items() if not (error < 0.05).all()
-        ]
+        compiled = jax.jit(errors, compiler_options=compiling.options(jax.local_devices()[:1], deterministic))
+        wrong = [name for name, error in jax.device_get(compiled()).items() if not (error < 0.05).all()]
     except Exception as error:  # Drivers and compilers raise many kinds.
         return (str(error).strip() or type(error).__name__).splitlines()[0]
     return f"with {' or '.join(wrong)}, its results differ from plain attention's." if wrong else ""

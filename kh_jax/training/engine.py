@@ -51,7 +51,13 @@ class Engine:
         self.config, training = config, config.training
         self.mesh = make_mesh(config.mesh, devices)
         fused = config.mesh.fused_attention and config.backbone is not None
-        execution = execution_for(self.mesh, training.dtype, config.mesh.rematerialize, fused)
+        execution = execution_for(
+            self.mesh,
+            training.dtype,
+            config.mesh.rematerialize,
+            fused,
+            deterministic=config.mesh.deterministic,
+        )
         if self.axis:  # Under pmap, the model sees one device.
             execution = dataclasses.replace(execution, mesh=None)
         self.blueprint = Blueprint(config.model, vocabulary, execution)

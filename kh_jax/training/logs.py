@@ -34,7 +34,8 @@ class RunLog:
     """Lines past `first_step` were written after the last checkpoint. They are dropped, and will come again.
 
     An object store cannot append, so its files grow in a local folder and `flush` uploads them.
-    `check_lock` raises if the run is no longer this job's to write.
+    `check_lock` raises if the run is no longer this job's to write. `on_row` is given each row that counts,
+    from the run's first step on.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class RunLog:
         first_step: int,
         config: Config,
         check_lock: Callable[[], None],
+        on_row: Callable[[dict[str, Any]], None],
     ) -> None:
         self._check_lock, steps = check_lock, config.training.steps or 0
         self._run, self._steps, self._events_every = storage.path(run), steps, config.training.log_every
@@ -50,7 +52,11 @@ class RunLog:
         self._local = Path(
             tempfile.mkdtemp(dir=storage.cache_folder("staging")) if self._remote else self._run
         )
-        kept = (json.dumps(row) + "\n" for row in read_metrics(run) if row["step"] <= first_step)
+        self._on_row, kept = on_row, []
+        for row in read_metrics(run):
+            if row["step"] <= first_step:
+                kept.append(json.dumps(row) + "\n")
+                on_row(row)
         storage.write_text(self._local / METRICS, "".join(kept))
         self._file = (self._local / METRICS).open("a", buffering=1)
         self._events = _tensorboardx().SummaryWriter(str(self._local / EVENTS), purge_step=first_step + 1)
@@ -66,6 +72,7 @@ class RunLog:
     def write(self, row: dict[str, Any], samples: Sequence[tuple[str, str]] = ()) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self._file.write(json.dumps(row) + "\n")
+        self._on_row(row)
         step = row["step"]
         validated = {name: x for name, x in row.items() if name.startswith("validation_") and x is not None}
         if validated or step % self._events_every == 0:
@@ -115,11 +122,11 @@ class RunLog:
     def close(self) -> None:
         self._bar.close()
         self._events.close()
-        if self._wandb:
-            self._wandb.close()
         try:
             self.flush()
         finally:
+            if self._wandb:
+                self._wandb.close()
             self._file.close()
             if self._remote:
                 shutil.rmtree(self._local)

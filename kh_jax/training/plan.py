@@ -16,7 +16,7 @@ from kh_jax import storage
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
 from kh_jax.data.batches import full_rows
-from kh_jax.devices.absent import absent_devices, has_gpu_compiler
+from kh_jax.devices.absent import absent_devices, has_gpu_compiler, has_tpu_compiler
 from kh_jax.devices.collectives import collectives
 from kh_jax.devices.hardware import GIB, MEMORY_SHARE, Hardware
 from kh_jax.devices.mesh import abstract_batch, check_rows, mesh_shape, state_specs
@@ -85,8 +85,8 @@ class _AsIfFused(Execution):
 class _Job:
     """What follows from the shapes alone. Batches are full, at `Features`' lengths."""
 
-    def __init__(self, config: Config, chips: int, teacher: Config | None) -> None:
-        training = config.training
+    def __init__(self, config: Config, hardware: Hardware, teacher: Config | None, slices: int = 1) -> None:
+        training, chips = config.training, hardware.chips * slices
         self.config, self.teacher = config, teacher
         self.ways = dict(zip(MESH_AXES, mesh_shape(config.mesh, chips), strict=True))
         self.rows, self.batch_ways = full_rows(config) // training.microbatches, chips // config.mesh.tensor
@@ -94,8 +94,11 @@ class _Job:
         size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
         self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
         dtype = "bfloat16" if training.dtype == "auto" else training.dtype
-        self.fuses = config.mesh.fused_attention and dtype == "bfloat16" and config.backbone is not None
-        execution = (_AsIfFused if self.fuses else Execution)(dtype, config.mesh.rematerialize)
+        backbone = config.backbone if config.mesh.fused_attention and dtype == "bfloat16" else None
+        # The TPU's kernel takes no position bias.
+        fuses = backbone and (hardware.gpu or not backbone.relative_buckets)
+        self.attention = ("cudnn" if hardware.gpu else "pallas") if fuses else "plain"
+        execution = (_AsIfFused if fuses else Execution)(dtype, config.mesh.rematerialize)
         self.blueprint = Blueprint(config.model, self.vocabulary, execution)
         self.step = TrainStep(self.blueprint, config, teacher)
         self.state, self.shapes = self.step.abstract_state(), batch_shapes(self.step)
@@ -135,13 +138,15 @@ def plan(
 ) -> Plan:
     """The compiled program is written to the file `hlo`. Distillation with no `teacher` is planned for one of
     the model's own size."""
-    compiles, usable = hardware.gpu is None or has_gpu_compiler(), hardware.usable_memory
+    compiles, usable = has_gpu_compiler() if hardware.gpu else has_tpu_compiler(), hardware.usable_memory
     if hlo and not compiles:
-        raise UserError("--hlo needs the GPU compiler. Install the extra: pip install 'kh_jax[cuda]'.")
+        raise UserError(
+            f"--hlo needs the compiler. Install the extra: pip install 'kh_jax[{hardware.extra}]'."
+        )
     if hlo and (storage.path(hlo).is_dir() or not storage.path(hlo).parent.is_dir()):
         raise UserError(f"--hlo must name a file in a folder that exists, and {hlo} does not.")
     config = resolve(config)
-    job = _Job(config, hardware.chips, teacher)
+    job = _Job(config, hardware, teacher)
     attention, memory, traffic = _compiled(job, hardware, hlo) if compiles else _estimated(job)
     fits = traffic is not None and memory is not None and memory <= usable
     flops = forward_passes(job.step, job.shapes) * job.blueprint.bind(job.blueprint.shapes).flops(job.shapes)
@@ -175,7 +180,7 @@ def memory_warning(
     config: Config, hardware: Hardware, slices: int, teacher: Config | None = None
 ) -> str | None:
     """By the estimate, which needs no compiler. `config` is resolved."""
-    job = _Job(config, hardware.chips * slices, teacher)
+    job = _Job(config, hardware, teacher, slices)
     if (memory := _estimated(job).memory or 0) <= hardware.usable_memory:
         return None
     return (
@@ -205,7 +210,7 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
                 "Planning with plain attention, which takes more memory: %s", str(error).splitlines()[0]
             )
             plain = replace(job.config, mesh=replace(job.config.mesh, fused_attention=False))
-            return _compiled(_Job(plain, hardware.chips, job.teacher), hardware, hlo)
+            return _compiled(_Job(plain, hardware, job.teacher), hardware, hlo)
     text, sizes = step.as_text(), step.memory_analysis()
     if hlo:
         storage.write_output(hlo, text.encode())
@@ -270,7 +275,7 @@ def _estimated(job: _Job) -> _Figures:
     }
     memory = job.state_bytes() + gradients * min(2, training.microbatches) + cast + activations
     traffic = {kind: size * training.microbatches for kind, size in traffic.items() if size}
-    return _Figures("cudnn" if job.fuses else "plain", memory, traffic)
+    return _Figures(job.attention, memory, traffic)
 
 
 def _advice(job: _Job, hardware: Hardware, memory: int | None) -> list[str]:

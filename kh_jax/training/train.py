@@ -25,6 +25,7 @@ from kh_jax.data.loading import (
     cache_request,
     check_columns,
     check_corpus,
+    keeps_caches,
     new_tokenizer,
     shared_examples,
     up_to_date,
@@ -32,10 +33,10 @@ from kh_jax.data.loading import (
 from kh_jax.data.sampler import ORDER_VERSION, has_first_order
 from kh_jax.data.token_cache import task_fingerprint
 from kh_jax.data.trained_articles import read_digest, union
-from kh_jax.devices import hosts, process
+from kh_jax.devices import compiling, hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.stored import RUN_MANIFEST
+from kh_jax.stored import PROGRAMS, RUN_MANIFEST
 from kh_jax.text.languages import ENGLISH, language_name
 from kh_jax.text.stand_ins import lacking_message
 from kh_jax.text.tokenizer import Tokenizer
@@ -46,6 +47,7 @@ from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import make_engine
 from kh_jax.training.frozen_weights import restore_frozen, save_frozen
 from kh_jax.training.given_weights import given_weights
+from kh_jax.training.heartbeat import Heartbeat
 from kh_jax.training.logs import RunLog
 from kh_jax.training.loop import Ending, Loop
 from kh_jax.training.messages import report_end, report_start
@@ -101,6 +103,9 @@ def train(
 
         hosts.on_first(claim)
         run_lock.check_all_hosts_see(out)
+        heartbeat = stack.enter_context(Heartbeat(out, check_lock)) if hosts.is_first() else None
+        if programs := storage.remote_cache(PROGRAMS) or (keeps_caches(out) and storage.path(out) / PROGRAMS):
+            stack.enter_context(compiling.sharing_cache(programs))
         if stored:
             tokenizer = stored.tokenizer
             teacher_config = from_json(stored.teacher_config, imports) if stored.teacher_config else None
@@ -194,11 +199,14 @@ def train(
             engine.compile_ahead(batches.array_shapes(coming), validation.array_shapes())
             log.info("Compiled in %.0f s.", engine.compile_seconds)
         run_log = None
-        if hosts.is_first():
-            run_log = RunLog(out, progress.step, config, check_lock)
+        if heartbeat:
+            run_log = RunLog(out, progress.step, config, check_lock, heartbeat.add)
+            heartbeat.begin(config.training, progress)
             stack.callback(run_log.close)
         loop = Loop(engine, batches, validator, checkpoints, progress, run_log)
         ending = loop.run(state, minutes, profile)
+        if heartbeat:
+            heartbeat.is_finished = ending in (Ending.FINISHED, Ending.OUT_OF_PATIENCE)
         if summary := loop.meter.summary():
             log.info(describe(summary))
     report_end(ending, progress, steps, out)

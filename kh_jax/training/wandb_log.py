@@ -1,8 +1,23 @@
-"""A run's metrics and samples in Weights & Biases, which is an optional extra."""
+"""A run's metrics and samples in Weights & Biases, which is an optional extra.
 
+A tracker must never stop, fail or delay a run. Its client can block on the network, raise once a scheduler
+has signalled its helper, and hang at exit. So it runs in a process of its own, wandb_process.py, and the
+trainer only puts lines in a queue.
+"""
+
+import contextlib
 import importlib.util
+import json
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from kh_jax import storage
@@ -11,6 +26,10 @@ from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 
 _ID_FILE = "wandb_id.txt"
+# After the last checkpoint is complete, the tracker has this long to take the last rows.
+SECONDS_TO_FINISH = 15.0
+
+log = logging.getLogger(__name__)
 
 
 def require_wandb() -> None:
@@ -22,41 +41,46 @@ class WandbLog:
     """A resumed run goes on under its first id. wandb's own variables choose the entity, key and mode."""
 
     def __init__(self, run: storage.PathLike, config: Config) -> None:
-        import wandb
-
         folder = storage.path(run)
-        if not (folder / _ID_FILE).exists():
+        if _ID_FILE not in storage.names_in(folder):
             storage.write_text(folder / _ID_FILE, uuid.uuid4().hex)
         settings = {
             name: value if isinstance(value, int | float | str | None) else repr(value)
             for name, value in to_bindings(config).items()
         }
-        try:
-            self._run = wandb.init(
-                project=config.training.wandb_project,
-                id=(folder / _ID_FILE).read_text(),
-                name=folder.name,
-                resume="allow",
-                dir=str(storage.cache_folder("wandb") if storage.is_remote(run) else folder),
-                config=settings,
-                allow_val_change=True,
-                # Its survey of the machine may ask a cloud's metadata server. The run logs its own figures.
-                settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_machine_info=True),
-            )
-        except (wandb.Error, ValueError) as error:
-            raise UserError(
-                f"Weights & Biases: {error} Set WANDB_API_KEY, or WANDB_MODE=offline to upload later."
-            ) from None
-        # Its own step may never go back, as ours does when a run resumes from an earlier checkpoint.
-        self._run.define_metric("*", step_metric="step")
+        start = {
+            "project": config.training.wandb_project,
+            "id": (folder / _ID_FILE).read_text(),
+            "name": folder.name,
+            "dir": str(storage.cache_folder("wandb") if storage.is_remote(run) else folder),
+            "config": settings,
+        }
+        self._messages: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._messages.put(start)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("wandb_process.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the trainer.
+        )
+        threading.Thread(target=self._pass_on, daemon=True).start()
+
+    def _pass_on(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError), self._process.stdin as pipe:  # The process has said why it left.
+            for message in iter(self._messages.get, None):
+                pipe.write(json.dumps(message).encode() + b"\n")
+                pipe.flush()
 
     def write(self, row: dict[str, Any], samples: Sequence[tuple[str, str]]) -> None:
-        import wandb
-
-        values = {name: value for name, value in row.items() if value is not None}
-        if samples:
-            values["samples"] = wandb.Table(["reference", "model"], list(map(list, samples)))
-        self._run.log(values)
+        if self._process.poll() is None:
+            self._messages.put({"row": row, "samples": list(samples)})
 
     def close(self) -> None:
-        self._run.finish()
+        self._messages.put(None)
+        try:
+            self._process.wait(SECONDS_TO_FINISH)
+        except subprocess.TimeoutExpired:
+            log.warning("Weights & Biases may lack this run's last rows. metrics.jsonl has them all.")
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()

@@ -9,7 +9,9 @@ import pytest
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 SHELLCHECK = shutil.which("shellcheck")
-TOOLS = "bash cat cp cut env flock gzip head ln mkdir rm sed setsid sha256sum sleep tail tar touch true wc"
+TOOLS = (
+    "bash cat chmod cp date env flock git gzip head ln mkdir rm sed seq setsid sleep tail tar touch true wc"
+)
 
 
 class StandIns:
@@ -43,6 +45,9 @@ class StandIns:
         files = (self.folder / "calls").glob(f"{program}.*.args")
         return [words(file) for file in sorted(files, key=lambda file: int(file.name.split(".")[1]))]
 
+    def variables(self, program, call=1):
+        return dict(entry.split("=", 1) for entry in words(self.folder / "calls" / f"{program}.{call}.env"))
+
     def stdin(self, program, call=1):
         return (self.folder / "calls" / f"{program}.{call}.stdin").read_text()
 
@@ -68,11 +73,14 @@ def stand_ins(tmp_path, monkeypatch, bucket):
     monkeypatch.setenv("PATH", str(made.bin))
     monkeypatch.setenv("STAND_INS", str(made.folder))
     monkeypatch.setattr(sys, "executable", str(made.bin / "python"))
+    monkeypatch.setattr("kh_jax.launch.tpu_watchdog.POLL_SECONDS", 0.3)
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("kh_jax.launch.status.SECONDS_AFTER_FAULT", 0)
     (tmp_path / "my work").mkdir()
     monkeypatch.chdir(tmp_path / "my work")
-    return made
+    yield made
+    shutil.rmtree(made.folder / "hosts", ignore_errors=True)  # Their watchdogs then leave.
 
 
 @pytest.fixture

@@ -40,7 +40,10 @@ def launch(line):
         (f"{GKE} --hardware h100-12 -- {TRAIN}", "multiple of 8"),
         (f"{GKE} --hardware h100-8 --slices 2 -- {TRAIN}", "--slices is for TPUs"),
         (f"{GKE} --hardware v5e-4 --slices 2 -- {TRAIN}", "several hosts"),
-        (f"{TPU} --env NOTE -- {TRAIN}", "NAME=VALUE"),
+        (f"{TPU} --env NOTE -- {TRAIN}", "NOTE is not set here"),
+        (f"slurm --env A=b --sbatch=--export=NONE -- {TRAIN}", "cuts off"),
+        (f"{TPU} --max-hours 0 -- {TRAIN}", "above 0"),
+        (f"{TPU} --gcloud=--metadata=startup-script=x -- {TRAIN}", "--no-watchdog"),
         (f"{TPU} -- {TRAIN} --out run", "deleted with the job"),
         (f"{GKE} -- {TRAIN} --out /tmp/run", "deleted with the job"),
         (f"{TPU} -- {TRAIN} --data corpus", "will not have corpus"),
@@ -67,6 +70,7 @@ def test_mistakes_are_named(stand_ins, capsys, line, message):
 def test_included_inputs_are_accepted(stand_ins):
     Path("in/corpus").mkdir(parents=True)
     Path("in/a.gin").touch()
+    Path("in/corpus/corpus.json").touch()
     assert launch(f"{TPU} --include in/ --dry-run -- train ./in/a.gin --data in/corpus --out gs://b/r") == 0
 
 
@@ -78,3 +82,11 @@ def test_only_a_real_launch_needs_the_program(stand_ins, capsys, system, program
     assert launch(f"{system} --dry-run -- {TRAIN}") == 0
     assert launch(f"{system} -- {TRAIN}") == 2
     assert f"{program} is not on PATH" in capsys.readouterr().err
+
+
+def test_a_corpus_that_git_ignores_in_part_is_not_sent_in_part(stand_ins, capsys):
+    Path("corpus").mkdir()
+    for name, text in (("corpus/corpus.json", ""), ("corpus/idf.bin", ""), (".gitignore", "*.bin")):
+        Path(name).write_text(text)
+    assert launch(f"{TPU} --include . --dry-run -- {TRAIN} --data corpus") == 2
+    assert "will not have corpus/idf.bin" in capsys.readouterr().err

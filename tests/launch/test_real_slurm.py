@@ -182,6 +182,40 @@ def test_a_job_that_saves_is_requeued_and_finishes(slurm, job, wait_until):
     assert starts() == [[job, job]] * 2
 
 
+def test_a_job_with_offline_wandb_reaches_its_time_limit_saves_and_is_requeued(
+    slurm, corpus, tiny, kh, wait_until
+):
+    train = [
+        "train",
+        "models/base",
+        *tiny,
+        "--data",
+        corpus,
+        "--out",
+        "run",
+        "--steps",
+        "1000000",
+        "--wandb",
+        "p",
+    ]
+    private = [f"--env=WANDB_{name}_DIR={Path(name).absolute()}" for name in ("CACHE", "CONFIG", "DATA")]
+    options = [
+        "--env=WANDB_MODE=offline",
+        "--env=WANDB_ERROR_REPORTING=false",
+        *private,
+        "--sbatch=--time=60",
+    ]
+    job_id = slurm.launch(*train, options=options)
+    wait_until(lambda: any(file.stat().st_size for file in Path().glob("run/wandb/offline-*/*.wandb")), 300)
+    assert kh("status", "run", "--json").rows[0]["state"] == "running"
+    # That leaves less than the three minutes of notice, so Slurm itself signals every process of the job.
+    slurm.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=4")
+    fields = slurm.wait(job_id, "PENDING")
+    assert (fields["JobState"], fields["Restarts"]) == ("PENDING", "1")
+    (status,), log = kh("status", "run", "--json").rows, Path(f"slurm-{job_id}.out").read_text()
+    assert status["state"] == "stopped" and f"Saved at step {status['step']} " in log and "crashed" not in log
+
+
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, job, wait_until):
     stand_in("time.sleep(600)")
     job_id = slurm.launch(*job)
@@ -224,7 +258,7 @@ Sweep.k = 2
         corpus,
         "--out",
     ]
-    job_id = slurm.launch(*sweep, "array", options=["--parallel", "3"])
+    job_id = slurm.launch(*sweep, "array", options=["--parallel", "3", "--sbatch=--cpus-per-task=1"])
     log = Path(f"slurm-{job_id}_0.out")
     wait_until(
         lambda: log.exists() and re.search(r"\[(base|key)-[^]]*\]\n(.*\n)*?Training", log.read_text()), 400

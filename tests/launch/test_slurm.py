@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from kh_jax.cli.main import main
+from kh_jax.devices.process import slurm_task_gpus
 
 OPTIONS = ["--nodes", "4", "--gpus-per-node", "8", "--sbatch=--comment=it's $mine"]
 
@@ -73,3 +74,34 @@ def test_a_parallel_sweep_is_an_array_whose_tasks_requeue_alone(stand_ins, monke
     subprocess.run(["bash", "-c", stand_ins.stdin("sbatch")], check=True)
     assert stand_ins.calls("scontrol") == [["requeue", "41_5"]]
     assert stand_ins.arguments()[2:-1] == [*sweep, "--share"]
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        (["--gpus-per-node", "8"], ["--cpus-per-task=6", "--mem=180000M"]),
+        (["--gpus-per-node", "1"], ["--cpus-per-task=8", "--mem=32768M"]),
+        (["--gpus-per-node", "1", "--sbatch=--mem-per-gpu=9G", "--sbatch=-c3"], ["--mem-per-gpu=9G"]),
+        ([], ["--cpus-per-task=4", "--mem=900M"]),
+    ],
+)
+def test_tasks_ask_for_processors_and_memory_that_the_nodes_have(stand_ins, job, options, wanted):
+    stand_ins.program("sinfo", "printf '%s\\n' '4 1000 (null)' '48 200000 gpu:h100:8' '96 900000 gpu:8'")
+    main(["launch", "slurm", "--no-preflight", *options, "--", *job])
+    assert [word for word in stand_ins.calls("sbatch")[0] if word.startswith(("--cpus", "--mem"))] == wanted
+
+
+@pytest.mark.parametrize(
+    ("visible", "tasks", "rank", "wanted"),
+    [
+        (8, "1(x2)", 0, range(8)),
+        (8, "8(x2)", 5, [5]),
+        (8, "1,2", 1, range(4, 8)),
+        (2, "4(x2)", 3, [0, 1]),
+        (0, "2(x2)", 1, None),
+    ],
+)
+def test_a_nodes_gpus_are_divided_among_its_tasks(visible, tasks, rank, wanted):
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(visible))), "SLURM_GPUS_ON_NODE": "8"}
+    variables |= {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": "1", "SLURM_LOCALID": str(rank)}
+    assert slurm_task_gpus(variables) == (wanted and list(wanted))

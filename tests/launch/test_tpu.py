@@ -1,5 +1,7 @@
 """Cloud TPU against a stand-in gcloud, which runs the real host commands in one folder per host."""
 
+import os
+import signal
 import subprocess
 import time
 import types
@@ -9,8 +11,9 @@ import pytest
 
 from kh_jax.cli.main import main
 from kh_jax.devices.machines import machines
-from kh_jax.launch import tpu, tpu_host
+from kh_jax.launch import tpu, tpu_host, tpu_watchdog
 from kh_jax.launch.cloud import CloudJob
+from kh_jax.launch.queued_resource import QueuedResource
 
 PLACE = ["launch", "tpu", "--no-preflight", "--name", "job", "--zone", "us-east5-b", "--project", "p"]
 # Two hosts. The variable is emptied because cluster detection asks a cloud's metadata server.
@@ -25,6 +28,7 @@ FLAGS = {
         "runtime-version",
         "spot",
         "reserved",
+        "metadata-from-file",
     },
     "list": {"format"},
     "scp": {"node", "worker", "scp-flag", "tunnel-through-iap"},
@@ -113,8 +117,11 @@ def test_generated_shell_passes_shellcheck(stand_ins, job, capsys, shellcheck):
     main([*PLACE, "--hardware", "v6e-16", "--dry-run", "--", *job])
     shellcheck(capsys.readouterr().out)
     shellcheck(tpu_host.script(CloudJob("job", job, machines("v6e-16"))))
-    for name in ("INSTALL", "START", "STATUS", "KILL", "NEW_OUTPUT", "ALL_OUTPUT"):
+    for name in ("INSTALL", "RECEIVED", "STATUS", "KILL", "NEW_OUTPUT", "ALL_OUTPUT"):
         shellcheck(getattr(tpu_host, name))
+    resource = QueuedResource("job", "z")
+    for script in (tpu_host.start(5, True), tpu_watchdog.script(resource, 1), tpu_watchdog.check(resource)):
+        shellcheck(script)
 
 
 @pytest.mark.parametrize(("hardware", "cluster"), [("v5e-8", False), ("v5e-16", True)])
@@ -130,9 +137,9 @@ def test_preemption_gets_new_hosts_and_uses_no_restart(cloud, job, monkeypatch, 
     cloud.behave(f"exit $((attempt == 1 ? {last_status} : 0))")
     attempt = tpu.TpuLauncher._attempt
 
-    def preempted_once(launcher, folder):
+    def preempted_once(launcher, *arguments):
         """The service reports a preemption only after the launcher has seen the hosts stop."""
-        status = attempt(launcher, folder)
+        status = attempt(launcher, *arguments)
         if cloud.attempts() == 1:
             (cloud.folder / "states").write_text("SUSPENDING\nSUSPENDING\nSUSPENDED\n")
         return status
@@ -249,3 +256,99 @@ def test_a_silent_host_is_noticed_within_a_quarter_of_an_hour(stand_ins, job, mo
     finally:
         (stand_ins.folder / "released").touch()
     assert changes(stand_ins) == ["create", "delete"] and 8 * 60 < now() - went_silent[0] < 15 * 60
+
+
+def is_gone(cloud):
+    return not (cloud.folder / "states").exists()
+
+
+def test_without_its_launcher_a_tpu_deletes_itself_once_the_job_has_ended(
+    cloud, job, monkeypatch, wait_until
+):
+    monkeypatch.setattr(tpu_watchdog, "IDLE_SECONDS", 2)
+    leave_running(cloud, job, monkeypatch)
+    time.sleep(3.5)
+    assert not is_gone(cloud)
+    (cloud.folder / "released").touch()
+    wait_until(lambda: is_gone(cloud), 20)
+    assert changes(cloud) == ["create"]
+
+
+def test_a_tpu_that_arrives_after_its_launcher_was_killed_deletes_itself(cloud, job, monkeypatch, wait_until):
+    monkeypatch.setattr(tpu_watchdog, "FIRST_IDLE_SECONDS", 1)
+    monkeypatch.setattr(tpu.TpuLauncher, "_account_for_resource", lambda _: None)
+    on_sleep(monkeypatch, lambda _: signal.raise_signal(signal.SIGINT))
+    assert main([*LAUNCH, "--", *job]) == 130
+    wait_until(lambda: is_gone(cloud), 20)
+    assert changes(cloud) == ["create"] and not cloud.attempts()
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_at_the_time_limit_the_job_saves_and_even_a_kept_tpu_goes(
+    cloud, job, monkeypatch, wait_until, is_watched
+):
+    deadlines = []
+
+    def sleep(seconds):
+        if cloud.attempts(0) and cloud.attempts(1) and not deadlines:
+            for file in cloud.folder.glob("hosts/*/watchdog/deadline"):
+                deadlines.append(int(file.read_text()) - time.time())
+                (new := file.with_name("new")).write_text("0")
+                new.replace(file)
+            if not is_watched:
+                raise KeyboardInterrupt
+        time.sleep(seconds)
+
+    monkeypatch.setattr(tpu_watchdog, "POLL_SECONDS", 1.5 if is_watched else 0.3)
+    on_sleep(monkeypatch, sleep)
+    cloud.behave(f"trap 'touch $here/saved.$id; exit 75' TERM; {UNTIL_RELEASED}")
+    assert main([*LAUNCH, "--keep", "--max-hours", "2", "--", *job]) == (124 if is_watched else 130)
+    wait_until(lambda: is_gone(cloud), 20)
+    assert deadlines == pytest.approx([7200] * 2, abs=90)
+    assert len(list(cloud.folder.glob("saved.*"))) == 2 and cloud.attempts() == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
+def test_a_signal_while_it_is_queued_withdraws_the_request(cloud, job, monkeypatch, number):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    on_sleep(monkeypatch, lambda _: os.kill(os.getpid(), number) or time.sleep(5))
+    try:
+        assert main([*LAUNCH, "--", *job]) in (130, 143)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert changes(cloud) == ["create", "delete"]
+
+
+def test_no_job_starts_on_a_tpu_that_could_not_delete_itself(cloud, job, capfd):
+    (cloud.folder / "forbidden").touch()
+    assert main([*LAUNCH, "--keep", "--", *job]) == 2
+    said = capfd.readouterr().err
+    assert "PERMISSION_DENIED" in said and "roles/tpu.admin" in said
+    assert changes(cloud) == ["create", "delete"] and not cloud.attempts()
+    assert main([*LAUNCH, "--no-watchdog", "--", *job]) == 0
+
+
+@pytest.mark.parametrize("edit", ["file", "variable", "code"])
+def test_the_same_command_after_an_edit_does_not_join_the_old_job(cloud, job, monkeypatch, capfd, edit):
+    Path("mine.py").write_text("old")
+    monkeypatch.setenv("NOTE", "old")
+    monkeypatch.setattr(f"{__name__}.LAUNCH", [*LAUNCH, "--include", "mine.py", "--env", "NOTE"])
+    leave_running(cloud, job, monkeypatch)
+    if edit == "file":
+        Path("mine.py").write_text("new")
+    elif edit == "variable":
+        monkeypatch.setenv("NOTE", "new")
+    else:
+        monkeypatch.setattr("kh_jax.launch.bundle.wheel", lambda: b"new")
+    assert main([*LAUNCH, "--", *job]) == 2
+    assert "other code, files or --env values" in capfd.readouterr().err and changes(cloud) == ["create"]
+
+
+def test_a_copy_that_only_claims_success_is_noticed_and_made_without_the_agent(
+    cloud, job, monkeypatch, capfd
+):
+    monkeypatch.setenv("SSH_AUTH_SOCK", "agent-without-the-key")
+    assert main([*LAUNCH, "--restarts", "0", "--", *job]) == 0
+    (cloud.folder / "copies-nothing").touch()
+    assert main([*LAUNCH, "--restarts", "0", "--", *job]) == 1
+    assert "did not reach every host" in capfd.readouterr().err

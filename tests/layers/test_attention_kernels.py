@@ -133,19 +133,30 @@ def test_a_kernel_that_fails_on_the_device_gives_way_to_plain_attention(monkeypa
     mesh = types.SimpleNamespace(devices=np.array([GPU]), is_multi_process=False)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert platforms.execution_for(mesh).attention == "plain" and "failed its check" in caplog.text
-    monkeypatch.setattr(platforms, "kernel_fault", functools.cache(lambda _: ""))
+    monkeypatch.setattr(platforms, "kernel_fault", functools.cache(lambda *_: ""))
     assert platforms.execution_for(mesh) == Execution("bfloat16", attention="cudnn")
     assert platforms.execution_for(mesh, fused_attention=False).attention == "plain"
 
 
+def test_a_kernel_with_no_deterministic_bias_gradient_is_still_used_without_a_bias(monkeypatch):
+    mesh = types.SimpleNamespace(devices=np.array([GPU]), is_multi_process=False)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    fault = functools.cache(lambda _, biased, deterministic: "refused" if biased and deterministic else "")
+    monkeypatch.setattr(platforms, "kernel_fault", fault)
+    assert platforms.execution_for(mesh).fuses_bias
+    execution, x = platforms.execution_for(mesh, deterministic=True), np.zeros((1, 2, 8, 8))
+    assert attention_kernels._suits(execution, x, x, AttentionMask())
+    assert not attention_kernels._suits(execution, x, x, AttentionMask(bias=x[0]))
+
+
 def test_the_check_passes_a_sound_kernel_and_finds_one_that_looks_ahead(xla_for_cudnn, monkeypatch):
-    assert platforms.kernel_fault("cudnn") == ""
+    assert platforms.kernel_fault("cudnn") == platforms.kernel_fault("cudnn", biased=True) == ""
     platforms.kernel_fault.cache_clear()
     sound = attention_kernels._cudnn
     monkeypatch.setattr(
         attention_kernels, "_cudnn", lambda *arrays, causal, scale: sound(*arrays, False, scale)
     )
-    assert platforms.kernel_fault("cudnn").startswith("with a causal bias or a causal mask,")
+    assert platforms.kernel_fault("cudnn").startswith("with a causal mask,")
 
 
 @pytest.mark.parametrize(("length", "padded"), [(128, 128), (136, 256), (328, 384), (512, 512), (520, 768)])

@@ -54,6 +54,7 @@ def test_the_attention_kernel_compiles_for_a_pod_and_spares_the_scores_memory(ti
 @pytest.fixture
 def no_gpu_compiler(monkeypatch):
     monkeypatch.setattr("kh_jax.training.plan.has_gpu_compiler", lambda: False)
+    monkeypatch.setattr("kh_jax.training.plan.has_tpu_compiler", lambda: False)
     monkeypatch.setattr("os.environ", os.environ.copy())  # The command sets variables.
 
 
@@ -65,6 +66,18 @@ def test_a_plan_explains_its_usable_memory(kh, tiny, no_gpu_compiler):
     assert "kh_jax[cuda]" in kh(*command, "--hlo", "step.txt", status=2).err
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "90%"
     assert "must be a number such as 0.9" in kh(*command, status=2).err
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = ".5"
+    assert kh(*command, "--json").rows[0]["capacity_bytes"] == 40 * 2**30
+
+
+def test_a_plan_gives_a_runs_hours_and_cost_and_estimates_for_a_tpu(kh, tiny, corpus, no_gpu_compiler):
+    command = ["plan", "models/base", *tiny, "--hardware", "v5e-1", "--price", "12"]
+    (found,) = kh(*command, "--gin", "Training.steps=7200", "--mfu", "0.5", "--json").rows
+    assert found["method"] == "estimate" and found["hours"] == pytest.approx(4 * found["compute_seconds"])
+    assert found["cost"] == pytest.approx(12 * found["hours"])
+    command += ["--gin", "Training.steps=None", "--gin", "Training.epochs=3"]
+    assert "--data CORPUS" in kh(*command, status=2).err
+    assert "18 steps of full length" in (text := kh(*command, "--data", corpus).out) and "tpu extra" in text
 
 
 def test_without_the_compiler_a_gpu_plan_is_an_estimate_and_its_advice_helps(kh, tiny, no_gpu_compiler):

@@ -14,11 +14,11 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Lora
 from kh_jax.errors import UserError
+from kh_jax.experiments.preflight import check_buildable
 from kh_jax.extend import Dropout, Execution, Vocabulary, requires
 from kh_jax.inference.saved_model import read_model
 from kh_jax.models.parameters import Blueprint
 from kh_jax.training import lora
-from kh_jax.training.checking import check_buildable
 from kh_jax.training.step import State, TrainStep
 from kh_jax.training.tracing import batch_shapes, forward_passes
 from tests import toy

@@ -1,0 +1,81 @@
+"""Trains and scores one row of a sweep."""
+
+import contextlib
+import dataclasses
+
+from kh_jax.config.sections import Config, Evaluation
+from kh_jax.config.sweeps import Plan, Row, Sweep
+from kh_jax.data.dataset import Dataset, Split
+from kh_jax.devices import hosts, process
+from kh_jax.errors import UserError
+from kh_jax.experiments import results
+from kh_jax.experiments.held_out import unseen_by
+from kh_jax.experiments.sweep_folder import SweepFolder
+from kh_jax.experiments.training import train_on
+from kh_jax.experiments.workers import Stopped
+from kh_jax.inference.saved_model import read_model
+from kh_jax.metrics.rouge import Variant
+from kh_jax.training import run_folder
+from kh_jax.training.heartbeat import Heartbeat
+from kh_jax.training.loop import Ending
+from kh_jax.training.teacher import needs_teacher
+
+
+def teacher_of(plan: Plan, config: Config) -> str | None:
+    return plan.sweep.teacher or None if needs_teacher(config) else None
+
+
+def scored_split(sweep: Sweep, data: Dataset) -> Split:
+    if not sweep.least_words:
+        return data.split([sweep.split], sweep.examples)
+    if data.is_task:
+        raise UserError("Sweep.least_words is for a corpus. A Task can filter its own examples.")
+    split = data.split([sweep.split])
+    records = [record for record in split.records if len(record.article.split()) >= sweep.least_words]
+    if len(records) < 2:
+        raise UserError(
+            f"Fewer than two {sweep.split} articles have {sweep.least_words} words. Lower Sweep.least_words."
+        )
+    return dataclasses.replace(split, records=records[: sweep.examples])
+
+
+def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    config, run = row.config, folder.run(row)
+    if not config.training.decode_examples:  # Then metrics can be added to a sweep that is trained.
+        config = dataclasses.replace(config, evaluation=Evaluation())
+    process.start()
+    if hosts.on_first(lambda: run_folder.is_run(run)):
+        # The run may have begun under another row, which is scored in another way. Its name's digest says
+        # that the bindings which shape its training are the same.
+        config = run_folder.with_free_settings(run_folder.read_run(run, plan.imports).config, config)
+    init_from = plan.sweep.init_from if row.variant else None
+    ending = train_on(
+        config, run, data, init_from=init_from, teacher=teacher_of(plan, config), imports=plan.imports
+    )
+    if ending >= Ending.INTERRUPTED:
+        raise Stopped
+
+
+def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    train_row(plan, row, data, folder)
+    with contextlib.ExitStack() as stack:
+        if hosts.is_first():
+            folder.scoring(row.name).mkdir(parents=True, exist_ok=True)
+            stack.enter_context(Heartbeat(folder.scoring(row.name), lambda: None))
+        _score(plan, row, data, folder)
+
+
+def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    sweep, saved = plan.sweep, read_model(folder.run(row), imports=plan.imports)
+    config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
+    saved = dataclasses.replace(saved, config=config)
+    keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
+    variant = Variant(
+        stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
+    )
+    # Every row leaves out the teacher's articles, so that all are scored on the same ones.
+    split = unseen_by(scored_split(sweep, data), folder.run(row), keyphrases, sweep.teacher)
+    found = results.scored(saved, split, sweep.k, keyphrases, variant, plan.imports)
+    hosts.on_first(
+        lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)
+    )
