@@ -60,7 +60,7 @@ def is_passing(error: BaseException | None) -> bool:
         return False
     bucket, cloud = sys.modules.get("gcsfs.retry"), sys.modules.get("google.api_core.retry")
     if status := http_status(error):
-        return status in (408, 429, 500, 502, 503, 504)
+        return status in (408, 429, 500, 502, 503, 504) or isinstance(error, TimeoutError)
     aws, http = sys.modules.get("botocore.exceptions"), sys.modules.get("aiohttp")
     return bool(
         isinstance(error, PassingFault | ConnectionError | TimeoutError)

@@ -96,7 +96,9 @@ class ConditionalStore:
                 return sum(pool.map(lambda _: self.write(name, uuid.uuid4().bytes, version), range(_RIVALS)))
 
         try:
-            is_safe = winners(None) == 1 and winners(self.read(name)[1]) == 1
+            # All may lose a race, by conflicting with each other. So a last write has no rival.
+            has_one_winner = winners(None) <= 1 and winners(self.read(name)[1]) <= 1
+            is_safe = has_one_winner and self.write(name, b"", self.read(name)[1])
         except OSError as error:
             if http_status(error) != 501:  # Not implemented.
                 raise

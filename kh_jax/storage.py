@@ -100,7 +100,8 @@ def names_in(location: PathLike) -> set[str]:
     """What a folder holds, or nothing if it is not there. `exists` and `is_dir` answer False when the storage
     fails; this raises, so it is safe to act on."""
     try:
-        return {entry.name for entry in path(location).iterdir()}
+        # S3's console makes a folder as an empty object, which a listing gives as the folder itself.
+        return {entry.name for entry in path(location).iterdir() if entry != path(location)}
     except (FileNotFoundError, NotADirectoryError):
         return set()
 

@@ -36,14 +36,16 @@ _OPTIONAL = {"s3": "s3fs", "wandb": "wandb"}
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """`include` are the paths that the user named."""
+    """`include` are the paths that the user named. No file that holds one of the `secrets` is sent
+    unasked."""
 
     include: Sequence[str] = ()
+    secrets: Sequence[str] = dataclasses.field(default=(), repr=False)
 
     @functools.cached_property
     def files(self) -> list[Path]:
         """The user's files, relative to the current folder. They keep these paths on the hosts."""
-        return included_files(self.include)
+        return included_files(self.include, self.secrets)
 
     @functools.cached_property
     def _made(self) -> dict[str, bytes]:

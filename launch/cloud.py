@@ -1,6 +1,7 @@
 """What jobs on Cloud TPU and GKE share: hosts that start empty and may vanish."""
 
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -56,6 +57,10 @@ class CloudJob:
 
     def check_input(self, location: str) -> None:
         if "://" in location or self.is_mounted(location):
+            return
+        if not os.path.exists(location) and (matches := glob.glob(location, recursive=True)):
+            for match in matches:
+                self.check_input(match)
             return
         place = Path(os.path.normpath(location))
         sent = {file for file in self.bundle.files if file.is_relative_to(place)}

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 DOCKERFILE = Path(__file__).with_name("Dockerfile")
 # A Spot node gives a pod 15 s whatever it asks for, unless its node pool is set to allow up to this many.
 SECONDS_TO_SAVE, SPOT_SECONDS_TO_SAVE = 180, 120
+# A JobSet cannot count them, and a pod that fills its node is evicted at every try. So the job counts.
+MOST_INTERRUPTIONS = 100
 _LABEL = "kh-jax-job"
 _COORDINATOR_PORT = 8482
 _HOSTS = "host"  # The name of the one replicated job, which is part of each pod's name.
@@ -274,6 +276,7 @@ class GkeLauncher:
         sources: dict[str, dict[str, Any]] = {
             "PYTHONUNBUFFERED": {"value": "1"},
             "KH_JAX_RESTARTS": annotation("jobset.sigs.k8s.io/restart-attempt"),
+            "KH_JAX_MOST_RESTARTS": {"value": str(job.restarts + MOST_INTERRUPTIONS)},
         }
         if job.hosts > 1 and job.machines.is_tpu:
             sources["KH_JAX_CLUSTER"] = {"value": "auto"}  # GKE tells each TPU pod its peers.

@@ -11,7 +11,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kh_jax.errors import UserError
@@ -26,17 +26,22 @@ _CREDENTIAL_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY|\"type\":\s*\"(service_account|authorized_user)\""
     rb"|(?i:aws_secret_access_key)\W{1,5}[\w/+]{40}|\b(AKIA[A-Z0-9]{16}|hf_[A-Za-z]{34}|ghp_[A-Za-z0-9]{36})\b"
 )
-_BYTES_SEARCHED = 1 << 20
+_BYTES_SEARCHED, _SHORTEST_SECRET = 1 << 20, 12
 
 log = logging.getLogger(__name__)
 
 
-def included_files(locations: Sequence[str]) -> list[Path]:
-    """Relative to the current folder. A file that is named by itself is sent whatever it holds."""
+def included_files(locations: Sequence[str], values: Iterable[str] = ()) -> list[Path]:
+    """Relative to the current folder. A file that is named by itself is sent whatever it holds. `values` are
+    those of `--env`: a file that holds one counts as a credential, unless it is short or a path."""
+    secrets = [
+        os.fsencode(x) for x in values if len(x) >= _SHORTEST_SECRET and not re.match(r"\w+://|[./~]", x)
+    ]
     places = list(map(_checked, locations))
     named = {place for place in places if not place.is_dir()}
     found = {file for place in places if place.is_dir() for file in _tracked(place)} - named
-    links = {file for file in found if file.is_symlink()}
+    # git's index may still list a file whose folder has become a link.
+    links = {file for file in found if file.is_symlink() or not file.resolve().is_relative_to(Path.cwd())}
     files = found - links
     targets = {file.resolve() for file in files | named}
     for link in sorted(links):
@@ -46,7 +51,7 @@ def included_files(locations: Sequence[str]) -> list[Path]:
             log.warning(
                 "--include leaves out the link %s, whose target is not among the files that are sent.", link
             )
-    if suspects := sorted(map(str, filter(_looks_like_credential, files - named))):
+    if suspects := sorted(str(file) for file in files - named if _looks_like_credential(file, secrets)):
         raise UserError(
             f"These files look like credentials, so nothing was sent: {', '.join(suspects)}. Add them to "
             ".gitignore, or include less. To send one all the same, name it in an --include of its own."
@@ -95,9 +100,10 @@ def _tracked(folder: Path) -> Iterator[Path]:
             yield from _tracked(entry)
 
 
-def _looks_like_credential(file: Path) -> bool:
+def _looks_like_credential(file: Path, secrets: Sequence[bytes]) -> bool:
     name = file.name.lower()
     if not name.endswith(".pub") and any(fnmatch.fnmatch(name, pattern) for pattern in _CREDENTIAL_NAMES):
         return True
     with file.open("rb") as opened:
-        return bool(_CREDENTIAL_TEXT.search(opened.read(_BYTES_SEARCHED)))
+        start = opened.read(_BYTES_SEARCHED)
+    return bool(_CREDENTIAL_TEXT.search(start)) or any(secret in start for secret in secrets)

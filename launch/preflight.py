@@ -68,7 +68,9 @@ class LaunchPreflight(Preflight):
         try:
             return future.result(PATIENCE_SECONDS)
         except Exception as error:
-            lacks_client = isinstance(error, storage.MissingClient) and self.cloud
+            # Cloud hosts always have Google's client. They get S3's only if this machine has it.
+            hosts_have_it = self.cloud and not (self.ships_files and place.startswith("s3://"))
+            lacks_client = isinstance(error, storage.MissingClient) and hosts_have_it
             if not lacks_client and (
                 isinstance(error, UserError | FileNotFoundError) or status_of(error) is None
             ):

@@ -79,13 +79,22 @@ done
 """
 
 
-def _node_sizes(with_gpus: bool) -> list[tuple[int, int]]:
-    """The processors and megabytes of each kind of node that could run the job, as far as `sinfo` tells."""
+def _node_sizes(gpus: int, partitions: list[str]) -> list[tuple[int, int]]:
+    """The processors and megabytes of each kind of node that could run the job, as far as `sinfo` tells. It
+    marks the default partition with a star."""
     if not shutil.which("sinfo"):
         return []
-    listed = shell.Command(["sinfo", "--noheader", "--exact", "--format=%c %m %G"]).run(capture_output=True)
-    kinds = re.findall(r"^(\d+) (\d+) (.*)", listed.stdout, re.MULTILINE)
-    return [(int(cpus), int(memory)) for cpus, memory, gres in kinds if "gpu" in gres or not with_gpus]
+    listed = shell.Command(["sinfo", "--noheader", "--exact", "--format=%P %c %m %G"]).run(
+        capture_output=True
+    )
+    return [
+        (int(cpus), int(memory))
+        for partition, cpus, memory, gres in re.findall(
+            r"^(\S+) (\d+) (\d+) (.*)", listed.stdout, re.MULTILINE
+        )
+        if (partition.rstrip("*") in partitions if partitions else partition.endswith("*"))
+        and sum(map(int, re.findall(r"gpu:(?:[^:,(]+:)?(\d+)(?=[,(]|$)", gres))) >= gpus
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +121,8 @@ class SlurmJob:
         if self._has_option("-n|--ntasks|--exclusive"):
             return []
         tasks = self.gpus_per_node or 1
-        nodes = _node_sizes(bool(self.gpus_per_node))
+        chosen = re.findall(r"^(?:-p|--partition=)(.+)", "\n".join(self.sbatch), re.MULTILINE)
+        nodes = _node_sizes(self.gpus_per_node or 0, chosen[-1].split(",") if chosen else [])
         cpus = min([_CPUS_PER_TASK, *(max(1, cpus // tasks) for cpus, _ in nodes)])
         # A node keeps some of its memory for itself.
         megabytes = min([_MEGABYTES_PER_TASK * tasks, *(max(1, int(0.9 * memory)) for _, memory in nodes)])

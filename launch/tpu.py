@@ -12,8 +12,9 @@ import re
 import subprocess
 import sys
 import tarfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kh_jax.errors import PassingFault, UserError
@@ -109,6 +110,7 @@ class TpuLauncher:
             self._pack(folder)
             try:
                 status = self._supervise(folder)
+                self._is_unused = False  # With --keep, a TPU stays even if the job could not be installed.
                 if status == OUT_OF_TIME:
                     log.error(
                         "The job reached --max-hours, and was stopped. Run this command again to resume it."
@@ -121,7 +123,7 @@ class TpuLauncher:
 
     def _account_for_resource(self) -> None:
         """However the launcher ends, a request that runs no job is withdrawn, and anything else is named."""
-        if self._is_unused and self._exists and not self.keep:
+        if self._is_unused and self._exists:
             with contextlib.suppress(UserError):
                 self._last_state = ""  # So the service is asked once, with no waiting.
                 if self._state()[0] not in (ABSENT, "DELETING"):
@@ -145,7 +147,11 @@ class TpuLauncher:
         return f"{tpu_host.RUNNING} {self._fingerprint}"
 
     def _starting(self, seconds_left: float) -> shell.Command:
-        return self.resource.ssh(tpu_host.start(math.ceil(seconds_left / 60), self.keep))
+        return self.resource.ssh(tpu_host.start(*self._limits(seconds_left)))
+
+    def _limits(self, seconds_left: float) -> tuple[int, bool]:
+        """The watchdog's minutes, and whether it keeps an idle TPU. An earlier launch may have left one."""
+        return (math.ceil(seconds_left / 60), self.keep) if self.watchdog else (10**8, True)
 
     def _pack(self, folder: Path) -> None:
         (folder / tpu_host.SCRIPT).write_bytes(os.fsencode(self._script))
@@ -170,7 +176,12 @@ class TpuLauncher:
                 return OUT_OF_TIME
             self._acquire(folder)  # Time in the queue is not billed, and does not count.
             deadline = time.monotonic() + self._seconds_left
-            status = self._attempt(folder, deadline)
+            try:
+                status = self._attempt(folder, deadline)
+            except UserError:
+                if self._exists or not self.watchdog or time.monotonic() < deadline:
+                    raise
+                status = OUT_OF_TIME  # It deleted itself between two polls.
             self._seconds_left = deadline - time.monotonic()
             if status in (FINISHED, MISTAKE, OUT_OF_TIME):
                 return status
@@ -202,10 +213,17 @@ class TpuLauncher:
                 waited = False
             elif name == ABSENT:
                 self._exists = self._is_unused = waited = True
-                self._create.check(folder)
+                self._request(folder)
             else:
                 waited |= name not in ("DELETING", "SUSPENDING")
                 time.sleep(POLL_SECONDS)
+
+    def _request(self, folder: Path) -> None:
+        try:
+            self._create.check(folder)
+        except UserError:
+            self._is_unused = False  # Another launcher may have been first.
+            raise
 
     def _attempt(self, folder: Path, deadline: float) -> int:
         """Starts the job, or joins it if it is running, and watches it until any host stops."""
@@ -217,7 +235,9 @@ class TpuLauncher:
             states = self._host_states()
             if tpu_host.EXPIRED in states and not any(state.startswith(tpu_host.RUNNING) for state in states):
                 return OUT_OF_TIME
-            started |= self._running in states
+            if self._running in states and not started:
+                started, self._is_unused = True, False
+                self._ssh(tpu_host.limits(*self._limits(deadline - time.monotonic())))
             silent = len(states) < self.job.hosts
             if started and not silent:
                 self._show_output()
@@ -231,7 +251,9 @@ class TpuLauncher:
                 return CRASHED
             silent_since = (asked if silent_since is None else silent_since) if silent else None
             if not silent and not started:
-                if not self._start(folder, deadline):
+                with self._showing_life():
+                    is_started = self._start(folder, deadline)
+                if not is_started:
                     self._ssh(tpu_host.KILL)
                     return CRASHED
                 started = True
@@ -247,6 +269,21 @@ class TpuLauncher:
                 failing = any(statuses)  # The others get one more poll in which to finish saving.
             time.sleep(POLL_SECONDS)
         return START_AGAIN
+
+    @contextlib.contextmanager
+    def _showing_life(self) -> Iterator[None]:
+        """A large upload can outlast the time after which the watchdog takes the TPU for abandoned."""
+        done = threading.Event()
+
+        def poll() -> None:
+            while not done.wait(tpu_watchdog.IDLE_SECONDS / 5):
+                self._ssh(tpu_host.STATUS)
+
+        threading.Thread(target=poll, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def _start(self, folder: Path, deadline: float) -> bool:
         if self.watchdog and not self._check_watchdog():
@@ -271,11 +308,11 @@ class TpuLauncher:
         """False if no host answered. One host that can delete the TPU is enough."""
         answers = tpu_host.states(self._ssh(tpu_watchdog.check(self.resource)))
         if answers and tpu_watchdog.READY not in answers:
-            self.watchdog = self.keep = False  # So the TPU is not left behind.
+            self._delete()
             raise UserError(
-                f"{self.resource.name} could not delete itself if this launcher died, for the reason above. "
-                "Give its service account the role roles/tpu.admin. Or add --no-watchdog, and keep the "
-                "launcher running."
+                f"{self.resource.name} could not delete itself if this launcher died, for the reason above, "
+                "and has been deleted. If permission was denied, give its service account roles/tpu.admin. "
+                "Or add --no-watchdog, and keep the launcher running."
             )
         return bool(answers)
 

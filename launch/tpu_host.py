@@ -76,18 +76,24 @@ unsent stderr | sed "s/^/[$(hostname)] /" >&2
 ALL_OUTPUT = 'cat kh-jax/stderr kh-jax/stdout | sed "s/^/[$(hostname)] /"\n'
 
 
+def limits(minutes: int, keep: bool) -> str:
+    """Tells the watchdog how many minutes the job has left. It must never read a half-written deadline."""
+    return f"""\
+{"touch" if keep else "rm -f"} {FOLDER}/keep
+echo $(($(date +%s) + 60 * {minutes})) >{FOLDER}/deadline.new
+mv {FOLDER}/deadline.new {FOLDER}/deadline
+"""
+
+
 def start(minutes: int, keep: bool) -> str:
-    """Starts the job, and tells the watchdog how many minutes it has left."""
     return f"""\
 cd kh-jax || exit
 exec 9>lock
 flock -n 9 || exit 0
 exec 8>>{FOLDER}/busy
 flock -s 8
-rm -f status {FOLDER}/keep
-{f"touch {FOLDER}/keep" if keep else ":"}
-echo $(($(date +%s) + 60 * {minutes})) >{FOLDER}/deadline
-setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
+rm -f status
+{limits(minutes, keep)}setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
 echo $! >pid
 echo $! >{FOLDER}/job
 """

@@ -52,11 +52,11 @@ watch() {{
       touch expired
       flock -n busy true || kill -TERM -- "-$(cat job)"
       flock -w {SECONDS_TO_SAVE} busy true
-      # The other hosts may still be saving.
-      sleep {2 * POLL_SECONDS:g}
-      {_deleting(resource, resource.name)} && return
+      # The other hosts may still be saving, and a launcher should see why the job ended.
+      sleep {4 * POLL_SECONDS:g}
+      {_deleting(resource, resource.name)}
     elif [ "$now" -ge "$idle_at" ] && [ ! -e keep ]; then
-      {_deleting(resource, resource.name)} && return
+      {_deleting(resource, resource.name)}
     fi
     sleep {POLL_SECONDS:g}
   done

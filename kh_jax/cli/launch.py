@@ -205,7 +205,7 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.Cl
         restarts=args.restarts,
         env=dict(args.env),
         max_hours=args.max_hours,
-        bundle=Bundle(args.include),
+        bundle=Bundle(args.include, [value for _, value in args.env]),
         volumes=dict(args.volume),
     )
     if out := getattr(parsed, "out", None):

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from kh_jax import signals
-from kh_jax.errors import MOST_FAULTS, UNAVAILABLE, status_of
+from kh_jax.errors import MOST_FAULTS, UNAVAILABLE, UserError, status_of
 from kh_jax.escaping import TerminalFormatter, without_controls
 from kh_jax.version import __version__
 
@@ -42,6 +42,10 @@ COMMANDS = {
 }
 
 
+def _count(variable: str) -> int:
+    return int(text) if (text := os.environ.get(variable, "")).isdecimal() else 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         # Imports and tracing make millions of lasting objects, which Python would search for cycles again
@@ -67,7 +71,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    # Under a JobSet, which would restart a job for ever after passing faults and evictions.
+    restarts, most_restarts = (_count(name) for name in ("KH_JAX_RESTARTS", "KH_JAX_MOST_RESTARTS"))
     try:
+        if restarts > most_restarts > 0:
+            raise UserError(
+                f"The job has been restarted {restarts} times, and gives up. Launch it again to resume."
+            )
         if "imports" in args:
             from kh_jax.own_code import import_named
 
@@ -85,10 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         kind = "a passing fault, so try again" if failure == UNAVAILABLE else "error"
         print(without_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
-        # A JobSet cannot count passing faults, and would restart the job for ever. So they turn into crashes.
-        restarts = os.environ.get("KH_JAX_RESTARTS", "")
-        is_spent = failure == UNAVAILABLE and restarts.isdecimal() and int(restarts) >= MOST_FAULTS
-        return 1 if is_spent else failure
+        return 1 if failure == UNAVAILABLE and restarts >= MOST_FAULTS else failure
     except signals.Terminated:
         print("kh-jax: terminated.", file=sys.stderr)
         # A command that goes on where it stopped asks a launcher to start it again.

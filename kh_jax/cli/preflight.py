@@ -14,7 +14,6 @@ from kh_jax.cli.table_files import kind_of
 from kh_jax.cli.train import config_of
 from kh_jax.config.gin_files import read_statements
 from kh_jax.config.sweeps import load_sweep
-from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.launch.preflight import LaunchPreflight
 from kh_jax.own_code import import_named
 from kh_jax.reading.locations import find_sources
@@ -42,7 +41,7 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
     elif command == "sweep":
         plan = load_sweep(job.sweep, job.gin)
         checks.gin_files(plan.files)
-        checks.sweep(plan, read_data(job), SweepFolder(job.out))
+        checks.sweep(plan, read_data(job), job.out)
     elif command == "cache":
         checks.corpus(read_data(job).corpus)
         checks.config(read_config(job))

@@ -1,5 +1,6 @@
 """Finds the mistakes of a run or a sweep before any work is done. `launch` and `sweep` both check here."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable
@@ -22,7 +23,7 @@ from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.sweep_rows import scored_split, teacher_of
 from kh_jax.experiments.training import warm_start
 from kh_jax.inference.pipeline import MAX_K
-from kh_jax.inference.saved_model import read_settings
+from kh_jax.inference.saved_model import read_model, read_settings
 from kh_jax.metrics.rouge import Variant
 from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import Blueprint
@@ -33,7 +34,7 @@ from kh_jax.training.given_weights import check_given_weights
 from kh_jax.training.plan import memory_warning
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import TrainStep
-from kh_jax.training.teacher import check_fit, needs_teacher
+from kh_jax.training.teacher import check_fit, check_frozen_models, needs_teacher
 from kh_jax.training.tracing import metric_names
 from kh_jax.training.train import settled
 from kh_jax.training.warm_start import donor_tokenizer
@@ -150,15 +151,23 @@ class Preflight:
             resolve(config)  # It says so without the wait for a bucket.
         stored = self._stored_run(out, config) if out else None
         resolved, corpus = self.config(config, stored.config if stored else None), self.corpus(data.corpus)
-        if config.words and not data.corpus:
+        if config.words and not (data.corpus or stored or init_from or teacher):
             raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
-        if init_from and not stored:
-            self.model(init_from)
+        if not out:  # A run at `out` may be one that resumes, and be out of reach.
+            check_frozen_models(config, init_from, teacher)
+        for model in filter(None, () if stored else (init_from, teacher)):
+            self.model(model)
         if not resolved:
             return bool(stored)
         if corpus or not data.corpus:
             began, taught = (storage.path(place).name if place else None for place in (init_from, teacher))
-            settled(resolved, out or "", bool(stored), corpus, data.task, began, taught)
+            settle = functools.partial(
+                settled, resolved, out or "", bool(stored), corpus, data.task, began, taught
+            )
+            if out:
+                self.at(out, settle)
+            else:
+                settle()
         needs_keyphrases = resolved.model.reads_keyphrase or resolved.features.target != "headline"
         lacks_them = corpus and not data.is_task and corpus.keyphrase_source == "none"
         if needs_keyphrases and lacks_them and not resolved.denoising.enabled:
@@ -187,29 +196,31 @@ class Preflight:
         return stored
 
     def _teacher(self, location: str, student: Config, imports: Collection[str]) -> Config | None:
-        self.model(location)
         if (found := self.at(location, lambda: read_settings(location, imports))) is None:
             return None
         check_fit(storage.path(location).name, found[0], student)
         return found[0]
 
-    def sweep(self, plan: Plan, data: Dataset, folder: SweepFolder) -> None:
+    def sweep(self, plan: Plan, data: Dataset, out: str) -> None:
         """Names all the rows that could not run on this data. A run that has begun needs no files again."""
-        sweep, out = plan.sweep, folder.location
+        sweep = plan.sweep
         _check_sweep_settings(plan)
-        self.at(out, folder.check_is_free)
+        self.at(out, lambda: SweepFolder(out).check_is_free())
         self.at(out, lambda: storage.check_writable(out))
         if self.corpus(data.corpus) if not data.is_task else self.reads_weights:
             self.at(data.corpus or "", lambda: scored_split(sweep, data))
         if sweep.keyphrases not in ("tfidf", "gold", "model"):
             self.model(sweep.keyphrases)
+            if self.reads_weights:
+                read_model(sweep.keyphrases, imports=plan.imports)
             finder = self.at(sweep.keyphrases, lambda: read_settings(sweep.keyphrases, plan.imports))
             if finder and finder[0].features.target == "headline":
                 raise UserError(
                     f"Sweep.keyphrases: {sweep.keyphrases} writes headlines, and finds no keyphrases."
                 )
         # The hosts of a job build an engine together, so they must agree on which runs have begun.
-        begun = hosts.on_first(folder.begun) if self.is_the_job else self.at(out, folder.begun) or []
+        on_first: Any = hosts.on_first if self.is_the_job else lambda action: action()
+        begun = on_first(lambda: self.at(out, lambda: SweepFolder(out).begun())) or []
         rows = {
             row.system: row
             for row in filter(None, (plan.keyphrase_model, *plan.rows))

@@ -9,6 +9,7 @@ import json
 import logging
 import signal
 import time
+import uuid
 from collections.abc import Callable, Iterator
 
 from kh_jax import storage
@@ -21,6 +22,7 @@ from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.sweep_rows import train_and_score, train_row
 from kh_jax.experiments.workers import Stopped
 from kh_jax.training import run_lock
+from kh_jax.training.heartbeat import heartbeat_in
 
 POLL_SECONDS = 2.0
 # A run that has ended this many jobs is given up, or it would end them all.
@@ -43,10 +45,12 @@ class Share:
     def run(self, report: Callable[[], None]) -> Outcome:
         """Only the job that calls `report` returns the failures."""
         process.start()
-        hosts.on_first(self._folder.check_is_free)
+        stack = contextlib.ExitStack()
         try:
             call_here("check", check, self._plan, self._data, self._folder, True)
             hosts.on_first(lambda: self._folder.write_manifest(self._plan, self._data.name))
+            if hosts.is_first():
+                stack.enter_context(heartbeat_in(self._folder.heartbeat(f"job-{uuid.uuid4().hex[:8]}")))
             if self._open():
                 with contextlib.suppress(UserError):  # Each row that needs it will say so.
                     self._train_finder()
@@ -63,6 +67,8 @@ class Share:
                 self._note(_LAST, reported=True)
         except Stopped:
             return Outcome({}, signal.SIGTERM)
+        finally:
+            stack.close()
         results = hosts.on_first(
             lambda: {row.name: self._folder.result(row.name).get("error") for row in self._plan.rows}
         )

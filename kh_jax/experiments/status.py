@@ -124,25 +124,30 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
     # A keyphrase model has a run and no row.
     names = sorted({result["run"] for result in results} | storage.names_in(place))
     runs = dict(zip(names, in_parallel(lambda name: run_status(place / name), names), strict=True))
+    beating = sorted(storage.names_in(folder.heartbeat()))
+    beats = dict(
+        zip(beating, in_parallel(lambda n: _judged(read_status(folder.heartbeat(n))), beating), strict=True)
+    )
     rows = {}
     for result in results:
-        run = runs[result["run"]]
-        error = folder.result(result["name"]).get("error")
+        run, scoring = runs[result["run"]], beats.get(result["name"], {})
         if "scores" in result:
-            changes: dict[str, Any] = {"state": FINISHED, "seconds_left": 0}
-        elif error and run.state != RUNNING:
-            changes = {"state": FAILED, "error": error}
+            state, error = FINISHED, None
+        elif RUNNING in (run.state, scoring.get("state")):
+            state, error = RUNNING, None
+        elif error := folder.result(result["name"]).get("error"):
+            state = FAILED
+        elif run.state == FINISHED:
+            state, error = scoring.get("state", WAITING), scoring.get("error")
         else:
-            changes = {}
-        if not changes and run.state == FINISHED:
-            scoring = _judged(read_status(folder.scoring(result["name"])))
-            changes = {"state": scoring.get("state", WAITING), "error": scoring.get("error")}
-        rows[result["name"]] = dataclasses.replace(run, **changes)
+            state, error = run.state, run.error
+        rows[result["name"]] = dataclasses.replace(run, state=state, error=error)
 
     running = sum(run.state == RUNNING for run in runs.values())
     lengths = [run.steps * run.step_seconds for run in runs.values() if run.steps and run.step_seconds]
     usual = statistics.mean(lengths) if lengths else None
-    open_runs = [runs[name] for name in {each["run"] for each in results if "scores" not in each}]
+    unscored = {result["run"] for result in results if "scores" not in result}
+    open_runs = [run for name, run in runs.items() if name in unscored or run.state == RUNNING]
     left = [usual if run.seconds_left is None else run.seconds_left for run in open_runs]
     known = [seconds for seconds in left if seconds is not None]
     seconds_left = max([sum(known) / max(1, running), *known]) if known == left else None
@@ -150,5 +155,6 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
     if states == {FINISHED}:
         state = FINISHED
     else:
-        state = RUNNING if running or RUNNING in states else FAILED if FAILED in states else STOPPED
+        is_alive = running or any(beat.get("state") == RUNNING for beat in beats.values())
+        state = RUNNING if is_alive else FAILED if FAILED in states else STOPPED
     return SweepStatus(state, rows, seconds_left)

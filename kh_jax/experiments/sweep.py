@@ -20,6 +20,7 @@ from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.sweep_rows import train_and_score, train_row
 from kh_jax.experiments.workers import Stopped, Workers
 from kh_jax.training import run_lock
+from kh_jax.training.heartbeat import heartbeat_in
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ def run_sweep(plan: Plan, data: Dataset, out: str, jobs: int = 1) -> Outcome:
             call("check", check, plan, data, folder, True)
             on_first(lambda: bool(stack.enter_context(run_lock.hold(out))))
             on_first(lambda: folder.write_manifest(plan, data.name))
+            on_first(lambda: bool(stack.enter_context(heartbeat_in(folder.heartbeat("job")))))
             by_run: dict[str, list[Row]] = {}
             finished = on_first(lambda: [folder.is_finished(row) for row in plan.rows])
             for row, done in zip(plan.rows, finished, strict=True):
@@ -108,4 +110,4 @@ def check(plan: Plan, data: Dataset, folder: SweepFolder, on_these_devices: bool
     """A dry run leaves the devices out, since it may be for other ones."""
     if on_these_devices:
         process.start()
-    Preflight(reads_weights=True, is_the_job=on_these_devices).sweep(plan, data, folder)
+    Preflight(reads_weights=True, is_the_job=on_these_devices).sweep(plan, data, folder.location)

@@ -68,9 +68,9 @@ class SweepFolder:
     def run(self, row: Row) -> str:
         return str(self._at("runs", row.run))
 
-    def scoring(self, name: str) -> Any:
-        """The folder of a row's heartbeat while it is being scored."""
-        return self._at("scoring", name)
+    def heartbeat(self, name: str = "") -> Any:
+        """The folder in which a row that is being scored, or a job of the sweep, shows that it is alive."""
+        return self._at("heartbeats", name)
 
     def is_finished(self, row: Row) -> bool:
         return "scores" in self.result(row.name)

@@ -16,7 +16,7 @@ from kh_jax.experiments.workers import Stopped
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
 from kh_jax.training import run_folder
-from kh_jax.training.heartbeat import Heartbeat
+from kh_jax.training.heartbeat import heartbeat_in
 from kh_jax.training.loop import Ending
 from kh_jax.training.teacher import needs_teacher
 
@@ -60,8 +60,7 @@ def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) ->
     train_row(plan, row, data, folder)
     with contextlib.ExitStack() as stack:
         if hosts.is_first():
-            folder.scoring(row.name).mkdir(parents=True, exist_ok=True)
-            stack.enter_context(Heartbeat(folder.scoring(row.name), lambda: None))
+            stack.enter_context(heartbeat_in(folder.heartbeat(row.name)))
         _score(plan, row, data, folder)
 
 

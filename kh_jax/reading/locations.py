@@ -69,7 +69,7 @@ def _expand(location: str, file_format: str | None) -> list[str]:
 
 
 def walk(folder: str) -> Iterator[str]:
-    names = {entry.name for entry in storage.path(folder).iterdir()}
+    names = storage.names_in(folder)
     # A browser saves a page's pictures and frames in a folder beside it.
     assets = {f"{name.rpartition('.')[0]}_files" for name in names if name.endswith((".html", ".htm"))}
     for name in sorted(names - assets):

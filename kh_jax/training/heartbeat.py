@@ -53,13 +53,23 @@ class StepSummary:
         }
 
 
-def read_status(run: storage.PathLike) -> dict[str, Any]:
+def read_status(run: storage.PathLike, tries: int = 3) -> dict[str, Any]:
     """Empty if the run has no such file, or a damaged one."""
     try:
         status = json.loads((storage.path(run) / STATUS).read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
+    except OSError:  # In a bucket, a read fails if the file is replaced while it lasts.
+        if tries == 1:
+            raise
+        return read_status(run, tries - 1)
     return status if isinstance(status, dict) and "state" in status else {}
+
+
+def heartbeat_in(folder: storage.PathLike) -> "Heartbeat":
+    """For work that is no run, such as scoring. It has the folder to itself."""
+    storage.path(folder).mkdir(parents=True, exist_ok=True)
+    return Heartbeat(folder, lambda: None)
 
 
 class Heartbeat:

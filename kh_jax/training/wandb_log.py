@@ -79,7 +79,8 @@ class WandbLog:
     def close(self) -> None:
         self._messages.put(None)
         try:
-            self._process.wait(SECONDS_TO_FINISH)
+            # After an error, a job of several hosts has only seconds to clear up.
+            self._process.wait(1 if sys.exception() else SECONDS_TO_FINISH)
         except subprocess.TimeoutExpired:
             log.warning("Weights & Biases may lack this run's last rows. metrics.jsonl has them all.")
             os.killpg(self._process.pid, signal.SIGKILL)

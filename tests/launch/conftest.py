@@ -9,9 +9,8 @@ import pytest
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 SHELLCHECK = shutil.which("shellcheck")
-TOOLS = (
-    "bash cat chmod cp date env flock git gzip head ln mkdir rm sed seq setsid sleep tail tar touch true wc"
-)
+TOOLS = "bash cat chmod cp date env flock git gzip head ln mkdir mv rm"
+TOOLS += " sed seq setsid sleep tail tar touch true wc"
 
 
 class StandIns:

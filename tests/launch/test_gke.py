@@ -113,6 +113,8 @@ def test_a_passing_fault_counts_as_a_crash_after_twenty_restarts(kh, monkeypatch
     for restarts, status in (("", 69), ("19", 69), ("20", 1)):
         monkeypatch.setenv("KH_JAX_RESTARTS", restarts)
         assert "No route." in kh("status", "run", status=status).err
+    monkeypatch.setenv("KH_JAX_MOST_RESTARTS", "19")
+    assert "gives up" in kh("status", "run", status=2).err
 
 
 @pytest.mark.parametrize(("hardware", "extra"), [("v6e-16", "tpu"), ("h100-8", "cuda")])

@@ -72,6 +72,7 @@ def test_included_inputs_are_accepted(stand_ins):
     Path("in/a.gin").touch()
     Path("in/corpus/corpus.json").touch()
     assert launch(f"{TPU} --include in/ --dry-run -- train ./in/a.gin --data in/corpus --out gs://b/r") == 0
+    assert launch(f"{TPU} --include in/ --dry-run -- prepare 'in/*/*.json' --out gs://b/c") == 0
 
 
 @pytest.mark.parametrize(

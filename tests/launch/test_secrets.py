@@ -41,7 +41,7 @@ def test_a_value_reaches_the_job_through_its_own_channel_and_no_other(stand_ins,
     (stand_ins.folder / "upcoming").write_text("ACTIVE\n")
     Path("../outside.txt").write_text(KEY)
     Path("link.txt").symlink_to("../outside.txt")
-    for name, text in (("mine.gin", "mine"), ("id_rsa", KEY), (".env", KEY)):
+    for name, text in (("mine.gin", "mine"), ("id_rsa", KEY), (".env", KEY), ("run.sh", f"X={SECRET}")):
         Path(name).write_text(text)
     launch = [
         "launch",
@@ -56,6 +56,8 @@ def test_a_value_reaches_the_job_through_its_own_channel_and_no_other(stand_ins,
     if "--include" in launch:
         assert main([*launch, *TRAIN]) == 2 and not list((stand_ins.folder / "calls").iterdir())
         Path(".gitignore").write_text("id_rsa")
+        assert main([*launch, *TRAIN]) == 2
+        Path(".gitignore").write_text("id_rsa\nrun.sh")
     assert main([*launch, "--dry-run", *TRAIN]) == main([*launch, *TRAIN]) == 0
 
     printed = "".join(capfd.readouterr())

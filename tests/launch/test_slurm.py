@@ -82,11 +82,13 @@ def test_a_parallel_sweep_is_an_array_whose_tasks_requeue_alone(stand_ins, monke
         (["--gpus-per-node", "8"], ["--cpus-per-task=6", "--mem=180000M"]),
         (["--gpus-per-node", "1"], ["--cpus-per-task=8", "--mem=32768M"]),
         (["--gpus-per-node", "1", "--sbatch=--mem-per-gpu=9G", "--sbatch=-c3"], ["--mem-per-gpu=9G"]),
+        (["--gpus-per-node", "8", "--sbatch=-pb"], ["--cpus-per-task=2", "--mem=90000M"]),
         ([], ["--cpus-per-task=4", "--mem=900M"]),
     ],
 )
 def test_tasks_ask_for_processors_and_memory_that_the_nodes_have(stand_ins, job, options, wanted):
-    stand_ins.program("sinfo", "printf '%s\\n' '4 1000 (null)' '48 200000 gpu:h100:8' '96 900000 gpu:8'")
+    nodes = "'a* 4 1000 (null)' 'a* 8 99999 gpu:1' 'a* 48 200000 gpu:h100:8(S:0-1)' 'b 16 100000 gpu:8'"
+    stand_ins.program("sinfo", f"printf '%s\\n' {nodes}")
     main(["launch", "slurm", "--no-preflight", *options, "--", *job])
     assert [word for word in stand_ins.calls("sbatch")[0] if word.startswith(("--cpus", "--mem"))] == wanted
 

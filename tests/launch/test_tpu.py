@@ -192,7 +192,8 @@ def test_the_job_outlives_the_launcher_which_can_join_it_again(cloud, job, monke
     assert "running a different command" in capfd.readouterr().err
 
     on_sleep(monkeypatch, lambda _seconds: (cloud.folder / "released").touch())
-    assert main([*LAUNCH, "--keep", "--", *job]) == 0
+    assert main([*LAUNCH, "--keep", "--max-hours", "100", "--", *job]) == 0
+    assert int((cloud.folder / "hosts/0/watchdog/deadline").read_text()) > time.time() + 99 * 3600
     assert cloud.attempts(0) == cloud.attempts(1) == 1
     assert changes(cloud) == ["create"]
 
@@ -277,7 +278,7 @@ def test_without_its_launcher_a_tpu_deletes_itself_once_the_job_has_ended(
 def test_a_tpu_that_arrives_after_its_launcher_was_killed_deletes_itself(cloud, job, monkeypatch, wait_until):
     monkeypatch.setattr(tpu_watchdog, "FIRST_IDLE_SECONDS", 1)
     monkeypatch.setattr(tpu.TpuLauncher, "_account_for_resource", lambda _: None)
-    on_sleep(monkeypatch, lambda _: signal.raise_signal(signal.SIGINT))
+    on_sleep(monkeypatch, lambda _: signal.default_int_handler(signal.SIGINT, None))
     assert main([*LAUNCH, "--", *job]) == 130
     wait_until(lambda: is_gone(cloud), 20)
     assert changes(cloud) == ["create"] and not cloud.attempts()
@@ -299,7 +300,7 @@ def test_at_the_time_limit_the_job_saves_and_even_a_kept_tpu_goes(
                 raise KeyboardInterrupt
         time.sleep(seconds)
 
-    monkeypatch.setattr(tpu_watchdog, "POLL_SECONDS", 1.5 if is_watched else 0.3)
+    monkeypatch.setattr(tpu_watchdog, "POLL_SECONDS", 0.8 if is_watched else 0.3)
     on_sleep(monkeypatch, sleep)
     cloud.behave(f"trap 'touch $here/saved.$id; exit 75' TERM; {UNTIL_RELEASED}")
     assert main([*LAUNCH, "--keep", "--max-hours", "2", "--", *job]) == (124 if is_watched else 130)
@@ -310,12 +311,13 @@ def test_at_the_time_limit_the_job_saves_and_even_a_kept_tpu_goes(
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
 def test_a_signal_while_it_is_queued_withdraws_the_request(cloud, job, monkeypatch, number):
-    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    # Under nohup, or in the background, the tests would start with these ignored.
+    before = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     on_sleep(monkeypatch, lambda _: os.kill(os.getpid(), number) or time.sleep(5))
     try:
         assert main([*LAUNCH, "--", *job]) in (130, 143)
     finally:
-        signal.signal(signal.SIGHUP, before)
+        signal.signal(number, before)
     assert changes(cloud) == ["create", "delete"]
 
 

@@ -99,7 +99,7 @@ def test_only_logs_that_grew_are_uploaded(saved, monkeypatch):
     sent = []
     monkeypatch.setattr("kh_jax.training.logs.read_metrics", lambda _: [])
     monkeypatch.setattr("kh_jax.storage.copy_file", lambda file, _: sent.append(file.name))
-    log = RunLog("gs://b/run", 0, read_run(saved[0]).config, lambda: None)
+    log = RunLog("gs://b/run", 0, read_run(saved[0]).config, lambda: None, lambda _: None)
     (log._local / "trace").write_text("large")
     for step in (1, 2):
         log.write({"step": step, "loss": 1.0, "seconds": 1.0, "examples": 1})
