@@ -31,6 +31,10 @@ class UserError(ValueError):
     """
 
 
+class Diverged(UserError):
+    """A run's loss is no longer finite. To a sweep that tunes, this is a trial's result and no failure."""
+
+
 class PassingFault(OSError):
     """Storage or the network failed, even after its client's own retries. The same command may work later."""
 

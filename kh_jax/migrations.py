@@ -52,12 +52,34 @@ def _sweep_from_1(manifest: Json) -> Json:
     return manifest | {"digest_names": {new: old for old, new in _RENAMED_IN_2.items()}}
 
 
+def _sweep_from_2(manifest: Json) -> Json:
+    """It lists rows, and knows no tuning. A system's name is its variant and then its point of the grid."""
+    systems: dict[str, Json] = {}
+    for row in manifest["rows"]:
+        variant, *point = re.split(r", (?=\w+\.[\w.]+=)", row["system"])
+        candidate: Json = {"values": {}, "trials": [], "rows": []}
+        system = {
+            "name": row["system"],
+            "variant": variant,
+            "point": ", ".join(point),
+            "candidates": [candidate],
+        }
+        system = systems.setdefault(row["system"], system)
+        system["candidates"][0]["rows"].append({"name": row["name"], "run": row["run"], "fraction": 1.0})
+    return {name: value for name, value in manifest.items() if name != "rows"} | {
+        "baseline": systems[manifest["baseline"]]["variant"],
+        "metric": "",
+        "prefers_low": False,
+        "systems": list(systems.values()),
+    }
+
+
 # For each format, the function at index n converts version n + 1 to version n + 2.
 _MIGRATIONS: dict[str, list[Callable[[Json], Json]]] = {
     "corpus": [_corpus_from_1],
     "run": [_run_from_1],
     "export": [_export_from_1],
-    "sweep": [_sweep_from_1],
+    "sweep": [_sweep_from_1, _sweep_from_2],
 }
 FORMAT_VERSIONS = {kind: len(steps) + 1 for kind, steps in _MIGRATIONS.items()}
 
@@ -105,8 +127,17 @@ def checkpoint_progress(stored: Json) -> Json:
 
 
 def evaluation(scores: Json) -> Json:
-    return {"averaged": None, "trained_on": None} | scores
+    """Earlier ones have their samples among the scores, and no other details."""
+    details = {"samples": scores["samples"]} if scores.get("samples") else {}
+    kept = {name: value for name, value in scores.items() if name != "samples"}
+    return {"averaged": None, "trained_on": None, "details": details} | kept
 
 
 def sweep_result(result: Json) -> Json:
+    """Earlier ones have the articles' values of one score only, and name it by its label in the table."""
+    if isinstance(result.get("per_article"), list):
+        labels = {"ROUGE-1 recall": "rouge1.recall", "R@1": "recall@1"}
+        name = labels.get(result["compared"]) or result["compared"].replace("ROUGE-1, K=", "rouge1@")
+        lists = result.keys() & {"per_article", "untrained_per_article"}
+        result = result | {"compared": name} | {key: {name: result[key]} for key in lists}
     return result | {"config": _settings_from_1(result["config"])} if "config" in result else result

@@ -1,5 +1,6 @@
 """A user's Task as something to score against: its records, and its own metrics."""
 
+import contextlib
 import hashlib
 import itertools
 import numbers
@@ -12,7 +13,7 @@ import seqio
 
 from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
-from kh_jax.data.dataset import CORPUS_TASK, Dataset, Predictions, Split
+from kh_jax.data.dataset import CORPUS_TASK, UNDEFINED_ON_A_BLOCK, Dataset, Predictions, Split
 from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError
 from kh_jax.reading.record import SPLITS, Record
@@ -73,33 +74,48 @@ def read_split(data: Dataset, wanted: Sequence[str], limit: int | None) -> Split
 
 
 def task_metrics(
-    data: Dataset, split: str, limit: int | None, left_out: Sequence[int], found: Predictions
-) -> dict[str, float]:
-    """Called as seqio's Evaluator calls them. In a Mixture, each name begins with its Task's."""
-    tasks, first, scores = [task for task, _ in _tasks(data)], 0, {}
+    data: Dataset,
+    split: str,
+    limit: int | None,
+    left_out: Sequence[int],
+    found: Predictions,
+    parts: Sequence[slice],
+) -> list[dict[str, float]]:
+    """The scores of each part of the examples. In a Mixture, each name begins with its Task's."""
+    tasks, first = [task for task, _ in _tasks(data)], 0
     places, dropped = itertools.count(), set(left_out)
+    scores: list[dict[str, float]] = [{} for _ in parts]
     for task in (task for task in tasks if split in task.splits):
         examples = [each for each in _examples(data, task, split, limit) if next(places) not in dropped]
-        own = slice(first, first := first + len(examples))
-        if task.name == CORPUS_TASK or not examples:
-            continue
-        targets = [
-            task.postprocess_fn(record.headline, example=row, is_target=True) for record, row in examples
-        ]
-        predictions = [
-            task.postprocess_fn(text, example=row, is_target=False)
-            for text, (_, row) in zip(found.texts[own], examples, strict=True)
-        ]
-        results = [
-            *(metric(targets, predictions) for metric in task.predict_metric_fns),
-            *(metric(targets, np.array(found.likelihoods[own])) for metric in task.score_metric_fns),
-            *(
-                metric(targets, predictions, {"scores": found.scores[own]})
-                for metric in task.predict_with_aux_metric_fns
-            ),
-        ]
-        for name, value in (pair for result in results for pair in result.items()):
-            value = value.value if isinstance(value, seqio.metrics.Scalar) else value
-            if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-                scores[f"{task.name}/" * (len(tasks) > 1) + name] = float(value)
+        of_task = slice(first, first := first + len(examples))
+        prefix = f"{task.name}/" if len(tasks) > 1 else ""
+        for number, part in enumerate(parts):
+            if task.name == CORPUS_TASK or not examples[part]:
+                continue
+            with contextlib.suppress(*(UNDEFINED_ON_A_BLOCK if number else ())):
+                values = _values(task, examples[part], Predictions(*(each[of_task][part] for each in found)))
+                scores[number] |= {prefix + name: value for name, value in values}
     return scores
+
+
+def _values(
+    task: seqio.Task, examples: Sequence[tuple[Record, Any]], found: Predictions
+) -> Iterator[tuple[str, float]]:
+    """Calls the Task's metrics as seqio's Evaluator does."""
+    targets = [task.postprocess_fn(record.headline, example=row, is_target=True) for record, row in examples]
+    predictions = [
+        task.postprocess_fn(text, example=row, is_target=False)
+        for text, (_, row) in zip(found.texts, examples, strict=True)
+    ]
+    results = [
+        *(metric(targets, predictions) for metric in task.predict_metric_fns),
+        *(metric(targets, np.array(found.likelihoods)) for metric in task.score_metric_fns),
+        *(
+            metric(targets, predictions, {"scores": found.scores})
+            for metric in task.predict_with_aux_metric_fns
+        ),
+    ]
+    for name, value in (pair for result in results for pair in result.items()):
+        value = value.value if isinstance(value, seqio.metrics.Scalar) else value
+        if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+            yield name, float(value)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import kh_jax
-from kh_jax.config.sweeps import load_sweep
+from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.errors import UserError
 from kh_jax.experiments.evaluation import score_headlines
 from kh_jax.experiments.result_tables import result_tables
@@ -150,7 +150,7 @@ def test_a_table_names_the_tokens_of_each_system_if_they_differ():
         {"system": name, "scores": {**score_headlines([["Brot"]], records, 1, variant), "keyphrases": "none"}}
         for name, variant in (("A", Variant()), ("B", Variant(unicode=False)))
     ]
-    (table,) = result_tables(results, "")
+    (table,) = result_tables(results)
     assert "A: ROUGE 1.5.5 with Unicode" in table.note and "B: ROUGE 1.5.5 with the Perl" in table.note
 
 

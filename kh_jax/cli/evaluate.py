@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kh_jax import storage
 from kh_jax.cli.data_flags import add_data_arguments, read_data
@@ -12,7 +12,6 @@ from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.printing import as_json
-from kh_jax.data.dataset import Split
 from kh_jax.data.trained_articles import read_digest
 from kh_jax.errors import UserError
 from kh_jax.escaping import without_controls
@@ -20,9 +19,6 @@ from kh_jax.experiments.score_tables import headline_table, keyphrase_table
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import SPLITS
 from kh_jax.stored import RUN_MANIFEST
-
-if TYPE_CHECKING:
-    from kh_jax.inference.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +71,7 @@ def run(args: argparse.Namespace) -> None:
     split = data.split([args.split] if args.split else ["test", "validation"], args.examples)
 
     from kh_jax.devices import hosts, process
+    from kh_jax.experiments.evaluator import evaluate_model
     from kh_jax.experiments.held_out import unseen_by
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
@@ -89,21 +86,43 @@ def run(args: argparse.Namespace) -> None:
             saved, config=dataclasses.replace(saved.config, evaluation=load_evaluation(args.gin))
         )
     split = unseen_by(split, args.run, args.keyphrases)
-    score = _score_keyphrases if finds_keyphrases(saved) else _score_headlines
-    scores, table, samples = score(args, saved, split)
+    of_keyphrases = finds_keyphrases(saved)
+    if of_keyphrases and (args.keyphrases or args.predictions or args.gin or decoding_changes(args)):
+        raise UserError(
+            "This run finds keyphrases, so --keyphrases, --predictions, --gin and decoding flags do not fit."
+        )
+    found = evaluate_model(
+        saved,
+        split,
+        args.k or (5 if of_keyphrases else 3),
+        keyphrases=args.keyphrases,
+        variant=Variant(
+            stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes, unicode=args.unicode
+        ),
+        decoding_changes=decoding_changes(args),
+        imports=args.imports,
+    )
+    if not hosts.is_first():
+        return
     scores = {
         "corpus": data.name,
         "split": split.name,
-        "step": saved.history["step"],
         "averaged": args.average,
         "trained_on": len(split.left_out) if len(read_digest(args.run)) else None,
-        **scores,
+        **found.scores,
     }
-    if not hosts.is_first():
-        return
-    title = "{articles} {split} articles of {corpus}; step {step}; keyphrases: {keyphrases}".format(**scores)
-    title += f"; {len(split.left_out)} more are left out, as it was trained on them" if split.left_out else ""
-    print(json.dumps(scores) if args.json else without_controls(f"{title}\n{table}"))
+    if scores["keyphrases"] == "gold":
+        scores["warning"] = (
+            "These are the corpus's own keyphrases. Gold ones stand in the reference headline and leak the "
+            "answer, so such scores overstate what new articles get."
+        )
+        log.warning(scores["warning"])
+    if args.predictions:
+        lines = (
+            as_json(r.id, outcome) + "\n" for r, outcome in zip(split.records, found.outcomes, strict=True)
+        )
+        storage.write_output(args.predictions, "".join(lines).encode())
+    print(json.dumps(scores) if args.json else without_controls(_as_text(scores)))
     folder = storage.path(args.run)
     if (folder / RUN_MANIFEST).exists() and args.unicode and not args.examples and not decoding_changes(args):
         extras = {
@@ -113,69 +132,16 @@ def run(args: argparse.Namespace) -> None:
             "bytes": args.limit_bytes,
         }
         ending = "".join(f"-{label}-{number}" for label, number in extras.items() if number)
-        limited = bool(args.limit_words or args.limit_bytes)
-        write_evaluation(folder, split.fingerprint, scores | {"limited": limited, "samples": samples}, ending)
+        write_evaluation(folder, split.fingerprint, scores | {"details": found.details}, ending)
 
 
-def _score_keyphrases(
-    args: argparse.Namespace, saved: "SavedModel", split: Split
-) -> tuple[dict[str, Any], str, list[Any]]:
-    from kh_jax.experiments.evaluation import evaluate_keyphrases
-    from kh_jax.inference.finders import TfIdfFinder, model_finder
-
-    if args.keyphrases or args.predictions or args.gin or decoding_changes(args):
-        raise UserError(
-            "This run finds keyphrases, so --keyphrases, --predictions, --gin and decoding flags do not fit."
-        )
-    records, finder = split.records, model_finder(saved)
-    found = {
-        each.name: evaluate_keyphrases(each, records, args.k or 5, saved.config.features.language)
-        for each in (finder, TfIdfFinder(saved.idf, language=saved.config.features.language))
-    }
-    scores = {
-        "articles": len(records),
-        "keyphrases": finder.name,
-        **found[finder.name],
-        "tfidf": found["tfidf"],
-    }
-    return scores, keyphrase_table(found), []
-
-
-def _score_headlines(
-    args: argparse.Namespace, saved: "SavedModel", split: Split
-) -> tuple[dict[str, Any], str, list[Any]]:
-    from kh_jax.devices import hosts
-    from kh_jax.experiments.evaluation import evaluate_headlines
-    from kh_jax.experiments.own_metrics import OwnMetrics
-    from kh_jax.experiments.results import headline_samples
-    from kh_jax.inference.finders import named_finder
-    from kh_jax.inference.pipeline import Pipeline
-
-    variant = Variant(
-        stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes, unicode=args.unicode
-    )
-    records, gold = split.records, args.keyphrases == "gold"
-    pipeline = Pipeline(saved, named_finder("tfidf" if gold else args.keyphrases, saved, args.imports))
-    decoding = pipeline.settings(**decoding_changes(args))
-    source = "none" if not pipeline.uses_keyphrases(decoding) else "gold" if gold else pipeline.finder.name
-    own = OwnMetrics(saved.config.evaluation, split, pipeline.searcher.runner)
-    evaluation = evaluate_headlines(
-        pipeline, records, args.k or 3, decoding, given_keyphrases=source == "gold", variant=variant, own=own
-    )
-    if args.predictions and hosts.is_first():
-        lines = (
-            as_json(r.id, outcome) + "\n" for r, outcome in zip(records, evaluation.outcomes, strict=True)
-        )
-        storage.write_output(args.predictions, "".join(lines).encode())
-
-    scores = {"keyphrases": source, **evaluation.scores, "decoding": dataclasses.asdict(decoding)}
-    table = headline_table(scores, "recall" if args.limit_words or args.limit_bytes else "f1")
-    if source == "gold":
-        scores["warning"] = (
-            "These are the corpus's own keyphrases. Gold ones stand in the reference headline and leak the "
-            "answer, so such scores overstate what new articles get."
-        )
-        log.warning(scores["warning"])
+def _as_text(scores: dict[str, Any]) -> str:
+    title = "{articles} {split} articles of {corpus}; step {step}; keyphrases: {keyphrases}".format(**scores)
+    if scores["trained_on"]:
+        title += f"; {scores['trained_on']} more are left out, as it was trained on them"
+    if "tfidf" in scores:
+        return f"{title}\n{keyphrase_table({scores['keyphrases']: scores, 'tfidf': scores['tfidf']})}"
+    table = headline_table(scores, "recall" if scores["limited"] else "f1")
     if "retrieval" not in scores:
         table += "\nThere is no retrieval test: it needs queries, which `prepare --keyphrases clicks` keeps."
-    return scores, table, headline_samples(records, evaluation.outcomes)
+    return f"{title}\n{table}"

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from typing import TYPE_CHECKING, Any
 
 from kh_jax import storage
 from kh_jax.cli.importing import add_import_argument
@@ -10,20 +9,39 @@ from kh_jax.errors import UserError
 from kh_jax.escaping import without_controls
 from kh_jax.stored import RUN_MANIFEST
 
-if TYPE_CHECKING:
-    from kh_jax.experiments.table_formats import Table
-
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN|DIR", help="a run, or a sweep's folder")
-    parser.add_argument("--out", metavar="FILE", help="default: report.html in that folder")
+    parser.add_argument(
+        "folders", nargs="+", metavar="RUN|DIR", help="a sweep's folder, a run, or runs to compare"
+    )
+    parser.add_argument("--out", metavar="FILE", help="default: report.html in the first folder")
     parser.add_argument(
         "--tables", choices=("md", "csv", "tex"), help="print the tables in this form, and write no page"
     )
-    parser.add_argument("--data", metavar="CORPUS", help="score a run on its validation split, for samples")
+    parser.add_argument(
+        "--data", metavar="CORPUS", help="score the runs on it now, in place of their stored scores"
+    )
+    parser.add_argument(
+        "--split", choices=("validation", "test"), help="of that corpus (default: validation)"
+    )
     parser.add_argument("--examples", type=int, default=200, metavar="N", help="of that split (default: 200)")
+    parser.add_argument(
+        "--baseline",
+        default="",
+        metavar="NAME",
+        help="the variant, row or run that the others are tested against",
+    )
+    parser.add_argument(
+        "--metric",
+        default="",
+        metavar="NAME",
+        help="the score to test, by its name in `evaluate --json`, such as rouge2@1",
+    )
+    parser.add_argument(
+        "--by", default="", metavar="length|COLUMN", help="add a table by article length, or by a kept column"
+    )
     add_import_argument(parser)
 
 
@@ -34,7 +52,12 @@ def run(args: argparse.Namespace) -> None:
 
     if args.tables and args.out:
         raise UserError("--tables prints, so it takes no --out. Redirect it with > FILE.")
-    folder = storage.path(args.folder)
+    if args.split and not args.data:
+        raise UserError("--split chooses the articles of --data. Give that too.")
+    if args.examples < 1:
+        raise UserError("--examples must be at least 1.")
+    folders = list(map(storage.path, args.folders))
+    folder, question = folders[0], (args.baseline, args.metric, args.by)
     out = storage.path(args.out) if args.out else folder / "report.html"
     if (
         not args.tables
@@ -45,19 +68,36 @@ def run(args: argparse.Namespace) -> None:
     if args.out:
         storage.check_file("--out", args.out)
     advice = None
-    if SweepFolder(folder).is_sweep():
+    if len(folders) == 1 and SweepFolder(folder).is_sweep():
         if args.data:
-            raise UserError("--data is for a single run. A sweep has its scores already.")
-        title, about, results, tables = SweepFolder(folder).for_report()
+            raise UserError("--data is for runs. A sweep has its scores already.")
+        title, about, results, tables = SweepFolder(folder).for_report(*question)
         if unfinished := [result["name"] for result in results if "scores" not in result]:
             log.warning("These rows are not finished, and no table has them: %s", ", ".join(unfinished))
-    elif folder.is_dir() and (folder / RUN_MANIFEST).exists():
-        result, tables, about = _of_run(folder, args)
-        title, results = folder.name, [result]
-        if not args.data:
-            advice = "For new scores and samples, and a heat map, run", "kh-jax report RUN --data CORPUS"
     else:
-        raise UserError(f"{folder} is neither a run nor a sweep.")
+        from kh_jax.data.dataset import Dataset
+        from kh_jax.experiments.run_reports import RunReport
+
+        for each in folders:
+            if SweepFolder(each).is_sweep():
+                raise UserError(
+                    f"{each} is a sweep, and has a report of its own. Give it alone, or give its runs."
+                )
+            if not (each.is_dir() and (each / RUN_MANIFEST).exists()):
+                raise UserError(f"{each} is neither a run nor a sweep.")
+        report = RunReport(folders, args.imports, *question)
+        if args.data:
+            tables, about = report.scored_on(
+                Dataset(args.data).split([args.split or "validation"], args.examples)
+            )
+        else:
+            tables, about = report.as_stored()
+            advice = "For new scores and samples, and a heat map, add", "--data CORPUS"
+        title, results = ", ".join(each.name for each in folders), report.results
+        if len(folders) > 1 and not tables:
+            raise UserError(
+                f"{about} Run `kh-jax evaluate` on each with the same articles and -k, or add --data CORPUS."
+            )
     if not args.tables:
         storage.write_output(out, page(title, about, results, tables, advice).encode())
         print(without_controls(str(out)))
@@ -65,42 +105,3 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{folder} has no scores yet.")
     else:
         print(without_controls("\n".join(map(FORMATS[args.tables], tables))), end="")
-
-
-def _of_run(folder: Any, args: argparse.Namespace) -> tuple[dict[str, Any], list["Table"], str]:
-    """The run's result, its tables of scores, and what they are of."""
-    from kh_jax.data.dataset import Dataset
-    from kh_jax.devices import process
-    from kh_jax.experiments import results
-    from kh_jax.experiments.held_out import unseen_by
-    from kh_jax.experiments.result_tables import result_tables
-    from kh_jax.inference.saved_model import read_model
-    from kh_jax.metrics.rouge import Variant
-    from kh_jax.training.run_folder import read_evaluations, read_run
-
-    result = results.described(folder.name, read_run(folder, args.imports).config, folder)
-    if not args.data:
-        # Each has a table of its own, since their Ks, limits and untrained baselines differ.
-        label, tables = "{split} of {corpus}, step {step}, keyphrases: {keyphrases}", []
-        for scores in read_evaluations(folder):
-            if scores.get("samples"):
-                result["samples"] = scores["samples"]
-            system = label.format(**scores) + ", averaged" * bool(scores["averaged"])
-            tables += result_tables([{"system": system, "scores": scores}], "")
-        return (
-            result,
-            tables,
-            "Scores are those that were stored with the run." if tables else "The run has no scores yet.",
-        )
-    if args.examples < 1:
-        raise UserError("--examples must be at least 1.")
-    split = unseen_by(Dataset(args.data).split(["validation"], args.examples), str(folder))
-    process.start()
-    result |= results.scored(
-        read_model(folder, imports=args.imports), split, 5, None, Variant(stem=True), args.imports
-    )
-    return (
-        result,
-        result_tables([result], ""),
-        f"Scores are for {len(split.records):,} validation articles of {storage.path(args.data).name}.",
-    )

@@ -40,52 +40,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.jobs < 1:
         raise UserError("--jobs must be at least 1.")
-    if args.share and args.jobs > 1:
-        raise UserError("A job that shares a sweep takes one run at a time. Leave --jobs out.")
     storage.check_local_folder(args.out)
-    from kh_jax.config.sweeps import load_sweep
-    from kh_jax.devices import hosts, process
+    from kh_jax.config.sweep_plan import load_sweep
     from kh_jax.experiments.report import page
-    from kh_jax.experiments.result_tables import result_tables
-    from kh_jax.experiments.shared_sweep import Share
-    from kh_jax.experiments.sweep import check, run_sweep
-    from kh_jax.experiments.sweep_folder import SweepFolder
+    from kh_jax.experiments.sweep import Scheduler, check
+    from kh_jax.experiments.sweep_folder import SweepFolder, manifest_of
     from kh_jax.experiments.table_formats import as_text
+    from kh_jax.experiments.tuning import is_decided
 
     data, folder = read_data(args), SweepFolder(args.out)
     plan = load_sweep(args.sweep, args.gin, data.fingerprint(), folder.digest_names())
     plan = dataclasses.replace(plan, imports=(*plan.imports, *args.imports))
     if args.dry_run:
         check(plan, data, folder)
-        for row in plan.rows:
-            print(row.name, "finished" if folder.is_finished(row) else "to do")
+        for name in folder.due(manifest_of(plan)):
+            result = folder.result(name)
+            is_finished = is_decided(result) if name in plan.trials else "scores" in result
+            print(name, "finished" if is_finished else "to do")
+        if plan.trials:
+            log.info("Further rows follow from the trials' scores.")
         return 0
 
     def report() -> None:
-        manifest, results = folder.read()
-        print("\n".join(map(as_text, result_tables(results, manifest["baseline"]))), flush=True)
+        title, about, results, tables = folder.for_report()
+        print("\n".join(map(as_text, tables)), flush=True)
         if args.share:  # No one may be reading this job's output.
             storage.write_text(
-                page_file := storage.path(args.out) / "report.html", page(*folder.for_report())
+                page_file := storage.path(args.out) / "report.html", page(title, about, results, tables)
             )
             log.info("The report is %s.", page_file)
         else:
             log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)
 
     args.goes_on = True
-    outcome = (
-        Share(plan, data, folder, args.share).run(report)
-        if args.share
-        else run_sweep(plan, data, args.out, args.jobs)
-    )
+    outcome = Scheduler(plan, data, folder, args.jobs, args.share).run(report)
     if outcome.signal:
         log.info("Stopped. Run the same command to go on.")
         return 130 if outcome.signal == signal.SIGINT else os.EX_TEMPFAIL
-    if not args.share and (not process.is_launched() or hosts.is_first()):
-        report()
     if outcome.failed:
         reasons = "".join(f"\n{name}: {reason}" for name, reason in outcome.failed.items())
+        rows = len(folder.due(manifest_of(plan)))
         raise UserError(
-            f"{len(outcome.failed)} of {len(plan.rows)} rows failed. The same command retries them.{reasons}"
+            f"{len(outcome.failed)} of {rows} rows failed. The same command retries them.{reasons}"
         )
     return 0

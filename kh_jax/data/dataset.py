@@ -16,6 +16,8 @@ from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 
 CORPUS_TASK = "kh_jax_corpus"
+# A user's metric that works on a whole split may raise these on a few examples, as a correlation does.
+UNDEFINED_ON_A_BLOCK = (ArithmeticError, LookupError, ValueError)
 
 
 class Predictions(NamedTuple):
@@ -108,7 +110,8 @@ class Split:
         records = list(itertools.compress(self.records, ~trained))
         return dataclasses.replace(self, records=records, left_out=tuple(np.flatnonzero(trained).tolist()))
 
-    def task_metrics(self, found: Predictions) -> dict[str, float]:
+    def task_metrics(self, found: Predictions, parts: Sequence[slice]) -> list[dict[str, float]]:
+        """The Task's own scores for each of these `parts` of its records. The first is all of them."""
         if not self.has_metrics:
-            return {}
-        return self.data.in_tasks("task_metrics", self.name, self.limit, self.left_out, found)
+            return [{} for _ in parts]
+        return self.data.in_tasks("task_metrics", self.name, self.limit, self.left_out, found, parts)

@@ -19,7 +19,6 @@ from kh_jax.inference.pipeline import Outcome, Pipeline
 from kh_jax.metrics.evidence import Evidence
 from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import headline_metrics
-from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant, rouge
 from kh_jax.reading.record import Record
@@ -35,10 +34,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`scores` is what `evaluate --json` prints. `outcomes` are the headlines that were scored."""
+    """`scores` is what `evaluate --json` prints. `outcomes` are the headlines that were scored.
+    `blocks` holds the scores that the user's own metrics give to each block of the articles."""
 
     scores: dict[str, Any]
     outcomes: list[Outcome]
+    blocks: list[dict[str, float]]
 
 
 def reported_ks(k: int) -> list[int]:
@@ -65,6 +66,7 @@ def evaluate_headlines(
     given_keyphrases: bool = False,
     variant: Variant | None = None,
     own: OwnMetrics | None = None,
+    blocks: int = 0,
 ) -> Evaluation:
     """With `given_keyphrases` the records' own are used, and otherwise the pipeline finds them. `variant`
     is the ROUGE of the first headline; best-of-K has its tokens, and is always stemmed F1."""
@@ -72,7 +74,7 @@ def evaluate_headlines(
         raise UserError("Some of these records have no headline to score against.")
     if given_keyphrases and not any(record.keyphrases for record in records):
         raise UserError("This corpus has no keyphrases. Evaluate with --keyphrases tfidf.")
-    language = _checked_language(records, pipeline.saved.config.features.language)
+    language = checked_language(records, pipeline.saved.config.features.language)
     asked = (record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records)
     stream = pipeline.stream(asked, k, decoding)
     outcomes = list(
@@ -90,8 +92,7 @@ def evaluate_headlines(
     if failed:
         log.warning("%d articles got no headline, and score 0. The first is %s: %s", len(failed), *failed[0])
 
-    # A model that writes digits as # is compared with references that are masked alike.
-    masked = pipeline.saved.tokenizer.masks_digits and not decoding.refill_digits
+    masked = masks_digits(pipeline, decoding)
     variant = dataclasses.replace(variant or Variant(stem=True), language=language)
     texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
     scores = {
@@ -104,16 +105,28 @@ def evaluate_headlines(
     if not pipeline.saved.tokenizer.cased or not _have_both_cases(texts):
         # Names are known by their capitals. An invented one has none here, so its share would be too low.
         del scores["unsupported"], scores["unsupported_name"]
-    phrased = [headline for outcome in outcomes for headline in outcome.headlines if headline.keyphrase]
-    if phrased:
-        scores["contains_keyphrase"] = 100 * float(
-            np.mean([contains_phrase(h.text, h.keyphrase or "", language) for h in phrased])
-        )
-    if supports := [h.support for outcome in outcomes for h in outcome.headlines if h.support is not None]:
-        scores["supported"] = 100 * float(np.mean(np.array(supports) >= 0.5))
-    if own and (found := own(texts, first_scores(outcomes))):
-        scores["own"] = found
-    return Evaluation(scores, outcomes)
+    scores |= check_scores(outcomes, language)
+    whole, *of_blocks = own.with_blocks(texts, first_scores(outcomes), blocks) if own else [{}]
+    if whole:
+        scores["own"] = whole
+    return Evaluation(scores, outcomes, of_blocks)
+
+
+def masks_digits(pipeline: Pipeline, decoding: Decoding) -> bool:
+    """A model that writes digits as # is compared with references that are masked alike."""
+    return pipeline.saved.tokenizer.masks_digits and not decoding.refill_digits
+
+
+def check_scores(outcomes: Sequence[Outcome], language: str) -> dict[str, float]:
+    """The percentages of headlines that contain their keyphrase, and that the checker supports."""
+    headlines = [headline for outcome in outcomes for headline in outcome.headlines]
+    flags = {
+        "contains_keyphrase": [
+            contains_phrase(h.text, h.keyphrase, language) for h in headlines if h.keyphrase
+        ],
+        "supported": [h.support >= 0.5 for h in headlines if h.support is not None],
+    }
+    return {name: 100 * float(np.mean(each)) for name, each in flags.items() if each}
 
 
 def _have_both_cases(texts: Sequence[Sequence[str]]) -> bool:
@@ -143,20 +156,13 @@ def score_headlines(
     def top(headlines: Sequence[str]) -> dict[str, Any]:
         return rouge([_masked(text) if masked else text for text in headlines], references, variant).means()
 
-    copied = [
-        share
-        for group, article in zip(texts, articles, strict=True)
-        for share in map(Evidence(article, language).copied_pairs, group)
-    ]
     scores = {
         "rouge_variant": str(variant),
         **top([group[0] if group else "" for group in texts]),
         "lead": top(["".join(spaced_words(article)[:LEAD_WORDS]) for article in articles]),
         "prefix": top(prefixes_of(records, language=language)),
         **headline_metrics(texts, references, reported_ks(k), language, unicode=variant.unicode),
-        **faithfulness_metrics(texts, articles),
-        "mean_words": float(np.mean([len(words(text)) for group in texts for text in group] or [0])),
-        "copied_pairs": 100 * float(np.mean(copied or [0])),
+        **wording_scores(texts, articles, language),
     }
     queries = [record.queries for record in records]
     if any(queries):
@@ -169,26 +175,29 @@ def score_headlines(
     return scores
 
 
+def wording_scores(
+    texts: Sequence[Sequence[str]], articles: Sequence[str], language: str
+) -> dict[str, float]:
+    """The scores that need no reference. They are means over all headlines."""
+    copied = [
+        share
+        for group, article in zip(texts, articles, strict=True)
+        for share in map(Evidence(article, language).copied_pairs, group)
+    ]
+    return {
+        **faithfulness_metrics(texts, articles),
+        "mean_words": float(np.mean([len(words(text)) for group in texts for text in group] or [0])),
+        "copied_pairs": 100 * float(np.mean(copied or [0])),
+    }
+
+
 def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list[list[str]]:
     """The finder's own ranking, near-copies included."""
     chunks = (records[first : first + 256] for first in range(0, len(records), 256))
     return [phrases[:k] for chunk in chunks for phrases in finder.rank(chunk, k)]
 
 
-def evaluate_keyphrases(
-    finder: Finder, records: Sequence[Record], k: int, language: str = ENGLISH
-) -> dict[str, float]:
-    """Against each record's first keyphrase."""
-    if not any(record.keyphrases for record in records):
-        raise UserError(
-            "This corpus has no keyphrases to score against. Prepare it with --keyphrases headline."
-        )
-    _checked_language(records, language)
-    gold = [next(iter(record.keyphrases), "") for record in records]
-    return keyphrase_metrics(ranked_keyphrases(finder, records, k), gold, reported_ks(k), language)
-
-
-def _checked_language(records: Sequence[Record], language: str) -> str:
+def checked_language(records: Sequence[Record], language: str) -> str:
     """A split in another language is refused as a whole, where it would otherwise score 0."""
     return sample_language([record.article for record in records], language)
 

@@ -11,13 +11,14 @@ from kh_jax import storage
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
-from kh_jax.config.sweeps import Plan
+from kh_jax.config.sweep_plan import Plan
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
 from kh_jax.devices import hosts
 from kh_jax.devices.hardware import Hardware
 from kh_jax.devices.mesh import check_rows, mesh_shape
-from kh_jax.errors import UserError
+from kh_jax.errors import UserError, suggestion
+from kh_jax.experiments.article_scores import score_names
 from kh_jax.experiments.own_metrics import check_metrics
 from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.sweep_rows import scored_split, teacher_of
@@ -204,11 +205,12 @@ class Preflight:
     def sweep(self, plan: Plan, data: Dataset, out: str) -> None:
         """Names all the rows that could not run on this data. A run that has begun needs no files again."""
         sweep = plan.sweep
-        _check_sweep_settings(plan)
+        _check_sweep_settings(plan, data)
         self.at(out, lambda: SweepFolder(out).check_is_free())
         self.at(out, lambda: storage.check_writable(out))
         if self.corpus(data.corpus) if not data.is_task else self.reads_weights:
-            self.at(data.corpus or "", lambda: scored_split(sweep, data))
+            for split in {row.split for row in plan.rows}:
+                self.at(data.corpus or "", functools.partial(scored_split, sweep, data, split))
         if sweep.keyphrases not in ("tfidf", "gold", "model"):
             self.model(sweep.keyphrases)
             if self.reads_weights:
@@ -237,7 +239,18 @@ class Preflight:
             raise UserError("\n".join(["Nothing was run.", *faults]))
 
 
-def _check_sweep_settings(plan: Plan) -> None:
+def _check_sweep_settings(plan: Plan, data: Dataset) -> None:
+    metric = plan.sweep.metric
+    has_own = data.is_task or any(row.config.evaluation.metrics for row in plan.rows)
+    if (
+        metric
+        and metric not in (known := score_names(plan.sweep.k))
+        and not (has_own and metric.startswith("own."))
+    ):
+        raise UserError(
+            f"Sweep.metric: there is no score {metric!r}.{suggestion(metric, known)} Your own are named "
+            f"'own.NAME', and the others are: {', '.join(known)}."
+        )
     Variant(stem=True, limit_words=plan.sweep.limit_words, limit_bytes=plan.sweep.limit_bytes)
     if plan.sweep.teacher and not any(needs_teacher(row.config) for row in plan.rows):
         raise UserError("Sweep.teacher is bound, but no variant has objectives/distillation.")

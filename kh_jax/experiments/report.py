@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 from kh_jax import pictures
-from kh_jax.experiments.result_tables import Result, by_system, ks_of
+from kh_jax.experiments.comparisons import Result
+from kh_jax.experiments.result_tables import by_system, ks_of
 from kh_jax.experiments.table_formats import FORMATS, Table
 from kh_jax.text.words import find_phrase
 

@@ -1,15 +1,18 @@
 """Results as the papers' tables, with the mean and spread over seeds and a test against the baseline."""
 
+import dataclasses
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from kh_jax.errors import UserError
+from kh_jax.experiments import comparisons
+from kh_jax.experiments.comparisons import Question, Result, Sample
 from kh_jax.experiments.table_formats import Cell, Table
-from kh_jax.metrics.significance import compare
+from kh_jax.experiments.tuning import Search, describe, flat_scores, score_of
 
-Result = dict[str, Any]
 # Its heading, how to read it from a run's scores, and its decimal places.
 Column = tuple[str, Callable[[Any], float | None], int]
 _ROUGES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"}
@@ -26,12 +29,26 @@ def ks_of(scores: dict[str, Any]) -> list[int]:
     return sorted({int(name.split("@")[1]) for name in scores if "@" in name})
 
 
-def result_tables(results: Sequence[Result], baseline: str) -> list[Table]:
+def result_tables(
+    results: Sequence[Result], question: Question | None = None, untrained: bool = False
+) -> list[Table]:
+    """With `untrained`, the headlines' table also has the baselines that copy from the article."""
+    question = question or Question({})
     finders = [result for result in results if "tfidf" in result.get("scores", {})]
     writers = [result for result in results if "rouge1" in result.get("scores", {})]
-    tables = [_keyphrases(finders, baseline)] if finders else []
-    if writers:
-        tables += [(_recall if writers[0]["scores"].get("limited") else _best_of_k)(writers, baseline)]
+    # A metric is of keyphrases or of headlines. In a sweep that has both, the other table keeps its own.
+    is_of_finders = question.metric.startswith(("em@", "recall@"))
+    usual = dataclasses.replace(question, metric="") if finders and writers else question
+    of_finders, of_writers = (question, usual) if is_of_finders else (usual, question)
+    tables = [_keyphrases(finders, of_finders)] if finders else []
+    if writers and writers[0]["scores"].get("limited"):
+        tables.append(_recall(writers, of_writers))
+    elif writers:
+        tables.append(_best_of_k(writers, of_writers, untrained))
+    if question.by:
+        tables += [
+            _by_group(each, asked) for each, asked in ((finders, of_finders), (writers, of_writers)) if each
+        ]
     if names := dict.fromkeys(name for result in writers for name in result["scores"].get("own", ())):
         columns = [_column(name, "own", name, digits=3) for name in names]
         tables += [
@@ -56,16 +73,15 @@ def _column(heading: str, *path: str, digits: int = 2) -> Column:
     return heading, read, digits
 
 
-def _keyphrases(results: list[Result], baseline: str) -> Table:
+def _keyphrases(results: list[Result], question: Question) -> Table:
     scores = results[0]["scores"]
     names = {"em": "EM", "recall": "R"}
     columns = [_column(f"{label}@{k}", f"{name}@{k}") for name, label in names.items() for k in ks_of(scores)]
     note = f"EM counts the {scores['em_rows']} articles whose gold phrase has two to four words."
-    return _table("Keyphrases", note, columns, {"TF-IDF": scores["tfidf"]}, results, baseline)
+    return _table("Keyphrases", note, columns, {"TF-IDF": scores["tfidf"]}, results, question)
 
 
-def _best_of_k(results: list[Result], baseline: str) -> Table:
-    """A run alone, which has no `baseline` to be compared with, stands beside the untrained ones."""
+def _best_of_k(results: list[Result], question: Question, with_untrained: bool) -> Table:
     ks = ks_of(results[0]["scores"])
     columns = [_column(f"{label} K={k}", f"{name}@{k}") for name, label in _ROUGES.items() for k in ks]
     columns += [_column(f"Distinct-{n} K={k}", f"distinct{n}@{k}", digits=3) for n in (1, 2) for k in ks[1:]]
@@ -77,13 +93,13 @@ def _best_of_k(results: list[Result], baseline: str) -> Table:
     untrained = {
         label: {f"{name}@1": scores[kind][name]["f1"] for name in _ROUGES}
         for kind, label in (("lead", "LEAD"), ("prefix", "PREFIX"))
-        if not baseline and kind in scores
+        if with_untrained and kind in scores
     }
     note += " LEAD is an article's first ten words, and PREFIX its first sentence." * bool(untrained)
-    return _table("Headlines", note, columns, untrained, results, baseline)
+    return _table("Headlines", note, columns, untrained, results, question)
 
 
-def _recall(results: list[Result], baseline: str) -> Table:
+def _recall(results: list[Result], question: Question) -> Table:
     scores = results[0]["scores"]
     columns = [_column(label, name, "recall") for name, label in _ROUGES.items()] + [
         _column("Words", "mean_words", digits=1)
@@ -94,7 +110,7 @@ def _recall(results: list[Result], baseline: str) -> Table:
         columns,
         {"PREFIX": scores["prefix"]},
         results,
-        baseline,
+        question,
     )
 
 
@@ -127,9 +143,14 @@ def _table(
     columns: list[Column],
     untrained: dict[str, Any],
     results: list[Result],
-    baseline: str | None,
+    question: Question | None,
 ) -> Table:
+    """`untrained` holds the scores of systems that have no training. With a `question`, rows are tested."""
     groups = by_system(results)
+    if question and question.metric:
+        metric = question.metric
+        comparisons.samples_of(groups, metric)  # It names the scores that there are.
+        columns = [*columns, (metric, lambda scores: flat_scores(scores).get(metric), _digits(metric))]
     rows: list[list[Cell]] = [[name, "", *_cells(columns, [scores])] for name, scores in untrained.items()]
     rows += [
         [name, len(runs), *_cells(columns, [run["scores"] for run in runs])] for name, runs in groups.items()
@@ -137,31 +158,74 @@ def _table(
     header = ["System", "Seeds", *(heading for heading, _, _ in columns)]
     if any(len(runs) > 1 for runs in groups.values()):
         note += " ± is the standard deviation over seeds."
-    if baseline in groups and len(groups) > 1 and len(groups[baseline][0]["per_article"]) > 1:
-        header += ["Difference", "95% interval", "p"]
-        note += (
-            f" The difference is from {baseline} in {results[0]['compared']}, with a paired bootstrap "
-            "interval and t-test over articles, each at its mean over seeds. They do not cover the luck of "
-            "a seed."
-        )
-        each = {name: np.mean([run["per_article"] for run in runs], 0) for name, runs in groups.items()}
-        figures = [results[0].get("untrained_per_article") for _ in untrained]
-        figures += [each[name] if name != baseline else None for name in groups]
-        for row, own in zip(rows, figures, strict=True):
-            row += _against(np.asarray(own), each[baseline]) if own is not None else ["", "", ""]
+    if question and question.baselines:
+        metric, baselines = question.metric or results[0]["compared"], dict(question.baselines)
+        samples = comparisons.samples_of(groups, metric)
+        if values := results[0].get("untrained_per_article", {}).get(metric):
+            for name in untrained if len(set(baselines.values())) == 1 else ():
+                samples[name], baselines[name] = (
+                    Sample(np.array([values], float)),
+                    next(iter(baselines.values())),
+                )
+        if found := comparisons.tested(samples, baselines):
+            header += comparisons.HEADER
+            note += comparisons.method(samples, baselines, metric, len(found))
+            for row in rows:
+                row += comparisons.cells(found.get(str(row[0])), _digits(metric))
+    if question and any(result.get("values") for result in results):
+        header.append("Chosen")
+        for row in rows:
+            row.append(describe(groups[str(row[0])][0]["values"]) if row[0] in groups else "")
     return Table(title, note, header, rows)
 
 
+def _digits(metric: str) -> int:
+    return 3 if metric.startswith(("distinct", "own.")) else 2
+
+
+def _by_group(results: list[Result], question: Question) -> Table:
+    metric = question.metric or results[0]["compared"]
+    samples = comparisons.samples_of(by_system(results), metric)
+    if any(metric in result.get("per_block", {}) for result in results):
+        raise UserError(f"{metric} has no value for single articles, so it cannot be split by {question.by}.")
+    groups, digits = comparisons.groups_of(results, question.by), _digits(metric)
+    rows: list[list[Cell]] = []
+    tests = 0
+    for label, articles in groups.items():
+        of_group = {name: sample.of(articles) for name, sample in samples.items()}
+        found = comparisons.tested(of_group, question.baselines, len(groups))
+        tests = max(tests, len(found) * len(groups))
+        for name, sample in of_group.items():
+            means = [float(np.nanmean(seed)) for seed in sample.values if np.isfinite(seed).any()]
+            test = comparisons.cells(found.get(name), digits) if question.baselines else []
+            rows.append([name, label, int(articles.sum()), _mean(means, digits), *test])
+    heading = "Words" if question.by == "length" else question.by
+    header = ["System", heading, "Articles", metric, *(comparisons.HEADER if question.baselines else [])]
+    note = f"The mean of {metric} over each group's articles."
+    note += comparisons.method(samples, question.baselines, metric, tests) if tests else ""
+    return Table(f"By {question.by}", note, header, rows)
+
+
+def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metric: str) -> list[Table]:
+    """Each trial's validation score at the last stage that it reached. It is empty without tuning."""
+    rows: list[list[Cell]] = []
+    for trial in {(each["system"], describe(each["values"])): each for each in trials}.values():
+        winner = searches[trial["system"]].winner
+        score: Cell = "diverged" if trial.get("diverged") else ""
+        if "scores" in trial:
+            score = score_of(trial, metric), None, _digits(metric)
+        is_chosen = winner and winner["values"] == trial["values"]
+        steps = f"{trial['fraction']:.0%}"
+        rows.append([trial["system"], describe(trial["values"]), steps, score, "yes" if is_chosen else ""])
+    name = metric or next((trial["compared"] for trial in trials if "scores" in trial), "Score")
+    note = "Scores are on the validation split, with each system's first seed, after this share of the steps."
+    return [Table("Trials", note, ["System", "Values", "Steps", name, "Chosen"], rows)] if rows else []
+
+
 def _cells(columns: list[Column], scores: list[Any]) -> list[Cell]:
-    cells: list[Cell] = []
-    for _, read, digits in columns:
-        values = [value for value in map(read, scores) if value is not None]
-        spread = statistics.stdev(values) if len(values) > 1 else None
-        cells.append((statistics.mean(values), spread, digits) if values else "")
-    return cells
+    return [_mean([x for x in map(read, scores) if x is not None], digits) for _, read, digits in columns]
 
 
-def _against(own: np.ndarray, baseline: np.ndarray) -> list[Cell]:
-    found = compare(own, baseline)
-    p_value = "<0.001" if found.p_value < 0.001 else (found.p_value, None, 3)
-    return [(found.difference, None, 2), f"[{found.low:.2f}, {found.high:.2f}]", p_value]
+def _mean(values: list[float], digits: int) -> Cell:
+    spread = statistics.stdev(values) if len(values) > 1 else None
+    return (statistics.mean(values), spread, digits) if values else ""

@@ -10,7 +10,8 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.config.sections import Training
 from kh_jax.data.cache_store import in_parallel
-from kh_jax.experiments.sweep_folder import SweepFolder
+from kh_jax.experiments.sweep_folder import NOT_RUN, SweepFolder
+from kh_jax.experiments.tuning import is_decided
 from kh_jax.stored import CHECKPOINTS, RUN_CONFIG, RUN_MANIFEST, STATUS
 from kh_jax.training.checkpoint_folder import Progress, read_progress, whole_steps
 from kh_jax.training.heartbeat import FAILED, FINISHED, RUNNING, STOPPED, StepSummary, read_status
@@ -119,8 +120,18 @@ class SweepStatus:
     seconds_left: float | None
 
 
+def _seconds_to(run: RunStatus, share: float, usual: float | None) -> float | None:
+    """Until it has done this share of its steps. `usual` is the time that a whole run takes."""
+    if run.seconds_left is None:
+        return usual and usual * share
+    return max(0, run.seconds_left - (1 - share) * (run.steps or 0) * (run.step_seconds or 0))
+
+
 def sweep_status(folder: SweepFolder) -> SweepStatus:
-    results, place = folder.read()[1], storage.path(folder.location) / "runs"
+    contents, place = folder.read(), storage.path(folder.location) / "runs"
+    results = list({result["name"]: result for result in (*contents.results, *contents.trials)}.values())
+    ended = {result["name"] for result in results if "scores" in result}
+    ended |= {trial["name"] for trial in contents.trials if is_decided(trial)}
     # A keyphrase model has a run and no row.
     names = sorted({result["run"] for result in results} | storage.names_in(place))
     runs = dict(zip(names, in_parallel(lambda name: run_status(place / name), names), strict=True))
@@ -131,12 +142,12 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
     rows = {}
     for result in results:
         run, scoring = runs[result["run"]], beats.get(result["name"], {})
-        if "scores" in result:
-            state, error = FINISHED, None
+        if result["name"] in ended:
+            state, error = FINISHED, result.get("error")
         elif RUNNING in (run.state, scoring.get("state")):
             state, error = RUNNING, None
-        elif error := folder.result(result["name"]).get("error"):
-            state = FAILED
+        elif result["error"] != NOT_RUN:
+            state, error = FAILED, result["error"]
         elif run.state == FINISHED:
             state, error = scoring.get("state", WAITING), scoring.get("error")
         else:
@@ -146,12 +157,14 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
     running = sum(run.state == RUNNING for run in runs.values())
     lengths = [run.steps * run.step_seconds for run in runs.values() if run.steps and run.step_seconds]
     usual = statistics.mean(lengths) if lengths else None
-    unscored = {result["run"] for result in results if "scores" not in result}
-    open_runs = [run for name, run in runs.items() if name in unscored or run.state == RUNNING]
-    left = [usual if run.seconds_left is None else run.seconds_left for run in open_runs]
+    # The share of its steps that each open run has to reach. A trial may pause before its last step.
+    shares = {name: 1.0 for name, run in runs.items() if run.state == RUNNING}
+    shares |= {result["run"]: result["fraction"] for result in results if result["name"] not in ended}
+    left = [_seconds_to(runs[name], share, usual) for name, share in shares.items()]
     known = [seconds for seconds in left if seconds is not None]
-    seconds_left = max([sum(known) / max(1, running), *known]) if known == left else None
-    states = {row.state for row in rows.values()}
+    later = (usual or 0) * sum(search.runs_to_come for search in contents.searches.values())
+    seconds_left = max([(sum(known) + later) / max(1, running), *known]) if known == left else None
+    states = {row.state for row in rows.values()} | {FAILED for s in contents.searches.values() if s.error}
     if states == {FINISHED}:
         state = FINISHED
     else:

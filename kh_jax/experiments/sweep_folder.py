@@ -1,16 +1,45 @@
 """A sweep's folder: `sweep.json` lists the rows, `runs/` holds their training and `results/` their scores."""
 
+import functools
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kh_jax import migrations, storage
-from kh_jax.config.sweeps import Plan, Row
+from kh_jax.config.sweep_plan import Candidate, Plan, Row
+from kh_jax.config.sweeps import baselines_of
 from kh_jax.errors import UserError
-from kh_jax.experiments.result_tables import result_tables
+from kh_jax.experiments.comparisons import Question
+from kh_jax.experiments.result_tables import result_tables, trial_tables
 from kh_jax.experiments.table_formats import Table
+from kh_jax.experiments.tuning import Json, Search, is_decided, search
 from kh_jax.stored import RUN_MANIFEST
 
 MANIFEST = "sweep.json"
+NOT_RUN = "It has not run yet."
+
+
+class Contents(NamedTuple):
+    """`results` are those of the table's rows, and `trials` those of the trials that are due or done. One
+    that is not finished has an "error" and no "scores". `searches` are by system."""
+
+    manifest: Json
+    results: list[Json]
+    trials: list[Json]
+    searches: dict[str, Search]
+
+
+def manifest_of(plan: Plan) -> Json:
+    def entries(rows: tuple[Row, ...]) -> list[Json]:
+        return [{"name": row.name, "run": row.run, "fraction": row.fraction} for row in rows]
+
+    def candidate(each: Candidate) -> Json:
+        values = {name: repr(value) for name, value in each.values.items()}
+        return {"values": values, "trials": entries(each.trials), "rows": entries(each.rows)}
+
+    names = ("title", "split", "baseline", "metric", "prefers_low")
+    systems = [vars(each) | {"candidates": list(map(candidate, each.candidates))} for each in plan.systems]
+    return {name: getattr(plan.sweep, name) for name in names} | {"systems": systems}
 
 
 class SweepFolder:
@@ -49,19 +78,10 @@ class SweepFolder:
         ]
 
     def write_manifest(self, plan: Plan, corpus: str) -> None:
-        sweep = plan.sweep
-        baseline = next(row.system for row in plan.rows if sweep.baseline in ("", row.variant))
-        rows = [{"name": row.name, "system": row.system, "run": row.run} for row in plan.rows]
-        about: dict[str, Any] = {
-            "title": sweep.title,
-            "corpus": corpus,
-            "split": sweep.split,
-            "baseline": baseline,
-        }
         self._at().mkdir(parents=True, exist_ok=True)
-        about |= {"digest_names": self.digest_names(), "rows": rows}
+        about = {"format_version": migrations.FORMAT_VERSIONS["sweep"], "corpus": corpus}
         storage.write_json(
-            self._at(MANIFEST), {"format_version": migrations.FORMAT_VERSIONS["sweep"], **about}
+            self._at(MANIFEST), about | {"digest_names": self.digest_names()} | manifest_of(plan)
         )
         self._at("results").mkdir(exist_ok=True)
 
@@ -72,34 +92,57 @@ class SweepFolder:
         """The folder in which a row that is being scored, or a job of the sweep, shows that it is alive."""
         return self._at("heartbeats", name)
 
-    def is_finished(self, row: Row) -> bool:
-        return "scores" in self.result(row.name)
-
     def write_result(self, row: Row, result: dict[str, Any]) -> None:
         storage.write_text(self._at("results", f"{row.name}.json"), json.dumps(result))
 
-    def read(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The manifest, and each row's result. One that is not finished has an `error` and no `scores`."""
-        manifest = self._manifest()
-        if missing := {"title", "corpus", "split", "baseline", "rows"} - manifest.keys():
+    def due(self, manifest: Json, result_of: Callable[[str], Json] | None = None) -> list[str]:
+        """The names of the rows that can run now or have run: trials, and the rows of the winners."""
+        searches = [search(manifest, system, result_of or self.result) for system in manifest["systems"]]
+        return list(dict.fromkeys(row["name"] for each in searches for row in (*each.trials, *each.rows)))
+
+    def read(self) -> Contents:
+        manifest, result_of = self._manifest(), functools.cache(self.result)
+        if missing := {"title", "corpus", "split", "baseline", "systems"} - manifest.keys():
             raise UserError(
                 f"{self._at(MANIFEST)} is damaged: it lacks {min(missing)!r}. Run the sweep again."
             )
-        return manifest, [
-            row | (self.result(row["name"]) or {"error": "It has not run yet."}) for row in manifest["rows"]
-        ]
+        contents = Contents(manifest, [], [], {})
+        for system in manifest["systems"]:
+            contents.searches[system["name"]] = found = search(manifest, system, result_of)
+            chosen = found.winner["values"] if found.winner else {}
+            for rows, results in ((found.trials, contents.trials), (found.rows, contents.results)):
+                for row in rows:
+                    result = result_of(row["name"]) or {"error": NOT_RUN}
+                    results.append(result | {"values": chosen} | row | {"system": system["name"]})
+        return contents
 
-    def for_report(self) -> tuple[str, str, list[dict[str, Any]], list[Table]]:
-        """Its title, what its scores are of, its results and its tables."""
-        manifest, results = self.read()
+    def failures(self) -> dict[str, str]:
+        """Why each row has no scores, once all have ended. A trial that diverged has not failed."""
+        contents = self.read()
+        rows = [*(trial for trial in contents.trials if not is_decided(trial)), *contents.results]
+        failed = {row["name"]: row["error"] for row in rows if "scores" not in row}
+        return failed | {name: each.error for name, each in contents.searches.items() if each.error}
+
+    def for_report(
+        self, baseline: str = "", metric: str = "", by: str = ""
+    ) -> tuple[str, str, list[Json], list[Table]]:
+        """Its title, what its scores are of, its results and its tables. The arguments are those of `kh-jax
+        report`."""
+        manifest, results, trials, searches = self.read()
         count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
         about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
-        return (
-            manifest["title"] or self._at().name,
-            about,
-            results,
-            result_tables(results, manifest["baseline"]),
-        )
+        baselines = baselines_of(manifest["systems"], baseline or manifest["baseline"])
+        tables = result_tables(results, Question(baselines, metric or manifest["metric"], by))
+        if trials and manifest["split"] == "validation":
+            note = " The values were chosen on these articles, which flatters them. Use the test split."
+            tables = [table._replace(note=table.note + note) for table in tables]
+        tables += trial_tables(trials, searches, manifest["metric"])
+        undecided = [
+            {"name": name, "system": name, "error": each.error or "Its trials are not all finished."}
+            for name, each in searches.items()
+            if not each.winner
+        ]
+        return manifest["title"] or self._at().name, about, results + undecided, tables
 
     def result(self, name: str) -> dict[str, Any]:
         try:

@@ -3,19 +3,25 @@
 import contextlib
 import dataclasses
 
+from kh_jax import storage
 from kh_jax.config.sections import Config, Evaluation
-from kh_jax.config.sweeps import Plan, Row, Sweep
+from kh_jax.config.sweep_plan import Plan, Row
+from kh_jax.config.sweeps import Sweep
 from kh_jax.data.dataset import Dataset, Split
 from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
+from kh_jax.experiments.evaluator import evaluate_model
 from kh_jax.experiments.held_out import unseen_by
 from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.training import train_on
+from kh_jax.experiments.tuning import score_of
 from kh_jax.experiments.workers import Stopped
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
+from kh_jax.stored import CHECKPOINTS
 from kh_jax.training import run_folder
+from kh_jax.training.checkpoint_folder import whole_steps
 from kh_jax.training.heartbeat import heartbeat_in
 from kh_jax.training.loop import Ending
 from kh_jax.training.teacher import needs_teacher
@@ -25,16 +31,16 @@ def teacher_of(plan: Plan, config: Config) -> str | None:
     return plan.sweep.teacher or None if needs_teacher(config) else None
 
 
-def scored_split(sweep: Sweep, data: Dataset) -> Split:
+def scored_split(sweep: Sweep, data: Dataset, name: str) -> Split:
     if not sweep.least_words:
-        return data.split([sweep.split], sweep.examples)
+        return data.split([name], sweep.examples)
     if data.is_task:
         raise UserError("Sweep.least_words is for a corpus. A Task can filter its own examples.")
-    split = data.split([sweep.split])
+    split = data.split([name])
     records = [record for record in split.records if len(record.article.split()) >= sweep.least_words]
     if len(records) < 2:
         raise UserError(
-            f"Fewer than two {sweep.split} articles have {sweep.least_words} words. Lower Sweep.least_words."
+            f"Fewer than two {name} articles have {sweep.least_words} words. Lower Sweep.least_words."
         )
     return dataclasses.replace(split, records=records[: sweep.examples])
 
@@ -50,7 +56,13 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         config = run_folder.with_free_settings(run_folder.read_run(run, plan.imports).config, config)
     init_from = plan.sweep.init_from if row.variant else None
     ending = train_on(
-        config, run, data, init_from=init_from, teacher=teacher_of(plan, config), imports=plan.imports
+        config,
+        run,
+        data,
+        init_from=init_from,
+        teacher=teacher_of(plan, config),
+        imports=plan.imports,
+        fraction=row.fraction,
     )
     if ending >= Ending.INTERRUPTED:
         raise Stopped
@@ -65,7 +77,10 @@ def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) ->
 
 
 def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
-    sweep, saved = plan.sweep, read_model(folder.run(row), imports=plan.imports)
+    sweep, run = plan.sweep, folder.run(row)
+    # An early stage's trials are compared at the step where they paused.
+    step = whole_steps(storage.path(run) / CHECKPOINTS)[-1] if row.fraction < 1 else None
+    saved = read_model(run, imports=plan.imports, step=step)
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
     saved = dataclasses.replace(saved, config=config)
     keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
@@ -73,8 +88,11 @@ def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
     )
     # Every row leaves out the teacher's articles, so that all are scored on the same ones.
-    split = unseen_by(scored_split(sweep, data), folder.run(row), keyphrases, sweep.teacher)
-    found = results.scored(saved, split, sweep.k, keyphrases, variant, plan.imports)
-    hosts.on_first(
-        lambda: folder.write_result(row, results.described(row.system, saved.config, folder.run(row)) | found)
+    split = unseen_by(scored_split(sweep, data, row.split), run, keyphrases, sweep.teacher)
+    found = evaluate_model(
+        saved, split, sweep.k, keyphrases=keyphrases, variant=variant, imports=plan.imports, heat_map=True
     )
+    result = {"scores": found.scores, **found.details}
+    if row.name in plan.trials:
+        score_of(result, sweep.metric)  # A trial that lacks it fails, with the names that it has.
+    hosts.on_first(lambda: folder.write_result(row, results.described(row.system, config, run) | result))

@@ -43,6 +43,7 @@ def train_on(
     teacher: str | None = None,
     imports: Collection[str] = (),
     minutes: float | None = None,
+    fraction: float = 1.0,
     profile: int | None = None,
 ) -> Ending:
     """`imports` are the modules that `init_from` and `teacher` may use, besides the config's own."""
@@ -53,6 +54,7 @@ def train_on(
         out,
         data.corpus,
         minutes=minutes,
+        fraction=fraction,
         profile=profile,
         task=data.task,
         task_module=data.task_module,

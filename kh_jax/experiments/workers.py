@@ -14,7 +14,7 @@ from typing import Any
 
 from kh_jax import signals
 from kh_jax.devices.process import keep_freed_memory
-from kh_jax.errors import UserError, of_status, status_of
+from kh_jax.errors import Diverged, UserError, of_status, status_of
 from kh_jax.escaping import TerminalFormatter
 
 
@@ -96,6 +96,8 @@ def _work(sender: Any, label: str, cores: list[int], function: Callable[..., Non
             function(*arguments)
     except (Stopped, signals.Terminated):
         outcome = Stopped()
+    except Diverged as error:
+        outcome = error
     except Exception as error:
         if (status := status_of(error)) is None:
             traceback.print_exc()

@@ -156,8 +156,11 @@ def _read_run(
     weights, progress = read_weights(folder, run.config, _shapes(run.config, run.tokenizer), average, step)
     # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
     evaluations: dict[tuple[Any, ...], Any] = {
-        (scores["corpus"], scores["split"], scores["keyphrases"]): scores
-        | {"samples": []}  # Users' articles stay out of an export.
+        (scores["corpus"], scores["split"], scores["keyphrases"]): {
+            name: value
+            for name, value in scores.items()
+            if name != "details"  # They quote users' articles.
+        }
         for scores in read_evaluations(folder)
         if (scores["step"], scores["averaged"]) == (progress.step, average)
         # If it is not known what was trained on, only the run's own corpus is sure to have been held out.

@@ -12,12 +12,14 @@ from kh_jax.metrics.headlines import Headlines, checked_ks
 from kh_jax.text.languages import ENGLISH, stem
 from kh_jax.text.words import content_words
 
+_USUAL_NS = (1, 3, 5, 10)
+
 
 def retrieval_metrics(
     headlines: Headlines,
     queries: Sequence[Sequence[str]],
     k: int,
-    ns: Iterable[int] = (1, 3, 5, 10),
+    ns: Iterable[int] = _USUAL_NS,
     *,
     join: bool = True,
     language: str = ENGLISH,
@@ -29,10 +31,36 @@ def retrieval_metrics(
     An article's headlines form one document, or with `join=False` its best headline counts. The paper's HUMAN
     row is this test on the gold headlines with `k=1`.
     """
+    ns = checked_ks(ns)
+    chances = _rank_chances(headlines, queries, k, max(ns), join, language)
+    return {**_figures(chances, ns), "queries": len(chances)}
+
+
+def retrieval_by_article(
+    headlines: Headlines, queries: Sequence[Sequence[str]], k: int, language: str = ENGLISH
+) -> list[dict[str, float]]:
+    """The figures of `retrieval_metrics` for each article's own queries. It has none without a query."""
+    chances = _rank_chances(headlines, queries, k, max(_USUAL_NS), True, language)
+    by_article = np.split(chances, np.cumsum([len(group) for group in queries])[:-1])
+    return [_figures(each, _USUAL_NS) if len(each) else {} for each in by_article]
+
+
+def _figures(chances: np.ndarray, ns: Sequence[int]) -> dict[str, float]:
+    by_rank = 100 * chances.mean(axis=0)
+    reciprocal = by_rank / np.arange(1, len(by_rank) + 1)
+    return {
+        **{f"hit@{n}": float(by_rank[:n].sum()) for n in ns},
+        **{f"mrr@{n}": float(reciprocal[:n].sum()) for n in ns},
+    }
+
+
+def _rank_chances(
+    headlines: Headlines, queries: Sequence[Sequence[str]], k: int, ranks: int, join: bool, language: str
+) -> np.ndarray:
+    """[query, rank]: the chance that the query's article stands at that rank."""
     if len(headlines) != len(queries):
         raise UserError(f"There are headlines for {len(headlines)} articles, queries for {len(queries)}.")
     checked_ks([k])
-    ns = checked_ks(ns)
     searches = [
         (article, _terms(query, language)) for article, group in enumerate(queries) for query in group
     ]
@@ -45,8 +73,7 @@ def retrieval_metrics(
     documents = [_terms(text, language) for group in groups for text in group]
     first_documents = np.cumsum([0, *map(len, groups)])[:-1]
 
-    # For each query, the chance that its article stands at each rank.
-    chances = np.zeros((len(searches), max(ns)))
+    chances = np.zeros((len(searches), ranks))
     if any(documents):
         index = _bm25s().BM25(k1=1.2, b=0.75, method="lucene", dtype="float64")
         index.index(documents, show_progress=False)
@@ -58,14 +85,7 @@ def retrieval_metrics(
                 # Tied articles share their ranks evenly, so the order of the corpus favours none.
                 ahead, tied = (scores > scores[article]).sum(), (scores == scores[article]).sum()
                 chances[row, ahead : ahead + tied] = 1 / tied
-
-    by_rank = 100 * chances.mean(axis=0)
-    reciprocal = by_rank / np.arange(1, len(by_rank) + 1)
-    return {
-        **{f"hit@{n}": float(by_rank[:n].sum()) for n in ns},
-        **{f"mrr@{n}": float(reciprocal[:n].sum()) for n in ns},
-        "queries": len(searches),
-    }
+    return chances
 
 
 def _terms(text: str, language: str) -> list[str]:

@@ -1,16 +1,29 @@
-"""Whether one system beats another on the same articles."""
+"""Whether one system beats another on the same articles.
 
+`compare` is for two fixed sets of headlines, where only the articles are a sample. `compare_over_seeds` is
+for two recipes, where the seeds are a sample too. It reads a system's scores as a table of seeds by articles,
+with random effects of both. The seeds' part of the variance gets Welch's degrees of freedom, and each part
+has a t quantile of its own (Banerjee, 1961). One quantile for both parts finds too many false differences
+with two or three seeds.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kh_jax.errors import UserError
 
+_ALPHA = 0.05
+_LEAST_P, _NO_VARIANCE = 1e-10, 1e-20
+
 
 @dataclass(frozen=True)
 class Comparison:
-    """The mean of first minus second, its 95% bootstrap interval, and the paired t-test's p-value."""
+    """The mean of first minus second, its 95% interval, and a two-tailed p-value."""
 
     difference: float
     low: float
@@ -18,11 +31,75 @@ class Comparison:
     p_value: float
 
 
-def compare(first: ArrayLike, second: ArrayLike, *, seed: int = 0) -> Comparison:
+def compare(first: ArrayLike, second: ArrayLike, *, seed: int = 0, comparisons: int = 1) -> Comparison:
     """`first` and `second` are two systems' scores, [article]. Gives the mean `difference`, its 95% bootstrap
-    interval (`low`, `high`), and the `p_value` of a two-tailed paired t-test."""
-    low, high = paired_bootstrap(first, second, seed=seed)
-    return Comparison(float(_differences(first, second).mean()), low, high, paired_t_test(first, second))
+    interval (`low`, `high`), and the `p_value` of a two-tailed paired t-test. If this is one of several
+    `comparisons`, both are corrected for their number, by Bonferroni's method."""
+    low, high = paired_bootstrap(first, second, confidence=1 - _ALPHA / comparisons, seed=seed)
+    p_value = min(1.0, comparisons * paired_t_test(first, second))
+    return Comparison(float(_differences(first, second).mean()), low, high, p_value)
+
+
+class SeedNoise(NamedTuple):
+    """How much a system's scores vary from seed to seed.
+
+    Args:
+        variance: of one run's mean over articles.
+        residual: the part of `variance` that is each article's own noise, which more articles average away.
+        degrees: the estimate's degrees of freedom.
+    """
+
+    variance: float
+    residual: float
+    degrees: int
+
+
+def seed_noise(systems: Iterable[np.ndarray]) -> SeedNoise | None:
+    """Pooled over those `systems` that have several seeds. Each holds scores, [seed, article]."""
+    variance, residual, degrees = 0.0, 0.0, 0
+    for scores in systems:
+        seeds, articles = scores.shape
+        means = scores.mean(axis=1, keepdims=True)
+        variance += np.sum((means - means.mean()) ** 2)
+        rest = scores - means - scores.mean(axis=0) + means.mean()
+        residual += np.sum(rest**2) / (articles * max(articles - 1, 1))
+        degrees += seeds - 1
+    return SeedNoise(variance / degrees, residual / degrees, degrees) if degrees else None
+
+
+def compare_over_seeds(
+    differences: np.ndarray, noises: Sequence[tuple[SeedNoise, float]], comparisons: int = 1
+) -> Comparison:
+    """A t interval and a two-tailed t-test that cover both the articles and the seeds.
+
+    Args:
+        differences: one system's mean over seeds minus the other's, [article].
+        noises: for each side that was trained independently, its noise and its number of seeds.
+        comparisons: how many are made together. The interval and p-value get Bonferroni's correction.
+    """
+    from scipy.optimize import brentq
+    from scipy.special import stdtrit
+
+    mean, articles = float(differences.mean()), len(differences)
+    of_seeds = sum(noise.variance / seeds for noise, seeds in noises)
+    # The residual is in both the seeds' variance and the articles', and counts once.
+    counted = sum(noise.residual / seeds for noise, seeds in noises)
+    parts = [(max(0.0, differences.var(ddof=1) / articles - counted), articles - 1.0)]
+    if of_seeds > _NO_VARIANCE:
+        welch = of_seeds**2 / sum((noise.variance / seeds) ** 2 / noise.degrees for noise, seeds in noises)
+        parts.append((of_seeds, welch))
+
+    def margin(alpha: float) -> float:
+        return math.sqrt(sum(stdtrit(degrees, alpha / 2) ** 2 * variance for variance, degrees in parts))
+
+    if abs(mean) < math.sqrt(_NO_VARIANCE):
+        p_value = 1.0
+    elif margin(_LEAST_P) < abs(mean):
+        p_value = 0.0
+    else:
+        p_value = brentq(lambda alpha: margin(alpha) - abs(mean), _LEAST_P, 1)
+    half = margin(_ALPHA / comparisons)
+    return Comparison(mean, mean - half, mean + half, min(1.0, comparisons * p_value))
 
 
 def paired_t_test(first: ArrayLike, second: ArrayLike) -> float:

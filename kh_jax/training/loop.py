@@ -12,7 +12,7 @@ import jax
 from kh_jax import signals
 from kh_jax.data.batches import PREFETCH, Batches
 from kh_jax.devices import hosts
-from kh_jax.errors import UserError
+from kh_jax.errors import Diverged
 from kh_jax.models.interface import Shapes
 from kh_jax.overlap import ahead
 from kh_jax.training.checkpoint_folder import Progress
@@ -74,10 +74,12 @@ class Loop:
         self._saved_at, self._save_is_due = time.monotonic(), False
         self.meter = Meter(engine, batches.array_shapes(range(1))[0])
 
-    def run(self, state: State, minutes: float | None, profile: int | None = None) -> Ending:
+    def run(self, state: State, until: int, minutes: float | None, profile: int | None = None) -> Ending:
+        """Trains up to step `until`. If the run is longer, it pauses there as when its time is up, but
+        without a validation, which could change its best checkpoint."""
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
         own_rows = layout.own_rows
-        remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else steps)
+        remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else until)
         batches = ahead(
             lambda step: layout.to_devices(self.batches.batch(step, own_rows)), remaining, PREFETCH
         )
@@ -109,7 +111,7 @@ class Loop:
                 if (
                     self._ending
                     or self._save_is_due
-                    or step == steps
+                    or step == until
                     or not (step % training.validate_every and step % training.save_every)
                 ):
                     self._pause(state, self._read(pending), last=step == steps)
@@ -123,7 +125,9 @@ class Loop:
                 self.checkpoints.save(state, self.progress)
             # Inside the block, since a scheduler may send its signal again during the save.
             self.checkpoints.wait()
-        return Ending.FINISHED if self.progress.step >= steps else self._ending
+        if self.progress.step >= steps:
+            return Ending.FINISHED
+        return self._ending or (Ending.OUT_OF_PATIENCE if self._out_of_patience() else Ending.OUT_OF_TIME)
 
     def _glances(self) -> range:
         """A run that would validate only at its end measures the loss after each quarter too, for its curve,
@@ -149,7 +153,7 @@ class Loop:
         progress.skipped += not report.finite
         progress.bad_streak = 0 if report.finite else progress.bad_streak + 1
         if progress.bad_streak >= self.training.max_bad_steps:
-            raise UserError(
+            raise Diverged(
                 f"The loss or its gradient was not finite for {progress.bad_streak} steps in a row, up to "
                 f"step {pending.step}. None of them was applied. Train anew with a lower "
                 "Schedule.learning_rate."

@@ -69,6 +69,7 @@ def train(
     data: storage.PathLike | None,
     *,
     minutes: float | None = None,
+    fraction: float = 1.0,
     profile: int | None = None,
     task: str = CORPUS_TASK,
     task_module: str | None = None,
@@ -77,7 +78,9 @@ def train(
     imports: Collection[str] = (),
     make_scorer: Callable[[run_folder.Run, np.ndarray], Scorer] | None = None,
 ) -> Ending:
-    """Trains in the folder `out`, or resumes the run that is there. A trace starts at step `profile`.
+    """Trains in the folder `out`, or resumes the run that is there. It pauses after `minutes`, or after this
+    `fraction` of its steps. A trace starts at step `profile`.
+
     `make_scorer` is for `Training.decode_examples`, since decoding belongs to a layer above this one; it also
     gets the digest of the training articles. `imports` are the modules that a stored teacher may use."""
     if config.training.wandb_project:
@@ -193,7 +196,8 @@ def train(
             log.info("Resuming after step %d.", progress.step)
 
         steps = config.training.steps or 0
-        if progress.step < steps:
+        until = math.ceil(round(fraction * steps, 6))
+        if progress.step < until:
             # Up front, so that no step stalls later and `--minutes` counts training alone.
             coming = range(progress.step, min(steps, progress.step + 200))
             engine.compile_ahead(batches.array_shapes(coming), validation.array_shapes())
@@ -204,7 +208,7 @@ def train(
             heartbeat.begin(config.training, progress)
             stack.callback(run_log.close)
         loop = Loop(engine, batches, validator, checkpoints, progress, run_log)
-        ending = loop.run(state, minutes, profile)
+        ending = loop.run(state, until, minutes, profile)
         if heartbeat:
             heartbeat.is_finished = ending in (Ending.FINISHED, Ending.OUT_OF_PATIENCE)
         if summary := loop.meter.summary():

@@ -6,7 +6,7 @@ import pytest
 
 from kh_jax.config.bindings import from_json, to_json
 from kh_jax.config.gin_files import load_config, read_stored_config, to_gin
-from kh_jax.config.sweeps import load_sweep
+from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.errors import UserError
 from kh_jax.training.optimizers import Rule
 from kh_jax.training.schedules import learning_rate

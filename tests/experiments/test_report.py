@@ -6,14 +6,14 @@ import shutil
 import subprocess
 
 import pytest
-import scipy.stats
 from matplotlib.figure import Figure
 
 from kh_jax import pictures
 from kh_jax.data.dataset import Dataset
+from kh_jax.experiments.comparisons import Question
+from kh_jax.experiments.evaluator import evaluate_model
 from kh_jax.experiments.report import page
 from kh_jax.experiments.result_tables import result_tables
-from kh_jax.experiments.results import scored
 from kh_jax.experiments.table_formats import as_csv, as_latex, as_markdown, as_text
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
@@ -34,8 +34,8 @@ def result(system, score, each):
         "config": {"Training.steps": 5, "Features.source_prefix": system},
         "curves": {"loss": [(1, 2.0), (2, 1.0)], "learning_rate": [(1, 0.1)], "validation_loss": []},
         "scores": scores | {"rouge1": {}, "keyphrases": "tfidf"},
-        "compared": "ROUGE-1",
-        "per_article": each,
+        "compared": "rouge1@3",
+        "per_article": {"rouge1@3": each},
         "samples": [
             {"article": HOSTILE, "reference": HOSTILE, "outputs": [(HOSTILE, "bans"), ("x", HOSTILE)]}
         ],
@@ -44,11 +44,12 @@ def result(system, score, each):
 
 
 RESULTS = [result("base", 10, [0, 10, 20]), result("base", 14, [4, 14, 24]), result(NAME, 20, [9, 21, 30])]
+QUESTION = Question({NAME: "base"})
 
 
 def hostile_page():
     failed = {"name": HOSTILE, "system": HOSTILE, "error": HOSTILE}
-    return page(HOSTILE, HOSTILE, [*RESULTS, failed], result_tables(RESULTS, "base"))
+    return page(HOSTILE, HOSTILE, [*RESULTS, failed], result_tables(RESULTS, QUESTION))
 
 
 class Parsed(html.parser.HTMLParser):
@@ -66,19 +67,18 @@ class Parsed(html.parser.HTMLParser):
 
 
 def test_tables_hold_means_spreads_and_tests_and_keep_names_as_text():
-    (table,) = result_tables(RESULTS, "base")
+    (table,) = result_tables(RESULTS, QUESTION)
     base, other = csv.DictReader(io.StringIO(as_csv(table)))
     assert (base["Seeds"], base["ROUGE-1 K=3"], base["ROUGE-1 K=3 sd"]) == ("2", "12.00", "2.83")
     assert (other["System"], other["Difference"]) == ("'" + NAME, "8.00")
-    assert float(other["p"]) == pytest.approx(
-        scipy.stats.ttest_rel([9, 21, 30], [2, 12, 22]).pvalue, abs=1e-3
-    )
+    # Over the articles alone p would be 0.005, but the baseline's two seeds lie 4 apart.
+    assert 0.2 < float(other["p"]) < 0.3 and "both the articles and the seeds" in table.note
     assert r"| =A1 \| \<b\>\_x\_\</b\> \& 5% | 1 | 20.00 |" in as_markdown(table)
     assert r"\textless{}b\textgreater{}\_x\_" in as_latex(table) and r"\& 5\%" in as_latex(table)
 
 
 def test_each_measure_heads_its_ks():
-    (table,) = result_tables(RESULTS, "base")
+    (table,) = result_tables(RESULTS, QUESTION)
     upper, lower = table.tiers()
     assert upper[:3] == [("", 2), ("ROUGE-1", 2), ("ROUGE-2", 2)] and lower[1:4] == ["Seeds", "K=1", "K=3"]
     assert sum(span for _, span in upper) == len(lower) == len(table.rows[0])
@@ -91,8 +91,11 @@ def test_each_measure_heads_its_ks():
 
 def test_prefix_is_tested_against_the_baseline_by_the_figures_that_it_shows(trained_run, corpus):
     split = Dataset(corpus).split(["test"])
-    found = scored(read_model(trained_run), split, 1, "gold", Variant(stem=True, limit_words=3))
-    (table,) = result_tables([found | {"system": name} for name in ("model", "twin")], "model")
+    found = evaluate_model(
+        read_model(trained_run), split, 1, keyphrases="gold", variant=Variant(stem=True, limit_words=3)
+    )
+    results = [{"system": name, "scores": found.scores, **found.details} for name in ("model", "twin")]
+    (table,) = result_tables(results, Question({"twin": "model"}))
     prefix, model, twin = csv.DictReader(io.StringIO(as_csv(table)))
     gap = float(prefix["ROUGE-1"]) - float(model["ROUGE-1"])
     assert abs(gap) > 1 and float(prefix["Difference"]) == pytest.approx(gap, abs=0.02)
@@ -161,7 +164,8 @@ def test_a_runs_report_has_each_stored_evaluation_and_outlives_damaged_logs(
     tables = kh("report", run, "--tables", "md")
     assert "ROUGE-1 K=3" in tables.out and f"| 1 | {limited['rouge1']['recall']:.2f} |" in tables.out
     assert "bad.json is damaged" in tables.err
-    assert [scores["samples"] for scores in read_model(run).history["evaluations"]] == [[]]
+    (exported,) = read_model(run).history["evaluations"]
+    assert "Officials said" not in str(exported) and "details" not in exported
     kh("report", run)
     shown = Parsed((run / "report.html").read_text()).text
     assert all(word in shown for word in ("LEAD", "PREFIX", "Samples", "Officials said")) and "`" not in shown

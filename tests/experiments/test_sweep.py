@@ -8,7 +8,7 @@ import time
 import pytest
 
 from kh_jax.config.gin_files import SHIPPED, load_config
-from kh_jax.config.sweeps import load_sweep
+from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
@@ -68,7 +68,11 @@ def test_rows_are_variants_by_grid_by_seeds_and_share_what_only_decoding_sets_ap
         (["models/base", "Optimizer.frozen=['x']"], "", "z: Optimizer.frozen: no weight matches"),
         (["models/base"], "Sweep.sedes = [1]", "Did you mean 'seeds'"),
         (["models/base"], "Sweep.seeds = 3", "must be a list"),
-        (["models/base"], "Sweep.baseline = 'y'", "no variant 'y'"),
+        (
+            ["models/base"],
+            "Sweep.baseline = 'y'",
+            "no variant or row 'y' to be the baseline. Choose from 'a', 'z'",
+        ),
         (["models/base", "Backbone.pretrained=True"], "", "has neither model.safetensors"),
         (["models/base", "Training.seed = 3"], "", "List the seeds in Sweep.seeds"),
         (["models/base"], "Sweep.grid = {'Training.seed': [1, 2]}", "List the seeds in Sweep.seeds"),
@@ -201,6 +205,6 @@ def test_a_huge_grid_is_refused_before_any_row_is_made(tmp_path, monkeypatch):
         f"Training.{name}": list(range(1, 60)) for name in ("steps", "log_every", "save_every", "patience")
     }
     (tmp_path / "huge.gin").write_text(f"Sweep.variants = {{'A': ['models/base']}}\nSweep.grid = {grid}")
-    monkeypatch.setattr("kh_jax.config.sweeps.load_config", None)
+    monkeypatch.setattr("kh_jax.config.sweep_plan.load_config", None)
     with pytest.raises(UserError, match="over 1000 runs"):
         load_sweep(str(tmp_path / "huge.gin"))

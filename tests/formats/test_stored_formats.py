@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 
-from kh_jax.config.sweeps import load_sweep
+from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.migrations import FORMAT_VERSIONS
 from tests import toy

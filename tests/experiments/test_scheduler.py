@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from kh_jax.config.sweeps import load_sweep
+from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.data.dataset import Dataset
 from kh_jax.errors import PassingFault, UserError
-from kh_jax.experiments import shared_sweep
+from kh_jax.experiments import sweep
 from kh_jax.experiments.sweep_folder import SweepFolder
 
 SWEEP = """
@@ -34,14 +34,14 @@ def share(tmp_path, monkeypatch):
         folder.write_result(row, {"scores": {}})
 
     def share(launch="first"):
-        job = shared_sweep.Share(share.plan, Dataset("corpus"), SweepFolder(tmp_path / "out"), launch)
+        job = sweep.Scheduler(share.plan, Dataset("corpus"), SweepFolder(tmp_path / "out"), share=launch)
         return job.run(lambda: share.log.append(("reported", launch)))
 
     (tmp_path / "sweep.gin").write_text(SWEEP)
     share.plan, share.log, share.trouble = load_sweep(str(tmp_path / "sweep.gin")), [], lambda row: None
     patches = {"train_row": train, "train_and_score": score, "check": lambda *_: None, "POLL_SECONDS": 0.01}
     for name, value in (patches | {"call_here": lambda _, work, *arguments: work(*arguments)}).items():
-        monkeypatch.setattr(shared_sweep, name, value)
+        monkeypatch.setattr(sweep, name, value)
     return share
 
 
