@@ -1,4 +1,5 @@
-"""seqio Tasks and the token cache's writer: the only code that imports TensorFlow."""
+"""seqio Tasks, the token cache's writer and the reader of TensorFlow's checkpoints: the only code that
+imports TensorFlow."""
 
 import os
 

@@ -93,7 +93,9 @@ def task_metrics(
             if task.name == CORPUS_TASK or not examples[part]:
                 continue
             with contextlib.suppress(*(UNDEFINED_ON_A_BLOCK if number else ())):
-                values = _values(task, examples[part], Predictions(*(each[of_task][part] for each in found)))
+                values = _values(
+                    task, examples[part], Predictions._make(each[of_task][part] for each in found)
+                )
                 scores[number] |= {prefix + name: value for name, value in values}
     return scores
 

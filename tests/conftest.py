@@ -39,7 +39,7 @@ def own_cache(tmp_path_factory):
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
-        patch.setattr("kh_jax.data.task_process.call", call_here)
+        patch.setattr("kh_jax.task_process.call", call_here)
         yield
 
 

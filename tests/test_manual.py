@@ -84,7 +84,8 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
     write_inputs(tmp_path)
     brief = ["--gin", "Training.length_buckets=1"]
     # A sweep's rows are processes of their own, which the patches do not reach.
-    rows = [f"Backbone.name='{bert}'", "Backbone.pretrained=False", "Training.steps=2", "Sweep.k=2"]
+    rows = [f"Backbone.name='{bert}'", "Backbone.pretrained=False", "Training.steps=2"]
+    rows += ["Sweep.k=2", "Sweep.seeds=[0]"]
     more = {
         "train": [*brief, "--steps", "2"],
         "fit": ["--steps", "2"],

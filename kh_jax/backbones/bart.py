@@ -66,7 +66,6 @@ class Bart(Family):
     name = "bart"
     model_types = ("bart",)
     tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
-    brings_decoder = True
     decoder_lead = 1
 
     def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
@@ -93,6 +92,9 @@ class Bart(Family):
             "attention_dropout": config.get("attention_dropout", 0.0),
             "activation_dropout": config.get("activation_dropout", 0.0),
         }
+
+    def brings_decoder(self, backbone: Backbone) -> bool:
+        return True
 
     def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
         return dataclasses.replace(usual, norm_first=False)

@@ -20,7 +20,6 @@ class T5(Family):
     name = "t5"
     model_types = ("t5",)
     tokens = SpecialTokens("<pad>", "</s>", "<unk>", opens=False)
-    brings_decoder = True
     architecture = "T5ForConditionalGeneration"
 
     def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
@@ -43,6 +42,9 @@ class T5(Family):
             "dropout": config.get("dropout_rate", 0.1),
             "attention_dropout": config.get("dropout_rate", 0.1),
         }
+
+    def brings_decoder(self, backbone: Backbone) -> bool:
+        return True
 
     def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
         inner = usual.dropout if backbone.activation_dropout is None else backbone.activation_dropout

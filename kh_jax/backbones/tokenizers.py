@@ -2,15 +2,23 @@
 
 import tokenizers
 
-from kh_jax.backbones import hub
+from kh_jax.backbones import hub, tensor2tensor_folder
 from kh_jax.errors import UserError
+from kh_jax.text.subwords import DEFINITION_START, SubwordTokenizer, subwords_definition
 from kh_jax.text.tokenizer import SpecialTokens, Tokenizer, with_prefix_space
 
 _CONVERTED = ("spiece.model", "sentencepiece.bpe.model", "merges.txt")
 
 
 def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer:
+    if tensor2tensor_folder.is_training_folder(name):
+        return SubwordTokenizer(subwords_definition(tensor2tensor_folder.read_subwords(name)))
     return Tokenizer(with_prefix_space(definition_of(name)), special)
+
+
+def stored_tokenizer(definition: str, special: SpecialTokens | None) -> Tokenizer:
+    """From the file of a run or an export."""
+    return (SubwordTokenizer if definition.startswith(DEFINITION_START) else Tokenizer)(definition, special)
 
 
 def definition_of(name: str) -> str:

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which some files hold)
 import numpy as np
 import safetensors
 
-from kh_jax.backbones import hub
+from kh_jax.backbones import hub, tensor2tensor_folder
 from kh_jax.errors import UserError
 from kh_jax.models.transformer.backbone import Backbone
 
@@ -38,11 +38,14 @@ def _renamed(names: Mapping[str, str], path: str) -> str | None:
     return None
 
 
-def read_weights(backbone: Backbone, shapes: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields, one at a time, those of a model's weights that the backbone provides."""
+def read_weights(
+    backbone: Backbone, shapes: Mapping[str, Any], tensors: dict[str, Any] | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields, one at a time, those of a model's weights that the backbone provides. `tensors` take the place
+    of those in its files."""
     if not any(stored_name(backbone, path) for path in shapes):
         return
-    stored = backbone.layout.tidy(_tensors(backbone.name))
+    stored = backbone.layout.tidy(tensors or _tensors(backbone.name))
     for path, expected in shapes.items():
         if (theirs := stored_name(backbone, path)) is None:
             continue
@@ -61,7 +64,10 @@ def read_weights(backbone: Backbone, shapes: Mapping[str, Any]) -> Iterator[tupl
         yield path, weight
 
 
-def _tensors(name: str) -> dict[str, Callable[[], np.ndarray]]:
+def _tensors(name: str) -> dict[str, Any]:
+    """What the family's `tidy` takes. For Hugging Face's files, these are functions that read each tensor."""
+    if tensor2tensor_folder.is_training_folder(name):
+        return tensor2tensor_folder.read_checkpoint(name).weights
     files = [hub.find_file(name, "model.safetensors")]
     if files == [None] and (index := hub.read_json(name, "model.safetensors.index.json")):
         files = [hub.find_file(name, file) for file in sorted(set(index["weight_map"].values()))]

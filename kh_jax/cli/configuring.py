@@ -17,7 +17,8 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         "configs",
         nargs="+",
         metavar="CONFIG",
-        help="names such as models/add_fuse_key and sizes/bert_tiny, or gin files; later ones win",
+        help="names such as models/add_fuse_key and sizes/bert_tiny, gin files, or a Tensor2Tensor training "
+        "folder; later ones win",
     )
     parser.add_argument(
         "--gin",

@@ -29,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="sets Training.seed")
     parser.add_argument("--profile", type=int, metavar="STEP", help="trace three steps from this one on")
     parser.add_argument(
-        "--init-from", metavar="RUN", help="start from this run's or export's weights, with a new optimiser"
+        "--init-from",
+        metavar="RUN",
+        help="start from this run's or export's weights, with a new optimiser; or go on from a Tensor2Tensor "
+        "folder, with its optimiser and step",
     )
     add_teacher_argument(parser)
     parser.add_argument("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too")

@@ -17,7 +17,9 @@ from gin import config_parser
 
 import kh_jax.gin_configs
 from kh_jax import migrations, storage
+from kh_jax.backbones.tensor2tensor_folder import is_training_folder
 from kh_jax.config.bindings import MODEL, MODELS, check_name, from_bindings, to_bindings
+from kh_jax.config.hparams import folder_as_gin
 from kh_jax.config.sections import Config, Evaluation
 from kh_jax.errors import UserError, suggestion
 from kh_jax.own_code import Reference, import_module, is_within, modules_of, references_in, search_also
@@ -212,6 +214,9 @@ def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import |
             yield str(file)
             yield from _parse(text, name, (*including, str(file)))
             return
+    if not storage.is_remote(name) and is_training_folder(name):
+        yield from _parse(folder_as_gin(name), name, ())
+        return
     raise UserError(f"There is no config or file {name!r}.{suggestion(name, shipped_configs())}")
 
 

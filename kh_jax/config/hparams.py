@@ -1,10 +1,11 @@
-"""Tensor2Tensor's `--hparams` string, as gin bindings."""
+"""Tensor2Tensor's hyperparameters as gin bindings, from an `--hparams` string or from a training folder."""
 
 import ast
 import logging
 import re
 from typing import Any
 
+from kh_jax.backbones.tensor2tensor_folder import read_flags, read_hparams, refuse_other_values
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError, suggestion
 
@@ -45,6 +46,16 @@ SETTINGS = {
 # In Tensor2Tensor, 0 leaves these to num_hidden_layers and max_length.
 _UNSET_BY_ZERO = ("num_encoder_layers", "num_decoder_layers", "max_input_seq_length", "max_target_seq_length")
 _OPTIMIZERS = {"adam": "adamw", "adafactor": "adafactor", "adagrad": "adagrad", "rmsprop": "rmsprop"}
+# Ways of training that kh_jax does not have, each with the value that turns it off.
+_PLAIN_TRAINING = {
+    "optimizer": "adam",
+    "grad_noise_scale": 0,
+    "weight_noise": 0,
+    "symbol_dropout": 0,
+    "scheduled_sampling_prob": 0,
+    "use_fixed_batch_size": False,
+    "learning_rate_minimum": None,
+}
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +80,43 @@ def hparams_bindings(text: str, config: Config) -> list[str]:
         if name in given
         for setting in settings.split()
     ]
+
+
+def folder_as_gin(name: str) -> str:
+    """The config of the run that `t2t-trainer` made in this folder. The backbone reads its own sizes."""
+    hparams, flags = read_hparams(name), read_flags(name)
+    hparams["optimizer"] = str(hparams.get("optimizer", "adam")).lower()
+    is_legacy = "legacy" in hparams.setdefault("learning_rate_schedule", "legacy")
+    refuse_other_values(
+        name, hparams, _PLAIN_TRAINING | ({"learning_rate_decay_scheme": "noam"} if is_legacy else {})
+    )
+    hparams.pop("learning_rate_constant" if is_legacy else "learning_rate", None)
+    devices = max(1, int(flags.get("worker_gpu", 1)))
+    longest = hparams.get("max_length") or hparams["batch_size"]
+    hparams |= {
+        "optimizer": "adamw",
+        "batch_size": devices * hparams["batch_size"],
+        "train_steps": int(flags.get("train_steps", 250_000)),
+        "clip_grad_norm": hparams.get("clip_grad_norm") or None,
+        "max_length": longest,
+        "max_target_seq_length": hparams.get("max_target_seq_length") or longest,
+    }
+    bindings = {
+        setting: hparams[key]
+        for key, setting in SETTINGS.items()
+        if key in hparams
+        and not setting.startswith("Backbone.")
+        and (hparams[key] or key not in _UNSET_BY_ZERO)
+    }
+    bindings |= {
+        "Backbone.name": name,
+        "Transformer.copy": False,
+        "Training.stands_for_devices": devices,
+        "Decoding.beam": 4,
+        "Decoding.length_penalty": 0.6,
+    }
+    includes = 'include "models/base.gin"\ninclude "schedules/transformer_base.gin"\n'
+    return includes + "".join(f"{setting} = {value!r}\n" for setting, value in bindings.items())
 
 
 def _pair(item: str) -> tuple[str, Any]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kh_jax import storage
+from kh_jax.backbones.tensor2tensor_folder import is_training_folder
 from kh_jax.config.bindings import MODEL, checked, to_bindings
 from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.search_space import candidates_of, ranges_in, stage_fractions
@@ -268,6 +269,8 @@ def _identity(keyphrases: str) -> str:
     if keyphrases in ("tfidf", "gold") or not (folder := storage.path(keyphrases)).is_dir():
         return keyphrases
     files = [folder / name for name in (RUN_MANIFEST, EXPORT_MANIFEST, RUN_CONFIG)]
+    if is_training_folder(keyphrases):
+        files = sorted(folder.glob("*.index"))  # They hold each tensor's checksum.
     saved = (folder / CHECKPOINTS).iterdir() if (folder / CHECKPOINTS).exists() else ()
     return _digest([file.read_bytes() for file in files if file.exists()], sorted(s.name for s in saved))
 

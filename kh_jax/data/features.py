@@ -172,7 +172,7 @@ class Featurizer:
         template = self.features.keyphrase_template
         encoded = self._encode(template.replace("{}", " ".join(text.split())) for text in phrases)
         if self.features.first_pieces_only:
-            encoded = [[id_ for id_ in ids if self.tokenizer.piece(id_).startswith(" ")] for ids in encoded]
+            encoded = list(map(self.tokenizer.first_pieces, encoded))
         elif (opening := self.tokenizer.opening) and self.features.keyphrase_length > 2:
             # [CLS] and [SEP] give attention somewhere to rest when no word of the phrase is to the point.
             room = self.features.keyphrase_length - 2

@@ -7,12 +7,11 @@ import tempfile
 
 import jax
 
-from kh_jax import storage
+from kh_jax import storage, task_process
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
-from kh_jax.data import task_process
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.cache_request import CacheRequest
 from kh_jax.data.dataset import CORPUS_TASK, Dataset

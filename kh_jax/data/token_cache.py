@@ -16,9 +16,9 @@ from typing import Any
 
 import filelock
 
-from kh_jax import storage
+from kh_jax import storage, task_process
 from kh_jax.corpus.store import Corpus
-from kh_jax.data import corpus_shards, task_process
+from kh_jax.data import corpus_shards
 from kh_jax.data.cache_request import CacheRequest, file_stamp
 from kh_jax.data.cache_store import Store, in_parallel
 from kh_jax.data.cached_split import CachedSplit, manifest_entry

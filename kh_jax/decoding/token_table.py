@@ -46,11 +46,14 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
     lettered = np.array([any(map(str.isalnum, body)) for body in bodies])
     starts_lettered = np.array([body[:1].isalnum() for body in bodies])
     ends_lettered = np.array([body[-1:].isalnum() for body in bodies])
+    space_follows = np.array([tokenizer.marks_word_ends and piece.endswith(" ") for piece in pieces])
 
     if tokenizer.keeps_spaces:
         joiners = tuple("-‐‑'’.&")
         joins = np.array([body.endswith(joiners) for body in bodies]) & (lettered | ~spaced)
-        ending = np.select([ends_lettered, joins, spaced & ~lettered], [WORD, JOINER, SPACE], MARK)
+        ending = np.select(
+            [space_follows, ends_lettered, joins, spaced & ~lettered], [SPACE, WORD, JOINER, SPACE], MARK
+        )
         breaks = spaced | ~(starts_lettered | np.array([body.startswith(joiners) for body in bodies]))
         most = [lettered, lettered & breaks, lettered & (spaced | ~starts_lettered), lettered]
         least = [lettered, lettered & spaced, lettered & spaced, lettered & spaced]
@@ -69,6 +72,8 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
     telling = [
         len(body) >= 4 and body.isalpha() and not is_stop_word(body, language) for body in bodies[:-1]
     ] + [False]
+    # Where tokens mark the ends of words, a keyphrase's last token has closed its word already.
+    after_word = spaced | tokenizer.marks_word_ends
     table = TokenTable(
         banned=banned,
         digits=np.array([any(map(str.isdigit, body)) for body in bodies]),
@@ -76,10 +81,12 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
         ending=ending.astype(np.int32),
         most_words=np.array(most, np.int32),
         least_words=np.array(least, np.int32),
-        closes=spaced | ~starts_lettered,
-        opens_word=spaced & starts_lettered,
+        closes=after_word | ~starts_lettered,
+        opens_word=after_word & starts_lettered,
         content=np.where(
-            spaced & telling, np.unique([b.lower() for b in bodies], return_inverse=True)[1], -1
+            (spaced | space_follows) & telling,
+            np.unique([b.lower() for b in bodies], return_inverse=True)[1],
+            -1,
         ).astype(np.int32),
     )
     for counts in (table.characters, table.most_words, table.least_words):

@@ -78,7 +78,7 @@ def evaluate_model(
     limited = bool(variant.limit_words or variant.limit_bytes)
     masked = evaluation.masks_digits(pipeline, decoding)
     per_article = article_scores.of_headlines(done.outcomes, records, k, variant, masked)
-    details = {
+    details: dict[str, Any] = {
         "compared": "rouge1.recall" if limited else f"rouge1@{k}",
         "scored": article_scores.described(records),
         "per_article": {

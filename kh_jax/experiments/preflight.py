@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kh_jax import storage
+from kh_jax.backbones.tensor2tensor_folder import is_training_folder
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
@@ -38,7 +39,7 @@ from kh_jax.training.step import TrainStep
 from kh_jax.training.teacher import check_fit, check_frozen_models, needs_teacher
 from kh_jax.training.tracing import metric_names
 from kh_jax.training.train import settled
-from kh_jax.training.warm_start import donor_tokenizer
+from kh_jax.training.warm_start import donor_tokenizer, first_step
 
 Result = TypeVar("Result")
 
@@ -157,7 +158,10 @@ class Preflight:
         if not out:  # A run at `out` may be one that resumes, and be out of reach.
             check_frozen_models(config, init_from, teacher)
         for model in filter(None, () if stored else (init_from, teacher)):
-            self.model(model)
+            if model == init_from and is_training_folder(model):
+                self.sent([model])
+            else:
+                self.model(model)
         if not resolved:
             return bool(stored)
         if corpus or not data.corpus:
@@ -174,9 +178,10 @@ class Preflight:
         if needs_keyphrases and lacks_them and not resolved.denoising.enabled:
             raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
         if init_from and not stored and self.reads_weights:
-            donor_tokenizer(
-                self._once(("donor", init_from), lambda: warm_start(init_from, imports)), resolved
-            )
+            start = self._once(("donor", init_from), lambda: warm_start(init_from, imports))
+            donor_tokenizer(start, resolved)
+            if resolved.training.steps:
+                first_step(start, resolved)
         if stored:
             teacher_config = from_json(stored.teacher_config, imports) if stored.teacher_config else None
         else:

@@ -212,8 +212,8 @@ def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metri
     for trial in {(each["system"], describe(each["values"])): each for each in trials}.values():
         winner = searches[trial["system"]].winner
         score: Cell = "diverged" if trial.get("diverged") else ""
-        if "scores" in trial:
-            score = score_of(trial, metric), None, _digits(metric)
+        if np.isfinite(value := score_of(trial, metric)):
+            score = value, None, _digits(metric)
         is_chosen = winner and winner["values"] == trial["values"]
         steps = f"{trial['fraction']:.0%}"
         rows.append([trial["system"], describe(trial["values"]), steps, score, "yes" if is_chosen else ""])

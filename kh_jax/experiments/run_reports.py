@@ -12,7 +12,7 @@ from kh_jax.data.dataset import Split
 from kh_jax.devices import process
 from kh_jax.errors import UserError
 from kh_jax.experiments import results
-from kh_jax.experiments.comparisons import Question, Result
+from kh_jax.experiments.comparisons import Question, Result, testable
 from kh_jax.experiments.evaluator import evaluate_model
 from kh_jax.experiments.held_out import unseen_by
 from kh_jax.experiments.result_tables import result_tables
@@ -64,10 +64,22 @@ class RunReport:
         about = f"Scores are for {len(split.records):,} {split.name} articles of {split.data.name}."
         return result_tables(self.results, self._question, untrained=len(self.results) == 1), about
 
+    def _answering(self, evaluations: list[Result]) -> list[Result]:
+        """Those that have each article's value of the score that is asked for. If none has, the last one is
+        kept, so that the error lists the scores that there are."""
+        detailed = [each for each in evaluations if "scored" in each]
+        if evaluations and not detailed:
+            raise UserError("The stored evaluations lack each article's scores. Run `kh-jax evaluate` again.")
+        return [
+            each for each in detailed if (self._question.metric or each["compared"]) in testable(each)
+        ] or detailed[-1:]
+
     def as_stored(self) -> tuple[list[Table], str]:
         """The same from what `evaluate` stored. Each evaluation has tables of its own, since their articles,
         Ks and limits differ. Of several runs, only evaluations that all of them have are shown."""
         stored = [list(map(_as_result, read_evaluations(folder))) for folder in self._folders]
+        if self._question.metric or self._question.by:
+            stored = list(map(self._answering, stored))
         tables: list[Table] = []
         if len(stored) == 1:
             for each in stored[0]:
@@ -76,10 +88,11 @@ class RunReport:
         else:
             by_kind = [_by_kind(evaluations) for evaluations in stored]
             for kind in (kind for kind in by_kind[0] if all(kind in each for each in by_kind)):
-                for result, each in zip(self.results, by_kind, strict=True):
-                    result |= {key: value for key, value in each[kind].items() if key != "system"}
+                for result, of_run in zip(self.results, by_kind, strict=True):
+                    result |= {key: value for key, value in of_run[kind].items() if key != "system"}
                 scores = self.results[0]["scores"]
                 note = " Scores are for {articles:,} {split} articles of {corpus}.".format(**scores)
+                note += f" Steps: {', '.join(str(result['scores']['step']) for result in self.results)}."
                 tables += [
                     t._replace(note=t.note + note) for t in result_tables(self.results, self._question)
                 ]
@@ -104,6 +117,7 @@ def _by_kind(evaluations: Sequence[Result]) -> dict[tuple, Result]:
             each["scored"]["digest"],
             each["compared"],
             scores.get("rouge_variant"),
+            scores["averaged"],
             scores["keyphrases"] == "gold",
         ): each
         for each in sorted(evaluations, key=lambda each: each["scores"]["step"])

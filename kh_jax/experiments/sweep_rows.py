@@ -15,7 +15,6 @@ from kh_jax.experiments.evaluator import evaluate_model
 from kh_jax.experiments.held_out import unseen_by
 from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.experiments.training import train_on
-from kh_jax.experiments.tuning import score_of
 from kh_jax.experiments.workers import Stopped
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
@@ -93,6 +92,4 @@ def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         saved, split, sweep.k, keyphrases=keyphrases, variant=variant, imports=plan.imports, heat_map=True
     )
     result = {"scores": found.scores, **found.details}
-    if row.name in plan.trials:
-        score_of(result, sweep.metric)  # A trial that lacks it fails, with the names that it has.
     hosts.on_first(lambda: folder.write_result(row, results.described(row.system, config, run) | result))

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from kh_jax import storage
+from kh_jax.backbones.tensor2tensor_folder import is_training_folder
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset, Split
@@ -26,7 +27,7 @@ from kh_jax.training.loop import Ending
 from kh_jax.training.run_folder import Run
 from kh_jax.training.train import train
 from kh_jax.training.validation import Scorer, Validated
-from kh_jax.training.warm_start import Donor, WarmStart
+from kh_jax.training.warm_start import Donor, WarmStart, tensor2tensor_donor
 
 _SAMPLES = 8
 # As many headlines as `evaluate` asks for. The first of them may depend on it.
@@ -68,6 +69,8 @@ def train_on(
 def warm_start(location: str, imports: Collection[str]) -> WarmStart:
     @functools.cache
     def read() -> Donor:
+        if is_training_folder(location):
+            return tensor2tensor_donor(location)
         saved = read_model(location, imports=imports)
         return Donor(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
 

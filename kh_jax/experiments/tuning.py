@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kh_jax.config.search_space import survivors
-from kh_jax.errors import UserError, suggestion
 
 Json = dict[str, Any]
 
@@ -27,13 +26,8 @@ def flat_scores(scores: Mapping[str, Any], prefix: str = "") -> dict[str, float]
 
 
 def score_of(result: Json, metric: str) -> float:
-    """`metric` is "" for the one that the result's table compares."""
-    scores, metric = flat_scores(result["scores"]), metric or result["compared"]
-    if metric not in scores:
-        raise UserError(
-            f"There is no score {metric!r}.{suggestion(metric, scores)} There are: {', '.join(scores)}."
-        )
-    return scores[metric]
+    """`metric` is "" for the one that the result's table compares. It is NaN if the result lacks it."""
+    return flat_scores(result.get("scores", {})).get(metric or result.get("compared", ""), math.nan)
 
 
 @dataclass(frozen=True)
@@ -58,8 +52,9 @@ class Search:
 
 
 def search(manifest: Json, system: Json, result_of: Callable[[str], Json]) -> Search:
-    """A trial that diverged has lost. One that failed in any other way holds up the choice until it has been
-    run again, since it might have won. A tie goes to the earlier candidate."""
+    """A trial that diverged, or has no value of the metric, has lost. One that failed in any other way holds
+    up the choice until it has been run again, since it might have won. A tie goes to the earlier
+    candidate."""
     alive, trials = system["candidates"], []
     fractions = [trial["fraction"] for trial in alive[0]["trials"]]
     for stage in range(len(fractions)):
@@ -72,13 +67,21 @@ def search(manifest: Json, system: Json, result_of: Callable[[str], Json]) -> Se
                 later += (count := survivors(count)) * (after - before)
             return Search(trials, runs_to_come=later)
         sign = 1 if manifest["prefers_low"] else -1
-        losses = [sign * score_of(r, manifest["metric"]) if "scores" in r else math.nan for r in results]
+        losses = [sign * score_of(r, manifest["metric"]) for r in results]
         ranked = sorted((loss, place) for place, loss in enumerate(losses) if not math.isnan(loss))
         if not ranked:
-            return Search(trials, error="Every trial diverged. Try lower learning rates in Sweep.tune.")
+            return Search(trials, error=_why_no_winner(results, manifest["metric"]))
         kept = [place for _, place in ranked[: survivors(len(alive))]]
         alive = [alive[place] for place in (kept if stage == len(fractions) - 1 else sorted(kept))]
     return Search(trials, alive[0])
+
+
+def _why_no_winner(results: list[Json], metric: str) -> str:
+    if names := [name for result in results for name in flat_scores(result.get("scores", {}))]:
+        return (
+            f"No trial has the score {metric!r}. Choose Sweep.metric from: {', '.join(dict.fromkeys(names))}."
+        )
+    return "Every trial diverged. Try lower learning rates in Sweep.tune."
 
 
 def is_decided(trial: Json) -> bool:

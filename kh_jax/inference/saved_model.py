@@ -9,6 +9,7 @@ import safetensors
 import safetensors.numpy
 
 from kh_jax import checksums, migrations, storage
+from kh_jax.backbones.tokenizers import stored_tokenizer
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
 from kh_jax.config.sections import Config
@@ -112,7 +113,7 @@ def read_settings(location: storage.PathLike, imports: Collection[str] = ()) -> 
     names = storage.names_in(folder)
     if EXPORT_MANIFEST in names:
         config = from_json(migrations.read_manifest(folder / EXPORT_MANIFEST, "export")["config"], imports)
-        return config, Tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
+        return config, stored_tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
     if RUN_MANIFEST not in names:
         raise UserError(f"There is no run or export at {folder}.")
     run = read_run(folder, imports)
@@ -137,7 +138,7 @@ def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokeniz
         )
     except (KeyError, safetensors.SafetensorError) as error:
         raise UserError(f"The export {folder} is damaged ({error}). Export it again.") from None
-    tokenizer = Tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
+    tokenizer = stored_tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
     if {name: x.shape for name, x in weights.items()} != {
         name: x.shape for name, x in _shapes(config, tokenizer).items()
     }:

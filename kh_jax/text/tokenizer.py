@@ -52,6 +52,9 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Made from the text of a `tokenizer.json`. A user's "[SEP]" or "</s>" never becomes that token."""
 
+    # Whether a token says that it closes a word. In all but Tensor2Tensor's, it says that it opens one.
+    marks_word_ends = False
+
     def __init__(self, definition: str, special: SpecialTokens | None = None) -> None:
         self.definition = definition
         try:
@@ -118,6 +121,10 @@ class Tokenizer:
     def piece(self, id_: int) -> str:
         return self.piece_bytes(id_).decode(errors="replace")
 
+    def first_pieces(self, ids: Sequence[int]) -> list[int]:
+        """Those that open a word."""
+        return [id_ for id_ in ids if self.piece(id_).startswith(" ")]
+
     def decode(self, ids: Iterable[int], extra_words: Sequence[str] = ()) -> str:
         """Joins pieces into words. Ids past the vocabulary are places in `extra_words`."""
         extra = dict(enumerate((f" {word}".encode() for word in extra_words), self.size))
@@ -138,4 +145,4 @@ class Tokenizer:
         return hash(self.__reduce__())
 
     def __reduce__(self) -> tuple:
-        return Tokenizer, (self.definition, self.tokens)
+        return type(self), (self.definition, self.tokens)

@@ -15,6 +15,7 @@ import numpy as np
 
 from kh_jax import checksums, migrations, storage
 from kh_jax.backbones import hub
+from kh_jax.backbones.tokenizers import stored_tokenizer
 from kh_jax.config.bindings import override, to_bindings
 from kh_jax.config.gin_files import read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
@@ -69,7 +70,7 @@ def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
     manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
     checksums.verify(folder, but=[TRAINED_ARTICLES])  # That one is checked when it is read.
     config = read_stored_config(str(folder / RUN_CONFIG), imports)
-    tokenizer = Tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
+    tokenizer = stored_tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
     return Run(config, tokenizer, manifest["data"], manifest["teacher_config"])
 
 

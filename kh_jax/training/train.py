@@ -58,7 +58,14 @@ from kh_jax.training.teacher import check_fit, check_frozen_models, check_tokeni
 from kh_jax.training.throughput import describe
 from kh_jax.training.tracing import check_reads_weights
 from kh_jax.training.validation import Scorer, Validation
-from kh_jax.training.warm_start import WarmStart, describe_vocabulary, donor_tokenizer, warm_weights
+from kh_jax.training.warm_start import (
+    WarmStart,
+    describe_vocabulary,
+    donor_tokenizer,
+    first_step,
+    warm_weights,
+    with_moments,
+)
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +177,13 @@ def train(
                 else given_weights(config, shapes, tokenizer)
             )
             taught = teacher.read().weights.items() if teacher else ()
-            return engine.initial_state(given, taught, functools.partial(save_frozen, out))
+            goes_on = first_step(start, config) > 0
+            state = engine.initial_state(given, taught, functools.partial(save_frozen, out))
+            return (
+                state._replace(optimizer=with_moments(state.optimizer, start.read()))
+                if start and goes_on
+                else state
+            )
 
         # The weights are read before the run is written, so that a mistake there leaves no run to clear away.
         fresh = None if stored else first_state()
@@ -187,7 +200,7 @@ def train(
             contextlib.closing(Checkpoints(out, config.training.keep_checkpoints))
         )
         if checkpoints.latest_step is None:
-            state, progress = fresh or first_state(), Progress()
+            state, progress = fresh or first_state(), Progress(step=first_step(start, config))
         else:
             state, progress = checkpoints.restore(engine.abstract_state)
             state = state._replace(
@@ -196,7 +209,14 @@ def train(
             log.info("Resuming after step %d.", progress.step)
 
         steps = config.training.steps or 0
-        until = math.ceil(round(fraction * steps, 6))
+        until = steps
+        if fraction < 1:
+            first = first_step(start, config)
+            until = first + math.ceil(round(fraction * (steps - first), 6))
+            if progress.step > until:
+                raise UserError(
+                    f"{out} has trained past step {until}, where this trial is scored. Delete it."
+                )
         if progress.step < until:
             # Up front, so that no step stalls later and `--minutes` counts training alone.
             coming = range(progress.step, min(steps, progress.step + 200))
@@ -213,7 +233,8 @@ def train(
             heartbeat.is_finished = ending in (Ending.FINISHED, Ending.OUT_OF_PATIENCE)
         if summary := loop.meter.summary():
             log.info(describe(summary))
-    report_end(ending, progress, steps, out)
+    if fraction == 1 or ending != Ending.OUT_OF_TIME:
+        report_end(ending, progress, steps, out)
     return ending
 
 

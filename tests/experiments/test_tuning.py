@@ -4,6 +4,7 @@ import concurrent.futures
 import csv
 import json
 import math
+import shutil
 from collections import Counter
 
 import pytest
@@ -110,6 +111,11 @@ def test_a_metric_that_is_better_when_lower_chooses_the_lowest(job):
     assert {rate for _, rate in on_test(job)} == {1e-5}
 
 
+def test_a_score_that_no_trial_has_is_named(job):
+    failed = job("Sweep.tune = {'Schedule.learning_rate': [1e-3, 1e-5]}", "Sweep.metric = 'supported'").failed
+    assert "No trial has the score 'supported'" in failed["A"] and not on_test(job)
+
+
 def test_trials_cover_the_space_and_a_larger_budget_keeps_them():
     space = read_space(
         {"a": {"low": 1e-4, "high": 1, "log": True}, "b": {"low": 1, "high": 9}, "c": ["x", "y"]}
@@ -186,3 +192,6 @@ def test_a_trial_that_paused_ends_with_the_losses_of_an_unbroken_run(kh, tmp_pat
         return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
     assert losses(run) == losses(tmp_path / "whole")
+    shutil.rmtree(tmp_path / "out/results")
+    again = kh("sweep", file, "--data", corpus, "--out", tmp_path / "out", "--share", "two", status=2)
+    assert "2 of 4 rows failed" in again.err and "has trained past step 7" in again.err

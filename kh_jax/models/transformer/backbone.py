@@ -28,14 +28,13 @@ class Family(abc.ABC):
     """All that sets one kind of backbone apart. Each has a file in `kh_jax/backbones`, and nothing else asks
     which it has. `name` is its name in gin, and `model_types` are those of a `config.json` that it reads.
 
-    A family that `brings_decoder` has one among its pretrained weights. `decoder_lead` counts the end tokens
-    that its decoder reads before the start token. With no `tokens`, they follow from the kind of tokenizer.
+    `decoder_lead` counts the end tokens that its decoder reads before the start token. With no `tokens`, they
+    follow from the kind of tokenizer.
     """
 
     name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]] = ()
     tokens: ClassVar[SpecialTokens | None] = None
-    brings_decoder: ClassVar[bool] = False
     decoder_lead: ClassVar[int] = 0
 
     @abc.abstractmethod
@@ -44,6 +43,10 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def encoder_blocks(self, backbone: "Backbone", usual: BlockConfig) -> BlockConfig: ...
+
+    def brings_decoder(self, backbone: "Backbone") -> bool:
+        """Whether the decoder is one of the backbone's own, and not a new one on top of its encoder."""
+        return False
 
     def decoder_blocks(self, backbone: "Backbone", encoder: BlockConfig) -> BlockConfig:
         return encoder
@@ -90,7 +93,10 @@ class Backbone:
     """`name` is a Hugging Face model or a folder. It gives the tokenizer, the weights if `pretrained`, and
     every setting left at its empty value here. An `activation` by name is gated if it begins with "gated-",
     and a function of your own if `gated`. `dropout` sets the other rates too, unless they are bound.
-    `norm_after` puts the norm after the residual."""
+    `norm_after` puts the norm after the residual.
+
+    `name` may also be a Tensor2Tensor training folder. In that family, `target_space` adds a learnt vector to
+    the encoder's input, and with `zero_start` the decoder starts from a zero vector and not a token."""
 
     name: str = ""
     pretrained: bool = True
@@ -115,6 +121,8 @@ class Backbone:
     decoder_dropout: float | None = None
     activation_dropout: float | None = None
     norm_after: bool = False
+    target_space: bool | None = None
+    zero_start: bool | None = None
 
     def __post_init__(self) -> None:
         require_between(self, "dropout attention_dropout decoder_dropout activation_dropout", 0, 0.99)
@@ -137,7 +145,7 @@ class Backbone:
 
     @property
     def has_pretrained_decoder(self) -> bool:
-        return self.pretrained and self.layout.brings_decoder
+        return self.pretrained and self.layout.brings_decoder(self)
 
     def _activation(self) -> Callable[[jax.Array], jax.Array]:
         if isinstance(self.activation, Reference):

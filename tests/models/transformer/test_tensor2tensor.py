@@ -43,7 +43,10 @@ def test_first_weights_and_embeddings(tiny_bert):
     ):
         assert np.abs(weights[name]).max() == pytest.approx((6 / 320) ** 0.5, rel=0.01)
     angles = 7 * np.exp(-np.log(1e4) * np.arange(32) / 31)
-    found = blueprint.bind(weights).embeddings(np.array([[5]]), np.array([7]))[0, 0]
-    np.testing.assert_allclose(
-        found, 8 * words[5] + np.concatenate([np.sin(angles), np.cos(angles)]), atol=1e-5
-    )
+    embeddings, ids = blueprint.bind(weights).embeddings, np.array([[5, 5]])
+    wanted = 8 * words[5] + np.concatenate([np.sin(angles), np.cos(angles)])
+    start, later = embeddings.for_decoder(ids, np.array([0, 7]))[0]
+    np.testing.assert_allclose(later, wanted, atol=1e-5)
+    np.testing.assert_array_equal(start, [0] * 32 + [1] * 32)
+    found = embeddings(ids, np.array([0, 7]))[0, 1]
+    np.testing.assert_allclose(found, wanted + weights["embeddings/target_space"], atol=1e-5)
