@@ -97,7 +97,7 @@ class RunReport:
                     t._replace(note=t.note + note) for t in result_tables(self.results, self._question)
                 ]
         if tables:
-            return tables, "Scores are those that `evaluate` stored."
+            return tables, "Scores are those of the stored evaluations."
         return [], "The run has no scores yet." if len(
             stored
         ) == 1 else "These runs have no evaluation in common."
