@@ -152,7 +152,8 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
             state, error = scoring.get("state", WAITING), scoring.get("error")
         else:
             state, error = run.state, run.error
-        rows[result["name"]] = dataclasses.replace(run, state=state, error=error)
+        seconds = 0 if state == FINISHED else _seconds_to(run, result["fraction"], None)
+        rows[result["name"]] = dataclasses.replace(run, state=state, error=error, seconds_left=seconds)
 
     running = sum(run.state == RUNNING for run in runs.values())
     lengths = [run.steps * run.step_seconds for run in runs.values() if run.steps and run.step_seconds]
