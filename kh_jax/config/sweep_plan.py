@@ -34,6 +34,7 @@ _NOT_TRAINING = (
 )
 # Nor do these, unless validation decodes.
 _SCORING = ("Decoding.", "Evaluation.")
+_TRIAL_SEED = 1000
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One choice of the tuned settings' `values`. `trials` score its first seed on the validation split, one
+    """One choice of the tuned settings' `values`. `trials` score one run on the validation split, one
     for each stage. `rows` has one for each seed, and they run only if the candidate wins."""
 
     values: dict[str, Any]
@@ -127,6 +128,10 @@ def load_sweep(
             hint = suggestion(name, hints) if section == "Sweep" else " Put a run's settings in Sweep.common."
             raise UserError(f"{binding.where}: a sweep has no setting {binding.name!r}.{hint}")
         values[name] = checked(binding.name, binding.value, hints[name])
+    if values.get("tune") or values.get(
+        "tune_of"
+    ):  # The validation split would flatter what was chosen on it.
+        values.setdefault("split", "test")
     sweep = Sweep(**values)
     tuned = {name for variant in sweep.variants for name in sweep.space_of(variant)}
     for item in itertools.chain(of_runs, sweep.common, *sweep.variants.values(), sweep.grid, tuned):
@@ -186,23 +191,34 @@ class _Planner:
     def system(self, variant: str, point: list[str]) -> System:
         sweep, space = self._sweep, self._sweep.space_of(variant)
         choices = candidates_of(space, sweep.budget)
-        shapes_training = any(not name.startswith(_SCORING) for name in ranges_in(space))
-        fractions = stage_fractions(len(choices)) if shapes_training else [1.0]
+        fractions = [1.0]
+        if any(not name.startswith(_SCORING) for name in ranges_in(space)):
+            fractions = stage_fractions(len(choices))
+        # A winning run is partly a lucky one, so it is not among the seeds that the table averages. If only
+        # decoding is tuned, all candidates share a run, and its luck chooses nothing.
+        seeds = sweep.seeds_for(variant)
+        trial_seed = next(seed for seed in itertools.count(_TRIAL_SEED) if seed not in seeds)
+        if all(name.startswith(_SCORING) for name in space):
+            trial_seed = seeds[0]
         candidates = []
         for values in choices:
             bindings = [*point, *_bindings(values)]
             name, items = ", ".join([variant, *bindings]), [*sweep.common, *sweep.variants[variant]]
-            first, *others = (
-                self._load(variant, name, items, [*bindings, f"Training.seed={seed}"])
-                for seed in sweep.seeds_for(variant)
-            )
-            if len(fractions) > 1:
-                # A trial is scored where its run has paused, so no other row may train that run further.
-                trained = _digest(first.trained, name, first.decoded, self._scoring("validation"), fractions)
-                first = dataclasses.replace(first, trained=trained)
-            trials = [self._row(first, "validation", part) for part in fractions] if len(choices) > 1 else []
-            rows = [self._row(recipe, sweep.split) for recipe in (first, *others)]
-            candidates.append(Candidate(values, tuple(trials), tuple(rows)))
+            recipes = [
+                self._load(variant, name, items, [*bindings, f"Training.seed={seed}"]) for seed in seeds
+            ]
+            trials = []
+            if len(choices) > 1:
+                trial = self._load(variant, name, items, [*bindings, f"Training.seed={trial_seed}"])
+                if len(fractions) > 1:
+                    # It is scored where its run has paused, so no other row may train that run further.
+                    trained = _digest(
+                        trial.trained, name, trial.decoded, self._scoring("validation"), fractions
+                    )
+                    trial = dataclasses.replace(trial, trained=trained)
+                trials = [self._row(trial, "validation", fraction) for fraction in fractions]
+            rows = tuple(self._row(recipe, sweep.split) for recipe in recipes)
+            candidates.append(Candidate(values, tuple(trials), rows))
         return System(", ".join([variant, *point]), variant, ", ".join(point), tuple(candidates))
 
     def _load(self, variant: str, system: str, items: Sequence[str], last: list[str]) -> _Recipe:

@@ -29,10 +29,10 @@ class Sweep:
     highest value is best. With "auto", lower is better for names with "unsupported", "loss" or "nll".
 
     `k` headlines are scored for the first `examples` of `split`, among articles of `least_words` or more.
-    Keep "test" for settings that are already chosen, or that `tune` chooses. `limit_words` or `limit_bytes`
-    gives length-limited recall in place of best-of-K F1. `keyphrases` is "tfidf", "gold", a run, or "model"
-    for the run of `keyphrase_model`. `unicode = False` scores English with the tokens of the Perl ROUGE
-    script, which keep only a to z and digits."""
+    A sweep that tunes defaults to "test"; otherwise keep that for settings that are already chosen.
+    `limit_words` or `limit_bytes` gives length-limited recall in place of best-of-K F1. `keyphrases` is
+    "tfidf", "gold", a run, or "model" for the run of `keyphrase_model`. `unicode = False` scores English with
+    the tokens of the Perl ROUGE script, which keep only a to z and digits."""
 
     title: str = ""
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)

@@ -26,11 +26,14 @@ class Question:
         baselines: the system that each other one is tested against.
         metric: the score that is tested, or "" for each table's usual one.
         by: a label of the articles, for a further table by its groups.
+        of_checkpoints: whether the systems are given checkpoints. If they are recipes, as in a sweep, one
+            seed of each says nothing of how seeds vary, so their difference gets no test.
     """
 
     baselines: Mapping[str, str]
     metric: str = ""
     by: str = ""
+    of_checkpoints: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def samples_of(systems: Mapping[str, Sequence[Result]], metric: str) -> dict[str
 
 
 def tested(
-    samples: Mapping[str, Sample], baselines: Mapping[str, str], tables: int = 1
+    samples: Mapping[str, Sample], baselines: Mapping[str, str], tables: int = 1, of_checkpoints: bool = False
 ) -> dict[str, Comparison]:
     """Each system against its baseline. The correction counts all these tests, times `tables`."""
     pairs = {name: baseline for name, baseline in baselines.items() if {name, baseline} <= samples.keys()}
@@ -78,11 +81,15 @@ def tested(
             peers = [
                 s.values[:, defined] for s in samples.values() if np.isfinite(s.values[:, defined]).all()
             ]
-            found[name] = _compare(first.of(defined), second.of(defined), peers, len(pairs) * tables)
+            found[name] = _compare(
+                first.of(defined), second.of(defined), peers, len(pairs) * tables, of_checkpoints
+            )
     return found
 
 
-def _compare(first: Sample, second: Sample, peers: list[np.ndarray], comparisons: int) -> Comparison:
+def _compare(
+    first: Sample, second: Sample, peers: list[np.ndarray], comparisons: int, of_checkpoints: bool
+) -> Comparison:
     """`peers` are the values of all the table's systems."""
     sides: list[tuple[Any, float]]
     counts = [len(sample.runs) for sample in (first, second) if sample.runs]
@@ -93,24 +100,34 @@ def _compare(first: Sample, second: Sample, peers: list[np.ndarray], comparisons
     else:
         sides = [(seed_noise(peers), 1 / sum(1 / count for count in counts))]
     means = first.values.mean(axis=0), second.values.mean(axis=0)
-    if sides[0][0] is None:
+    if sides[0][0] is not None:
+        return compare_over_seeds(means[0] - means[1], sides, comparisons)
+    if of_checkpoints or first.runs == second.runs:
         return compare(*means, comparisons=comparisons)
-    return compare_over_seeds(means[0] - means[1], sides, comparisons)
+    return Comparison(float(np.mean(means[0] - means[1])), np.nan, np.nan, np.nan)
 
 
 def cells(found: Comparison | None, digits: int) -> list[Cell]:
     if not found:
         return [""] * len(HEADER)
+    if np.isnan(found.p_value):
+        return [(found.difference, None, digits), "", ""]
     p_value: Cell = "<0.001" if found.p_value < 0.001 else (found.p_value, None, 3)
     return [(found.difference, None, digits), f"[{found.low:.{digits}f}, {found.high:.{digits}f}]", p_value]
 
 
-def method(samples: Mapping[str, Sample], baselines: Mapping[str, str], metric: str, tests: int) -> str:
+def method(
+    samples: Mapping[str, Sample], baselines: Mapping[str, str], metric: str, tests: Sequence[Comparison]
+) -> str:
     """The sentences that tell a table's reader what was tested, and how."""
     names = {baseline for name, baseline in baselines.items() if {name, baseline} <= samples.keys()}
     against = next(iter(names)) if len(names) == 1 else "the baseline at the same point of the grid"
     seeds = [len(sample.runs) for sample in samples.values() if sample.runs]
     note = f" The difference is from {against}, in {metric}."
+    if any(untested := [np.isnan(test.p_value) for test in tests]):
+        note += " Rows that were trained apart with one seed each get no test. Give Sweep.seeds three seeds."
+    if all(untested):
+        return note
     if max(seeds) == 1:
         note += (
             " With one seed each, the interval (a paired bootstrap) and p (a paired t-test) cover the "
@@ -121,7 +138,9 @@ def method(samples: Mapping[str, Sample], baselines: Mapping[str, str], metric: 
         note += " The t interval and p cover both the articles and the seeds."
         if min(seeds) == 1:
             note += " A row with one seed is taken to vary between seeds as much as the others do."
-    return note + (f" Both are corrected for {tests} comparisons (Bonferroni)." if tests > 1 else "")
+    return note + (
+        f" Both are corrected for {len(tests)} comparisons (Bonferroni)." if len(tests) > 1 else ""
+    )
 
 
 def groups_of(results: Sequence[Result], by: str) -> dict[str, np.ndarray]:

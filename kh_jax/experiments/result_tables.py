@@ -12,6 +12,7 @@ from kh_jax.experiments import comparisons
 from kh_jax.experiments.comparisons import Question, Result, Sample
 from kh_jax.experiments.table_formats import Cell, Table
 from kh_jax.experiments.tuning import Search, describe, flat_scores, score_of
+from kh_jax.metrics.significance import Comparison
 
 # Its heading, how to read it from a run's scores, and its decimal places.
 Column = tuple[str, Callable[[Any], float | None], int]
@@ -167,9 +168,9 @@ def _table(
                     Sample(np.array([values], float)),
                     next(iter(baselines.values())),
                 )
-        if found := comparisons.tested(samples, baselines):
+        if found := comparisons.tested(samples, baselines, of_checkpoints=question.of_checkpoints):
             header += comparisons.HEADER
-            note += comparisons.method(samples, baselines, metric, len(found))
+            note += comparisons.method(samples, baselines, metric, list(found.values()))
             for row in rows:
                 row += comparisons.cells(found.get(str(row[0])), _digits(metric))
     if question and any(result.get("values") for result in results):
@@ -190,11 +191,11 @@ def _by_group(results: list[Result], question: Question) -> Table:
         raise UserError(f"{metric} has no value for single articles, so it cannot be split by {question.by}.")
     groups, digits = comparisons.groups_of(results, question.by), _digits(metric)
     rows: list[list[Cell]] = []
-    tests = 0
+    tests: list[Comparison] = []
     for label, articles in groups.items():
         of_group = {name: sample.of(articles) for name, sample in samples.items()}
-        found = comparisons.tested(of_group, question.baselines, len(groups))
-        tests = max(tests, len(found) * len(groups))
+        found = comparisons.tested(of_group, question.baselines, len(groups), question.of_checkpoints)
+        tests += found.values()
         for name, sample in of_group.items():
             means = [float(np.nanmean(seed)) for seed in sample.values if np.isfinite(seed).any()]
             test = comparisons.cells(found.get(name), digits) if question.baselines else []
@@ -218,7 +219,7 @@ def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metri
         steps = f"{trial['fraction']:.0%}"
         rows.append([trial["system"], describe(trial["values"]), steps, score, "yes" if is_chosen else ""])
     name = metric or next((trial["compared"] for trial in trials if "scores" in trial), "Score")
-    note = "Scores are on the validation split, with each system's first seed, after this share of the steps."
+    note = "Scores are on the validation split, after this share of the steps."
     return [Table("Trials", note, ["System", "Values", "Steps", name, "Chosen"], rows)] if rows else []
 
 

@@ -50,7 +50,7 @@ class RunReport:
         named = dict(zip(map(str, folders), systems, strict=True)) | dict(zip(names, systems, strict=True))
         rows = [{"name": system, "variant": system, "point": ""} for system in dict.fromkeys(systems)]
         baseline = named.get(str(storage.path(baseline)), named.get(baseline, baseline)) if baseline else ""
-        self._question = Question(baselines_of(rows, baseline), metric, by)
+        self._question = Question(baselines_of(rows, baseline), metric, by, of_checkpoints=True)
 
     def scored_on(self, split: Split) -> tuple[list[Table], str]:
         """Scores each run now, on the articles that none was trained on. Gives the tables, and what they are

@@ -62,7 +62,7 @@ def search(manifest: Json, system: Json, result_of: Callable[[str], Json]) -> Se
         trials += due
         results = [result_of(trial["name"]) for trial in due]
         if not all(map(is_decided, results)):
-            later, count = len(alive[0]["rows"]) - 1.0, len(alive)
+            later, count = float(len(alive[0]["rows"])), len(alive)
             for before, after in zip(fractions[stage:], fractions[stage + 1 :], strict=False):
                 later += (count := survivors(count)) * (after - before)
             return Search(trials, runs_to_come=later)

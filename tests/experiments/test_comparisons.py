@@ -70,6 +70,14 @@ def test_at_most_seven_in_a_hundred_tables_show_a_difference_that_is_not_there(s
     assert significant_share(600, seeds, luck) <= 0.07
 
 
+def test_one_seed_each_gets_a_test_only_between_given_checkpoints():
+    samples = simulated(np.random.default_rng(0), (1, 1), luck=5)
+    (of_recipes,) = comparisons.tested(samples, {"1": "0"}).values()
+    (of_checkpoints,) = comparisons.tested(samples, {"1": "0"}, of_checkpoints=True).values()
+    assert comparisons.cells(of_recipes, 2) == [(pytest.approx(of_checkpoints.difference), None, 2), "", ""]
+    assert of_checkpoints.p_value < 0.05
+
+
 def test_a_true_difference_is_found():
     assert significant_share(100, (3, 3, 3), luck=0.5, gain=4) > 0.8
 

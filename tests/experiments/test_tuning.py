@@ -60,10 +60,9 @@ def on_test(job):
 def test_each_variant_gets_its_own_best_and_only_that_sees_the_test_split(job):
     assert not job("Sweep.tune = {'Schedule.learning_rate': [1e-4, 1e-3, 1.0]}").failed
     assert on_test(job) == {("A", 1e-3): 3, ("B", 1e-4): 3}
-    assert {row.config.training.seed for row in job.scored if row.split == "validation"} == {0}
-    assert len({row.run for row in job.scored}) == 2 * (
-        3 + 2
-    )  # The winner's first seed is not trained again.
+    assert {row.config.training.seed for row in job.scored if row.split == "validation"} == {1000}
+    runs = {split: {row.run for row in job.scored if row.split == split} for split in ("validation", "test")}
+    assert len(runs["validation"]) == len(runs["test"]) == 6 and runs["test"].isdisjoint(runs["validation"])
     assert sweep_status(job.folder).state == "finished"
 
 
@@ -153,7 +152,6 @@ def test_mistakes_are_found_before_any_run(kh, tmp_path, tiny, corpus, lines, me
 def test_a_planted_bad_rate_loses_and_never_reads_the_test_split(kh, tmp_path, tiny, corpus, monkeypatch):
     lines = [
         "Sweep.tune = {'Schedule.learning_rate': [1e-9, 1e-2, 1e30]}",
-        "Sweep.split = 'test'",
         "Sweep.seeds_of = {'a': [0, 1]}",
     ]
     file = write_sweep(tmp_path, tiny, {"a": ["models/base"], "b": ["models/key"]}, *lines)
@@ -185,7 +183,7 @@ def test_a_trial_that_paused_ends_with_the_losses_of_an_unbroken_run(kh, tmp_pat
     kh("sweep", file, "--data", corpus, "--out", tmp_path / "out", "--share", "one")
     contents = SweepFolder(tmp_path / "out").read()
     assert [trial["scores"]["step"] for trial in contents.trials] == [7] * 4 + [20] * 2
-    run = tmp_path / "out/runs" / contents.results[0]["run"]
+    run = tmp_path / "out/runs" / contents.trials[-1]["run"]
     kh("train", run / "config.gin", "--data", corpus, "--out", tmp_path / "whole")
 
     def losses(folder):
