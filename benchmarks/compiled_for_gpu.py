@@ -37,7 +37,7 @@ from kh_jax.inference.searcher import search_articles
 from kh_jax.inference.shapes import Shape
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.engine import Engine
 from kh_jax.training.tracing import batch_shapes
 
@@ -123,7 +123,9 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
 
     def loss(weights: Any, batch: Any, seed: jax.Array) -> jax.Array:
         return (
-            engine.blueprint.bind(weights).loss(jax.tree.map(lambda x: x[0], batch), Dropout(seed)).objective
+            engine.abstract_model.bind(weights)
+            .loss(jax.tree.map(lambda x: x[0], batch), Dropout(seed))
+            .objective
         )
 
     forward = jax.jit(loss, in_shardings=(engine.shardings.weights, engine.layout.sharding, None))
@@ -147,10 +149,10 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
 
 
 def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
-    execution = dataclasses.replace(engine.blueprint.execution, transposed_kernels=True)
-    blueprint = Blueprint(engine.config.model, engine.blueprint.vocabulary, execution)
+    execution = dataclasses.replace(engine.abstract_model.execution, transposed_kernels=True)
+    abstract_model = AbstractModel(engine.config.model, engine.abstract_model.vocabulary, execution)
     features, rows = engine.config.features, (articles, HEADLINES)
-    table = make_table(invented_tokenizer(engine.config), blueprint.vocabulary.size)
+    table = make_table(invented_tokenizer(engine.config), abstract_model.vocabulary.size)
     phrases = constraints.pack_phrases([], rows, tokens, table)
     banned = np.tile(table.banned, (articles, 1))
     request = beam_search.Request(
@@ -159,16 +161,16 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
     inputs = np.zeros((articles, features.source_length), np.int32)
     keyphrases = np.zeros((*rows, features.keyphrase_length), np.int32)
     weights = jax.eval_shape(
-        lambda stored: blueprint.transposed(blueprint.for_inference(stored)), blueprint.shapes
+        lambda stored: abstract_model.transposed(abstract_model.for_inference(stored)), abstract_model.shapes
     )
     search = functools.partial(
         search_articles,
-        vocabulary=blueprint.vocabulary,
+        vocabulary=abstract_model.vocabulary,
         shape=Shape(HEADLINES, BEAM, tokens),
     )
     everywhere = jax.sharding.NamedSharding(engine.mesh, jax.sharding.PartitionSpec())
     lowered = jax.jit(
-        lambda weights, *rest: search(lambda: blueprint.bind(blueprint.transposed(weights)), *rest),
+        lambda weights, *rest: search(lambda: abstract_model.bind(abstract_model.transposed(weights)), *rest),
         in_shardings=everywhere,
     ).lower(
         weights,
@@ -189,7 +191,9 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
             {each.types.split("{")[0] for each in within(program, loop) if each.operation == "convert"}
         ),
         "temporaries_gib": round(compiled.memory_analysis().temp_size_in_bytes / GIB, 2),  # type: ignore[union-attr]
-        "planned_gib": round(articles * search_bytes(blueprint, features, HEADLINES, BEAM, tokens) / GIB, 2),
+        "planned_gib": round(
+            articles * search_bytes(abstract_model, features, HEADLINES, BEAM, tokens) / GIB, 2
+        ),
     }
 
 

@@ -37,7 +37,7 @@ from kh_jax.data.loading import cache_request, new_tokenizer
 from kh_jax.data.token_cache import open_cache
 from kh_jax.devices.hardware import hardware
 from kh_jax.layers.execution import Execution
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 
 RECIPES = (["runs/accelerator_headlines"], ["models/add_fuse_key", "runs/accelerator_keyaware"])
 # The synthetic cache lists these again and again. A window still holds about as many different files as
@@ -113,8 +113,8 @@ def batches(corpus: str, bindings: list[str]) -> None:
         started = time.perf_counter()
         epoch = [source.batch(step) for step in range(source.epoch_steps)]
         seconds = time.perf_counter() - started
-        blueprint = Blueprint(config.model, vocabulary_of(config, tokenizer), Execution())
-        model = blueprint.bind(blueprint.shapes)
+        abstract_model = AbstractModel(config.model, vocabulary_of(config, tokenizer), Execution())
+        model = abstract_model.bind(abstract_model.shapes)
         shapes = [{name: ids.shape for name, ids in batch.items()} for batch in epoch]
         padding = np.concatenate([ids.ravel() < 0 for batch in epoch for ids in batch.values()]).mean()
         # The devices work on padding too, and so would be slower than this.

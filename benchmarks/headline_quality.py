@@ -27,8 +27,8 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Dataset
 from kh_jax.devices import precision, process
-from kh_jax.experiments.demo_news import demo_corpus
 from kh_jax.inference.finders import model_finder
 from kh_jax.inference.headliner import Headliner
 from kh_jax.inference.saved_model import read_model
@@ -38,9 +38,10 @@ from kh_jax.metrics.faithfulness import faithfulness_metrics
 from kh_jax.metrics.headlines import best_of_k
 from kh_jax.metrics.significance import compare
 from kh_jax.reading.record import Record
-from kh_jax.stored import is_corpus
+from kh_jax.storage.file_names import is_corpus
 from kh_jax.text.words import contains_phrase
 from kh_jax.training.train import train
+from kh_jax.workflows.demo_news import demo_corpus
 
 SEEDS = (0, 1, 2)
 RATES = (3e-4, 1e-3)
@@ -84,7 +85,7 @@ def train_all(out: Path, corpus: Corpus, steps: int, seconds: float, rates: list
             config = load_config(
                 ["runs/small_headlines"], [*UNCHECKED, f"Training.steps={steps}", f"Training.seed={seed}"]
             )
-            train(config, run, corpus.location, minutes=seconds / 60)
+            train(config, run, Dataset(corpus.location), minutes=seconds / 60)
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         print(
             f"ours, seed {seed}:", {name: sum(row[name] for row in rows) for name in ("examples", "seconds")}
@@ -100,7 +101,7 @@ def with_phrases(out: Path, name: str, records: list[Record], corpus: Corpus) ->
         if name == "gold":
             ranked = [list(record.keyphrases) for record in records]
         else:
-            train(load_config(["runs/keyphrases"]), out / "tagger", corpus.location)
+            train(load_config(["runs/keyphrases"]), out / "tagger", Dataset(corpus.location))
             ranked = [
                 list(whole_phrases(p, record.article))
                 for p, record in zip(

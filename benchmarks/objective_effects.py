@@ -25,9 +25,8 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.config.sections import Config
 from kh_jax.corpus.prepare import prepare
 from kh_jax.data.dataset import Dataset
-from kh_jax.experiments.evaluation import evaluate_headlines, references_of
-from kh_jax.experiments.held_out import unseen_by
-from kh_jax.experiments.training import train_on
+from kh_jax.evaluation.held_out import unseen_by
+from kh_jax.evaluation.scoring import evaluate_headlines, references_of
 from kh_jax.inference.likelihood import Likelihood
 from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import read_model, read_settings
@@ -38,6 +37,7 @@ from kh_jax.reading.record import REJECTED, Record
 from kh_jax.reading.rows import ReadOptions, Tally
 from kh_jax.reading.sources import read_records
 from kh_jax.training.benchmark import benchmark
+from kh_jax.workflows.training import train_on
 
 _STATEMENT = re.compile(r"\bstatement\b", re.IGNORECASE)
 _WORD = re.compile(r"\b[A-Za-z]{5,}\b")

@@ -35,7 +35,7 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.engine import make_engine
 from kh_jax.training.step import Controls
 from kh_jax.training.throughput import peak_flops
@@ -54,7 +54,7 @@ def random_weights(config: Config, case: Case) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
     return {
         name: 0.06 * (random.random(weight.shape, np.float32) - 0.5) + name.endswith("/scale")
-        for name, weight in Blueprint(config.model, case.vocabulary, Execution()).shapes.items()
+        for name, weight in AbstractModel(config.model, case.vocabulary, Execution()).shapes.items()
     }
 
 

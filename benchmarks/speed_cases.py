@@ -13,7 +13,7 @@ from kh_jax.config.bindings import from_json, to_json
 from kh_jax.config.sections import Config
 from kh_jax.data.features import Featurizer, pad_rows
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.text.tokenizer import Tokenizer
 
 # Configs, source tokens, rows in a batch, and batches in a round.
@@ -50,10 +50,15 @@ class Case:
     def flops_per_example(self) -> float:
         from kh_jax.training.throughput import forward_flops
 
-        blueprint, batch = Blueprint(self.config.model, self.vocabulary, Execution()), self.batches[0]
+        abstract_model, batch = (
+            AbstractModel(self.config.model, self.vocabulary, Execution()),
+            self.batches[0],
+        )
         shapes = {name: ids.shape for name, ids in batch.items()}
         real = {name: int((ids >= 0).sum()) for name, ids in batch.items()}
-        return 3 * forward_flops(blueprint.bind(blueprint.shapes), shapes, real) / len(batch["inputs"])
+        return (
+            3 * forward_flops(abstract_model.bind(abstract_model.shapes), shapes, real) / len(batch["inputs"])
+        )
 
 
 def read_case(folder: Path, name: str) -> Case:

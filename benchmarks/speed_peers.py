@@ -66,7 +66,7 @@ def _prompted(keyphrases: np.ndarray, inputs: np.ndarray) -> np.ndarray:
 def _transformer(case: Case) -> Any:
     size = case.config.backbone
     assert size
-    if size.layout.name == "t5":
+    if size.resolved_family.name == "t5":
         t5 = transformers.T5Config(
             vocab_size=size.vocabulary_size,
             d_model=size.width,

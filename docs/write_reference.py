@@ -19,7 +19,7 @@ from kh_jax.config.bindings import MODELS
 from kh_jax.config.gin_files import SHIPPED, shipped_configs
 from kh_jax.config.sections import Config, WordVocabulary
 from kh_jax.config.sweeps import Sweep
-from kh_jax.own_code import Reference
+from kh_jax.models.custom_code import Reference
 
 FOLDER = Path(__file__).parent / "reference"
 # By module. With the names in kh_jax.extend, this is all of the public Python interface.
@@ -103,6 +103,14 @@ def _sections(section: type) -> Iterator[type]:
             yield from _sections(typing.cast(type, hint))
 
 
+def _description(section: type, name: str) -> str:
+    """The `#:` comment above a field, in the class that declares it. Every setting must have one."""
+    for owner in section.__mro__[:-1]:
+        if found := re.search(rf"((?:^    #: .*\n)+)    {name}:", inspect.getsource(owner), re.MULTILINE):
+            return " ".join(found[1].replace("#: ", "").split())
+    raise ValueError(f"{section.__name__}.{name} has no `#:` comment above it.")
+
+
 def settings() -> Iterator[str]:
     yield "A shipped config may bind other values than these defaults. A run's `config.gin` lists its own."
     roots = (Config, *MODELS.values(), WordVocabulary, Sweep)
@@ -114,9 +122,10 @@ def settings() -> Iterator[str]:
             choices = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else ()
             others = ", ".join(f"`{choice!r}`" for choice in choices if choice != default)
             if not dataclasses.is_dataclass(default):
-                rows.append((f"`{field.name}`", f"`{default!r}`", others))
+                meaning = _description(section, field.name) + (f" Other values: {others}." if others else "")
+                rows.append((f"`{field.name}`", f"`{default!r}`", meaning))
         yield from (f"## {section.__name__}", _prose(section))
-        yield _table(("Setting", "Default", "Or"), rows) if rows else ""
+        yield _table(("Setting", "Default", "Meaning"), rows) if rows else ""
     yield "## hparams"
     yield _table(("Name", "Sets"), ((f"`{name}`", f"`{to}`") for name, to in hparams.SETTINGS.items()))
 

@@ -32,7 +32,7 @@ def load(
     has recorded."""
     from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.saved_model import read_model
-    from kh_jax.own_code import import_named
+    from kh_jax.models.custom_code import import_named
     from kh_jax.text.languages import language_code
 
     if not isinstance(path, str | os.PathLike):

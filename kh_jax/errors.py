@@ -12,7 +12,7 @@ MISTAKE, UNAVAILABLE = 2, os.EX_UNAVAILABLE
 # A launcher restarts a job after so many passing faults without counting them as crashes.
 MOST_FAULTS = 20
 _NEAR = 0.7
-_PASSING_CODES = (
+_TRANSIENT_CODES = (
     errno.EIO,
     errno.ESTALE,
     errno.EHOSTDOWN,
@@ -21,7 +21,7 @@ _PASSING_CODES = (
     errno.ENETUNREACH,
 )
 # TensorStore raises ValueError for everything, and begins its message with the kind.
-_PASSING_KINDS = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED): |retry attempts failed")
+_TRANSIENT_KINDS = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED): |retry attempts failed")
 
 
 class UserError(ValueError):
@@ -35,7 +35,7 @@ class Diverged(UserError):
     """A run's loss is no longer finite. To a sweep that tunes, this is a trial's result and no failure."""
 
 
-class PassingFault(OSError):
+class TransientError(OSError):
     """Storage or the network failed, even after its client's own retries. The same command may work later."""
 
 
@@ -43,7 +43,7 @@ def status_of(error: BaseException) -> int | None:
     """The exit status for an error that one message explains, or None for a crash."""
     if isinstance(error, UserError):
         return MISTAKE
-    if is_passing(error):
+    if is_transient(error):
         return UNAVAILABLE
     from_client = type(error).__module__.startswith(("gcsfs", "botocore"))
     return MISTAKE if isinstance(error, OSError) or from_client else None
@@ -58,7 +58,7 @@ def http_status(error: BaseException | None) -> int | None:
     return http_status(error.__cause__)
 
 
-def is_passing(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """By the error or one of its causes. A client's own rule for what to retry decides for its errors."""
     if error is None or isinstance(error, UserError | BrokenPipeError):
         return False
@@ -67,20 +67,20 @@ def is_passing(error: BaseException | None) -> bool:
         return status in (408, 429, 500, 502, 503, 504) or isinstance(error, TimeoutError)
     aws, http = sys.modules.get("botocore.exceptions"), sys.modules.get("aiohttp")
     return bool(
-        isinstance(error, PassingFault | ConnectionError | TimeoutError)
-        or getattr(error, "errno", None) in _PASSING_CODES
-        or (isinstance(error, ValueError) and _PASSING_KINDS.search(str(error)))
+        isinstance(error, TransientError | ConnectionError | TimeoutError)
+        or getattr(error, "errno", None) in _TRANSIENT_CODES
+        or (isinstance(error, ValueError) and _TRANSIENT_KINDS.search(str(error)))
         or (aws and isinstance(error, aws.ConnectionError | aws.HTTPClientError | aws.IncompleteReadError))
         or (http and isinstance(error, http.ClientPayloadError | http.ClientConnectionError))
         or (bucket and bucket.is_retriable(error))
         or (cloud and cloud.if_transient_error(error))
-        or is_passing(error.__cause__)
+        or is_transient(error.__cause__)
     )
 
 
 def of_status(status: int | None, message: str) -> Exception:
     """An error again, from what another process reported."""
-    return (PassingFault if status == UNAVAILABLE else UserError)(message)
+    return (TransientError if status == UNAVAILABLE else UserError)(message)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -18,9 +18,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from kh_jax import checksums
 from kh_jax.errors import UserError
 from kh_jax.launch.includes import included_files
+from kh_jax.storage import checksums
 from kh_jax.version import __version__
 
 WHEEL = f"kh_jax-{__version__}-py3-none-any.whl"

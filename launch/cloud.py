@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from kh_jax.devices.machines import Machines
 from kh_jax.errors import UserError
 from kh_jax.launch.bundle import Bundle
-from kh_jax.stored import CORPUS_MANIFEST, EXPORT_MANIFEST, RUN_MANIFEST
+from kh_jax.storage.file_names import CORPUS_MANIFEST, EXPORT_MANIFEST, RUN_MANIFEST
 
 DEFAULT_HOURS = 24.0
 # A folder that holds one of these is a corpus or a model, which is of use only whole.

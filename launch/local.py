@@ -17,7 +17,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
-from kh_jax import signals
+from kh_jax.devices import signals
 from kh_jax.errors import UserError
 from kh_jax.launch import shell
 from kh_jax.launch.status import FINISHED, INTERRUPTED, MISTAKE, START_AGAIN, Restarts, job_status

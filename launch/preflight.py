@@ -16,8 +16,8 @@ from kh_jax import storage
 from kh_jax.config.gin_files import SHIPPED
 from kh_jax.data.dataset import Dataset
 from kh_jax.errors import UserError, status_of
-from kh_jax.experiments.preflight import Preflight
 from kh_jax.launch.cloud import CloudJob
+from kh_jax.sweeps.preflight import Preflight
 
 # A client's own retries take minutes, and the job will make them itself.
 PATIENCE_SECONDS = 15.0

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kh_jax.errors import PassingFault, UserError
+from kh_jax.errors import TransientError, UserError
 from kh_jax.launch import bundle, shell, tpu_host, tpu_watchdog
 from kh_jax.launch.cloud import CloudJob
 from kh_jax.launch.queued_resource import ABSENT, QueuedResource, require_gcloud
@@ -357,7 +357,7 @@ class TpuLauncher:
             time.sleep(POLL_SECONDS)
         else:
             if self._last_state:
-                raise PassingFault("Cloud TPU does not answer.")
+                raise TransientError("Cloud TPU does not answer.")
             output = listing.check()
         name, details = self.resource.state(output)
         if name != self._last_state:

@@ -1,4 +1,4 @@
-"""The far end of `kh_jax.task_process`."""
+"""The far end of `kh_jax.devices.task_process`."""
 
 import pickle
 import pkgutil

@@ -15,13 +15,13 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from kh_jax import own_code
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError, suggestion
 from kh_jax.keyphrases.derive import from_headline
+from kh_jax.models import custom_code
 from kh_jax.reading.record import WEIGHT, Record
 from kh_jax.reading.tfds import import_tfds
 from kh_jax.tasks.corpus_task import add_corpus_task
@@ -42,10 +42,10 @@ def open_tasks(
     if module and module.endswith(".py"):
         if not os.path.isfile(module):
             raise UserError(f"The task module {module} does not exist.")
-        own_code.search_also(os.path.dirname(module))
+        custom_code.search_also(os.path.dirname(module))
         runpy.run_path(module)
     elif module:
-        own_code.import_module(module)
+        custom_code.import_module(module)
     known = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in known:
         raise UserError(f"No Task or Mixture named {name!r} is registered.{suggestion(name, known)}")

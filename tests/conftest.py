@@ -39,7 +39,7 @@ def own_cache(tmp_path_factory):
         # Else the first command would have this process cache each of the tests' own small operations.
         compiling.use_cache()
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
-        patch.setattr("kh_jax.task_process.call", call_here)
+        patch.setattr("kh_jax.devices.task_process.call", call_here)
         yield
 
 
@@ -123,7 +123,7 @@ def bucket(tmp_path, monkeypatch):
     monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: files)
     # Leases go through TensorStore, which has a client of its own.
     leases = tensorstore.KvStore.open("memory://").result()
-    monkeypatch.setattr("kh_jax.locks._open_store", lambda url: leases / url.removeprefix("gs://"))
+    monkeypatch.setattr("kh_jax.storage.locks._open_store", lambda url: leases / url.removeprefix("gs://"))
     (tmp_path / "buckets").mkdir()
     return tmp_path / "buckets"
 

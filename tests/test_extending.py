@@ -155,11 +155,11 @@ def test_decoding_a_stage_or_a_simple_model_equals_the_full_pass():
 
     from kh_jax.config.gin_files import load_config
     from kh_jax.extend import Execution
-    from kh_jax.models.parameters import Blueprint
+    from kh_jax.models.parameters import AbstractModel
     from tests.models.transformer import test_generator as shared
 
-    def both(blueprint, weights):
-        model, steps = blueprint.bind(weights), []
+    def both(abstract_model, weights):
+        model, steps = abstract_model.bind(weights), []
         memory = model.condition(model.encode(shared.INPUTS), shared.KEYPHRASES)
         cache, tokens = model.start(memory, 2, 3, 4), np.full((2, 2, 3), shared.VOCABULARY.start)
         for position in range(2):
@@ -174,8 +174,10 @@ def test_decoding_a_stage_or_a_simple_model_equals_the_full_pass():
 
     gate = dataclasses.replace(load_config(["gate.gin"]).model, backbone=shared.BACKBONES["bert"])
     for config in (gate, load_config(["bag.gin"]).model):
-        blueprint = Blueprint(config, shared.VOCABULARY, Execution())
-        steps, whole, together = jax.jit(both, static_argnums=0)(blueprint, shared.random_weights(blueprint))
+        abstract_model = AbstractModel(config, shared.VOCABULARY, Execution())
+        steps, whole, together = jax.jit(both, static_argnums=0)(
+            abstract_model, shared.random_weights(abstract_model)
+        )
         np.testing.assert_allclose(np.stack(steps, 1), whole[:, :2], atol=1e-4)
         np.testing.assert_allclose(together, whole, atol=1e-4)
 

@@ -5,14 +5,14 @@ import pytest
 import kh_jax
 from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.errors import UserError
-from kh_jax.experiments.evaluation import score_headlines
-from kh_jax.experiments.result_tables import result_tables
+from kh_jax.evaluation.scoring import score_headlines
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.metrics.headlines import distinct
 from kh_jax.metrics.keyphrases import keyphrase_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import Record
+from kh_jax.reports.result_tables import result_tables
 from kh_jax.text.detokenize import restore
 from kh_jax.text.languages import language_code, stem
 from kh_jax.text.sentences import split_sentences

@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kh_jax import checksums, storage
-from kh_jax.errors import PassingFault, UserError
+from kh_jax import storage
+from kh_jax.errors import TransientError, UserError
+from kh_jax.storage import checksums
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -44,7 +45,7 @@ def find_file(name: str, file: str) -> Path | None:
                 f"The model {name!r} is gated. Ask for access on its page on the Hugging Face Hub, and set "
                 f"HF_TOKEN, which a launched job gets from --env HF_TOKEN. The Hub said: {reason}"
             ) from None
-        raise (UserError if _is_refusal(error) else PassingFault)(
+        raise (UserError if _is_refusal(error) else TransientError)(
             f"Could not get {file} of the model {name!r} from the Hugging Face Hub ({reason}). Check the "
             "name and the network, or download the model elsewhere and pass its folder: "
             "--gin 'Backbone.name=\"FOLDER\"'."

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kh_jax.backbones.tensor2tensor_folder import NORM_AFTER, is_training_folder, read_subwords
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import BlockConfig
 from kh_jax.layers.embeddings import Embeddings
@@ -48,7 +48,7 @@ class SinusoidEmbeddings(Embeddings):
         x = self.look_up(ids)
         width = x.shape[-1]
         shift = shift + (0 if positions is None else sinusoids(positions, width))
-        return (wide(x) * (scale * width**0.5) + shift).astype(x.dtype)
+        return (to_float32(x) * (scale * width**0.5) + shift).astype(x.dtype)
 
     def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
         return self._embed(ids, positions, 1, 0 if self.target_space is None else self.target_space[...])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kh_jax import task_process
+from kh_jax.devices import task_process
 from kh_jax.errors import UserError
 
 HPARAMS = "hparams.json"

@@ -16,7 +16,7 @@ from kh_jax.models.transformer.backbone import Backbone
 
 def stored_name(backbone: Backbone, path: str) -> str | None:
     """The name under which Hugging Face stores one of our weights, or None for a new weight."""
-    return _renamed(backbone.layout.weight_names(backbone), path)
+    return _renamed(backbone.resolved_family.weight_names(backbone), path)
 
 
 def as_stored(
@@ -45,7 +45,7 @@ def read_weights(
     of those in its files."""
     if not any(stored_name(backbone, path) for path in shapes):
         return
-    stored = backbone.layout.tidy(tensors or _tensors(backbone.name))
+    stored = backbone.resolved_family.tidy(tensors or _tensors(backbone.name))
     for path, expected in shapes.items():
         if (theirs := stored_name(backbone, path)) is None:
             continue

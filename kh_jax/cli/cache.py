@@ -29,14 +29,14 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.data.token_cache import open_cache
     from kh_jax.devices import hosts, process
     from kh_jax.training.bound_objective import BoundObjective
-    from kh_jax.training.train import for_corpus
+    from kh_jax.training.run_setup import resolve_for_corpus
 
     process.start()
     with hosts.leaving_on_failure():
         if not (storage.remote_cache("tokens") or loading.hosts_share_cache()):
             raise UserError("These hosts have separate disks. Set KH_JAX_CACHE to a folder in a bucket.")
         corpus = Corpus.open(data.corpus) if data.corpus else None
-        config = for_corpus(config, corpus, data.task)
+        config = resolve_for_corpus(config, corpus, data.task)
         extra = BoundObjective(config).requirements.features
         request = loading.cache_request(config, loading.new_tokenizer(config, corpus), data, extra)
         request = loading.up_to_date(request)

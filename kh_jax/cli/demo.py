@@ -8,8 +8,8 @@ import sys
 import textwrap
 
 from kh_jax.cli.printing import as_text
-from kh_jax.escaping import for_terminal
-from kh_jax.experiments.score_tables import headline_table
+from kh_jax.reports.score_tables import headline_table
+from kh_jax.text.escaping import for_terminal
 
 _SHOWN = 5
 _NEXT = """\
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.experiments.demo import run_demo
-    from kh_jax.experiments.demo_news import CREDIT
+    from kh_jax.workflows.demo import run_demo
+    from kh_jax.workflows.demo_news import CREDIT
 
     demo = run_demo(args.out)
     for record, outcome in list(zip(demo.records, demo.evaluation.outcomes, strict=True))[:_SHOWN]:

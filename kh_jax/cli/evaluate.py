@@ -14,11 +14,11 @@ from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.printing import as_json
 from kh_jax.data.trained_articles import read_digest
 from kh_jax.errors import UserError
-from kh_jax.escaping import without_controls
-from kh_jax.experiments.score_tables import headline_table, keyphrase_table
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import SPLITS
-from kh_jax.stored import RUN_MANIFEST
+from kh_jax.reports.score_tables import headline_table, keyphrase_table
+from kh_jax.storage.file_names import RUN_MANIFEST
+from kh_jax.text.escaping import without_controls
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +71,8 @@ def run(args: argparse.Namespace) -> None:
     split = data.split([args.split] if args.split else ["test", "validation"], args.examples)
 
     from kh_jax.devices import hosts, process
-    from kh_jax.experiments.evaluator import evaluate_model
-    from kh_jax.experiments.held_out import unseen_by
+    from kh_jax.evaluation.evaluator import evaluate_model
+    from kh_jax.evaluation.held_out import unseen_by
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
     from kh_jax.training.run_folder import write_evaluation

@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.inference.export import write_export
+    from kh_jax.export.for_transformers import write_for_transformers
+    from kh_jax.export.native import write_export
     from kh_jax.inference.finders import finds_keyphrases
-    from kh_jax.inference.for_transformers import write_for_transformers
     from kh_jax.inference.saved_model import read_model
     from kh_jax.inference.settings import changed_settings
 

@@ -6,7 +6,7 @@ import shlex
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.errors import UserError
-from kh_jax.escaping import without_controls
+from kh_jax.text.escaping import without_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     if args.steps is not None and args.steps < 1:
         raise UserError("--steps must be at least 1.")
 
-    from kh_jax.experiments.fit import fit
+    from kh_jax.workflows.fit import fit
 
     work = fit(args.files, args.out, steps=args.steps, options=read_options(args), language=args.language)
     lines = [

@@ -35,14 +35,14 @@ def run(args: argparse.Namespace) -> None:
     if 0 < k < len(args.keyphrase):
         raise UserError(f"{len(args.keyphrase)} keyphrases need -k {len(args.keyphrase)} or more.")
 
-    from kh_jax import pictures
     from kh_jax.devices import hosts
-    from kh_jax.inference.heat_map import draw_attention
+    from kh_jax.inference.attention_map import attention
     from kh_jax.inference.pipeline import check_k
+    from kh_jax.reports import plots
 
     check_k(k)
     if to_draw := args.attention:
-        pictures.check_path("--attention", args.attention)
+        plots.check_path("--attention", args.attention)
     pipeline, decoding = outcomes.load(args)
     # An extended vocabulary can write whatever the article holds, so it is checked article by article.
     for phrase in () if pipeline.saved.config.features.extended_vocabulary else args.keyphrase:
@@ -58,7 +58,8 @@ def run(args: argparse.Namespace) -> None:
             total, short = total + 1, short + bool(outcome.why_fewer)
             yield outcome
             if to_draw and outcome.headlines and hosts.is_first():
-                draw_attention(pipeline, record, outcome.headlines[0], to_draw)
+                first = outcome.headlines[0]
+                plots.save(plots.heat_map(first.text, *attention(pipeline, record, first)), to_draw)
                 to_draw = None
 
     outcomes.deliver(args, rows, write, pipeline, decoding, k)

@@ -9,13 +9,13 @@ from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
-from kh_jax.escaping import for_terminal
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.keyphrases.whole import whole_phrases
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
 from kh_jax.text.detection import language_error, other_language, sample_language
+from kh_jax.text.escaping import for_terminal
 
 # Without a run, document frequencies come from this many of the file's first articles.
 _IDF_ARTICLES = 5000

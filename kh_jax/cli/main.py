@@ -9,9 +9,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kh_jax import signals
+from kh_jax.devices import signals
 from kh_jax.errors import MOST_FAULTS, UNAVAILABLE, UserError, status_of
-from kh_jax.escaping import TerminalFormatter, without_controls
+from kh_jax.text.escaping import TerminalFormatter, without_controls
 from kh_jax.version import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"The job has been restarted {restarts} times, and gives up. Launch it again to resume."
             )
         if "imports" in args:
-            from kh_jax.own_code import import_named
+            from kh_jax.models.custom_code import import_named
 
             args.imports = import_named(args.imports)
         with signals.unwinding():

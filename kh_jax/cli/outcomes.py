@@ -15,8 +15,8 @@ from kh_jax.cli.importing import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.printing import as_json, as_object, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles, read_options
+from kh_jax.data.progress import with_progress
 from kh_jax.errors import UserError, suggestion
-from kh_jax.progress import with_progress
 from kh_jax.reading.columns import names_for, plain
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow

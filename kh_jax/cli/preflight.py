@@ -15,7 +15,7 @@ from kh_jax.cli.train import config_of
 from kh_jax.config.gin_files import read_statements
 from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.launch.preflight import LaunchPreflight
-from kh_jax.own_code import import_named
+from kh_jax.models.custom_code import import_named
 from kh_jax.reading.locations import find_sources
 
 log = logging.getLogger(__name__)

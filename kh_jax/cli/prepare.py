@@ -12,7 +12,7 @@ from kh_jax.corpus.dates import DATE_ORDERS
 from kh_jax.corpus.filters import FILTERS
 from kh_jax.corpus.prepare import KEYPHRASE_CHOICES, MAX_BAD_SHARE, prepare
 from kh_jax.corpus.splitting import SPLIT_BY_CHOICES
-from kh_jax.escaping import without_controls
+from kh_jax.text.escaping import without_controls
 from kh_jax.text.languages import language_name
 
 

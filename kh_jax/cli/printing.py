@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from kh_jax.escaping import for_terminal
+from kh_jax.text.escaping import for_terminal
 
 if TYPE_CHECKING:
     from kh_jax.inference.pipeline import Outcome

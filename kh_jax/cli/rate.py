@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from kh_jax.cli.reading import add_encoding_argument, add_reading_arguments, read_articles
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
-from kh_jax.escaping import for_terminal
-from kh_jax.experiments import rating
 from kh_jax.reading.record import SPLITS, Record
 from kh_jax.reading.rows import BadRow
-from kh_jax.stored import is_corpus
+from kh_jax.reports import rating
+from kh_jax.storage.file_names import is_corpus
+from kh_jax.text.escaping import for_terminal
 
 log = logging.getLogger(__name__)
 

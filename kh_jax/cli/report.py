@@ -6,8 +6,8 @@ import logging
 from kh_jax import storage
 from kh_jax.cli.importing import add_import_argument
 from kh_jax.errors import UserError
-from kh_jax.escaping import without_controls
-from kh_jax.stored import RUN_MANIFEST
+from kh_jax.storage.file_names import RUN_MANIFEST
+from kh_jax.text.escaping import without_controls
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.experiments.report import GENERATOR, page
-    from kh_jax.experiments.sweep_folder import SweepFolder
-    from kh_jax.experiments.table_formats import FORMATS
+    from kh_jax.reports.html_report import GENERATOR, page
+    from kh_jax.reports.sweep_results import sweep_results
+    from kh_jax.reports.table_formats import FORMATS
+    from kh_jax.sweeps.folder import SweepFolder
 
     if args.tables and args.out:
         raise UserError("--tables prints, so it takes no --out. Redirect it with > FILE.")
@@ -71,12 +72,12 @@ def run(args: argparse.Namespace) -> None:
     if len(folders) == 1 and SweepFolder(folder).is_sweep():
         if args.data:
             raise UserError("--data is for runs. A sweep has its scores already.")
-        title, about, results, tables = SweepFolder(folder).for_report(*question)
+        title, about, results, tables = sweep_results(SweepFolder(folder), *question)
         if unfinished := [result["name"] for result in results if "scores" not in result]:
             log.warning("These rows are not finished, and no table has them: %s", ", ".join(unfinished))
     else:
         from kh_jax.data.dataset import Dataset
-        from kh_jax.experiments.run_reports import RunReport
+        from kh_jax.reports.run_results import RunReport
 
         for each in folders:
             if SweepFolder(each).is_sweep():

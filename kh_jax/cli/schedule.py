@@ -19,17 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax import pictures
     from kh_jax.config.bindings import MODEL
     from kh_jax.config.gin_files import read_statements, shipped_configs
     from kh_jax.config.resolve import resolve
+    from kh_jax.reports import plots
     from kh_jax.training.schedules import learning_rate, needs_length, needs_width, warmup_steps
 
     asked = [part.strip() for part in args.at.split(",")] if args.at is not None else []
     if not all(map(str.isdecimal, asked)):
         raise UserError(f"--at takes whole numbers from 0 with commas between them, not {args.at!r}.")
     if args.plot:
-        pictures.check_path("--plot", args.plot)
+        plots.check_path("--plot", args.plot)
     label = " ".join(args.configs)
     if all(binding.name != MODEL for binding in read_statements(args.configs, args.gin).bindings):
         args.configs.insert(0, "models/base")
@@ -64,4 +64,4 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.plot:
         line = spread(1000), [learning_rate(config, step) for step in spread(1000)]
-        pictures.save(pictures.plot({label.replace(" ", "\n"): line}, "step", "learning rate"), args.plot)
+        plots.save(plots.plot({label.replace(" ", "\n"): line}, "step", "learning rate"), args.plot)

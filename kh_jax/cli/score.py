@@ -10,9 +10,9 @@ from typing import Any
 from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.reading import add_encoding_argument
 from kh_jax.errors import UserError
-from kh_jax.escaping import for_terminal
 from kh_jax.reading.formats import text_lines
 from kh_jax.text.detection import sample_language
+from kh_jax.text.escaping import for_terminal
 from kh_jax.text.words import spaced_words
 
 log = logging.getLogger(__name__)

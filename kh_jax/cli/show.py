@@ -10,7 +10,7 @@ from kh_jax.errors import UserError
 from kh_jax.reading.locations import own_splits
 from kh_jax.reading.record import SPLITS, Record
 from kh_jax.reading.rows import BadRow
-from kh_jax.stored import is_corpus
+from kh_jax.storage.file_names import is_corpus
 
 logger = logging.getLogger(__name__)
 

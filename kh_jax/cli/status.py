@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from kh_jax import storage
 from kh_jax.errors import UserError
-from kh_jax.escaping import for_terminal
+from kh_jax.text.escaping import for_terminal
 
 if TYPE_CHECKING:
-    from kh_jax.experiments.status import RunStatus, SweepStatus
+    from kh_jax.reports.status import RunStatus, SweepStatus
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.experiments.status import is_begun, run_status, sweep_status
-    from kh_jax.experiments.sweep_folder import MANIFEST, SweepFolder
+    from kh_jax.reports.status import is_begun, run_status, sweep_status
+    from kh_jax.sweeps.folder import MANIFEST, SweepFolder
 
     status: RunStatus | SweepStatus
     if MANIFEST in storage.names_in(args.folder):

@@ -8,11 +8,11 @@ from itertools import chain, islice, tee
 
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
-from kh_jax.escaping import for_terminal
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all
 from kh_jax.reading.rows import BadRow
 from kh_jax.text.detection import sample_language
+from kh_jax.text.escaping import for_terminal
 
 _DETECTED_ARTICLES = 100
 

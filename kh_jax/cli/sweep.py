@@ -42,11 +42,12 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--jobs must be at least 1.")
     storage.check_local_folder(args.out)
     from kh_jax.config.sweep_plan import load_sweep
-    from kh_jax.experiments.report import page
-    from kh_jax.experiments.sweep import Scheduler, check
-    from kh_jax.experiments.sweep_folder import SweepFolder, manifest_of
-    from kh_jax.experiments.table_formats import as_text
-    from kh_jax.experiments.tuning import is_decided
+    from kh_jax.reports.html_report import page
+    from kh_jax.reports.sweep_results import sweep_results
+    from kh_jax.reports.table_formats import as_text
+    from kh_jax.sweeps.folder import SweepFolder, manifest_of
+    from kh_jax.sweeps.scheduler import Scheduler, check
+    from kh_jax.sweeps.tuning import is_decided
 
     data, folder = read_data(args), SweepFolder(args.out)
     plan = load_sweep(args.sweep, args.gin, data.fingerprint(), folder.digest_names())
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     def report() -> None:
-        title, about, results, tables = folder.for_report()
+        title, about, results, tables = sweep_results(folder)
         print("\n".join(map(as_text, tables)), flush=True)
         if args.share:  # No one may be reading this job's output.
             storage.write_text(

@@ -15,7 +15,7 @@ from typing import Any
 
 from kh_jax import storage
 from kh_jax.errors import UserError
-from kh_jax.escaping import for_spreadsheet
+from kh_jax.text.escaping import for_spreadsheet
 
 Row = dict[str, Any]
 Parts = Callable[[], Iterator[list[Row]]]

@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
     data, config = read_data(args), config_of(args)
     storage.check_local_folder(args.out)
 
-    from kh_jax.experiments.training import train_on
     from kh_jax.training.loop import Ending
+    from kh_jax.workflows.training import train_on
 
     ending = train_on(
         config,

@@ -14,12 +14,12 @@ from typing import Any, Literal
 from kh_jax.backbones.families import FAMILIES
 from kh_jax.config.sections import Config, WordVocabulary
 from kh_jax.errors import UserError, suggestion
+from kh_jax.models.custom_code import Reference, is_within, replace_references
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.recurrent.configs import CONFIGS
 from kh_jax.models.transformer.backbone import Family
 from kh_jax.models.transformer.generator import Transformer
 from kh_jax.models.transformer.tagger import Slot
-from kh_jax.own_code import Reference, is_within, replace_references
 
 MODEL = "Config.model"
 MODELS: dict[str, type] = {model.__name__: model for model in (Transformer, Slot, *CONFIGS)}

@@ -16,14 +16,22 @@ from typing import Any, NamedTuple
 from gin import config_parser
 
 import kh_jax.gin_configs
-from kh_jax import migrations, storage
+from kh_jax import storage
 from kh_jax.backbones.tensor2tensor_folder import is_training_folder
 from kh_jax.config.bindings import MODEL, MODELS, check_name, from_bindings, to_bindings
 from kh_jax.config.hparams import folder_as_gin
 from kh_jax.config.sections import Config, Evaluation
 from kh_jax.errors import UserError, suggestion
-from kh_jax.own_code import Reference, import_module, is_within, modules_of, references_in, search_also
+from kh_jax.models.custom_code import (
+    Reference,
+    import_module,
+    is_within,
+    modules_of,
+    references_in,
+    search_also,
+)
 from kh_jax.reading.formats import text_lines
+from kh_jax.storage import migrations
 
 SHIPPED = Path(kh_jax.gin_configs.__file__).parent
 

@@ -32,9 +32,10 @@ def resolve(config: Config, before: Config | None = None) -> Config:
         )
     source = features.source_length + features.keyphrase_length * getattr(config.model, "prompt", False)
     longest = max(
-        source, max(features.target_length, config.decoding.max_tokens) + backbone.layout.decoder_lead
+        source,
+        max(features.target_length, config.decoding.max_tokens) + backbone.resolved_family.decoder_lead,
     )
-    if longest > (positions := backbone.layout.longest(backbone) or longest):
+    if longest > (positions := backbone.resolved_family.longest(backbone) or longest):
         raise UserError(
             f"{backbone.name} has {positions} positions, and this config needs {longest}. "
             "Lower Features.source_length, Features.target_length or Decoding.max_tokens."
@@ -92,7 +93,7 @@ def in_language(config: Config, language: str) -> Config:
 
 
 def special_tokens(config: Config) -> SpecialTokens | None:
-    return config.backbone.layout.tokens if config.backbone else None
+    return config.backbone.resolved_family.tokens if config.backbone else None
 
 
 def vocabulary_of(config: Config, tokenizer: Tokenizer) -> Vocabulary:

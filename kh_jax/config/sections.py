@@ -6,9 +6,9 @@ from typing import Literal
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices.mesh import Mesh
 from kh_jax.errors import UserError, require_between, suggestion
+from kh_jax.models.custom_code import Reference
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.own_code import Reference
 from kh_jax.text.languages import ENGLISH, language_code
 
 FACTORS = (

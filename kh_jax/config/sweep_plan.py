@@ -20,8 +20,8 @@ from kh_jax.config.sections import Config
 from kh_jax.config.sweeps import Sweep, baselines_of
 from kh_jax.devices.mesh import Mesh
 from kh_jax.errors import UserError, suggestion
-from kh_jax.own_code import modules_of, references_in
-from kh_jax.stored import CHECKPOINTS, EXPORT_MANIFEST, RUN_CONFIG, RUN_MANIFEST
+from kh_jax.models.custom_code import modules_of, references_in
+from kh_jax.storage.file_names import CHECKPOINTS, EXPORT_MANIFEST, RUN_CONFIG, RUN_MANIFEST
 
 # These change neither the weights nor which checkpoint is the best.
 _NOT_TRAINING = (

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax import checksums, migrations, storage
+from kh_jax import storage
 from kh_jax.corpus import runners, store, writing
 from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
@@ -28,7 +28,8 @@ from kh_jax.reading.locations import Source, find_sources, own_splits
 from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
 from kh_jax.reading.rows import ReadOptions, Row, Tally
 from kh_jax.reading.sources import read_rows
-from kh_jax.stored import CORPUS_MANIFEST
+from kh_jax.storage import checksums, migrations
+from kh_jax.storage.file_names import CORPUS_MANIFEST
 from kh_jax.text.detection import sample_language
 from kh_jax.text.languages import language_code, language_name
 from kh_jax.version import __version__

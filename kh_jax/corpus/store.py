@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 import filelock
 
-from kh_jax import checksums, migrations, storage
+from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
-from kh_jax.stored import CORPUS_MANIFEST
+from kh_jax.storage import checksums, migrations
+from kh_jax.storage.file_names import CORPUS_MANIFEST
 
 if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf

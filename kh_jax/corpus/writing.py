@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kh_jax import checksums, storage
+from kh_jax import storage
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, encode
 from kh_jax.reading.record import Record
 from kh_jax.reading.tfds import import_tfds
+from kh_jax.storage import checksums
 
 _NAME = "corpus"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"

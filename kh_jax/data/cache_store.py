@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kh_jax import checksums, storage
+from kh_jax import storage
+from kh_jax.storage import checksums
 
 _TRANSFERS = 16
 

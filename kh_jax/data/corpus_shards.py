@@ -20,8 +20,8 @@ from kh_jax.data import shards
 from kh_jax.data.cache_request import CACHED_SPLITS, CacheRequest
 from kh_jax.data.cache_store import Store
 from kh_jax.data.features import Featurizer
+from kh_jax.data.progress import with_progress
 from kh_jax.devices import hosts
-from kh_jax.progress import with_progress
 from kh_jax.reading.record import Record
 
 

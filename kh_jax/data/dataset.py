@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kh_jax import storage, task_process
+from kh_jax import storage
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.trained_articles import article_hashes, is_trained
+from kh_jax.devices import task_process
 from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 

@@ -7,7 +7,7 @@ import tempfile
 
 import jax
 
-from kh_jax import storage, task_process
+from kh_jax import storage
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
@@ -16,7 +16,7 @@ from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.cache_request import CacheRequest
 from kh_jax.data.dataset import CORPUS_TASK, Dataset
 from kh_jax.data.token_cache import Splits, is_cached, open_cache
-from kh_jax.devices import hosts
+from kh_jax.devices import hosts, task_process
 from kh_jax.errors import UserError, suggestion
 from kh_jax.reading.record import REJECTED, WEIGHT
 from kh_jax.text.tokenizer import Tokenizer

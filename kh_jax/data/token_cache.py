@@ -16,7 +16,7 @@ from typing import Any
 
 import filelock
 
-from kh_jax import storage, task_process
+from kh_jax import storage
 from kh_jax.corpus.store import Corpus
 from kh_jax.data import corpus_shards
 from kh_jax.data.cache_request import CacheRequest, file_stamp
@@ -25,8 +25,8 @@ from kh_jax.data.cached_split import CachedSplit, manifest_entry
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.shards import Summary
 from kh_jax.data.trained_articles import article_hashes, union
-from kh_jax.devices import hosts
-from kh_jax.errors import PassingFault
+from kh_jax.devices import hosts, task_process
+from kh_jax.errors import TransientError
 
 _MANIFEST = "manifest"
 
@@ -163,7 +163,9 @@ class _Cache:
                     log.info("Tokenising again, since a file of the token cache is missing or damaged.")
                     self._writers[name]()
                 if not self.store.get(name):
-                    raise PassingFault(f"The token cache {self.folder} was damaged, and has been made anew.")
+                    raise TransientError(
+                        f"The token cache {self.folder} was damaged, and has been made anew."
+                    )
         self._checked.add(name)
         return self.folder / name
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kh_jax import checksums, storage
-from kh_jax.stored import KEYPHRASE_MODEL, TRAINED_ARTICLES
+from kh_jax import storage
+from kh_jax.storage import checksums
+from kh_jax.storage.file_names import KEYPHRASE_MODEL, TRAINED_ARTICLES
 
 HASH = np.dtype("<u8")
 _ASCII_GAPS = bytes(byte for byte in range(128) if not chr(byte).isalnum())

@@ -3,72 +3,71 @@
 import concurrent.futures
 import contextlib
 import functools
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from kh_jax import storage
 
 _CACHE_BYTES = 4 << 30
-# A large model's compilation holds a few gigabytes.
+# Compiling one program of a large model takes a few gigabytes of host memory.
 _MOST_AT_ONCE = 8
-# The folder of `sharing_cache`, while its block lasts.
-_SHARED: list[Any] = []
 
 
 def use_cache() -> None:
-    """Keeps compiled programs on disk, unless the user has chosen a place for them already. Those used
-    longest ago make room for new ones."""
-    for name, value in _cache_settings().items():
-        jax.config.update(name, value)
+    """Turns on JAX's persistent compilation cache, unless the user has configured it already. When it is
+    full, the least recently used programs are evicted."""
+    _update_config(_local_cache_settings())
+
+
+def borrowing_cache() -> contextlib.AbstractContextManager[None]:
+    """`use_cache` for one block only, for when kh_jax runs inside a program that has its own JAX settings."""
+    return _temporary_config(_local_cache_settings())
+
+
+def shared_cache(folder: storage.PathLike) -> contextlib.AbstractContextManager[None]:
+    """Within the block, the compilation cache is a folder that all hosts see and that outlasts them. JAX
+    writes its cache from the first host only, so with a local cache the other hosts would compile at every
+    start."""
+    if jax.config.values["jax_compilation_cache_dir"] != str(storage.cache_folder("compiled")):
+        return contextlib.nullcontext()  # The user has chosen a place.
+    return _temporary_config(
+        {
+            "jax_compilation_cache_dir": str(storage.path(folder)),
+            # Eviction needs a file lock, which an object store does not have.
+            "jax_compilation_cache_max_size": -1,
+            # XLA's own caches must be on a local disk, and would put their path into each program's key.
+            "jax_persistent_cache_enable_xla_caches": "none",
+        }
+    )
 
 
 @contextlib.contextmanager
-def borrowing_cache() -> Iterator[None]:
-    """`use_cache` for one block, inside a program whose JAX settings are its own."""
-    settings = _cache_settings()
+def _temporary_config(settings: dict[str, Any]) -> Iterator[None]:
     before = {name: jax.config.values[name] for name in settings}
-
-    def apply(values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            jax.config.update(name, value)
-        if values:  # JAX looks for a cache once, and remembers.
-            compilation_cache.reset_cache()
-
-    apply(settings)
+    _update_config(settings)
     try:
         yield
     finally:
-        apply(before)
+        _update_config(before)
 
 
-@contextlib.contextmanager
-def sharing_cache(folder: storage.PathLike) -> Iterator[None]:
-    """In the block, programs are also kept in a folder that all hosts see and that outlasts them. JAX lets
-    only the first host write its cache, so the others, and any new machine, would compile at every start."""
-    # XLA's own caches would put the local folder's path into each program's key.
-    name = "jax_persistent_cache_enable_xla_caches"
-    before = jax.config.values[name]
-    jax.config.update(name, "none")
-    _SHARED.append(storage.path(folder))
-    try:
-        yield
-    finally:
-        _SHARED.pop()
-        jax.config.update(name, before)
+def _update_config(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    if settings:  # JAX opens its cache at the first compilation, and would keep using that one.
+        compilation_cache.reset_cache()
 
 
-def _cache_settings() -> dict[str, Any]:
+def _local_cache_settings() -> dict[str, Any]:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return {}
-    folder = storage.cache_folder("programs")
-    _adopt(folder)
+    folder = storage.cache_folder("compiled")
+    _remove_unfinished_entries(folder)
     size = jax.config.values["jax_compilation_cache_max_size"]
     return {
         "jax_compilation_cache_dir": str(folder),
@@ -78,51 +77,13 @@ def _cache_settings() -> dict[str, Any]:
 
 
 @functools.cache
-def _adopt(folder: Path) -> None:
-    """Has the entries of this folder carry a checksum. JAX would run a damaged program, or else compile it at
-    every start and never replace it, and has no public way to give it another cache."""
-    usual = jax_cache.get_file_cache
-
-    def checked(path: str) -> Any:
-        found = usual(path)
-        return (_Checked(found[0], folder), path) if found and path == str(folder) else found
-
-    jax_cache.get_file_cache = checked
-    # A kill or a full disk can leave an entry without its time stamp, which would fail every later write.
+def _remove_unfinished_entries(folder: Path) -> None:
+    """JAX writes an entry and then its time stamp. A kill or a full disk can leave the entry without one. JAX
+    would never replace such an entry, and its eviction would fail on it at every later write."""
     names = set(os.listdir(folder))
     for name in names:
         if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
             (folder / name).unlink(missing_ok=True)
-
-
-class _Checked:
-    def __init__(self, cache: Any, folder: Path) -> None:
-        self._cache, self._path = cache, folder
-
-    def get(self, key: str) -> bytes | None:
-        # The hosts of a job tune GPU kernels together, so all must find a program, or none.
-        if not _SHARED or jax.process_count() == 1:
-            entry = self._cache.get(key)
-            if entry is not None and (program := _unsealed(entry)):
-                return program
-            if entry is not None:
-                (self._path / f"{key}-cache").unlink(missing_ok=True)
-        for folder in _SHARED[-1:]:
-            with contextlib.suppress(Exception):  # Whatever the storage's fault, compiling is the remedy.
-                return _unsealed((folder / key).read_bytes())
-        return None
-
-    def put(self, key: str, program: bytes) -> None:
-        self._cache.put(key, entry := hashlib.sha256(program).digest() + program)
-        for folder in _SHARED[-1:]:
-            with contextlib.suppress(Exception):
-                if not storage.is_remote(folder):
-                    folder.mkdir(exist_ok=True)
-                storage.write_bytes(folder / key, entry)
-
-
-def _unsealed(entry: bytes) -> bytes | None:
-    return entry[32:] if hashlib.sha256(entry[32:]).digest() == entry[:32] else None
 
 
 def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:

@@ -14,8 +14,8 @@ import numpy as np
 from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
+from kh_jax.devices.signals import Terminated
 from kh_jax.errors import UserError, of_status, status_of
-from kh_jax.signals import Terminated
 
 _LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000
 _SECONDS_TO_LEAVE = 5.0

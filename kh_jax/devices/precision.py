@@ -32,12 +32,12 @@ def compute_dtype(choice: str, devices: Sequence[Any]) -> str:
     return "bfloat16" if fast else "float32"
 
 
-def wide(tree: Any) -> Any:
+def to_float32(tree: Any) -> Any:
     """The same arrays, with the floating-point ones in float32."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
-def written(tree: Any) -> Any:
+def optimization_barrier(tree: Any) -> Any:
     """Has these arrays written to memory as they are. Where several kernels read one, the compiler would
     otherwise have each compute it again, or hand them the float32 that it was rounded from."""
     return jax.lax.optimization_barrier(tree)

@@ -8,13 +8,14 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from kh_jax import checksums, storage
+from kh_jax import storage
 from kh_jax.config.bindings import to_json
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.inference.pipeline import Outcome, chunk_size
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.reading.record import Record
+from kh_jax.storage import checksums
 
 _COMMAND = "command.json"
 

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from jax.sharding import NamedSharding, PartitionSpec
 
-from kh_jax import checksums, storage
+from kh_jax import storage
 from kh_jax.backbones import families, hub
 from kh_jax.backbones.deberta import Deberta
 from kh_jax.backbones.tokenizers import definition_of
@@ -22,10 +22,11 @@ from kh_jax.errors import UserError
 from kh_jax.inference.runner import local_mesh
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Vocabulary
-from kh_jax.models.parameters import Blueprint, Weights
+from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.deberta import DebertaClassifier
 from kh_jax.models.transformer.entailment import Classifier, Entailment
+from kh_jax.storage import checksums
 
 # Each length is compiled once. A longer pair loses the end of its passage.
 _LENGTHS = (64, 128, 160, 256)
@@ -51,15 +52,17 @@ class Checker:
         mesh = local_mesh(devices)
         execution = execution_for(mesh, dtype, fused_attention=False, transposed_kernels=True)
         model = Entailment(backbone, len(labels), DebertaClassifier if is_deberta else Classifier)
-        blueprint = Blueprint(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
+        abstract_model = AbstractModel(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
         self._weights = jax.device_put(
-            blueprint.transposed(blueprint.for_inference(dict(read_weights(backbone, blueprint.shapes)))),
+            abstract_model.transposed(
+                abstract_model.for_inference(dict(read_weights(backbone, abstract_model.shapes)))
+            ),
             NamedSharding(mesh, PartitionSpec()),
         )
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
 
         def bind(weights: Weights) -> Any:
-            return blueprint.bind(blueprint.transposed(weights))
+            return abstract_model.bind(abstract_model.transposed(weights))
 
         self._constants = jax.jit(lambda weights: bind(weights).constants())(self._weights)
         self._classify = jax.jit(

@@ -79,7 +79,7 @@ class SlotFinder:
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         windows = self._windows([record.article for record in records])
         scored: list[list[tuple[str, float]]] = [[] for _ in windows]
-        size = functools.partial(reading_bytes, self.runner.blueprint, self.runner.features)
+        size = functools.partial(reading_bytes, self.runner.abstract_model, self.runner.features)
         for numbers, inputs in self.runner.batches([w.source for w in windows], 4, size, len(records) < FEW):
             for number, log_probs in zip(numbers, self._log_probs(self.runner.split(inputs)), strict=False):
                 window = windows[number]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from kh_jax.config.sections import Features
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 
 # What does not grow with the batch, such as the padded output table, is spread over this many articles.
 _ARTICLES = 64
@@ -17,27 +17,31 @@ _DISTRIBUTIONS = 4
 _UNNAMED_WIDTH = 2048
 
 
-def reading_bytes(blueprint: Blueprint, features: Features) -> int:
+def reading_bytes(abstract_model: AbstractModel, features: Features) -> int:
     """What one layer of an encoder holds for one sequence: its widest activations, and its scores."""
     tokens = features.source_length * (features.segments if features.hierarchical else 1)
-    inner = [shape.shape[1] for name, shape in blueprint.shapes.items() if _is_inner(name, blueprint)]
+    inner = [
+        shape.shape[1] for name, shape in abstract_model.shapes.items() if _is_inner(name, abstract_model)
+    ]
     widest = max(inner, default=_UNNAMED_WIDTH)
-    heads = backbone.heads if (backbone := getattr(blueprint.config, "backbone", None)) else 0
+    heads = backbone.heads if (backbone := getattr(abstract_model.config, "backbone", None)) else 0
     return 4 * tokens * (3 * widest + 2 * heads * tokens)
 
 
-def _is_inner(name: str, blueprint: Blueprint) -> bool:
-    return name in blueprint.axes and blueprint.axes[name][1] != "vocabulary"
+def _is_inner(name: str, abstract_model: AbstractModel) -> bool:
+    return name in abstract_model.axes and abstract_model.axes[name][1] != "vocabulary"
 
 
 @functools.lru_cache(32)
-def search_bytes(blueprint: Blueprint, features: Features, groups: int, beams: int, length: int) -> int:
+def search_bytes(
+    abstract_model: AbstractModel, features: Features, groups: int, beams: int, length: int
+) -> int:
     """The memory that decoding reads, the half of it that is taken once other rows have finished, two copies
     of the cache, and each beam's distributions. The reading is over by then, but the compiler need not reuse
     its space."""
 
     def held(weights: Any, inputs: jax.Array, keyphrases: jax.Array) -> Any:
-        model = blueprint.bind(weights)
+        model = abstract_model.bind(weights)
         memory = model.condition(model.encode(inputs), keyphrases)
         cache = model.start(memory, groups, beams, length)
         half = model.take_rows(memory, cache, np.arange(_ARTICLES // 2))[0] if model.can_take_rows else None
@@ -48,9 +52,9 @@ def search_bytes(blueprint: Blueprint, features: Features, groups: int, beams: i
         jax.ShapeDtypeStruct((_ARTICLES, *shape), np.int32)
         for shape in (source, (groups, features.keyphrase_length))
     ]
-    leaves = jax.tree.leaves(jax.eval_shape(held, blueprint.shapes, *ids))
+    leaves = jax.tree.leaves(jax.eval_shape(held, abstract_model.shapes, *ids))
     return (
         sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) // _ARTICLES
-        + 4 * _DISTRIBUTIONS * groups * beams * blueprint.vocabulary.size
-        + groups * reading_bytes(blueprint, features)
+        + 4 * _DISTRIBUTIONS * groups * beams * abstract_model.vocabulary.size
+        + groups * reading_bytes(abstract_model, features)
     )

@@ -33,7 +33,7 @@ class Likelihood:
         length = length or features.target_length
 
         def size() -> int:
-            return reading_bytes(runner.blueprint, features) + 8 * length * runner.vocabulary.size
+            return reading_bytes(runner.abstract_model, features) + 8 * length * runner.vocabulary.size
 
         for numbers, inputs in runner.batches(sources, length, size, len(records) < FEW):
             targets = [

@@ -13,6 +13,7 @@ import jax
 from kh_jax.data.features import Source
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import hosts
+from kh_jax.devices.prefetch import prefetch
 from kh_jax.errors import UserError
 from kh_jax.inference import judging, shapes
 from kh_jax.inference.candidates import Headline
@@ -28,7 +29,6 @@ from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.keyphrases.whole import whole_phrases
 from kh_jax.metrics.form import forms_in
-from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
 from kh_jax.text.detection import language_error
 from kh_jax.text.stand_ins import lacking_message
@@ -155,7 +155,7 @@ class Pipeline:
         that finds keyphrases takes its turn instead: programs from two threads could deadlock the devices."""
         size = _PART * jax.local_device_count()
         parts = [records[first : first + size] for first in range(0, len(records), size)]
-        each: Any = ahead if len(parts) > 1 and isinstance(self.finder, TfIdfFinder) else map
+        each: Any = prefetch if len(parts) > 1 and isinstance(self.finder, TfIdfFinder) else map
         prepared = each(lambda part: self._jobs(part, k, decoding), parts)
         return [outcome for jobs in prepared for outcome in self._outcomes(jobs, k, decoding, writer)]
 

@@ -13,7 +13,7 @@ from kh_jax.devices import compiling
 from kh_jax.devices.sharding import MESH_AXES, RULES
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.layers.platforms import execution_for
-from kh_jax.models.parameters import Blueprint, Weights
+from kh_jax.models.parameters import AbstractModel, Weights
 
 # What one device takes at once: beams on a CPU, and on an accelerator articles, as far as its memory allows.
 _CPU_BEAMS, _MOST_ARTICLES = 128, 256
@@ -43,14 +43,16 @@ class Runner:
             transposed_kernels=is_transformer,
             deterministic=saved.config.mesh.deterministic,
         )
-        self.blueprint = Blueprint(saved.config.model, self.vocabulary, execution)
+        self.abstract_model = AbstractModel(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
         self.use(saved.weights)
 
     def use(self, weights: Weights) -> None:
         """Other weights for the same model run in the programs that are already compiled."""
-        self.weights = self.replicate(self.blueprint.transposed(self.blueprint.for_inference(weights)))
+        self.weights = self.replicate(
+            self.abstract_model.transposed(self.abstract_model.for_inference(weights))
+        )
 
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self._replicated)
@@ -105,7 +107,9 @@ class Runner:
         itself, or else all kernels are transposed in memory before the loop."""
 
         def with_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
-            return function(lambda: self.blueprint.bind(self.blueprint.transposed(weights)), *args, **kwargs)
+            return function(
+                lambda: self.abstract_model.bind(self.abstract_model.transposed(weights)), *args, **kwargs
+            )
 
         options = compiling.options(self._devices, self.saved.config.mesh.deterministic)
         compiled = jax.jit(with_weights, static_argnames=static, compiler_options=options)

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from kh_jax import checksums, migrations, storage
+from kh_jax import storage
 from kh_jax.backbones.tokenizers import stored_tokenizer
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
@@ -17,8 +17,9 @@ from kh_jax.decoding.settings import Decoding
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
-from kh_jax.models.parameters import Blueprint, Weights
-from kh_jax.stored import (
+from kh_jax.models.parameters import AbstractModel, Weights
+from kh_jax.storage import checksums, migrations
+from kh_jax.storage.file_names import (
     CHECKER,
     EXPORT_MANIFEST,
     IDF,
@@ -121,7 +122,7 @@ def read_settings(location: storage.PathLike, imports: Collection[str] = ()) -> 
 
 
 def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
-    return Blueprint(config.model, vocabulary_of(config, tokenizer), Execution()).shapes
+    return AbstractModel(config.model, vocabulary_of(config, tokenizer), Execution()).shapes
 
 
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:

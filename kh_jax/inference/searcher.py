@@ -14,6 +14,7 @@ from kh_jax.data.features import Source, pad_rows
 from kh_jax.decoding import beam_search, constraints
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import TokenTable, make_table
+from kh_jax.devices.prefetch import prefetch
 from kh_jax.errors import UserError
 from kh_jax.inference import shapes
 from kh_jax.inference.footprint import search_bytes
@@ -22,7 +23,6 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.faithfulness import article_numbers
 from kh_jax.metrics.form import repeatable_words
 from kh_jax.models.interface import Generator, Step, Tree, Vocabulary
-from kh_jax.overlap import ahead
 from kh_jax.reading.record import Record
 from kh_jax.text.detokenize import refill_digits, restore
 from kh_jax.text.house_style import in_case
@@ -185,7 +185,7 @@ class Searcher:
 
         def requests() -> Iterator[tuple[list[_Row], shapes.Shape, Any]]:
             for shape, own in rows.items():
-                size = functools.partial(search_bytes, runner.blueprint, runner.features, *shape)
+                size = functools.partial(search_bytes, runner.abstract_model, runner.features, *shape)
                 sources = [row.job.source for row in own]
                 for numbers, inputs in runner.batches(sources, shape.groups * shape.beams, size, few):
                     batch = [own[number] for number in numbers]
@@ -198,7 +198,7 @@ class Searcher:
         # A GPU's loop holds the thread that starts it, so the search gets its own. Meanwhile this one turns
         # the last batch into text, and makes the next.
         results: list[list[list[Hypothesis]]] = [[[] for _ in job.phrases] for job in jobs]
-        for batch, found in ahead(search, requests()):
+        for batch, found in prefetch(search, requests()):
             for row, tokens, scores in zip(batch, found.tokens, found.scores, strict=False):
                 for place, (group, phrase) in enumerate(zip(row.groups, row.phrases, strict=True)):
                     results[row.number][group] = [

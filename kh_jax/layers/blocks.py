@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.devices.sharding import Axes
 from kh_jax.layers.attention_kernels import AXES, AttentionMask, Scoring, attend
 from kh_jax.layers.dropout import Dropout
@@ -119,7 +119,9 @@ class Attention(nnx.Module):
         self.output.kernel[...] = scale * self.value.kernel[...].T
 
     def _split(self, x: jax.Array) -> jax.Array:
-        return self.execution.place(x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2), *AXES)
+        return self.execution.with_logical_constraint(
+            x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2), *AXES
+        )
 
     def _merge(self, mixed: jax.Array) -> jax.Array:
         return self.output(mixed.swapaxes(1, 2).reshape(len(mixed), mixed.shape[2], -1))
@@ -211,6 +213,6 @@ def _activate(
 ) -> jax.Array:
     """These are a block's widest activations. The backward pass keeps the arguments in the compute dtype, and
     recomputes the float32 intermediates and the dropout mask."""
-    hidden = config.activation(wide(expanded))
+    hidden = config.activation(to_float32(expanded))
     hidden = hidden if gate is None else hidden * gate
     return dropout(hidden, config.activation_dropout).astype(expanded.dtype)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from kh_jax.devices.precision import wide, written
+from kh_jax.devices.precision import optimization_barrier, to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, lookup
@@ -48,15 +48,15 @@ class CpuExecution(Execution):
             if (
                 spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _FEW_ROWS < b.shape[2]
             ):  # The same for attention's keys.
-                return written(jnp.einsum("bhkd,bhqd->bhkq", b, a)).swapaxes(2, 3).astype(result)
+                return optimization_barrier(jnp.einsum("bhkd,bhqd->bhkq", b, a)).swapaxes(2, 3).astype(result)
         if self.mesh or self.dtype == "float32" or "".join(own) != out or not a.size:
-            return jnp.einsum(f"{left},{right}->{out}", *wide((a, b))).astype(result)
+            return jnp.einsum(f"{left},{right}->{out}", *to_float32((a, b))).astype(result)
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
         depth = math.prod(sizes[axis] for axis in summed)
         a, left = (a.reshape(depth, -1), "km") if left.startswith(summed) else (a.reshape(-1, depth), "mk")
         b, right = (b.reshape(depth, -1), "kn") if right.startswith(summed) else (b.reshape(-1, depth), "nk")
         if min(b.shape) < _LEAST_BFLOAT16_SIDE or (min(a.shape) < _LEAST_BFLOAT16_SIDE and b.size < _LARGE):
-            a, b = wide((a, b))
+            a, b = to_float32((a, b))
         elif left == "km":
             # A weight's gradient. Asking for a layout gets XLA's blocked transpose; `.T` gets a slow loop.
             a, left = jax.lax.optimization_barrier(with_layout_constraint(a, Layout((1, 0))).T), "mk"
@@ -85,7 +85,7 @@ def _kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:
     so the large one goes on the left. The rows are padded to whole vector registers."""
     matrix = rows.reshape(-1, rows.shape[-1])
     padded = jnp.pad(matrix, ((0, -len(matrix) % _LANES), (0, 0)))
-    product = written(jnp.einsum("oi,ni->on", kernel, written(padded)))
+    product = optimization_barrier(jnp.einsum("oi,ni->on", kernel, optimization_barrier(padded)))
     return product.T[: len(matrix)].reshape(*rows.shape[:-1], -1)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -51,7 +51,7 @@ def _dropped(x: jax.Array, seed: jax.Array, rate: float, whole_rows: bool) -> ja
     shape = (*x.shape[:-1], 1) if whole_rows else x.shape
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     keep = _scramble(index * np.uint32(0x9E3779B9) + seed) >= np.uint32(rate * 2**32)
-    return jnp.where(keep, wide(x) * (1 / (1 - rate)), 0).astype(x.dtype)
+    return jnp.where(keep, to_float32(x) * (1 / (1 - rate)), 0).astype(x.dtype)
 
 
 # The backward pass hashes again. Without the barrier, the compiler would keep the forward pass's mask for it.

@@ -18,7 +18,9 @@ class Embeddings(nnx.Module):
         self.words = table(deviation * jax.random.normal(rngs.params(), (size, width)))
 
     def look_up(self, ids: jax.Array) -> jax.Array:
-        return self.execution.place(lookup(self.words, ids, self.execution), "batch", None, "width")
+        return self.execution.with_logical_constraint(
+            lookup(self.words, ids, self.execution), "batch", None, "width"
+        )
 
     def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
         """[batch, position, width], for ids [batch, position]."""

@@ -21,7 +21,7 @@ class Execution:
     """How a model computes on an accelerator. It never changes the weights' names or shapes.
 
     `mesh` is None on one device, and under pmap. With `transposed_kernels`, the dense layers' kernels lie in
-    memory as [outputs, inputs]: see `Blueprint.transposed`.
+    memory as [outputs, inputs]: see `AbstractModel.transposed`.
     """
 
     dtype: str = "float32"
@@ -35,7 +35,7 @@ class Execution:
     # Steps of a recurrent layer in one trip of its loop. The compiler fuses kernels across them.
     unroll: ClassVar[int] = 8
 
-    def place(self, x: jax.Array, *axes: str | None) -> jax.Array:
+    def with_logical_constraint(self, x: jax.Array, *axes: str | None) -> jax.Array:
         """Names the last axes of an activation. The compiler places those before them."""
         if self.mesh is None:
             return x

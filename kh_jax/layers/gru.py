@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Cell, State
@@ -14,8 +14,8 @@ from kh_jax.layers.recurrence import Cell, State
 
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _gates(projected: jax.Array, recurrent: jax.Array, output: jax.Array) -> jax.Array:
-    x_reset, x_keep, x_candidate = jnp.split(wide(projected), 3, axis=-1)
-    h_reset, h_keep, h_candidate = jnp.split(wide(recurrent), 3, axis=-1)
+    x_reset, x_keep, x_candidate = jnp.split(to_float32(projected), 3, axis=-1)
+    h_reset, h_keep, h_candidate = jnp.split(to_float32(recurrent), 3, axis=-1)
     candidate = jnp.tanh(x_candidate + jax.nn.sigmoid(x_reset + h_reset) * h_candidate)
     keep = jax.nn.sigmoid(x_keep + h_keep)
     return keep * output + (1 - keep) * candidate

@@ -64,8 +64,8 @@ class Projection(NamedTuple):
     bias: jax.Array | None
 
     def __call__(self, x: jax.Array, axes: Axes, execution: Execution, wide: bool = False) -> jax.Array:
-        rows, x = "abcdefgh"[: x.ndim - 1], execution.place(x, axes[0])
-        y = execution.place(
+        rows, x = "abcdefgh"[: x.ndim - 1], execution.with_logical_constraint(x, axes[0])
+        y = execution.with_logical_constraint(
             einsum(f"{rows}i,io->{rows}o", x, self.kernel, execution, axes=axes, wide=wide), axes[1]
         )
         return y if self.bias is None else add_to_each(y, self.bias, execution)
@@ -105,7 +105,9 @@ def lookup(weight: nnx.Param, ids: jax.Array, execution: Execution) -> jax.Array
     """Rows of a `table`. Padding reads row 0, and its reader masks it. Words come in the compute dtype, and
     positions, which the whole batch shares, in float32."""
     rows = jnp.take(execution.gather(weight[...], weight.axes), ids, axis=0, mode="clip")
-    return execution.place(rows.astype(execution.dtype) if all(weight.axes) else rows, "width")
+    return execution.with_logical_constraint(
+        rows.astype(execution.dtype) if all(weight.axes) else rows, "width"
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Cell, State
@@ -15,7 +15,7 @@ from kh_jax.layers.recurrence import Cell, State
 # Computing the gates again in the backward pass is quicker than storing them for every step.
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def gates(projected: jax.Array, recurrent: jax.Array, cell: jax.Array, peepholes: jax.Array | None) -> State:
-    write, forget, candidate, read = jnp.split(wide(projected) + recurrent, 4, axis=-1)
+    write, forget, candidate, read = jnp.split(to_float32(projected) + recurrent, 4, axis=-1)
     if peepholes is not None:
         write, forget = write + peepholes[0] * cell, forget + peepholes[1] * cell
     cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(write) * jnp.tanh(candidate)

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from kh_jax.devices.precision import wide, written
+from kh_jax.devices.precision import optimization_barrier, to_float32
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -16,21 +16,21 @@ def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array | None, epsilon: f
 
 def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array | None, epsilon: float) -> tuple:
     # Both statistics come from one pass over x.
-    variance = jnp.square(wide(x)).mean(-1, keepdims=True)
-    if (mean := None if bias is None else wide(x).mean(-1, keepdims=True)) is not None:
+    variance = jnp.square(to_float32(x)).mean(-1, keepdims=True)
+    if (mean := None if bias is None else to_float32(x).mean(-1, keepdims=True)) is not None:
         variance = jnp.maximum(variance - jnp.square(mean), 0)
-    x, factor = written((x, jax.lax.rsqrt(variance + epsilon)))
+    x, factor = optimization_barrier((x, jax.lax.rsqrt(variance + epsilon)))
     y = _centred(x, mean) * factor * scale
     return (y if bias is None else y + bias).astype(x.dtype), (x, mean, factor, scale)
 
 
 def _centred(x: jax.Array, mean: jax.Array | None) -> jax.Array:
-    return wide(x) if mean is None else wide(x) - mean
+    return to_float32(x) if mean is None else to_float32(x) - mean
 
 
 def _backward(_: float, kept: tuple, grad: jax.Array) -> tuple:
-    (x, mean, factor, scale), grad = written((kept, grad))
-    unit, grad, rows = _centred(x, mean) * factor, wide(grad), tuple(range(x.ndim - 1))
+    (x, mean, factor, scale), grad = optimization_barrier((kept, grad))
+    unit, grad, rows = _centred(x, mean) * factor, to_float32(grad), tuple(range(x.ndim - 1))
     pulled = grad * scale
     of_x = pulled - unit * (pulled * unit).mean(-1, keepdims=True)
     if mean is not None:

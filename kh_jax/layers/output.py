@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kh_jax.devices.precision import written
+from kh_jax.devices.precision import optimization_barrier
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum
 
@@ -68,8 +68,15 @@ def vocabulary_logits(
     spec, axes = (
         ("nw,vw->nv", ("vocabulary", "width")) if transposed else ("nw,wv->nv", ("width", "vocabulary"))
     )
-    logits = einsum(spec, execution.place(states, "batch", "width"), kernel, execution, axes=axes, wide=True)
-    return execution.place(logits, "batch", "vocabulary")
+    logits = einsum(
+        spec,
+        execution.with_logical_constraint(states, "batch", "width"),
+        kernel,
+        execution,
+        axes=axes,
+        wide=True,
+    )
+    return execution.with_logical_constraint(logits, "batch", "vocabulary")
 
 
 def _log(probability: jax.Array) -> jax.Array:
@@ -91,7 +98,9 @@ def output_log_probs(
             total = _by_token(copy)
         mixed = jnp.logaddexp(jnp.take_along_axis(logits, ids, -1), _copied(copy, total) - shift)
         ids = jnp.where(ids >= 0, ids, logits.shape[-1])
-        logits = written(jnp.put_along_axis(logits, ids, written(mixed), -1, inplace=False, mode="drop"))
+        logits = optimization_barrier(
+            jnp.put_along_axis(logits, ids, optimization_barrier(mixed), -1, inplace=False, mode="drop")
+        )
     return logits[..., :size] + shift
 
 
@@ -154,7 +163,9 @@ def vocabulary_scores(
         if copy is not None:
             distinct = (copy.source >= 0) & ~jnp.tril(_same(copy.source), -1).any(-1)
             ids = jnp.broadcast_to(jnp.maximum(copy.source, 0)[:, None], copy.weights.shape)
-            at_source = written(jnp.take_along_axis(logits, ids, -1, mode="clip")) + shift[..., None]
+            at_source = (
+                optimization_barrier(jnp.take_along_axis(logits, ids, -1, mode="clip")) + shift[..., None]
+            )
             gain = jax.nn.softplus(_copied(copy, _by_token(copy)) - at_source)
             everything += jnp.where(distinct[:, None], gain, 0).sum(-1)
         low = smoothing / (size - 1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kh_jax.devices import compiling, hosts
-from kh_jax.devices.precision import compute_dtype, wide
+from kh_jax.devices.precision import compute_dtype, to_float32
 from kh_jax.layers.attention_kernels import AttentionMask, Scoring, attend
 from kh_jax.layers.cpu import CpuExecution
 from kh_jax.layers.dropout import Dropout
@@ -88,12 +88,12 @@ def kernel_fault(kernel: Kernel, biased: bool = False, deterministic: bool = Fal
         counts = 1 if mask.real is None else mask.real[:, :1, None, None]
 
         def total(arrays: list[jax.Array], bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-            mixed = wide(attend(scoring, *arrays, mask._replace(bias=bias), Dropout())[0]) * counts
+            mixed = to_float32(attend(scoring, *arrays, mask._replace(bias=bias), Dropout())[0]) * counts
             return jnp.square(mixed).sum(), mixed
 
         if queries < 8:  # Beams, which are never trained.
             return [total(arrays, mask.bias)[1]]
-        return jax.tree.leaves(wide(jax.grad(total, (0, 1), has_aux=True)(arrays, mask.bias)))
+        return jax.tree.leaves(to_float32(jax.grad(total, (0, 1), has_aux=True)(arrays, mask.bias)))
 
     def errors() -> dict[str, jax.Array]:
         found = {}

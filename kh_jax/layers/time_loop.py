@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.devices.sharding import Axes
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear, Projection
@@ -51,18 +51,18 @@ def scan(
     constants = list(map(constant, layers))
 
     def call(weights: Projection, taps: _Taps, x: jax.Array) -> jax.Array:
-        x = execution.place(x.astype(execution.dtype), "width")
+        x = execution.with_logical_constraint(x.astype(execution.dtype), "width")
         y = _tapped_product(execution, x, weights.kernel, taps)
         return y if weights.bias is None else y + weights.bias[..., None, :].astype(y.dtype)
 
     def body(carry: Any, sliced: tuple) -> tuple:
         calls = [functools.partial(call, *each) for each in zip(constants, sliced[1], strict=True)]
         carry, outputs = step(carry, sliced[0], *calls)
-        return wide(carry), outputs
+        return to_float32(carry), outputs
 
     # Rematerialised, the backward pass keeps only each step's carry.
     run = jax.checkpoint(body, prevent_cse=False) if execution.rematerialize else body
-    return jax.lax.scan(run, wide(carry), (inputs, taps), reverse=reverse, unroll=execution.unroll)
+    return jax.lax.scan(run, to_float32(carry), (inputs, taps), reverse=reverse, unroll=execution.unroll)
 
 
 def _terms(row_axes: int, kernel_axes: int) -> tuple[str, str, str]:

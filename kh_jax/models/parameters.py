@@ -14,7 +14,7 @@ from kh_jax.models.interface import Vocabulary
 Weights = dict[str, Any]
 
 
-class Blueprint:
+class AbstractModel:
     """A model without its weights. Making one allocates nothing. `config` has a `ModelConfig`'s `build`."""
 
     def __init__(self, config: Any, vocabulary: Vocabulary, execution: Execution) -> None:

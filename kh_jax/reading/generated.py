@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kh_jax.escaping import from_spreadsheet
 from kh_jax.reading.rows import Row
+from kh_jax.text.escaping import from_spreadsheet
 
 # JSON Lines hold a list of objects. A table has a numbered group of columns for each headline.
 _COLUMN = re.compile(r"headlines|(headline|keyphrase|score)_\d+")

@@ -12,7 +12,7 @@ from kh_jax import storage
 from kh_jax.errors import UserError, suggestion
 from kh_jax.reading import benchmarks
 from kh_jax.reading.formats import BY_SUFFIX, suffix_of
-from kh_jax.stored import is_corpus
+from kh_jax.storage.file_names import is_corpus
 
 logger = logging.getLogger(__name__)
 

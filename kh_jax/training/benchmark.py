@@ -13,8 +13,8 @@ from kh_jax.config.sections import Config
 from kh_jax.data.batches import PREFETCH, Batches, full_rows
 from kh_jax.data.collate import HostBatch
 from kh_jax.devices import process
+from kh_jax.devices.prefetch import prefetch
 from kh_jax.models.interface import Shapes, Vocabulary
-from kh_jax.overlap import ahead
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import Controls
 from kh_jax.training.throughput import Meter
@@ -39,8 +39,8 @@ def benchmark(
     return {
         "device": jax.devices()[0].device_kind,
         "devices": engine.mesh.size,
-        "dtype": engine.blueprint.execution.dtype,
-        "attention": engine.blueprint.execution.attention,
+        "dtype": engine.abstract_model.execution.dtype,
+        "attention": engine.abstract_model.execution.attention,
         "batch": full_rows(config),
         "source": config.features.source_length,
         "target": batch_shapes(engine.train_step)["targets"][1],
@@ -86,7 +86,7 @@ def _timed(
 ) -> dict[str, Any]:
     """As in training, a step is dispatched before the one before it is read."""
     state, meter, layout = engine.initial_state(), Meter(engine, shapes), engine.layout
-    batches = ahead(lambda step: layout.to_devices(read(step)), range(10**9), PREFETCH)
+    batches = prefetch(lambda step: layout.to_devices(read(step)), range(10**9), PREFETCH)
     pending, clock, spent = None, 0.0, 0.0
     with contextlib.closing(batches):
         for step in range(10**9):

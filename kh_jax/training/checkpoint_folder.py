@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from kh_jax import migrations, storage
-from kh_jax.errors import PassingFault, UserError, is_passing
+from kh_jax import storage
+from kh_jax.errors import TransientError, UserError, is_transient
+from kh_jax.storage import migrations
 
 # isort: split
 # After kh_jax.storage, which keeps Orbax's paths away from TensorFlow.
@@ -76,8 +77,8 @@ def damage(error: Exception, place: Any) -> str:
     the checkpoint is raised again."""
     if is_crash(error):
         raise error
-    if is_passing(error):
-        raise PassingFault(f"Reading {place} failed: {first_line(error)}") from None
+    if is_transient(error):
+        raise TransientError(f"Reading {place} failed: {first_line(error)}") from None
     return first_line(error)
 
 

@@ -15,8 +15,8 @@ import jax
 
 from kh_jax import storage
 from kh_jax.devices import hosts
-from kh_jax.errors import PassingFault, is_passing
-from kh_jax.stored import CHECKPOINTS
+from kh_jax.errors import TransientError, is_transient
+from kh_jax.storage.file_names import CHECKPOINTS
 from kh_jax.training.checkpoint_folder import (
     FALLING_BACK,
     Progress,
@@ -171,7 +171,7 @@ class Checkpoints:
         except Exception as error:
             if is_crash(error):
                 raise
-            raise (PassingFault if is_passing(error) else OSError)(
+            raise (TransientError if is_transient(error) else OSError)(
                 f"Saving a checkpoint in {self._folder} failed: {first_line(error)} Earlier checkpoints are "
                 "intact. Mend the cause, and run the same command to resume."
             ) from None

@@ -18,7 +18,7 @@ from kh_jax.devices.mesh import BatchLayout, make_mesh, send, state_specs
 from kh_jax.errors import UserError
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Shapes, Vocabulary
-from kh_jax.models.parameters import Blueprint, Weights
+from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.training import lora
 from kh_jax.training.bound_objective import Sums
 from kh_jax.training.objectives import REFERENCE, TEACHER
@@ -60,8 +60,8 @@ class Engine:
         )
         if self.axis:  # Under pmap, the model sees one device.
             execution = dataclasses.replace(execution, mesh=None)
-        self.blueprint = Blueprint(config.model, vocabulary, execution)
-        self.train_step = TrainStep(self.blueprint, config, teacher, self.axis)
+        self.abstract_model = AbstractModel(config.model, vocabulary, execution)
+        self.train_step = TrainStep(self.abstract_model, config, teacher, self.axis)
         self.partition = self.train_step.partition
         setting = "row_multiple" if training.batch_tokens else "batch_size"
         rows = getattr(training, setting)
@@ -70,7 +70,7 @@ class Engine:
 
         shapes = self.train_step.abstract_state()
         blueprints = self.partition.blueprints
-        self.shardings: State = self._shardings(shapes._replace(frozen={}), self.blueprint)._replace(
+        self.shardings: State = self._shardings(shapes._replace(frozen={}), self.abstract_model)._replace(
             frozen={name: self._shardings(x, blueprints[name]) for name, x in shapes.frozen.items()}
         )
         self.abstract_state: State = _placed(shapes, self.shardings)
@@ -98,8 +98,8 @@ class Engine:
         self._compiled: dict[_Program, Any] = {}
         self.compile_seconds = 0.0
 
-    def _shardings(self, tree: Any, blueprint: Blueprint) -> Any:
-        specs = state_specs(tree, blueprint.shapes, blueprint.axes, self.mesh.shape)
+    def _shardings(self, tree: Any, abstract_model: AbstractModel) -> Any:
+        specs = state_specs(tree, abstract_model.shapes, abstract_model.axes, self.mesh.shape)
         return jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
 
     def _update_and_vote(
@@ -120,7 +120,7 @@ class Engine:
         """Weights that are not `given` are drawn at random, and so are those that `teacher` lacks. `store` is
         called with the frozen weights while they are still in float32."""
         key, partition = jax.random.key(self.config.training.seed), self.partition
-        model = self._initial_weights(self.blueprint, given, key)
+        model = self._initial_weights(self.abstract_model, given, key)
         weights = {name: x for name, x in model.items() if name in partition.shapes}
         if self.config.lora.rank:
             places = {name: x for name, x in self.shardings.weights.items() if name not in weights}
@@ -140,9 +140,9 @@ class Engine:
         )
         return State(weights, optimizer, self.place_frozen(frozen))
 
-    def _initial_weights(self, blueprint: Blueprint, given: Given, key: jax.Array) -> Weights:
+    def _initial_weights(self, abstract_model: AbstractModel, given: Given, key: jax.Array) -> Weights:
         """No device ever holds more than its shard."""
-        places = self._shardings(blueprint.shapes, blueprint)
+        places = self._shardings(abstract_model.shapes, abstract_model)
         weights = {
             name: jax.make_array_from_callback(weight.shape, places[name], weight.__getitem__)
             for name, weight in given
@@ -150,7 +150,7 @@ class Engine:
         missing = {name: place for name, place in places.items() if name not in weights}
 
         def draw(key: jax.Array) -> Weights:
-            return {name: x for name, x in blueprint.initial_weights(key).items() if name in missing}
+            return {name: x for name, x in abstract_model.initial_weights(key).items() if name in missing}
 
         return weights | (jax.jit(draw, out_shardings=missing)(key) if missing else {})
 

@@ -10,7 +10,7 @@ from kh_jax import storage
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.models.parameters import Weights
-from kh_jax.stored import CHECKPOINTS, FROZEN
+from kh_jax.storage.file_names import CHECKPOINTS, FROZEN
 from kh_jax.training.checkpoint_folder import Progress, whole_steps
 from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.partition import FrozenWeights

@@ -14,7 +14,7 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.config.sections import Training
 from kh_jax.devices import hosts
-from kh_jax.stored import STATUS
+from kh_jax.storage.file_names import STATUS
 from kh_jax.training.checkpoint_folder import Progress
 
 RUNNING, STOPPED, FAILED, FINISHED = "running", "stopped", "failed", "finished"

@@ -20,7 +20,7 @@ import tqdm
 
 from kh_jax import storage
 from kh_jax.config.sections import Config
-from kh_jax.escaping import for_markdown
+from kh_jax.text.escaping import for_markdown
 from kh_jax.training.wandb_log import WandbLog
 
 METRICS = "metrics.jsonl"

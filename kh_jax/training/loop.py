@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kh_jax import signals
+from kh_jax.config.sections import Config
 from kh_jax.data.batches import PREFETCH, Batches
-from kh_jax.devices import hosts
+from kh_jax.devices import hosts, signals
+from kh_jax.devices.prefetch import prefetch
 from kh_jax.errors import Diverged
 from kh_jax.models.interface import Shapes
-from kh_jax.overlap import ahead
 from kh_jax.training.checkpoint_folder import Progress
 from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine
@@ -59,6 +59,7 @@ class Loop:
 
     def __init__(
         self,
+        config: Config,
         engine: Engine,
         batches: Batches,
         validation: Validation,
@@ -68,7 +69,8 @@ class Loop:
     ) -> None:
         self.engine, self.batches, self.validation = engine, batches, validation
         self.checkpoints, self.progress, self.run_log = checkpoints, progress, run_log
-        self.training, self.schedule = engine.config.training, engine.config.schedule
+        self.training, self.schedule = config.training, config.schedule
+        self.config = config
         self._own_vote = self._ending = Ending.FINISHED
         self._clock = self._step_seconds = 0.0
         self._saved_at, self._save_is_due = time.monotonic(), False
@@ -80,7 +82,7 @@ class Loop:
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
         own_rows = layout.own_rows
         remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else until)
-        batches = ahead(
+        batches = prefetch(
             lambda step: layout.to_devices(self.batches.batch(step, own_rows)), remaining, PREFETCH
         )
         self._clock = time.monotonic()
@@ -102,7 +104,7 @@ class Loop:
                 )
                 # The lowest bit asks for a checkpoint.
                 vote = 2 * max(self._own_vote, Ending.OUT_OF_TIME * late) + unsaved
-                rate = learning_rate(self.engine.config, step - 1) * 0.5**self.progress.halvings
+                rate = learning_rate(self.config, step - 1) * 0.5**self.progress.halvings
                 controls = Controls.at(training.seed, step, rate)
                 state, report, vote = self.engine.step(state, batch, controls, int(vote))
                 if pending:
@@ -134,7 +136,7 @@ class Loop:
         if that costs little. These steps are not saved, and cannot be the best."""
         steps, examples = self.training.steps or 0, self.validation.examples
         quarter = steps // 4
-        is_cheap = 0 < 2 * examples <= quarter * self.training.rows(self.engine.config.features.source_length)
+        is_cheap = 0 < 2 * examples <= quarter * self.training.rows(self.config.features.source_length)
         return (
             range(quarter, 4 * quarter, quarter)
             if is_cheap and quarter >= _GLANCE_STEPS and steps <= self.training.validate_every

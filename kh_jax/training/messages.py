@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from kh_jax import storage
+from kh_jax.config.sections import Config
 from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.training.checkpoint_folder import Progress
@@ -30,18 +31,22 @@ _COUNTS = {
 
 
 def report_start(
-    engine: Engine, tasks: Sequence[CachedSplit], batches: Batches, validation: ValidationBatches
+    config: Config,
+    engine: Engine,
+    tasks: Sequence[CachedSplit],
+    batches: Batches,
+    validation: ValidationBatches,
 ) -> None:
-    config, partition = engine.config, engine.partition
+    partition = engine.partition
     steps = config.training.steps or 0
     log.info(
         "Training %s of %s weights for %d steps of %s, on %d examples, in %s on %d x %s.",
         f"{sum(shape.size for shape in partition.trained(partition.shapes).values()):,}",
-        f"{sum(shape.size for shape in engine.blueprint.shapes.values()):,}",
+        f"{sum(shape.size for shape in engine.abstract_model.shapes.values()):,}",
         steps,
         f"{tokens} tokens" if (tokens := config.training.batch_tokens) else config.training.batch_size,
         batches.examples,
-        engine.blueprint.execution.dtype,
+        engine.abstract_model.execution.dtype,
         engine.mesh.size,
         jax.devices()[0].device_kind,
     )

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from kh_jax.backbones.weights import stored_name
-from kh_jax.config.sections import Config, Optimizer
+from kh_jax.config.sections import Config
+from kh_jax.config.sections import Optimizer as OptimizerConfig
 from kh_jax.errors import UserError, suggestion
 from kh_jax.models.parameters import Weights
 
@@ -28,10 +29,10 @@ _READS = {
 log = logging.getLogger(__name__)
 
 
-class Rule:
+class Optimizer:
     """How gradients change the weights. `scales` are the weights' shares of the learning rate."""
 
-    def __init__(self, config: Optimizer, scales: dict[str, float]) -> None:
+    def __init__(self, config: OptimizerConfig, scales: dict[str, float]) -> None:
         self._config, self._scales = config, scales
         if factory := config.factory:
             if "learning_rate" in dict(factory.bindings):
@@ -77,7 +78,7 @@ def _warn(section: Any, unread: set[str], reason: str) -> None:
         log.warning("%s: no effect with %s.", ", ".join(bound), reason)
 
 
-def direction(config: Optimizer) -> optax.GradientTransformation:
+def direction(config: OptimizerConfig) -> optax.GradientTransformation:
     b1, b2, epsilon = config.beta1, config.beta2, config.epsilon
     momentum = optax.trace(b1) if b1 else optax.identity()
     rms = optax.scale_by_stddev if config.centered else optax.scale_by_rms
@@ -112,7 +113,7 @@ def _bert_adam(b1: float, b2: float, epsilon: float) -> optax.GradientTransforma
     return optax.GradientTransformation(init, update)
 
 
-def frozen_names(config: Optimizer, names: Collection[str]) -> frozenset[str]:
+def frozen_names(config: OptimizerConfig, names: Collection[str]) -> frozenset[str]:
     frozen: set[str] = set()
     for pattern in config.frozen:
         if not (matches := fnmatch.filter(names, pattern)):

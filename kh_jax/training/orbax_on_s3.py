@@ -9,8 +9,10 @@ import functools
 import os
 from typing import Any
 
+from kh_jax import storage
+
 # It keeps Orbax's paths away from TensorFlow, so it comes first.
-from kh_jax import s3, storage
+from kh_jax.storage import s3
 
 # isort: split
 from orbax.checkpoint._src.serialization import tensorstore_utils

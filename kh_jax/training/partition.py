@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 
 from kh_jax.config.sections import Config
 from kh_jax.models.interface import Trainable
-from kh_jax.models.parameters import Blueprint, Weights
+from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.training import lora
 from kh_jax.training.objectives import REFERENCE, TEACHER
 from kh_jax.training.optimizers import frozen_names
@@ -27,14 +27,20 @@ class Partition:
     in planning, it has the model's own size."""
 
     def __init__(
-        self, blueprint: Blueprint, config: Config, frozen_models: Collection[str], teacher: Config | None
+        self,
+        abstract_model: AbstractModel,
+        config: Config,
+        frozen_models: Collection[str],
+        teacher: Config | None,
     ) -> None:
         self._lora, self._frozen_models = config.lora, frozen_models
-        self.shapes, base = lora.split(config, blueprint.shapes)
-        self._untrained = frozen_names(config.optimizer, blueprint.shapes)
-        self.blueprints = dict.fromkeys((BASE, REFERENCE, TEACHER), blueprint)
+        self.shapes, base = lora.split(config, abstract_model.shapes)
+        self._untrained = frozen_names(config.optimizer, abstract_model.shapes)
+        self.blueprints = dict.fromkeys((BASE, REFERENCE, TEACHER), abstract_model)
         if teacher:
-            self.blueprints[TEACHER] = Blueprint(teacher.model, blueprint.vocabulary, blueprint.execution)
+            self.blueprints[TEACHER] = AbstractModel(
+                teacher.model, abstract_model.vocabulary, abstract_model.execution
+            )
         shapes = {
             BASE: base,
             REFERENCE: {

@@ -25,7 +25,7 @@ from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import attend
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.engine import make_engine
 from kh_jax.training.lora import is_adapted
 from kh_jax.training.step import State, TrainStep
@@ -99,8 +99,8 @@ class _Job:
         fuses = backbone and (hardware.gpu or not backbone.relative_buckets)
         self.attention = ("cudnn" if hardware.gpu else "pallas") if fuses else "plain"
         execution = (_AsIfFused if fuses else Execution)(dtype, config.mesh.rematerialize)
-        self.blueprint = Blueprint(config.model, self.vocabulary, execution)
-        self.step = TrainStep(self.blueprint, config, teacher)
+        self.abstract_model = AbstractModel(config.model, self.vocabulary, execution)
+        self.step = TrainStep(self.abstract_model, config, teacher)
         self.state, self.shapes = self.step.abstract_state(), batch_shapes(self.step)
         self.trained = self.step.partition.trained(self.state.weights)
 
@@ -115,8 +115,10 @@ class _Job:
     def state_bytes(self) -> int:
         return self.bytes_per_chip((self.state.weights, self.state.optimizer)) + self.frozen_bytes()
 
-    def bytes_per_chip(self, tree: Any, blueprint: Blueprint | None = None, **other_ways: int) -> int:
-        blueprint = blueprint or self.blueprint
+    def bytes_per_chip(
+        self, tree: Any, abstract_model: AbstractModel | None = None, **other_ways: int
+    ) -> int:
+        abstract_model = abstract_model or self.abstract_model
         ways = self.ways | other_ways
         mesh = jax.sharding.AbstractMesh(tuple(ways.values()), tuple(ways))
 
@@ -128,7 +130,7 @@ class _Job:
 
         return sum(
             jax.tree.leaves(
-                jax.tree.map(share, tree, state_specs(tree, blueprint.shapes, blueprint.axes, ways))
+                jax.tree.map(share, tree, state_specs(tree, abstract_model.shapes, abstract_model.axes, ways))
             )
         )
 
@@ -149,7 +151,9 @@ def plan(
     job = _Job(config, hardware, teacher)
     attention, memory, traffic = _compiled(job, hardware, hlo) if compiles else _estimated(job)
     fits = traffic is not None and memory is not None and memory <= usable
-    flops = forward_passes(job.step, job.shapes) * job.blueprint.bind(job.blueprint.shapes).flops(job.shapes)
+    flops = forward_passes(job.step, job.shapes) * job.abstract_model.bind(job.abstract_model.shapes).flops(
+        job.shapes
+    )
     compute_seconds = flops / (hardware.chips * hardware.flops)
     traffic_seconds = sum((traffic or {}).values()) / hardware.bandwidth
     return Plan(
@@ -157,7 +161,7 @@ def plan(
         method="compiled" if compiles else "estimate",
         attention=attention,
         mesh=job.ways,
-        weights=sum(weight.size for weight in job.blueprint.shapes.values()),
+        weights=sum(weight.size for weight in job.abstract_model.shapes.values()),
         trained_weights=sum(weight.size for weight in job.trained.values()),
         batch_size=full_rows(config),
         microbatches=config.training.microbatches,
@@ -195,7 +199,7 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
     log.info("Compiling for %s. A large model takes a minute or more.", hardware.name)
     with absent_devices(hardware) as devices:
         engine = make_engine(job.config, job.vocabulary, devices, job.teacher)
-        attention = engine.blueprint.execution.attention
+        attention = engine.abstract_model.execution.attention
         try:
             step = engine.compile(engine.layout.abstract(job.shapes))
         except jax.errors.JaxRuntimeError as error:
@@ -254,18 +258,20 @@ def _estimated(job: _Job) -> _Figures:
     # model, and whole on every device of the tensor axis.
     activations = (kept(2) - kept(1)) * (job.rows // job.batch_ways)
     activations = activations // 3 + 2 * activations // 3 // ways["tensor"]
-    cast_weights = jax.eval_shape(job.blueprint.for_inference, job.blueprint.shapes)
+    cast_weights = jax.eval_shape(job.abstract_model.for_inference, job.abstract_model.shapes)
     cast, gradients = job.bytes_per_chip(cast_weights, fsdp=1), job.bytes_per_chip(job.trained)
     # The model's weights are gathered for both passes, and a frozen model's for one.
     gathered = 2 * (cast - job.bytes_per_chip(cast_weights))
     for name in job.step.objective.requirements.frozen:
-        blueprint = job.step.partition.blueprints[name]
-        weights = jax.eval_shape(blueprint.for_inference, blueprint.shapes)
-        gathered += job.bytes_per_chip(weights, blueprint, fsdp=1) - job.bytes_per_chip(weights, blueprint)
+        abstract_model = job.step.partition.blueprints[name]
+        weights = jax.eval_shape(abstract_model.for_inference, abstract_model.shapes)
+        gathered += job.bytes_per_chip(weights, abstract_model, fsdp=1) - job.bytes_per_chip(
+            weights, abstract_model
+        )
     # The gradient of a kernel with an adapter is summed over devices before it is projected onto the adapter.
     summed = {
         name: x
-        for name, x in job.blueprint.shapes.items()
+        for name, x in job.abstract_model.shapes.items()
         if name in job.trained or is_adapted(name, job.trained)
     }
     traffic = {

@@ -13,17 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax import checksums, migrations, storage
+from kh_jax import storage
 from kh_jax.backbones import hub
 from kh_jax.backbones.tokenizers import stored_tokenizer
 from kh_jax.config.bindings import override, to_bindings
 from kh_jax.config.gin_files import read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
-from kh_jax.errors import PassingFault, UserError
+from kh_jax.errors import TransientError, UserError
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.own_code import NotNamed, modules_of
-from kh_jax.stored import CHECKER, EVALUATIONS, IDF, RUN_CONFIG, RUN_MANIFEST, TOKENIZER, TRAINED_ARTICLES
+from kh_jax.models.custom_code import NotNamed, modules_of
+from kh_jax.storage import checksums, migrations
+from kh_jax.storage.file_names import (
+    CHECKER,
+    EVALUATIONS,
+    IDF,
+    RUN_CONFIG,
+    RUN_MANIFEST,
+    TOKENIZER,
+    TRAINED_ARTICLES,
+)
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.version import __version__
 
@@ -111,14 +120,18 @@ def write_evaluation(
         )
 
 
-def write_run(location: storage.PathLike, run: Run, idf: Idf, trained: np.ndarray) -> None:
-    """`trained` is the digest of its training articles."""
-    folder = storage.path(location)
+def create_run(location: storage.PathLike, run: Run, idf: Idf, trained: np.ndarray) -> None:
+    """Writes everything that a new run holds besides its checkpoints. `trained` has the hashes of its
+    training articles."""
+    folder, backbone = storage.path(location), run.config.backbone
+    data = run.data | {"revision": backbone and hub.revision(backbone.name)}
     storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
     storage.write_text(folder / TOKENIZER, run.tokenizer.definition)
     storage.write_bytes(folder / IDF, idf.to_bytes())
     storage.write_bytes(folder / TRAINED_ARTICLES, trained.tobytes())
-    _write_manifest(folder, {"data": run.data, "teacher_config": run.teacher_config, "versions": _versions()})
+    _write_manifest(folder, {"data": data, "teacher_config": run.teacher_config, "versions": _versions()})
+    if run.config.decoding.check:
+        _copy_checker(folder, run.config.decoding.checker)
 
 
 def update_run(location: storage.PathLike, run: Run, trained: np.ndarray) -> None:
@@ -140,12 +153,12 @@ def _write_manifest(folder: Any, manifest: dict[str, Any]) -> None:
     checksums.write(folder, [RUN_MANIFEST], checksums.read(folder))
 
 
-def copy_checker(location: storage.PathLike, name: str) -> None:
+def _copy_checker(location: storage.PathLike, name: str) -> None:
     """So that the run alone is enough to generate. Training itself does not need it."""
     if not (storage.path(location) / CHECKER / "config.json").exists():
         try:
             hub.copy_model(name, storage.path(location) / CHECKER)
-        except (UserError, PassingFault) as error:
+        except (UserError, TransientError) as error:
             log.warning("The run has no copy of its checker, so `generate` will fetch it. %s", error)
 
 

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from kh_jax import locks, storage
+from kh_jax import storage
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
-from kh_jax.locks import LOCK, Lease, Taken
+from kh_jax.storage import locks
+from kh_jax.storage.locks import LOCK, Lease, Taken
 
 __all__ = ["Lease", "Taken", "check_all_hosts_see", "hold"]
 

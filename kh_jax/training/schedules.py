@@ -7,7 +7,7 @@ import numpy as np
 
 from kh_jax.config.sections import Config, Schedule
 from kh_jax.errors import UserError
-from kh_jax.own_code import Reference
+from kh_jax.models.custom_code import Reference
 
 _NEED_WIDTH = {"rsqrt_hidden_size", "legacy"}
 _NEED_LENGTH = {"linear_decay", "single_cycle_cos_decay"}

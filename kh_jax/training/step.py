@@ -10,7 +10,7 @@ import optax
 from kh_jax.config.sections import Config
 from kh_jax.data.batch import Batch
 from kh_jax.layers.dropout import Dropout
-from kh_jax.models.parameters import Blueprint, Weights
+from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.training import optimizers
 from kh_jax.training.bound_objective import BoundObjective, Sums, mean
 from kh_jax.training.partition import FrozenWeights, Partition
@@ -55,16 +55,20 @@ class TrainStep:
     """`axis` names the devices' axis under pmap. Under jit the compiler adds the sums across devices."""
 
     def __init__(
-        self, blueprint: Blueprint, config: Config, teacher: Config | None = None, axis: str | None = None
+        self,
+        abstract_model: AbstractModel,
+        config: Config,
+        teacher: Config | None = None,
+        axis: str | None = None,
     ) -> None:
-        self.blueprint, self.config, self.teacher, self.axis = blueprint, config, teacher, axis
+        self.abstract_model, self.config, self.teacher, self.axis = abstract_model, config, teacher, axis
         self.objective = BoundObjective(config)
-        self.partition = Partition(blueprint, config, self.objective.requirements.frozen, teacher)
+        self.partition = Partition(abstract_model, config, self.objective.requirements.frozen, teacher)
         scales = optimizers.rate_scales(config, self.partition.trained(self.partition.shapes))
-        self._rule = optimizers.Rule(config.optimizer, scales)
+        self._optimizer = optimizers.Optimizer(config.optimizer, scales)
 
     def initial_optimizer(self, weights: Weights) -> Any:
-        return self._rule.init(self.partition.trained(weights))
+        return self._optimizer.init(self.partition.trained(weights))
 
     def abstract_state(self) -> State:
         weights = self.partition.shapes
@@ -79,7 +83,7 @@ class TrainStep:
                 name: gradients[name] + l2 * w for name, w in trained.items() if not name.endswith("/bias")
             }
         norm = optax.tree.norm(gradients)
-        stepped, optimizer = self._rule.apply(
+        stepped, optimizer = self._optimizer.apply(
             self._clipped(gradients, norm), state.optimizer, trained, controls.learning_rate
         )
 

@@ -13,7 +13,7 @@ from kh_jax import storage
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.models.parameters import Weights
-from kh_jax.stored import CHECKPOINTS
+from kh_jax.storage.file_names import CHECKPOINTS
 from kh_jax.training import lora
 from kh_jax.training.checkpoint_folder import (
     FALLING_BACK,

@@ -55,7 +55,7 @@ def check_fit(name: str, teacher: Config, student: Config) -> None:
             theirs, ours = (getattr(each, setting) for each in (teacher.features, features))
             faults.append(f"its Features.{setting} is {theirs!r}, and this run's is {ours!r}")
     longest = features.source_length + features.keyphrase_length * getattr(teacher.model, "prompt", False)
-    if teacher.backbone and longest > (teacher.backbone.layout.longest(teacher.backbone) or longest):
+    if teacher.backbone and longest > (teacher.backbone.resolved_family.longest(teacher.backbone) or longest):
         faults.append(f"it cannot read {longest} tokens")
     if faults:
         raise UserError(

@@ -41,8 +41,8 @@ class Meter:
     is none."""
 
     def __init__(self, engine: Engine, shapes: Shapes) -> None:
-        self._engine, self._model = engine, engine.blueprint.bind(engine.blueprint.shapes)
-        self._peak = peak_flops(engine.blueprint.execution.dtype)
+        self._engine, self._model = engine, engine.abstract_model.bind(engine.abstract_model.shapes)
+        self._peak = peak_flops(engine.abstract_model.execution.dtype)
         self._passes = forward_passes(engine.train_step, shapes) if self._peak else math.nan
         self._totals: Counter[str] = Counter()
         self.steps = 0

@@ -14,7 +14,7 @@ from kh_jax.devices.mesh import abstract_batch
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Shapes
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.reading.record import WEIGHT
 from kh_jax.training.step import State, TrainStep
 
@@ -58,25 +58,25 @@ def forward_passes(step: TrainStep, shapes: Shapes) -> float:
     """A step's matrix FLOPs, as a multiple of one forward pass of the model on the same batch. It counts the
     frozen models and a second headline, and leaves out gradients that frozen weights make needless."""
     partition = step.partition
-    if step.objective.is_cross_entropy and partition.trained(partition.shapes) == step.blueprint.shapes:
+    if step.objective.is_cross_entropy and partition.trained(partition.shapes) == step.abstract_model.shapes:
         return _FULL_TRAINING_PASSES
     plain, batch = _on_one_device(step), abstract_batch(shapes, step.config.training.microbatches)
 
     def forward(weights: Any, batch: Any) -> jax.Array:
         rows = Batch.of(jax.tree.map(lambda x: x[0], batch))
-        return plain.blueprint.bind(weights).loss(rows, Dropout()).objective
+        return plain.abstract_model.bind(weights).loss(rows, Dropout()).objective
 
     def train(state: State, batch: Any) -> Any:
         return plain.gradients(state, batch, Dropout(np.uint32(0)))  # type: ignore[arg-type]
 
-    one = _live_flops(forward, plain.blueprint.shapes, abstract_batch(shapes, 1))
+    one = _live_flops(forward, plain.abstract_model.shapes, abstract_batch(shapes, 1))
     return _live_flops(train, plain.abstract_state(), batch) / one if one else math.nan
 
 
 def _on_one_device(step: TrainStep) -> TrainStep:
     """With plain attention and no rematerialisation, so that each product is seen, and seen once."""
-    blueprint = Blueprint(step.config.model, step.blueprint.vocabulary, Execution())
-    return TrainStep(blueprint, step.config, step.teacher)
+    abstract_model = AbstractModel(step.config.model, step.abstract_model.vocabulary, Execution())
+    return TrainStep(abstract_model, step.config, step.teacher)
 
 
 def _live_flops(function: Any, *arguments: Any) -> float:

@@ -19,7 +19,7 @@ from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Execution
-from kh_jax.models.parameters import Blueprint, Weights
+from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training.given_weights import given_weights
 
@@ -104,7 +104,7 @@ def tensor2tensor_donor(folder: str) -> Donor:
             "out: "
             "Backbone.name alone loads its weights."
         )
-    shapes = Blueprint(config.model, vocabulary_of(config, tokenizer), Execution()).shapes
+    shapes = AbstractModel(config.model, vocabulary_of(config, tokenizer), Execution()).shapes
     weights, first, second = (
         dict(read_weights(config.backbone, shapes, tensors)) for tensors in (stored.weights, *stored.moments)
     )

@@ -11,7 +11,7 @@ from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.data.features import pad_rows
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 
 pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
@@ -29,11 +29,13 @@ KEEP_THE_ARTICLE += ["add_fuse_key", "stack_fuse_key", "parallel_fuse_key"]
 
 def pretrained(*configs, bindings=()):
     config = resolve(load_config(configs, bindings))
-    tokenizer = read_tokenizer(config.backbone.name, config.backbone.layout.tokens)
-    blueprint = Blueprint(config.model, vocabulary_of(config, tokenizer), Execution())
-    weights = dict(read_weights(config.backbone, blueprint.shapes))
-    new = jax.jit(lambda key: {n: x for n, x in blueprint.initial_weights(key).items() if n not in weights})
-    return blueprint, weights | new(jax.random.key(0, impl="rbg")), tokenizer
+    tokenizer = read_tokenizer(config.backbone.name, config.backbone.resolved_family.tokens)
+    abstract_model = AbstractModel(config.model, vocabulary_of(config, tokenizer), Execution())
+    weights = dict(read_weights(config.backbone, abstract_model.shapes))
+    new = jax.jit(
+        lambda key: {n: x for n, x in abstract_model.initial_weights(key).items() if n not in weights}
+    )
+    return abstract_model, weights | new(jax.random.key(0, impl="rbg")), tokenizer
 
 
 def encoded(tokenizer):
@@ -44,20 +46,20 @@ def encoded(tokenizer):
 
 @pytest.mark.parametrize("size", ["bert_tiny", "minilm"])
 def test_bert_hidden_states(size):
-    blueprint, weights, tokenizer = pretrained("models/slot", f"sizes/{size}")
-    name = blueprint.config.backbone.name
+    abstract_model, weights, tokenizer = pretrained("models/slot", f"sizes/{size}")
+    name = abstract_model.config.backbone.name
     ids, theirs = encoded(tokenizer)
     assert ids[0].tolist() == transformers.AutoTokenizer.from_pretrained(name)(TEXTS[0]).input_ids
     with torch.no_grad():
         expected = transformers.BertModel.from_pretrained(name).eval()(**theirs).last_hidden_state.numpy()
-    model = blueprint.bind(jax.device_put(weights))
+    model = abstract_model.bind(jax.device_put(weights))
     found = jax.jit(lambda ids: model.encoder(model.embeddings, ids, Dropout()))(ids)
     assert np.abs(found - expected)[ids >= 0].max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_roberta_hidden_states_and_logits(name):
-    blueprint, weights, tokenizer = pretrained("models/slot", bindings=[f"Backbone.name={name!r}"])
+    abstract_model, weights, tokenizer = pretrained("models/slot", bindings=[f"Backbone.name={name!r}"])
     ids, theirs = encoded(tokenizer)
     assert (
         ids[0].tolist()
@@ -65,7 +67,7 @@ def test_roberta_hidden_states_and_logits(name):
     )
     assert tokenizer.decode(ids[1]) == TEXTS[1]
     reference = transformers.AutoModelForMaskedLM.from_pretrained(name).eval()
-    model = blueprint.bind(jax.device_put(weights))
+    model = abstract_model.bind(jax.device_put(weights))
     found = np.array(jax.jit(lambda model, ids: model.encoder(model.embeddings, ids, Dropout()))(model, ids))
     with torch.no_grad():
         expected = reference.roberta(**theirs).last_hidden_state
@@ -82,7 +84,7 @@ def test_bart_logits_and_greedy_search():
     from kh_jax.inference.searcher import Job, Searcher
     from kh_jax.reading.record import Record
 
-    blueprint, weights, tokenizer = pretrained(
+    abstract_model, weights, tokenizer = pretrained(
         "models/stack_fuse_key", "sizes/bart_base", bindings=["Transformer.copy=False"]
     )
     reference = transformers.BartForConditionalGeneration.from_pretrained("facebook/bart-base").eval()
@@ -105,11 +107,11 @@ def test_bart_logits_and_greedy_search():
         "keyphrases": pad_rows(tokenizer.encode(["pier", "coffee"]), (2, 4)),
     }
     assert (
-        np.abs(jax.jit(lambda weights: blueprint.bind(weights).logits(batch))(weights) - expected).max()
+        np.abs(jax.jit(lambda weights: abstract_model.bind(weights).logits(batch))(weights) - expected).max()
         < 1e-3
     )
 
-    searcher = Searcher(SavedModel(Config(blueprint.config), tokenizer, None, weights, {}, None))
+    searcher = Searcher(SavedModel(Config(abstract_model.config), tokenizer, None, weights, {}, None))
     job = Job(TEXTS[1], searcher.runner.featurizer.sources([Record("", TEXTS[1])])[0], ["coffee"])
     found = searcher.run([job], Decoding(no_repeat_ngram=0, allow_new_numbers=True), 1, 1)[0][0][0]
     assert found.text == tokenizer.decode(greedy[1].tolist())
@@ -124,13 +126,15 @@ def test_a_small_random_mt5s_logits(tmp_path, tiny_t5, own_head):
         model.lm_head.weight = torch.nn.Parameter(torch.randn(200, 32))
     model.save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_bytes((type(tmp_path)(tiny_t5) / "tokenizer.json").read_bytes())
-    blueprint, weights, tokenizer = pretrained("models/base", bindings=[f"Backbone.name={str(tmp_path)!r}"])
+    abstract_model, weights, tokenizer = pretrained(
+        "models/base", bindings=[f"Backbone.name={str(tmp_path)!r}"]
+    )
     ids, theirs = encoded(tokenizer)
     with torch.no_grad():
         expected = model.eval()(**theirs, labels=theirs["input_ids"][:, :9].contiguous()).logits.numpy()
-    found = jax.jit(lambda weights: blueprint.bind(weights).logits({"inputs": ids, "targets": ids[:, :9]}))(
-        weights
-    )
+    found = jax.jit(
+        lambda weights: abstract_model.bind(weights).logits({"inputs": ids, "targets": ids[:, :9]})
+    )(weights)
     assert np.abs(found - expected).max() < 1e-3
 
 
@@ -150,12 +154,12 @@ def test_t5_starts_as_the_pretrained_model(t5, variant):
     """With teacher forcing on transformers' greedy output, the same best token at every position means that
     greedy decoding writes the same output."""
     size, ids, greedy, expected = t5
-    blueprint, weights, tokenizer = pretrained(
+    abstract_model, weights, tokenizer = pretrained(
         f"models/{variant}", f"sizes/{size}", bindings=["Transformer.copy=False"]
     )
     phrases = pad_rows(tokenizer.encode(["outer pier", "coffee"]), (2, 4))
     batch = {"inputs": ids, "targets": greedy, "keyphrases": phrases}
-    logits = jax.jit(lambda weights: blueprint.bind(weights).logits(batch))(weights)
+    logits = jax.jit(lambda weights: abstract_model.bind(weights).logits(batch))(weights)
     assert np.abs(logits - expected).max() < 1e-3
     assert (logits.argmax(-1) == greedy)[greedy > 0].all()
 
@@ -168,22 +172,24 @@ def test_greedy_search_writes_what_transformers_writes(t5):
     from kh_jax.reading.record import Record
 
     size, _, _, _ = t5
-    blueprint, weights, tokenizer = pretrained(
+    abstract_model, weights, tokenizer = pretrained(
         "models/add_fuse_key", f"sizes/{size}", bindings=["Transformer.copy=False"]
     )
-    reference = transformers.T5ForConditionalGeneration.from_pretrained(blueprint.config.backbone.name).eval()
+    reference = transformers.T5ForConditionalGeneration.from_pretrained(
+        abstract_model.config.backbone.name
+    ).eval()
     expected = reference.generate(**encoded(tokenizer)[1], max_new_tokens=60, do_sample=False)[1, 1:].tolist()
     expected = expected[: expected.index(tokenizer.end) + 1]
 
-    searcher = Searcher(SavedModel(Config(blueprint.config), tokenizer, None, weights, {}, None))
+    searcher = Searcher(SavedModel(Config(abstract_model.config), tokenizer, None, weights, {}, None))
     job = Job(TEXTS[1], searcher.runner.featurizer.sources([Record("", TEXTS[1])])[0], ["coffee"])
     decoding = Decoding(max_tokens=61, no_repeat_ngram=0, allow_new_numbers=True)
     assert list(searcher.run([job], decoding, beams=1, needed=1)[0][0][0].tokens) == expected
 
 
 def test_the_copy_gate_starts_nearly_shut_and_only_it_is_new():
-    blueprint, weights, _ = pretrained("models/base", "sizes/flan_t5_small")
-    assert [name for name in weights if not stored_name(blueprint.config.backbone, name)] == [
+    abstract_model, weights, _ = pretrained("models/base", "sizes/flan_t5_small")
+    assert [name for name in weights if not stored_name(abstract_model.config.backbone, name)] == [
         "gate_bias",
         "gate_weights",
     ]

@@ -16,13 +16,13 @@ from kh_jax.config.resolve import vocabulary_of
 from kh_jax.corpus.prepare import prepare
 from kh_jax.data.features import Featurizer, pad_rows
 from kh_jax.decoding.settings import Decoding
-from kh_jax.experiments.sweep_folder import SweepFolder
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.reading.record import Record
+from kh_jax.sweeps.folder import SweepFolder
 from kh_jax.text.words import words
 from kh_jax.training.logs import read_metrics
 from kh_jax.training.warm_start import tensor2tensor_donor
@@ -75,8 +75,10 @@ def test_any_text_comes_back(text):
 
 
 def test_all_weights_load_and_give_the_same_logits(donor, folder):
-    blueprint = Blueprint(donor.config.model, vocabulary_of(donor.config, donor.tokenizer), Execution())
-    assert donor.weights.keys() == blueprint.shapes.keys()
+    abstract_model = AbstractModel(
+        donor.config.model, vocabulary_of(donor.config, donor.tokenizer), Execution()
+    )
+    assert donor.weights.keys() == abstract_model.shapes.keys()
     assert len(donor.weights) == len(read_checkpoint(str(folder)).weights)
     wanted = np.array(expected(folder)["logits"])
     headlines = donor.tokenizer.encode([story["headline"] for story in expected(folder)["stories"]])
@@ -86,7 +88,7 @@ def test_all_weights_load_and_give_the_same_logits(donor, folder):
     }
     real = batch["targets"] >= 0
     np.testing.assert_allclose(
-        blueprint.bind(donor.weights).logits(batch)[real], wanted[real], atol=1e-4, rtol=0
+        abstract_model.bind(donor.weights).logits(batch)[real], wanted[real], atol=1e-4, rtol=0
     )
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kh_jax.errors import PassingFault
+from kh_jax.errors import TransientError
 from kh_jax.training.logs import read_metrics
 from kh_jax.training.loop import Loop
 
@@ -41,7 +41,7 @@ def test_a_run_through_a_pause_a_fault_and_its_end(kh, corpus, tiny, tmp_path, m
     def fail_at_15(loop, row, samples=(), write=Loop._write):
         if row["step"] == 15:
             assert json.loads((run / "status.json").read_text())["state"] == "running"
-            raise PassingFault("The disk is gone.")
+            raise TransientError("The disk is gone.")
         write(loop, row, samples)
 
     with monkeypatch.context() as patch:

@@ -7,9 +7,10 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from kh_jax import locks, storage
+from kh_jax import storage
 from kh_jax.corpus.prepare import prepare
 from kh_jax.errors import UserError
+from kh_jax.storage import locks
 
 
 class Bucket(MemoryFileSystem):
@@ -41,7 +42,7 @@ def bucket(monkeypatch, tmp_path):
     # Leases go through TensorStore, which must not look for a real bucket either.
     store.leases = tensorstore.KvStore.open("memory://").result()
     monkeypatch.setattr(locks, "_open_store", lambda url: store.leases / url.removeprefix("gs://"))
-    monkeypatch.setattr(storage, "_LEASE_SECONDS", 1)
+    monkeypatch.setattr("kh_jax.storage.outputs._LEASE_SECONDS", 1)
     monkeypatch.setenv("EPATH_USE_TF", "0")
     monkeypatch.setenv("KH_JAX_CACHE", str(tmp_path / "cache"))
     return store

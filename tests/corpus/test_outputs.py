@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from kh_jax import locks, storage
+from kh_jax import storage
 from kh_jax.corpus import prepare as prepare_module
 from kh_jax.corpus.prepare import prepare
 from kh_jax.errors import UserError
+from kh_jax.storage import locks
 from tests import toy
 
 KILLED = """

@@ -17,7 +17,7 @@ from kh_jax.extractive.methods import extract
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.reading.rows import ReadOptions
 from kh_jax.reading.tfds import import_tfds
-from kh_jax.stored import CORPUS_MANIFEST
+from kh_jax.storage.file_names import CORPUS_MANIFEST
 
 
 def story(number, **more):

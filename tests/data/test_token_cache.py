@@ -3,12 +3,13 @@ import shutil
 import numpy as np
 import pytest
 
-from kh_jax import checksums, storage
+from kh_jax import storage
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.sections import Features
 from kh_jax.data import shards
 from kh_jax.data.cache_request import CacheRequest
 from kh_jax.data.token_cache import is_cached, open_cache
+from kh_jax.storage import checksums
 
 
 @pytest.fixture

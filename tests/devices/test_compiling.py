@@ -26,8 +26,5 @@ def test_a_restart_compiles_nothing_and_the_cache_is_bounded(corpus, tiny, tmp_p
         return [int(word) for word in done.stdout.split()]
 
     assert train(2)[0] > 1
-    (torn := tmp_path / "cache/programs/torn-cache").write_text("half of it")
+    (torn := tmp_path / "cache/compiled/torn-cache").write_text("half of it")
     assert train(4) == [0, 4 << 30] and not torn.exists()
-    (step,) = torn.parent.glob("jit__update_and_vote*-cache")
-    step.write_bytes(step.read_bytes()[:-99] + bytes(99))
-    assert [train(steps)[0] for steps in (6, 8)] == [1, 0]

@@ -9,7 +9,7 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.devices import sharding
 from kh_jax.devices.mesh import state_specs
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.step import TrainStep
 
 WAYS = {"data": 1, "fsdp": 2, "tensor": 4}
@@ -38,13 +38,18 @@ def test_an_activations_width_stays_whole():
 def test_every_large_weight_and_its_optimiser_state_lie_in_eight_pieces(name):
     config = load_config([f"models/{name}"]) if name in RECURRENT else sized(name)
     size = config.backbone.vocabulary_size if config.backbone else config.words.size
-    blueprint = Blueprint(config.model, Vocabulary(size, 1, 2, 0), Execution())
-    state = blueprint.shapes, jax.eval_shape(TrainStep(blueprint, config).initial_optimizer, blueprint.shapes)
+    abstract_model = AbstractModel(config.model, Vocabulary(size, 1, 2, 0), Execution())
+    state = (
+        abstract_model.shapes,
+        jax.eval_shape(TrainStep(abstract_model, config).initial_optimizer, abstract_model.shapes),
+    )
     mesh = jax.sharding.AbstractMesh(tuple(WAYS.values()), tuple(WAYS))
     pieces = {
         array.size // math.prod(jax.NamedSharding(mesh, spec).shard_shape(array.shape))
         for array, spec in zip(
-            *map(jax.tree.leaves, (state, state_specs(state, blueprint.shapes, blueprint.axes, WAYS))),
+            *map(
+                jax.tree.leaves, (state, state_specs(state, abstract_model.shapes, abstract_model.axes, WAYS))
+            ),
             strict=True,
         )
         if array.size > 500_000

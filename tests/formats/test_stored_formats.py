@@ -11,8 +11,8 @@ import shutil
 import pytest
 
 from kh_jax.config.sweep_plan import load_sweep
-from kh_jax.experiments.sweep_folder import SweepFolder
-from kh_jax.migrations import FORMAT_VERSIONS
+from kh_jax.storage.migrations import FORMAT_VERSIONS
+from kh_jax.sweeps.folder import SweepFolder
 from tests import toy
 
 VERSIONS = sorted(folder for folder in pathlib.Path(__file__).parent.iterdir() if folder.name[0].isdecimal())

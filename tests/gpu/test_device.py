@@ -108,7 +108,7 @@ def trained(engines):
 @pytest.mark.skipif(KERNEL == "plain", reason="a CPU has no fused kernel")
 def test_the_fused_kernel_equals_plain_attention_and_is_used(engines):
     assert kernel_fault(KERNEL) == kernel_fault(KERNEL, biased=True) == ""
-    assert engines["bert_base", "bfloat16"].blueprint.execution.attention == KERNEL
+    assert engines["bert_base", "bfloat16"].abstract_model.execution.attention == KERNEL
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -9,8 +9,8 @@ import pytest
 
 import kh_jax
 from kh_jax.decoding.settings import ENGLISH_CHECKERS
+from kh_jax.export.native import write_export
 from kh_jax.inference.checker import Checker
-from kh_jax.inference.export import write_export
 from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import read_model
 from kh_jax.reading.record import Record

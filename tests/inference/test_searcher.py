@@ -29,12 +29,12 @@ def test_leaving_finished_rows_and_transposing_kernels_change_nothing(variant, m
 
     def search(execution, least_rows, request):
         monkeypatch.setattr(shapes, "FEW", least_rows)
-        blueprint = blueprint_of(variant, "t5", execution)
+        abstract_model = blueprint_of(variant, "t5", execution)
         run = functools.partial(search_articles, vocabulary=VOCABULARY, shape=shapes.Shape(2, 3, 8))
         arguments = inputs, keyphrases, request, table, Rules.of(Decoding(max_tokens=8), 3, 1)
-        weights = blueprint.transposed(random_weights(blueprint))
+        weights = abstract_model.transposed(random_weights(abstract_model))
         program = jax.jit(
-            lambda weights, *rest: run(lambda: blueprint.bind(blueprint.transposed(weights)), *rest)
+            lambda weights, *rest: run(lambda: abstract_model.bind(abstract_model.transposed(weights)), *rest)
         ).trace(weights, *arguments)
         assert str(program.jaxpr).count("while[") == (2 if least_rows <= 6 else 1)
         return functools.partial(program.lower().compile(), weights, inputs, keyphrases), arguments[3:]

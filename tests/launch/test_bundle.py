@@ -127,6 +127,4 @@ open({str(second)!r}, "wb").write(bundle.wheel())"""
             return {name: archive.read(name) for name in archive.namelist() if name.startswith("kh_jax/")}
 
     assert code_in(first) == code_in(second)
-    assert {"kh_jax/gin_configs/models/base.gin", "kh_jax/experiments/report.html.jinja"} <= set(
-        code_in(second)
-    )
+    assert {"kh_jax/gin_configs/models/base.gin", "kh_jax/reports/report.html.jinja"} <= set(code_in(second))

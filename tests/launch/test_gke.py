@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kh_jax.cli.main import main
-from kh_jax.errors import PassingFault
+from kh_jax.errors import TransientError
 from kh_jax.launch import bundle, gke
 
 LAUNCH = ["launch", "gke", "--no-preflight", "--name", "job", "--image", "images.example/kh:1"]
@@ -107,7 +107,7 @@ def test_only_a_crash_uses_up_a_restart(stand_ins, job, failure, action):
 
 def test_a_passing_fault_counts_as_a_crash_after_twenty_restarts(kh, monkeypatch):
     def fail(_):
-        raise PassingFault("No route.")
+        raise TransientError("No route.")
 
     monkeypatch.setattr("kh_jax.cli.status.run", fail)
     for restarts, status in (("", 69), ("19", 69), ("20", 1)):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kh_jax.backbones import hub
-from kh_jax.errors import PassingFault
+from kh_jax.errors import TransientError
 from tests import toy
 from tests.test_manual import PAGES, commands
 
@@ -127,7 +127,7 @@ def test_a_job_that_may_not_fit_is_warned_of(launch):
 
 def test_what_is_out_of_reach_is_said_and_let_through(launch, monkeypatch):
     def unreachable(*_):
-        raise PassingFault("No route.")
+        raise TransientError("No route.")
 
     answered = threading.Event()
     monkeypatch.setattr(hub, "find_file", unreachable)

@@ -59,9 +59,9 @@ def batch():
     return {"inputs": ids, "keyphrases": ids[:, :4], "targets": ids[:, :6]}
 
 
-def gradient(blueprint, dropout=Dropout()):  # noqa: B008
+def gradient(abstract_model, dropout=Dropout()):  # noqa: B008
     return jax.jit(
-        jax.value_and_grad(lambda weights: blueprint.bind(weights).loss(batch(), dropout).objective)
+        jax.value_and_grad(lambda weights: abstract_model.bind(weights).loss(batch(), dropout).objective)
     )
 
 
@@ -82,8 +82,8 @@ def test_the_gpu_path_gives_the_plain_loss_and_gradients(family, xla_for_cudnn):
 def test_lowered_for_cuda_all_attention_but_the_copied_one_is_cudnn(family, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
-    blueprint = wide(family, Execution("bfloat16", attention="cudnn"))
-    traced = gradient(blueprint, Dropout(np.uint32(1))).trace(blueprint.shapes)
+    abstract_model = wide(family, Execution("bfloat16", attention="cudnn"))
+    traced = gradient(abstract_model, Dropout(np.uint32(1))).trace(abstract_model.shapes)
     # One in the encoder, the filter, and three in each of two decoder blocks, less one.
     assert len(re.findall(r"= dot_product_attention_fwd_wrapper", str(traced.jaxpr))) == 7
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -92,10 +92,10 @@ def test_lowered_for_cuda_all_attention_but_the_copied_one_is_cudnn(family, monk
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_decoding_through_the_gpu_path_equals_the_full_pass(family, xla_for_cudnn):
-    blueprint = wide(family, Execution(attention="cudnn"))
+    abstract_model = wide(family, Execution(attention="cudnn"))
 
     def both(weights):
-        model = blueprint.bind(weights)
+        model = abstract_model.bind(weights)
         memory = model.condition(model.encode(INPUTS), KEYPHRASES)
         cache, steps = model.start(memory, 2, 2, 3), []
         for position, tokens in enumerate(
@@ -107,7 +107,7 @@ def test_decoding_through_the_gpu_path_equals_the_full_pass(family, xla_for_cudn
             :, :, :2, :3
         ]
 
-    np.testing.assert_allclose(*jax.jit(both)(random_weights(blueprint)), atol=1e-4)
+    np.testing.assert_allclose(*jax.jit(both)(random_weights(abstract_model)), atol=1e-4)
 
 
 def test_fused_dropout_has_the_mean_and_spread_of_plain_dropout(xla_for_cudnn):

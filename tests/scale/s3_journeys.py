@@ -74,7 +74,8 @@ def resume(server, stories, train):
     assert (found["state"], found["step"]) == ("failed", 5)
     assert two_hosts("second", train) == [0, 0]
     # The new hosts took the step from the run, and did not compile it.
-    assert not list(Path().glob("second-*/programs/*update_and_vote*"))
+    assert not list(Path().glob("second-*/compiled/*update_and_vote*"))
+    assert {key for key in server.keys("run/programs/") if "update_and_vote" in key} <= set(programs)
     found = status(run)
     assert (found["state"], found["step"], found["restarts"]) == ("finished", 20, 1)
 
@@ -100,6 +101,24 @@ def resume(server, stories, train):
     assert len(rows) == 59 and "tensorflow" not in sys.modules
 
 
+# A job that has claimed a run waits until the other has one too. Otherwise a quick job could finish all the
+# rows.
+MEETING = """
+import os, pathlib, sys, time
+from kh_jax.cli.main import main
+from kh_jax.sweeps import rows
+
+def train_when_both_have_a_row(*arguments, train=rows.train_on, **options):
+    pathlib.Path(f"claimed-{os.getpid()}").touch()
+    while len(list(pathlib.Path().glob("claimed-*"))) < 2:
+        time.sleep(0.1)
+    return train(*arguments, **options)
+
+rows.train_on = train_when_both_have_a_row
+sys.exit(main(sys.argv[1:]))
+"""
+
+
 def sweep(server, stories, tiny):
     Path("three.gin").write_text(
         'Sweep.variants = {"BASE": ["models/base"]}\nSweep.seeds = [0, 1, 2]\nSweep.k = 1'
@@ -117,7 +136,9 @@ def sweep(server, stories, tiny):
         "s3://news/table",
     ]
     jobs = [
-        subprocess.Popen([*KH, *command, "--share", "both"], stderr=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [sys.executable, "-c", MEETING, *command, "--share", "both"], stderr=subprocess.PIPE, text=True
+        )
         for _ in range(2)
     ]
     logs = [job.communicate(timeout=600)[1] for job in jobs]

@@ -39,7 +39,7 @@ subprocess.run(launch, env=os.environ | {"KH_JAX_CACHE": "new"}, check=True)
 storage.copy_file("gs://news/run/metrics.jsonl", "copy/metrics.jsonl")
 assert main(["generate", "gs://news/run", stories, "--json", "-k", "1"]) == 0
 assert "tensorflow" not in sys.modules
-assert type(storage.epath.backend.fsspec_backend.fs("gs://news")).__name__ == "ExtendedGcsFileSystem"
+assert type(storage.paths.epath.backend.fsspec_backend.fs("gs://news")).__name__ == "ExtendedGcsFileSystem"
 """
 STORMY = """
 import json, pathlib, subprocess, sys

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from kh_jax import s3, storage
+from kh_jax import storage
 from kh_jax.errors import UserError
-from kh_jax.locks import Lease
+from kh_jax.storage import s3
+from kh_jax.storage.locks import Lease
 
 ISOLATED = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c"]
 ISOLATED += ['ip link set lo up && ip addr add 127.0.0.2/8 dev lo && "$@"', "-"]
@@ -97,7 +98,7 @@ def test_a_store_that_cannot_be_used_gets_one_line(kh, corpus, tiny, monkeypatch
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: None if name == "s3fs" else find(name, *rest)
     )
-    storage._set_up_client.cache_clear()
+    storage.paths._set_up_client.cache_clear()
     place = f"{scheme}://bucket/folder"
     for command in (
         ["train", "models/base", *tiny, "--data", corpus, "--out", place],

@@ -14,10 +14,10 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Lora
 from kh_jax.errors import UserError
-from kh_jax.experiments.preflight import check_buildable
 from kh_jax.extend import Dropout, Execution, Vocabulary, requires
 from kh_jax.inference.saved_model import read_model
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
+from kh_jax.sweeps.preflight import check_buildable
 from kh_jax.training import lora
 from kh_jax.training.step import State, TrainStep
 from kh_jax.training.tracing import batch_shapes, forward_passes
@@ -38,7 +38,7 @@ def step_of(tiny, *items, execution=Execution()):  # noqa: B008
     )
     config = resolve(load_config(["models/base", *configs], [*tiny[1::2], *bindings]))
     return TrainStep(
-        Blueprint(config.model, Vocabulary(config.backbone.vocabulary_size, 2, 3, 1), execution), config
+        AbstractModel(config.model, Vocabulary(config.backbone.vocabulary_size, 2, 3, 1), execution), config
     )
 
 
@@ -46,7 +46,7 @@ def test_a_weight_of_two_is_the_row_twice_and_zero_is_no_row(tiny):
     step, random = step_of(tiny), np.random.default_rng(0)
     rows = {name: random.integers(4, 90, (3, 5), "int32") for name in ("inputs", "targets")}
     rows["targets"][0, 2:] = -1
-    state = State(random_weights(step.blueprint), ())
+    state = State(random_weights(step.abstract_model), ())
     weighted = {name: x[None] for name, x in (rows | {"weight": np.float32([0.02, 0.01, 0])}).items()}
     repeated = {name: x[None, [0, 0, 1]] for name, x in rows.items()}
     (found, sums), (expected, plain) = (

@@ -13,7 +13,7 @@ from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.data.denoising import Masker
 from kh_jax.data.features import pad_rows
 from kh_jax.extend import Dropout, Execution
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.step import State, TrainStep
 from tests import toy
 
@@ -63,8 +63,12 @@ def config_of(folder, *items):
 
 def step_and_weights(folder, *items, teacher=None):
     config = config_of(folder, *items)
-    blueprint = Blueprint(config.model, vocabulary_of(config, read_tokenizer(str(folder))), Execution())
-    return TrainStep(blueprint, config, teacher), dict(read_weights(config.backbone, blueprint.shapes))
+    abstract_model = AbstractModel(
+        config.model, vocabulary_of(config, read_tokenizer(str(folder))), Execution()
+    )
+    return TrainStep(abstract_model, config, teacher), dict(
+        read_weights(config.backbone, abstract_model.shapes)
+    )
 
 
 def log_probs(model, batch, name="targets"):

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from kh_jax.config.gin_files import load_config
-from kh_jax.training.optimizers import Rule, warn_of_unread
+from kh_jax.training.optimizers import Optimizer, warn_of_unread
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS, *GRADIENTS = ({"w": RANDOM.normal(size=(130, 140)).astype("float32")} for _ in range(4))
@@ -22,10 +22,10 @@ WEIGHTS, *GRADIENTS = ({"w": RANDOM.normal(size=(130, 140)).astype("float32")} f
     ],
 )
 def test_steps_equal_optaxs(bindings, reference):
-    rule = Rule(load_config(["models/base"], bindings).optimizer, {"w": 1.0})
-    ours, state, theirs, their_state = WEIGHTS, rule.init(WEIGHTS), WEIGHTS, reference.init(WEIGHTS)
+    optimizer = Optimizer(load_config(["models/base"], bindings).optimizer, {"w": 1.0})
+    ours, state, theirs, their_state = WEIGHTS, optimizer.init(WEIGHTS), WEIGHTS, reference.init(WEIGHTS)
     for gradients in GRADIENTS:
-        ours, state = jax.jit(rule.apply)(gradients, state, ours, 0.1)
+        ours, state = jax.jit(optimizer.apply)(gradients, state, ours, 0.1)
         updates, their_state = jax.jit(reference.update)(gradients, their_state, theirs)
         theirs = optax.apply_updates(theirs, updates)
     np.testing.assert_allclose(ours["w"], theirs["w"], atol=1e-5)
@@ -36,10 +36,10 @@ def test_a_setting_either_changes_the_steps_or_draws_a_warning(name, caplog):
     def stepped(*bindings):
         config = load_config(["models/base"], [f"Optimizer.name={name!r}", *bindings])
         warn_of_unread(config)
-        rule, weights = Rule(config.optimizer, {"w": 1.0}), WEIGHTS
-        state = rule.init(weights)
+        optimizer, weights = Optimizer(config.optimizer, {"w": 1.0}), WEIGHTS
+        state = optimizer.init(weights)
         for gradients in GRADIENTS[:2]:
-            weights, state = rule.apply(gradients, state, weights, 0.1)
+            weights, state = optimizer.apply(gradients, state, weights, 0.1)
         return weights["w"]
 
     usual = stepped()

@@ -33,9 +33,9 @@ def test_only_copying_writes_tokens_that_were_never_a_target(tiny, copy):
         batch = engine.layout.to_devices(copying_batch(random, 32, 4, 90))
         state, _, _ = engine.step(state, batch, Controls.at(0, step, 3e-3))
     unseen = copying_batch(random, 64, 90, 110)
-    written = jax.jit(lambda weights: engine.blueprint.bind(weights).log_probs(unseen))(state.weights).argmax(
-        -1
-    )
+    written = jax.jit(lambda weights: engine.abstract_model.bind(weights).log_probs(unseen))(
+        state.weights
+    ).argmax(-1)
     accuracy = (written == unseen["targets"])[:, :3].mean()
     assert accuracy > 0.9 if copy else accuracy < 0.1
 

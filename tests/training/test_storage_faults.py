@@ -13,7 +13,7 @@ import pytest
 
 from kh_jax.backbones import hub
 from kh_jax.cli.main import main
-from kh_jax.errors import PassingFault, UserError, status_of
+from kh_jax.errors import TransientError, UserError, status_of
 from kh_jax.storage import epath
 from kh_jax.training.logs import RunLog, read_metrics
 from kh_jax.training.run_folder import read_run
@@ -68,7 +68,7 @@ def test_no_failed_call_of_a_start_loses_a_checkpoint(saved, tmp_path, monkeypat
 
 def test_a_resume_needs_no_hub(kh, corpus, tiny, tiny_bert, tmp_path, monkeypatch):
     def unreachable(*_):
-        raise PassingFault("No route.")
+        raise TransientError("No route.")
 
     command = [
         "train",

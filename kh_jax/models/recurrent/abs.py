@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.models.interface import Execution, Shapes, Vocabulary
@@ -42,7 +42,7 @@ class Abs(BaselineConfig):
 
 def _capped(vectors: jax.Array) -> jax.Array:
     """Norms of at most 1. The released code rescales its tables once an epoch; this needs no epochs."""
-    squares = jnp.square(wide(vectors)).sum(-1, keepdims=True)
+    squares = jnp.square(to_float32(vectors)).sum(-1, keepdims=True)
     return (vectors * jax.lax.rsqrt(jnp.maximum(squares, 1))).astype(vectors.dtype)
 
 

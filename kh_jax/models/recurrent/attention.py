@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear, einsum
 
@@ -89,7 +89,7 @@ class AdditiveAttention(nnx.Module):
 
         # Stored for the backward pass, the tanh would be [target, batch, source, width].
         def scores(projected: jax.Array) -> jax.Array:
-            summed = wide(source.keys)[:, None] + wide(projected)[:, :, None]
+            summed = to_float32(source.keys)[:, None] + to_float32(projected)[:, :, None]
             if self.history is not None and paid is not None:
                 summed += paid[..., None] * self.history[...]
             return (jnp.tanh(summed) * self.score[...]).sum(-1)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, lookup, table
@@ -143,7 +143,7 @@ class RecurrentGenerator(Generator):
     def start(self, memory: Tree, groups: int, beams: int, length: int) -> Tree:
         return jax.tree.map(
             lambda leaf: jnp.broadcast_to(leaf[:, None, None], (len(leaf), groups, beams, *leaf.shape[1:])),
-            wide(self.first_state(memory)),
+            to_float32(self.first_state(memory)),
         )
 
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:

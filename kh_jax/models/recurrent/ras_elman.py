@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, lookup, table
 from kh_jax.layers.time_loop import scan
@@ -74,7 +74,7 @@ class RasElmanModel(RecurrentGenerator):
         def step(hidden: jax.Array, word: jax.Array, recurrent: Callable) -> tuple[jax.Array, Tree]:
             query = hidden * self.config.width**-0.5 if self.config.scale_attention else hidden
             (context,), (weights,) = dot_attention(query[None], memory, self.execution)
-            hidden = jax.nn.sigmoid(wide(word) + recurrent(join(hidden, context)))
+            hidden = jax.nn.sigmoid(to_float32(word) + recurrent(join(hidden, context)))
             return hidden, (join(hidden, context), weights)
 
         words = self.from_word(self.target_words(tokens))

@@ -13,7 +13,7 @@ from kh_jax.errors import UserError, require_between
 from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
-from kh_jax.own_code import Reference
+from kh_jax.models.custom_code import Reference
 from kh_jax.text.tokenizer import SpecialTokens
 
 
@@ -134,7 +134,7 @@ class Backbone:
             raise UserError('Backbone.gated is for an activation of your own. Write, say, "gated-silu".')
 
     @property
-    def layout(self) -> Family:
+    def resolved_family(self) -> Family:
         """The family of a backbone that has been resolved."""
         assert self.family
         return self.family
@@ -145,7 +145,7 @@ class Backbone:
 
     @property
     def has_pretrained_decoder(self) -> bool:
-        return self.pretrained and self.layout.brings_decoder(self)
+        return self.pretrained and self.resolved_family.brings_decoder(self)
 
     def _activation(self) -> Callable[[jax.Array], jax.Array]:
         if isinstance(self.activation, Reference):
@@ -173,10 +173,10 @@ class Backbone:
             norm_first=not self.norm_after,
             execution=execution,
         )
-        return self.layout.encoder_blocks(self, usual)
+        return self.resolved_family.encoder_blocks(self, usual)
 
     def decoder_blocks(self, execution: Execution) -> BlockConfig:
-        config = self.layout.decoder_blocks(self, self.encoder_blocks(execution))
+        config = self.resolved_family.decoder_blocks(self, self.encoder_blocks(execution))
         if (rate := self.decoder_dropout) is not None:
             config = dataclasses.replace(
                 config, dropout=rate, attention_dropout=rate, activation_dropout=rate

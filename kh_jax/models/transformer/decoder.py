@@ -72,7 +72,7 @@ class Decoder(nnx.Module):
         )
         if self.config.norm_first:
             self.norm = Norm(self.config)
-        self.relative = backbone.layout.score_bias(backbone, True, rngs)
+        self.relative = backbone.resolved_family.score_bias(backbone, True, rngs)
 
     def _closed(self, x: jax.Array) -> jax.Array:
         return self.norm(x) if self.config.norm_first else x

@@ -32,7 +32,7 @@ class Encoder(nnx.Module):
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         self.config, self.execution = backbone.encoder_blocks(execution), execution
         self.blocks = nnx.List([EncoderBlock(self.config, rngs) for _ in range(backbone.encoder_layers)])
-        self.relative = backbone.layout.score_bias(backbone, False, rngs)
+        self.relative = backbone.resolved_family.score_bias(backbone, False, rngs)
         if self.config.norm_first:
             self.norm = Norm(self.config)
 

@@ -29,7 +29,7 @@ class Entailment:
 class Classifier(nnx.Module):
     def __init__(self, config: Entailment, execution: Execution, rngs: nnx.Rngs) -> None:
         backbone = config.backbone
-        self.embeddings = backbone.layout.embeddings(backbone, execution, rngs)
+        self.embeddings = backbone.resolved_family.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.pool = nnx.Linear(backbone.width, backbone.width, rngs=rngs)
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)

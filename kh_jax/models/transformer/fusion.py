@@ -37,8 +37,8 @@ from kh_jax.layers.blocks import Attention, BlockConfig, KeysValues, Norm
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.linear import add_to_each, lookup, table
+from kh_jax.models.custom_code import Reference
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.own_code import Reference
 
 MemoryName = Literal["article", "keyphrase", "filtered", "sum"]
 _KEYPHRASE_POSITIONS = 32
@@ -137,7 +137,7 @@ class KeyphraseMemories(nnx.Module):
             # Under a pretrained decoder, the sum must start as the article.
             silent = backbone.has_pretrained_decoder and "sum" in fusion.memories
             self.filter, self.filter_norm = Attention(config, rngs, silent), Norm(config)
-            if not backbone.layout.brings_decoder(backbone):
+            if not backbone.resolved_family.brings_decoder(backbone):
                 self.filter.start_as_lookup(0.5)
 
     def __call__(
@@ -175,7 +175,10 @@ class CrossAttention(nnx.Module):
     def __init__(self, fusion: Fusion, backbone: Backbone, config: BlockConfig, rngs: nnx.Rngs) -> None:
         self.fusion, self.config = fusion, config
         names = [self._layer(memory) for memory in fusion.memories]
-        pretrained, brought = backbone.has_pretrained_decoder, backbone.layout.brings_decoder(backbone)
+        pretrained, brought = (
+            backbone.has_pretrained_decoder,
+            backbone.resolved_family.brings_decoder(backbone),
+        )
         # A new norm after a sub-layer would change a pretrained decoder's states, however silent the layer.
         added = dataclasses.replace(config, norm_first=True) if brought else config
         self.norms = nnx.Dict(

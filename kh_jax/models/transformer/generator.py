@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.devices.precision import wide
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import table
@@ -62,8 +62,8 @@ class TransformerGenerator(Generator):
     ) -> None:
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
         backbone = config.backbone
-        self.lead = backbone.layout.decoder_lead
-        self.embeddings = backbone.layout.embeddings(backbone, execution, rngs)
+        self.lead = backbone.resolved_family.decoder_lead
+        self.embeddings = backbone.resolved_family.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.decoder = Decoder(config.fusion, backbone, execution, rngs)
         if config.fusion.reads_keyphrase:
@@ -117,8 +117,8 @@ class TransformerGenerator(Generator):
         return (self.embeddings.words if self.config.backbone.tied_output else self.output_words)[...]
 
     def _scaled(self, states: jax.Array) -> jax.Array:
-        scale = self.config.backbone.layout.output_scale(self.config.backbone)
-        return states if scale == 1 else wide(states) * scale
+        scale = self.config.backbone.resolved_family.output_scale(self.config.backbone)
+        return states if scale == 1 else to_float32(states) * scale
 
     def _logits(self, states: jax.Array, words: jax.Array) -> jax.Array:
         logits = vocabulary_logits(

@@ -29,7 +29,7 @@ class Slot(ModelConfig):
 class SpanTagger(Trainable):
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
-        self.embeddings = backbone.layout.embeddings(backbone, execution, rngs)
+        self.embeddings = backbone.resolved_family.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.span = Linear(
             backbone.width,

@@ -7,7 +7,7 @@ import pytest
 
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.models.recurrent.coarse_to_fine import CoarseToFine
 from kh_jax.models.recurrent.seass import Seass
 
@@ -19,10 +19,12 @@ TARGETS = [[7, 8, 9, 2], [11, 2, -1, -1]]
 
 def both(config, inputs):
     """Our log-probabilities of the targets, and the weights for PyTorch. No bias is left at zero."""
-    blueprint, random = Blueprint(config, VOCABULARY, Execution()), np.random.default_rng(0)
-    weights = {name: random.normal(0, 0.4, x.shape).astype("float32") for name, x in blueprint.shapes.items()}
+    abstract_model, random = AbstractModel(config, VOCABULARY, Execution()), np.random.default_rng(0)
+    weights = {
+        name: random.normal(0, 0.4, x.shape).astype("float32") for name, x in abstract_model.shapes.items()
+    }
     batch = {"inputs": np.array(inputs), "targets": np.array(TARGETS)}
-    ours = jax.jit(lambda w: blueprint.bind(w).score(batch, Dropout()).target_log_probs)(weights)
+    ours = jax.jit(lambda w: abstract_model.bind(w).score(batch, Dropout()).target_log_probs)(weights)
     return np.asarray(ours), {name: torch.tensor(x) for name, x in weights.items()}
 
 

@@ -7,7 +7,7 @@ import pytest
 from kh_jax.layers import cpu
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.models.recurrent import coarse_to_fine
 
 
@@ -24,13 +24,15 @@ def test_reading_sorted_rows_changes_neither_loss_nor_gradients(attention, monke
     }
 
     def gradient(sorted_):
-        blueprint = Blueprint(config, Vocabulary(9, 1, 2, 0), cpu.CpuExecution() if sorted_ else Execution())
+        abstract_model = AbstractModel(
+            config, Vocabulary(9, 1, 2, 0), cpu.CpuExecution() if sorted_ else Execution()
+        )
         drawn = np.random.default_rng(1)
         weights = {
-            name: drawn.normal(0, 0.5, x.shape).astype("float32") for name, x in blueprint.shapes.items()
+            name: drawn.normal(0, 0.5, x.shape).astype("float32") for name, x in abstract_model.shapes.items()
         }
         traced = jax.jit(
-            jax.value_and_grad(lambda w: blueprint.bind(w).loss(batch, Dropout()).objective)
+            jax.value_and_grad(lambda w: abstract_model.bind(w).loss(batch, Dropout()).objective)
         ).trace(weights)
         assert ("cond[" in str(traced.jaxpr)) == sorted_
         return traced.lower().compile()(weights)

@@ -11,7 +11,7 @@ from kh_jax.decoding.beam_search import reordered
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.fusion import Fusion
 
@@ -54,13 +54,15 @@ def blueprint_of(variant, family, execution=Execution(), **changes):  # noqa: B0
     model = dataclasses.replace(
         load_config([f"models/{variant}"]).model, backbone=BACKBONES[family], **changes
     )
-    return Blueprint(model, VOCABULARY, execution)
+    return AbstractModel(model, VOCABULARY, execution)
 
 
-def random_weights(blueprint):
+def random_weights(abstract_model):
     """Unlike a new model's, none of these is zero, so every path matters."""
     random = np.random.default_rng(1)
-    return {name: random.normal(0, 0.5, x.shape).astype("float32") for name, x in blueprint.shapes.items()}
+    return {
+        name: random.normal(0, 0.5, x.shape).astype("float32") for name, x in abstract_model.shapes.items()
+    }
 
 
 def one_row_per_beam(padding=0):
@@ -112,11 +114,11 @@ CASES += [
 )
 def results(request):
     variant, family, changes = request.param
-    blueprint = blueprint_of(variant, family, **changes)
+    abstract_model = blueprint_of(variant, family, **changes)
 
     @jax.jit
     def compute(weights):
-        model, batch, padded = blueprint.bind(weights), one_row_per_beam(), one_row_per_beam(2)
+        model, batch, padded = abstract_model.bind(weights), one_row_per_beam(), one_row_per_beam(2)
         other = batch | {"keyphrases": batch["keyphrases"][::-1]}
         both = model.log_probs({name: np.concatenate([batch[name], other[name]]) for name in batch})
         return {
@@ -126,7 +128,7 @@ def results(request):
             "padded": model.log_probs(padded)[:12, :4],
         }
 
-    return {"variant": variant, **jax.device_get(compute(random_weights(blueprint)))}
+    return {"variant": variant, **jax.device_get(compute(random_weights(abstract_model)))}
 
 
 def test_cached_decoding_equals_the_full_pass(results):
@@ -150,12 +152,14 @@ def test_the_keyphrase_changes_all_but_base(results):
 @pytest.mark.parametrize("family", BACKBONES)
 def test_rematerialising_changes_no_gradient_and_empty_rows_add_no_nan(family):
     def gradients(execution):
-        blueprint = blueprint_of("stack_fuse_key", family, execution)
+        abstract_model = blueprint_of("stack_fuse_key", family, execution)
 
         def loss(weights):
-            return blueprint.bind(weights).loss(one_row_per_beam(1), Dropout(jnp.uint32(3)), 0.1).objective
+            return (
+                abstract_model.bind(weights).loss(one_row_per_beam(1), Dropout(jnp.uint32(3)), 0.1).objective
+            )
 
-        return jax.jit(jax.grad(loss))(random_weights(blueprint))
+        return jax.jit(jax.grad(loss))(random_weights(abstract_model))
 
     plain, again = gradients(Execution()), gradients(Execution(rematerialize=True))
     for name, gradient in plain.items():
@@ -165,20 +169,22 @@ def test_rematerialising_changes_no_gradient_and_empty_rows_add_no_nan(family):
 
 @pytest.mark.parametrize("family", BACKBONES)
 def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weights_change_nothing(family):
-    blueprint = blueprint_of("add_fuse_key", family, Execution("bfloat16"), copy=False)
-    batch, weights = one_row_per_beam(), random_weights(blueprint)
+    abstract_model = blueprint_of("add_fuse_key", family, Execution("bfloat16"), copy=False)
+    batch, weights = one_row_per_beam(), random_weights(abstract_model)
 
     def kept(weights):
-        return jax.vjp(lambda w: blueprint.bind(w).loss(batch, Dropout(jnp.uint32(3))).objective, weights)[1]
+        return jax.vjp(
+            lambda w: abstract_model.bind(w).loss(batch, Dropout(jnp.uint32(3))).objective, weights
+        )[1]
 
     # Activations are [12 rows, position, width or units].
     arrays = [x for x in jax.tree.leaves(jax.eval_shape(kept, weights)) if x.ndim == 3 and len(x) == 12]
     assert {str(x.dtype) for x in arrays if x.shape[2] in (8, 16)} == {"bfloat16"}
 
-    cast = blueprint.for_inference(weights)
+    cast = abstract_model.for_inference(weights)
     assert cast["embeddings/words"].dtype == cast["decoder/blocks/0/attention/key/kernel"].dtype == "bfloat16"
     exactly = jax.jit(
-        lambda w: blueprint.bind(w).logits(batch), compiler_options={"xla_allow_excess_precision": False}
+        lambda w: abstract_model.bind(w).logits(batch), compiler_options={"xla_allow_excess_precision": False}
     )
     np.testing.assert_array_equal(exactly(cast), exactly(weights))
 
@@ -187,17 +193,17 @@ def test_the_flop_count_is_near_the_compilers():
     wide = dataclasses.replace(
         BACKBONES["bert"], width=256, head_width=128, mlp_width=512, vocabulary_size=1000
     )
-    blueprint = Blueprint(
+    abstract_model = AbstractModel(
         dataclasses.replace(load_config(["models/stack_fuse_key"]).model, backbone=wide),
         VOCABULARY,
         Execution(),
     )
     shapes = {"inputs": (4, 32), "keyphrases": (4, 4), "targets": (4, 8)}
     batch = {name: jax.ShapeDtypeStruct(shape, "int32") for name, shape in shapes.items()}
-    lowered = jax.jit(lambda weights, batch: blueprint.bind(weights).logits(batch)).lower(
-        blueprint.shapes, batch
+    lowered = jax.jit(lambda weights, batch: abstract_model.bind(weights).logits(batch)).lower(
+        abstract_model.shapes, batch
     )
-    assert blueprint.bind(blueprint.shapes).flops(shapes) == pytest.approx(
+    assert abstract_model.bind(abstract_model.shapes).flops(shapes) == pytest.approx(
         lowered.cost_analysis()["flops"], rel=0.05
     )
 

@@ -5,14 +5,14 @@ import pytest
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.parameters import Blueprint
+from kh_jax.models.parameters import AbstractModel
 
 
 def blueprint_of(size, tiny_bert, *bindings):
     config = resolve(
         load_config(["models/base", f"sizes/{size}"], [f"Backbone.name={tiny_bert!r}", *bindings])
     )
-    return Blueprint(config.model, Vocabulary(config.backbone.vocabulary_size, 2, 3, 1), Execution())
+    return AbstractModel(config.model, Vocabulary(config.backbone.vocabulary_size, 2, 3, 1), Execution())
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ def test_first_weights_and_embeddings(tiny_bert):
         "Backbone.encoder_layers=1",
         "Backbone.decoder_layers=1",
     ]
-    blueprint = blueprint_of("transformer_base", tiny_bert, *small)
-    weights = jax.jit(blueprint.initial_weights)(jax.random.key(0))
+    abstract_model = blueprint_of("transformer_base", tiny_bert, *small)
+    weights = jax.jit(abstract_model.initial_weights)(jax.random.key(0))
     words = np.asarray(weights["embeddings/words"])
     assert words.std() == pytest.approx(1 / 8, rel=0.05)
     for name in (
@@ -43,7 +43,7 @@ def test_first_weights_and_embeddings(tiny_bert):
     ):
         assert np.abs(weights[name]).max() == pytest.approx((6 / 320) ** 0.5, rel=0.01)
     angles = 7 * np.exp(-np.log(1e4) * np.arange(32) / 31)
-    embeddings, ids = blueprint.bind(weights).embeddings, np.array([[5, 5]])
+    embeddings, ids = abstract_model.bind(weights).embeddings, np.array([[5, 5]])
     wanted = 8 * words[5] + np.concatenate([np.sin(angles), np.cos(angles)])
     start, later = embeddings.for_decoder(ids, np.array([0, 7]))[0]
     np.testing.assert_allclose(later, wanted, atol=1e-5)

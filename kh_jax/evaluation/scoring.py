@@ -1,0 +1,206 @@
+"""Decodes records and scores it."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tqdm
+
+from kh_jax.decoding.settings import Decoding
+from kh_jax.devices import hosts
+from kh_jax.errors import UserError
+from kh_jax.evaluation.custom_metrics import OwnMetrics
+from kh_jax.inference.finders import Finder
+from kh_jax.inference.pipeline import Outcome, Pipeline
+from kh_jax.metrics.evidence import Evidence
+from kh_jax.metrics.faithfulness import faithfulness_metrics
+from kh_jax.metrics.headlines import headline_metrics
+from kh_jax.metrics.retrieval import retrieval_metrics
+from kh_jax.metrics.rouge import Variant, rouge
+from kh_jax.reading.record import Record
+from kh_jax.text.detection import sample_language
+from kh_jax.text.languages import ENGLISH
+from kh_jax.text.sentences import split_sentences
+from kh_jax.text.words import contains_phrase, spaced_words, words
+
+LEAD_WORDS = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`scores` is what `evaluate --json` prints. `outcomes` are the headlines that were scored.
+    `blocks` holds the scores that the user's own metrics give to each block of the articles."""
+
+    scores: dict[str, Any]
+    outcomes: list[Outcome]
+    blocks: list[dict[str, float]]
+
+
+def reported_ks(k: int) -> list[int]:
+    return sorted({k, *(smaller for smaller in (1, 3, 5) if smaller < k)})
+
+
+def references_of(records: Iterable[Record], mask_digits: bool = False) -> list[list[str]]:
+    texts = [[text for text in (record.headline, *record.references) if text] for record in records]
+    return [[_masked(text) for text in group] for group in texts] if mask_digits else texts
+
+
+def prefixes_of(records: Iterable[Record], mask_digits: bool = False, language: str = ENGLISH) -> list[str]:
+    """What the baseline PREFIX writes: each article's first sentence."""
+    texts = [next(iter(split_sentences(record.article, language)), "") for record in records]
+    return [_masked(text) for text in texts] if mask_digits else texts
+
+
+def evaluate_headlines(
+    pipeline: Pipeline,
+    records: Sequence[Record],
+    k: int,
+    decoding: Decoding,
+    *,
+    given_keyphrases: bool = False,
+    variant: Variant | None = None,
+    own: OwnMetrics | None = None,
+    blocks: int = 0,
+) -> Evaluation:
+    """With `given_keyphrases` the records' own are used, and otherwise the pipeline finds them. `variant`
+    is the ROUGE of the first headline; best-of-K has its tokens, and is always stemmed F1."""
+    if not all(record.headline for record in records):
+        raise UserError("Some of these records have no headline to score against.")
+    if given_keyphrases and not any(record.keyphrases for record in records):
+        raise UserError("This corpus has no keyphrases. Evaluate with --keyphrases tfidf.")
+    language = checked_language(records, pipeline.saved.config.features.language)
+    asked = (record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records)
+    stream = pipeline.stream(asked, k, decoding)
+    outcomes = list(
+        tqdm.tqdm(
+            stream,
+            total=len(records),
+            unit="article",
+            leave=False,
+            disable=None if hosts.is_first() else True,
+        )
+    )
+    failed = [
+        (record.id, outcome.error) for record, outcome in zip(records, outcomes, strict=True) if outcome.error
+    ]
+    if failed:
+        log.warning("%d articles got no headline, and score 0. The first is %s: %s", len(failed), *failed[0])
+
+    masked = masks_digits(pipeline, decoding)
+    variant = dataclasses.replace(variant or Variant(stem=True), language=language)
+    texts = [[headline.text for headline in outcome.headlines] for outcome in outcomes]
+    scores = {
+        "articles": len(records),
+        "failed": len(failed),
+        "unanswered": sum(not (outcome.headlines or outcome.error) for outcome in outcomes),
+        "headlines_per_article": float(np.mean(list(map(len, texts)))),
+        **score_headlines(texts, records, k, variant, masked),
+    }
+    if not pipeline.saved.tokenizer.cased or not _have_both_cases(texts):
+        # Names are known by their capitals. An invented one has none here, so its share would be too low.
+        del scores["unsupported"], scores["unsupported_name"]
+    scores |= check_scores(outcomes, language)
+    whole, *of_blocks = own.with_blocks(texts, first_scores(outcomes), blocks) if own else [{}]
+    if whole:
+        scores["own"] = whole
+    return Evaluation(scores, outcomes, of_blocks)
+
+
+def masks_digits(pipeline: Pipeline, decoding: Decoding) -> bool:
+    """A model that writes digits as # is compared with references that are masked alike."""
+    return pipeline.saved.tokenizer.masks_digits and not decoding.refill_digits
+
+
+def check_scores(outcomes: Sequence[Outcome], language: str) -> dict[str, float]:
+    """The percentages of headlines that contain their keyphrase, and that the checker supports."""
+    headlines = [headline for outcome in outcomes for headline in outcome.headlines]
+    flags = {
+        "contains_keyphrase": [
+            contains_phrase(h.text, h.keyphrase, language) for h in headlines if h.keyphrase
+        ],
+        "supported": [h.support >= 0.5 for h in headlines if h.support is not None],
+    }
+    return {name: 100 * float(np.mean(each)) for name, each in flags.items() if each}
+
+
+def _have_both_cases(texts: Sequence[Sequence[str]]) -> bool:
+    """Whether most headlines mix capitals and small letters."""
+    mixed = [text not in (text.lower(), text.upper()) for group in texts for text in group]
+    return 2 * sum(mixed) >= len(mixed)
+
+
+def first_scores(outcomes: Sequence[Outcome]) -> list[float]:
+    return [outcome.headlines[0].score if outcome.headlines else -np.inf for outcome in outcomes]
+
+
+def score_headlines(
+    texts: Sequence[Sequence[str]],
+    records: Sequence[Record],
+    k: int,
+    variant: Variant | None = None,
+    masked: bool = False,
+) -> dict[str, Any]:
+    """Any system's headlines, beside two baselines that copy from the article: `lead` its first words, and
+    `prefix` its first sentence."""
+    references = references_of(records, masked)
+    articles = [record.article for record in records]
+    variant = variant or Variant(stem=True)
+    language = variant.language
+
+    def top(headlines: Sequence[str]) -> dict[str, Any]:
+        return rouge([_masked(text) if masked else text for text in headlines], references, variant).means()
+
+    scores = {
+        "rouge_variant": str(variant),
+        **top([group[0] if group else "" for group in texts]),
+        "lead": top(["".join(spaced_words(article)[:LEAD_WORDS]) for article in articles]),
+        "prefix": top(prefixes_of(records, language=language)),
+        **headline_metrics(texts, references, reported_ks(k), language, unicode=variant.unicode),
+        **wording_scores(texts, articles, language),
+    }
+    queries = [record.queries for record in records]
+    if any(queries):
+        scores["retrieval"] = {
+            f"k={n}": retrieval_metrics(texts, queries, n, language=language) for n in reported_ks(k)
+        }
+        scores["retrieval"]["human"] = retrieval_metrics(
+            [[record.headline] for record in records], queries, 1, language=language
+        )
+    return scores
+
+
+def wording_scores(
+    texts: Sequence[Sequence[str]], articles: Sequence[str], language: str
+) -> dict[str, float]:
+    """The scores that need no reference. They are means over all headlines."""
+    copied = [
+        share
+        for group, article in zip(texts, articles, strict=True)
+        for share in map(Evidence(article, language).copied_pairs, group)
+    ]
+    return {
+        **faithfulness_metrics(texts, articles),
+        "mean_words": float(np.mean([len(words(text)) for group in texts for text in group] or [0])),
+        "copied_pairs": 100 * float(np.mean(copied or [0])),
+    }
+
+
+def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list[list[str]]:
+    """The finder's own ranking, near-copies included."""
+    chunks = (records[first : first + 256] for first in range(0, len(records), 256))
+    return [phrases[:k] for chunk in chunks for phrases in finder.rank(chunk, k)]
+
+
+def checked_language(records: Sequence[Record], language: str) -> str:
+    """A split in another language is refused as a whole, where it would otherwise score 0."""
+    return sample_language([record.article for record in records], language)
+
+
+def _masked(text: str) -> str:
+    return re.sub(r"\d", "#", text)

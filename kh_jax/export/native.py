@@ -1,0 +1,50 @@
+"""Writes a model as a small folder for inference, with a model card."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from kh_jax import storage
+from kh_jax.backbones import hub
+from kh_jax.config.bindings import to_json
+from kh_jax.data.trained_articles import read_digest
+from kh_jax.export.local_paths import without_local_paths
+from kh_jax.export.model_card import model_card
+from kh_jax.inference.saved_model import WEIGHTS, SavedModel
+from kh_jax.storage import checksums, migrations
+from kh_jax.storage.file_names import (
+    CHECKER,
+    EXPORT_MANIFEST,
+    IDF,
+    KEYPHRASE_MODEL,
+    TOKENIZER,
+    TRAINED_ARTICLES,
+)
+from kh_jax.version import __version__
+
+
+def write_export(saved: SavedModel, out: storage.PathLike) -> None:
+    with storage.new_folder(out, EXPORT_MANIFEST) as folder:
+        _write_files(saved, folder)
+
+
+def _write_files(saved: SavedModel, folder: Path) -> None:
+    checker, saved = saved.checker_place(saved.config.decoding), without_local_paths(saved)
+    weights = {name: np.ascontiguousarray(weight) for name, weight in saved.weights.items()}
+    (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights))
+    (folder / TOKENIZER).write_text(saved.tokenizer.definition, "utf-8")
+    (folder / IDF).write_bytes(saved.idf.to_bytes())
+    (folder / TRAINED_ARTICLES).write_bytes(read_digest(saved.location).tobytes() if saved.location else b"")
+    (folder / "README.md").write_text(model_card(saved), "utf-8")
+    manifest = {"format_version": migrations.FORMAT_VERSIONS["export"], "kh_jax": __version__}
+    storage.write_json(
+        folder / EXPORT_MANIFEST, manifest | {"config": to_json(saved.config), "history": saved.history}
+    )
+    # The card is the user's to edit.
+    checksums.write(folder, (WEIGHTS, TOKENIZER, IDF, TRAINED_ARTICLES, EXPORT_MANIFEST))
+    if saved.config.decoding.check:
+        hub.copy_model(checker, folder / CHECKER)
+    if saved.keyphrase_model:
+        (folder / KEYPHRASE_MODEL).mkdir()
+        _write_files(saved.keyphrase_model, folder / KEYPHRASE_MODEL)

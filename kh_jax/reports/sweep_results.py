@@ -1,0 +1,33 @@
+"""Reads a sweep's folder into the tables of its report."""
+
+from kh_jax import storage
+from kh_jax.config.sweeps import baselines_of
+from kh_jax.reports.comparisons import Question
+from kh_jax.reports.result_tables import result_tables, trial_tables
+from kh_jax.reports.table_formats import Table
+from kh_jax.sweeps.folder import SweepFolder
+from kh_jax.sweeps.tuning import Json
+
+
+def sweep_results(
+    folder: SweepFolder, baseline: str = "", metric: str = "", by: str = ""
+) -> tuple[str, str, list[Json], list[Table]]:
+    """Returns the report's title, a sentence on which articles were scored, the rows' results, and the
+    tables.
+
+    `baseline`, `metric` and `by` are the flags of `kh-jax report`."""
+    manifest, results, trials, searches = folder.read()
+    count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
+    about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
+    baselines = baselines_of(manifest["systems"], baseline or manifest["baseline"])
+    tables = result_tables(results, Question(baselines, metric or manifest["metric"], by))
+    if trials and manifest["split"] == "validation":
+        note = " The values were chosen on these articles, which flatters them. Use the test split."
+        tables = [table._replace(note=table.note + note) for table in tables]
+    tables += trial_tables(trials, searches, manifest["metric"])
+    undecided = [
+        {"name": name, "system": name, "error": each.error or "Its trials are not all finished."}
+        for name, each in searches.items()
+        if not each.winner
+    ]
+    return manifest["title"] or storage.path(folder.location).name, about, results + undecided, tables

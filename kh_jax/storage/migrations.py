@@ -1,0 +1,143 @@
+"""The versions of the stored formats, and every reading of an older one.
+
+Corpora, runs, exports and sweeps each have a JSON manifest with a `format_version`. A change of a schema
+raises that format's version, and adds one function to `_MIGRATIONS` that converts the version before. Readers
+get today's schema from this module, so no other code knows that an older one existed. Reading never rewrites
+a file.
+
+Version 1 has two shapes, which only missing keys tell apart.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from kh_jax import storage
+from kh_jax.errors import UserError
+from kh_jax.storage.file_names import RUN_CONFIG, RUN_MANIFEST
+
+Json = dict[str, Any]
+
+_RENAMED_IN_2 = {"Backbone.hidden": "Backbone.mlp_width", "Training.shapes": "Training.length_buckets"}
+_DROPPED_IN_2 = "Mesh.scan_layers"
+
+
+def _settings_from_1(settings: Json) -> Json:
+    return {_RENAMED_IN_2.get(name, name): x for name, x in settings.items() if name != _DROPPED_IN_2}
+
+
+def _training_data_from_1(data: Json) -> Json:
+    return dict.fromkeys(("task_fingerprint", "task_revision", "init_from", "revision", "teacher")) | data
+
+
+def _corpus_from_1(manifest: Json) -> Json:
+    splitting = {"split_by": "hash", "allow_near_duplicates": True, "sampled_splits": []}
+    return {"language": "en", "columns": []} | splitting | manifest
+
+
+def _run_from_1(manifest: Json) -> Json:
+    return manifest | {"data": _training_data_from_1(manifest["data"]), "teacher_config": None}
+
+
+def _export_from_1(manifest: Json) -> Json:
+    history = {"averaged": None} | manifest["history"]
+    history["data"] = _training_data_from_1(history["data"])
+    history["evaluations"] = list(map(evaluation, history["evaluations"]))
+    return manifest | {"config": _settings_from_1(manifest["config"]), "history": history}
+
+
+def _sweep_from_1(manifest: Json) -> Json:
+    """Its rows' folders are named by digests of the settings under their old names."""
+    return manifest | {"digest_names": {new: old for old, new in _RENAMED_IN_2.items()}}
+
+
+def _sweep_from_2(manifest: Json) -> Json:
+    """It lists rows, and knows no tuning. A system's name is its variant and then its point of the grid."""
+    systems: dict[str, Json] = {}
+    for row in manifest["rows"]:
+        variant, *point = re.split(r", (?=\w+\.[\w.]+=)", row["system"])
+        candidate: Json = {"values": {}, "trials": [], "rows": []}
+        system = {
+            "name": row["system"],
+            "variant": variant,
+            "point": ", ".join(point),
+            "candidates": [candidate],
+        }
+        system = systems.setdefault(row["system"], system)
+        system["candidates"][0]["rows"].append({"name": row["name"], "run": row["run"], "fraction": 1.0})
+    return {name: value for name, value in manifest.items() if name != "rows"} | {
+        "baseline": systems[manifest["baseline"]]["variant"],
+        "metric": "",
+        "prefers_low": False,
+        "systems": list(systems.values()),
+    }
+
+
+# For each format, the function at index n converts version n + 1 to version n + 2.
+_MIGRATIONS: dict[str, list[Callable[[Json], Json]]] = {
+    "corpus": [_corpus_from_1],
+    "run": [_run_from_1],
+    "export": [_export_from_1],
+    "sweep": [_sweep_from_1, _sweep_from_2],
+}
+FORMAT_VERSIONS = {kind: len(steps) + 1 for kind, steps in _MIGRATIONS.items()}
+
+
+def read_manifest(location: storage.PathLike, kind: str) -> Json:
+    """The manifest of a corpus, run, export or sweep in today's schema. Its `format_version` stays that of
+    the file."""
+    file = storage.path(location)
+    try:
+        manifest = json.loads(file.read_bytes())
+        version = int(manifest["format_version"])
+        for migrate in _MIGRATIONS[kind][version - 1 :]:
+            manifest = migrate(manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{file.parent} is not a kh_jax {kind}: it has no {file.name}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is damaged ({error}). Restore it from a copy.") from None
+    if version > FORMAT_VERSIONS[kind]:
+        raise UserError(
+            f"{file.parent} is a {kind} of format version {version}, and this kh_jax reads up to "
+            f"version {FORMAT_VERSIONS[kind]}. Upgrade kh_jax."
+        )
+    return manifest
+
+
+def gin_text(location: storage.PathLike, text: str) -> str:
+    """A run's own config.gin with today's names. Any other gin file is returned as it is."""
+    file = storage.path(location)
+    if file.name != RUN_CONFIG or RUN_MANIFEST not in storage.names_in(file.parent):
+        return text
+    if read_manifest(file.parent / RUN_MANIFEST, "run")["format_version"] == 1:
+        for old, new in _RENAMED_IN_2.items():
+            text = text.replace(f"\n{old} =", f"\n{new} =")
+        text = re.sub(rf"(?m)^{re.escape(_DROPPED_IN_2)} =.*", "", text)
+    return text
+
+
+# The files below have no version of their own. A run or sweep that goes on keeps its old ones beside the new.
+
+
+def checkpoint_progress(stored: Json) -> Json:
+    """The first runs of version 1 chose their best checkpoint by the validation loss alone. The later ones
+    could follow a decoded score, but decoded around the reference's keyphrase, which scores far higher."""
+    return {"best_value": stored.get("best_loss"), "stale_scores": "previous_step" not in stored} | stored
+
+
+def evaluation(scores: Json) -> Json:
+    """Earlier ones have their samples among the scores, and no other details."""
+    details = {"samples": scores["samples"]} if scores.get("samples") else {}
+    kept = {name: value for name, value in scores.items() if name != "samples"}
+    return {"averaged": None, "trained_on": None, "details": details} | kept
+
+
+def sweep_result(result: Json) -> Json:
+    """Earlier ones have the articles' values of one score only, and name it by its label in the table."""
+    if isinstance(result.get("per_article"), list):
+        labels = {"ROUGE-1 recall": "rouge1.recall", "R@1": "recall@1"}
+        name = labels.get(result["compared"]) or result["compared"].replace("ROUGE-1, K=", "rouge1@")
+        lists = result.keys() & {"per_article", "untrained_per_article"}
+        result = result | {"compared": name} | {key: {name: result[key]} for key in lists}
+    return result | {"config": _settings_from_1(result["config"])} if "config" in result else result

@@ -1,0 +1,1 @@
+"""Runs a sweep: preflight checks, scheduling of rows, and hyperparameter tuning."""

@@ -1,0 +1,267 @@
+"""Finds the mistakes of a run or a sweep before any work is done. `launch` and `sweep` both check here."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from kh_jax import storage
+from kh_jax.backbones.tensor2tensor_folder import is_training_folder
+from kh_jax.config.bindings import from_json
+from kh_jax.config.resolve import resolve
+from kh_jax.config.sections import Config
+from kh_jax.config.sweep_plan import Plan
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Dataset
+from kh_jax.devices import hosts
+from kh_jax.devices.hardware import Hardware
+from kh_jax.devices.mesh import check_rows, mesh_shape
+from kh_jax.errors import UserError, suggestion
+from kh_jax.evaluation.article_scores import score_names
+from kh_jax.evaluation.custom_metrics import check_metrics
+from kh_jax.inference.pipeline import MAX_K
+from kh_jax.inference.saved_model import read_model, read_settings
+from kh_jax.metrics.rouge import Variant
+from kh_jax.models.interface import Execution, Vocabulary
+from kh_jax.models.parameters import AbstractModel
+from kh_jax.storage.file_names import EXPORT_MANIFEST, RUN_MANIFEST
+from kh_jax.sweeps.folder import SweepFolder
+from kh_jax.sweeps.rows import scored_split, teacher_of
+from kh_jax.training import run_folder
+from kh_jax.training.engine import make_engine
+from kh_jax.training.given_weights import check_given_weights
+from kh_jax.training.plan import memory_warning
+from kh_jax.training.run_setup import resolve_run
+from kh_jax.training.schedules import learning_rate
+from kh_jax.training.step import TrainStep
+from kh_jax.training.teacher import check_fit, check_frozen_models, needs_teacher
+from kh_jax.training.tracing import metric_names
+from kh_jax.training.warm_start import donor_tokenizer, first_step
+from kh_jax.workflows.training import warm_start
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+def check_buildable(config: Config) -> AbstractModel:
+    """Builds the model, the objective, the optimiser and the schedule of a resolved config, on shapes
+    alone."""
+    size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
+    abstract_model = AbstractModel(config.model, Vocabulary(size, 1, 2, 0), Execution())
+    metric_names(TrainStep(abstract_model, config))
+    if config.training.steps:
+        learning_rate(config, 0)
+    return abstract_model
+
+
+@dataclass
+class Preflight:
+    """The checks, for a job that sees what this machine sees. launch/preflight.py adapts them to other jobs.
+
+    Args:
+        devices: how many the job has on all its hosts, if that is known.
+        hardware: one of the job's `slices`, to warn if its memory looks short.
+        reads_weights: whether to read pretrained and donor weights too, which may mean a large download.
+        is_the_job: whether this process is the job itself, on the devices that it will train on.
+    """
+
+    devices: int | None = None
+    hosts: int = 1
+    slices: int = 1
+    hardware: Hardware | None = None
+    reads_weights: bool = False
+    is_the_job: bool = False
+    _done: dict[Any, Any] = field(default_factory=dict)
+
+    def at(self, location: str, check: Callable[[], Result]) -> Result | None:
+        """Runs a check that reads `location`. Returns None if that cannot be read from here."""
+        return check()
+
+    def on_hub(self, check: Callable[[], Result]) -> Result | None:
+        """The same for a check that may ask the Hugging Face Hub."""
+        return check()
+
+    def sent(self, locations: Iterable[str]) -> None:
+        """Checks that the job will have these files of this machine."""
+
+    def _once(self, key: Any, work: Callable[[], Result]) -> Result:
+        """A sweep's rows share much that is slow to read."""
+        if key not in self._done:
+            self._done[key] = work()
+        return self._done[key]
+
+    def model(self, location: str) -> None:
+        def check() -> None:
+            if not storage.names_in(location) & {RUN_MANIFEST, EXPORT_MANIFEST}:
+                raise UserError(f"There is no run or export at {storage.path(location)}.")
+
+        self.sent([location])
+        self.at(location, check)
+
+    def corpus(self, location: str | None) -> Corpus | None:
+        if not location:
+            return None
+        return self._once(("corpus", location), lambda: self.at(location, lambda: Corpus.open(location)))
+
+    def config(self, config: Config, before: Config | None = None) -> Config | None:
+        """The config as resolved, if its backbone can be read from here."""
+        self._check_devices(config)
+        name = config.backbone.name if config.backbone else ""
+        glove, checker = config.words.glove if config.words else "", config.decoding.checker
+        self.sent(filter(os.path.exists, [name, glove, checker if config.decoding.check else ""]))
+        if name.startswith((".", "/", "~")):
+            resolved = self.at(name, lambda: resolve(config, before))
+        else:
+            resolved = self.on_hub(lambda: resolve(config, before)) if name else resolve(config)
+        if resolved:
+            abstract_model = check_buildable(resolved)
+            if self.is_the_job:
+                make_engine(resolved, abstract_model.vocabulary)
+            if self.reads_weights:
+                self._once(
+                    resolved.backbone or (resolved.model, resolved.words),
+                    lambda: check_given_weights(
+                        resolved, abstract_model.shapes, abstract_model.vocabulary.size
+                    ),
+                )
+        return resolved
+
+    def _check_devices(self, config: Config) -> None:
+        training = config.training
+        if config.mesh.pmap and self.hosts > 1:
+            raise UserError("Mesh.pmap runs on one host. Leave it out to train on several.")
+        if self.devices:
+            setting = "row_multiple" if training.batch_tokens else "batch_size"
+            mesh_shape(config.mesh, self.devices, self.slices)
+            rows = getattr(training, setting) // training.microbatches
+            check_rows(self.devices // config.mesh.tensor, training.microbatches, rows, setting)
+
+    def run(
+        self,
+        config: Config,
+        data: Dataset,
+        out: str | None,
+        init_from: str | None,
+        teacher: str | None,
+        imports: Collection[str],
+    ) -> bool:
+        """Checks one run, and returns whether it resumes. `out` is None for a sweep's new run."""
+        self._check_devices(config)
+        check_metrics(config.evaluation)
+        if config.backbone and not config.backbone.name:
+            resolve(config)  # It says so without the wait for a bucket.
+        stored = self._stored_run(out, config) if out else None
+        resolved, corpus = self.config(config, stored.config if stored else None), self.corpus(data.corpus)
+        if config.words and not (data.corpus or stored or init_from or teacher):
+            raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
+        if not out:  # A run at `out` may be one that resumes, and be out of reach.
+            check_frozen_models(config, init_from, teacher)
+        for model in filter(None, () if stored else (init_from, teacher)):
+            if model == init_from and is_training_folder(model):
+                self.sent([model])
+            else:
+                self.model(model)
+        if not resolved:
+            return bool(stored)
+        if corpus or not data.corpus:
+            began, taught = (storage.path(place).name if place else None for place in (init_from, teacher))
+            settle = functools.partial(
+                resolve_run, resolved, out or "", bool(stored), corpus, data.task, began, taught
+            )
+            if out:
+                self.at(out, settle)
+            else:
+                settle()
+        needs_keyphrases = resolved.model.reads_keyphrase or resolved.features.target != "headline"
+        lacks_them = corpus and not data.is_task and corpus.keyphrase_source == "none"
+        if needs_keyphrases and lacks_them and not resolved.denoising.enabled:
+            raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
+        if init_from and not stored and self.reads_weights:
+            start = self._once(("donor", init_from), lambda: warm_start(init_from, imports))
+            donor_tokenizer(start, resolved)
+            if resolved.training.steps:
+                first_step(start, resolved)
+        if stored:
+            teacher_config = from_json(stored.teacher_config, imports) if stored.teacher_config else None
+        else:
+            teacher_config = self._teacher(teacher, resolved, imports) if teacher else None
+        if self.hardware and (
+            warning := memory_warning(resolved, self.hardware, self.slices, teacher_config)
+        ):
+            log.warning("It may not fit. %s", warning)
+        return bool(stored)
+
+    def _stored_run(self, out: str, config: Config) -> run_folder.Run | None:
+        stored = self.at(
+            out, lambda: run_folder.read_to_resume(out, config) if run_folder.is_run(out) else None
+        )
+        if not stored:
+            self.at(out, lambda: run_folder.check_is_free(out))
+        self.at(out, lambda: storage.check_writable(out))
+        return stored
+
+    def _teacher(self, location: str, student: Config, imports: Collection[str]) -> Config | None:
+        if (found := self.at(location, lambda: read_settings(location, imports))) is None:
+            return None
+        check_fit(storage.path(location).name, found[0], student)
+        return found[0]
+
+    def sweep(self, plan: Plan, data: Dataset, out: str) -> None:
+        """Names all the rows that could not run on this data. A run that has begun needs no files again."""
+        sweep = plan.sweep
+        _check_sweep_settings(plan, data)
+        self.at(out, lambda: SweepFolder(out).check_is_free())
+        self.at(out, lambda: storage.check_writable(out))
+        if self.corpus(data.corpus) if not data.is_task else self.reads_weights:
+            for split in {row.split for row in plan.rows}:
+                self.at(data.corpus or "", functools.partial(scored_split, sweep, data, split))
+        if sweep.keyphrases not in ("tfidf", "gold", "model"):
+            self.model(sweep.keyphrases)
+            if self.reads_weights:
+                read_model(sweep.keyphrases, imports=plan.imports)
+            finder = self.at(sweep.keyphrases, lambda: read_settings(sweep.keyphrases, plan.imports))
+            if finder and finder[0].features.target == "headline":
+                raise UserError(
+                    f"Sweep.keyphrases: {sweep.keyphrases} writes headlines, and finds no keyphrases."
+                )
+        # The hosts of a job build an engine together, so they must agree on which runs have begun.
+        on_first: Any = hosts.on_first if self.is_the_job else lambda action: action()
+        begun = on_first(lambda: self.at(out, lambda: SweepFolder(out).begun())) or []
+        rows = {
+            row.system: row
+            for row in filter(None, (plan.keyphrase_model, *plan.rows))
+            if row.run not in begun
+        }
+        faults = []
+        for system, row in rows.items():
+            init_from = sweep.init_from if row.variant else None
+            try:
+                self.run(row.config, data, None, init_from, teacher_of(plan, row.config), plan.imports)
+            except UserError as error:
+                faults.append(f"{system}: {error}")
+        if faults:
+            raise UserError("\n".join(["Nothing was run.", *faults]))
+
+
+def _check_sweep_settings(plan: Plan, data: Dataset) -> None:
+    metric = plan.sweep.metric
+    has_own = data.is_task or any(row.config.evaluation.metrics for row in plan.rows)
+    if (
+        metric
+        and metric not in (known := score_names(plan.sweep.k))
+        and not (has_own and metric.startswith("own."))
+    ):
+        raise UserError(
+            f"Sweep.metric: there is no score {metric!r}.{suggestion(metric, known)} Your own are named "
+            f"'own.NAME', and the others are: {', '.join(known)}."
+        )
+    Variant(stem=True, limit_words=plan.sweep.limit_words, limit_bytes=plan.sweep.limit_bytes)
+    if plan.sweep.teacher and not any(needs_teacher(row.config) for row in plan.rows):
+        raise UserError("Sweep.teacher is bound, but no variant has objectives/distillation.")
+    if plan.sweep.k > MAX_K:
+        raise UserError(f"Sweep.k must be at most {MAX_K}.")
+    if plan.keyphrase_model and plan.keyphrase_model.config.features.target == "headline":
+        raise UserError("Sweep.keyphrase_model must find keyphrases, as models/slot does.")

@@ -1,0 +1,97 @@
+"""Trains and scores one row of a sweep."""
+
+import contextlib
+import dataclasses
+
+from kh_jax import storage
+from kh_jax.config.sections import Config, Evaluation
+from kh_jax.config.sweep_plan import Plan, Row
+from kh_jax.config.sweeps import Sweep
+from kh_jax.data.dataset import Dataset, Split
+from kh_jax.devices import hosts, process
+from kh_jax.errors import UserError
+from kh_jax.evaluation import training_curves
+from kh_jax.evaluation.evaluator import evaluate_model
+from kh_jax.evaluation.held_out import unseen_by
+from kh_jax.inference.saved_model import read_model
+from kh_jax.metrics.rouge import Variant
+from kh_jax.storage.file_names import CHECKPOINTS
+from kh_jax.sweeps.folder import SweepFolder
+from kh_jax.sweeps.workers import Stopped
+from kh_jax.training import run_folder
+from kh_jax.training.checkpoint_folder import whole_steps
+from kh_jax.training.heartbeat import heartbeat_in
+from kh_jax.training.loop import Ending
+from kh_jax.training.teacher import needs_teacher
+from kh_jax.workflows.training import train_on
+
+
+def teacher_of(plan: Plan, config: Config) -> str | None:
+    return plan.sweep.teacher or None if needs_teacher(config) else None
+
+
+def scored_split(sweep: Sweep, data: Dataset, name: str) -> Split:
+    if not sweep.least_words:
+        return data.split([name], sweep.examples)
+    if data.is_task:
+        raise UserError("Sweep.least_words is for a corpus. A Task can filter its own examples.")
+    split = data.split([name])
+    records = [record for record in split.records if len(record.article.split()) >= sweep.least_words]
+    if len(records) < 2:
+        raise UserError(
+            f"Fewer than two {name} articles have {sweep.least_words} words. Lower Sweep.least_words."
+        )
+    return dataclasses.replace(split, records=records[: sweep.examples])
+
+
+def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    config, run = row.config, folder.run(row)
+    if not config.training.decode_examples:  # Then metrics can be added to a sweep that is trained.
+        config = dataclasses.replace(config, evaluation=Evaluation())
+    process.start()
+    if hosts.on_first(lambda: run_folder.is_run(run)):
+        # The run may have begun under another row, which is scored in another way. Its name's digest says
+        # that the bindings which shape its training are the same.
+        config = run_folder.with_free_settings(run_folder.read_run(run, plan.imports).config, config)
+    init_from = plan.sweep.init_from if row.variant else None
+    ending = train_on(
+        config,
+        run,
+        data,
+        init_from=init_from,
+        teacher=teacher_of(plan, config),
+        imports=plan.imports,
+        fraction=row.fraction,
+    )
+    if ending >= Ending.INTERRUPTED:
+        raise Stopped
+
+
+def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    train_row(plan, row, data, folder)
+    with contextlib.ExitStack() as stack:
+        if hosts.is_first():
+            stack.enter_context(heartbeat_in(folder.heartbeat(row.name)))
+        _score(plan, row, data, folder)
+
+
+def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
+    sweep, run = plan.sweep, folder.run(row)
+    # An early stage's trials are compared at the step where they paused.
+    step = whole_steps(storage.path(run) / CHECKPOINTS)[-1] if row.fraction < 1 else None
+    saved = read_model(run, imports=plan.imports, step=step)
+    config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
+    saved = dataclasses.replace(saved, config=config)
+    keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
+    variant = Variant(
+        stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
+    )
+    # Every row leaves out the teacher's articles, so that all are scored on the same ones.
+    split = unseen_by(scored_split(sweep, data, row.split), run, keyphrases, sweep.teacher)
+    found = evaluate_model(
+        saved, split, sweep.k, keyphrases=keyphrases, variant=variant, imports=plan.imports, heat_map=True
+    )
+    result = {"scores": found.scores, **found.details}
+    hosts.on_first(
+        lambda: folder.write_result(row, training_curves.described(row.system, config, run) | result)
+    )

@@ -1,0 +1,125 @@
+"""Opens a run's token cache as training and validation batches, and checks that the data suits the run."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kh_jax import storage
+from kh_jax.config.sections import Config
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.batches import Batches, ValidationBatches
+from kh_jax.data.cached_split import CachedSplit
+from kh_jax.data.dataset import Dataset
+from kh_jax.data.features import OTHER_LANGUAGE
+from kh_jax.data.loading import (
+    cache_request,
+    shared_examples,
+    up_to_date,
+)
+from kh_jax.data.sampler import ORDER_VERSION, has_first_order
+from kh_jax.data.token_cache import task_fingerprint
+from kh_jax.data.trained_articles import read_digest, union
+from kh_jax.errors import UserError
+from kh_jax.text.languages import language_name
+from kh_jax.text.stand_ins import lacking_message
+from kh_jax.text.tokenizer import Tokenizer
+from kh_jax.training import run_folder
+from kh_jax.training.bound_objective import BoundObjective
+from kh_jax.training.run_setup import ResolvedRun
+from kh_jax.training.warm_start import (
+    WarmStart,
+)
+
+log = logging.getLogger(__name__)
+
+
+class TrainingData(NamedTuple):
+    """
+    Args:
+        tasks: the cached training split of each Task. A corpus has one.
+        trained_articles: hashes of the articles that this run, and the models it starts from, train on.
+            Validation and evaluation leave these articles out.
+        provenance: that of the `ResolvedRun`, with what is known only once the data has been read.
+    """
+
+    tasks: Sequence[CachedSplit]
+    batches: Batches
+    validation: ValidationBatches
+    trained_articles: np.ndarray
+    provenance: dict[str, Any]
+
+
+def load_training_data(
+    resolved: ResolvedRun,
+    out: storage.PathLike,
+    data: Dataset,
+    corpus: Corpus | None,
+    tokenizer: Tokenizer,
+    source_models: Sequence[WarmStart | None],
+) -> TrainingData:
+    """Tokenises the data first if it is not cached. `source_models` are those of `--init-from` and
+    `--teacher`."""
+    config, stored = resolved.config, resolved.stored
+    request = cache_request(config, tokenizer, data, BoundObjective(config).requirements.features)
+    if stored:
+        request = dataclasses.replace(request, revision=stored.data["task_revision"])
+    else:
+        request = up_to_date(request)
+    splits = shared_examples(request, out)
+    tasks = splits.get("train", [])
+    if not stored:
+        _check_language(config, tasks)
+    _check_script(config, tasks, resuming=stored is not None)
+
+    batches = Batches(tasks, config, tokenizer)
+    trained = _trained_articles(out if stored else None, source_models, tasks)
+    limit = corpus.evaluation_limit("validation") if corpus else None
+    validation = ValidationBatches(splits.get("validation", []), config, tokenizer, trained, limit)
+    provenance = resolved.provenance | {
+        "task_revision": request.revision,
+        "examples": batches.examples,
+        "task_fingerprint": task_fingerprint(splits),
+    }
+    if stored:
+        run_folder.check_task_data(out, stored, provenance)
+        if stored.data.get("order") != ORDER_VERSION and not has_first_order(tasks, config):
+            log.warning(
+                "This run began with another order of examples. In the epoch that it is in, some may "
+                "come twice and others not at all."
+            )
+    return TrainingData(tasks, batches, validation, trained, provenance)
+
+
+def _trained_articles(
+    resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[CachedSplit]
+) -> np.ndarray:
+    """A run that resumes has these hashes stored, so it no longer needs the `models` that it came from."""
+    if resumed and len(digest := read_digest(resumed)):
+        return digest
+    inherited = [] if resumed else [read_digest(model.location) for model in models if model]
+    digests = [*inherited, *(task.digest() for task in tasks if task.rate)]
+    return digests[0] if len(digests) == 1 else union(digests)
+
+
+def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
+    counts = sum((Counter(task.counts) for task in tasks), Counter())
+    for name, count in counts.items():
+        if name.startswith(OTHER_LANGUAGE) and 2 * count > counts["rows"]:
+            found = name.removeprefix(OTHER_LANGUAGE)
+            raise UserError(
+                f"Most training articles are in {language_name(found)}, not "
+                f"{language_name(config.features.language)}. Bind Features.language = {found!r}."
+            )
+
+
+def _check_script(config: Config, tasks: Sequence[CachedSplit], resuming: bool) -> None:
+    rows, lacking = (sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows"))
+    if lacking and config.backbone:
+        message = lacking_message(config.backbone.name, f"{lacking:,} of the {rows:,} training articles")
+        if 2 * lacking > rows and not resuming:
+            raise UserError(message)
+        log.warning(message)

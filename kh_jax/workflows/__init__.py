@@ -1,0 +1,1 @@
+"""Jobs that combine training, inference and export: `train`, `fit` and `demo`."""

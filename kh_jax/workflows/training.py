@@ -1,0 +1,137 @@
+"""The trainer, handed what it may not import: a model to start from, and decoding for its validations."""
+
+import functools
+from collections.abc import Collection
+
+import numpy as np
+
+from kh_jax import storage
+from kh_jax.backbones.tensor2tensor_folder import is_training_folder
+from kh_jax.config.sections import Config
+from kh_jax.corpus.store import Corpus
+from kh_jax.data.dataset import Dataset, Split
+from kh_jax.errors import UserError
+from kh_jax.evaluation import scoring
+from kh_jax.evaluation.custom_metrics import OwnMetrics, check_metrics
+from kh_jax.inference.finders import finds_keyphrases, model_finder
+from kh_jax.inference.pipeline import Pipeline
+from kh_jax.inference.saved_model import SavedModel, read_model
+from kh_jax.keyphrases.tfidf import Idf
+from kh_jax.metrics.keyphrases import keyphrase_metrics
+from kh_jax.models.custom_code import modules_of
+from kh_jax.models.parameters import Weights
+from kh_jax.storage.file_names import CHECKER
+from kh_jax.text.detection import sample_language
+from kh_jax.text.languages import ENGLISH
+from kh_jax.training.loop import Ending
+from kh_jax.training.run_folder import Run
+from kh_jax.training.train import train
+from kh_jax.training.validation import Scorer, Validated
+from kh_jax.training.warm_start import Donor, WarmStart, tensor2tensor_donor
+
+_SAMPLES = 8
+# As many headlines as `evaluate` asks for. The first of them may depend on it.
+_HEADLINES = 3
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+def train_on(
+    config: Config,
+    out: storage.PathLike,
+    data: Dataset,
+    *,
+    init_from: str | None = None,
+    teacher: str | None = None,
+    imports: Collection[str] = (),
+    minutes: float | None = None,
+    fraction: float = 1.0,
+    profile: int | None = None,
+) -> Ending:
+    """`imports` are the modules that `init_from` and `teacher` may use, besides the config's own."""
+    imports = [*imports, *modules_of(config)]
+    check_metrics(config.evaluation)
+    return train(
+        config,
+        out,
+        data,
+        minutes=minutes,
+        fraction=fraction,
+        profile=profile,
+        start=warm_start(init_from, imports) if init_from else None,
+        teacher=warm_start(teacher, imports) if teacher else None,
+        imports=imports,
+        make_scorer=functools.partial(_scorer, data, out),
+    )
+
+
+def warm_start(location: str, imports: Collection[str]) -> WarmStart:
+    @functools.cache
+    def read() -> Donor:
+        if is_training_folder(location):
+            return tensor2tensor_donor(location)
+        saved = read_model(location, imports=imports)
+        return Donor(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
+
+    return WarmStart(location, read)
+
+
+def _scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:
+    idf = Corpus.open(data.corpus).idf() if data.corpus else Idf.empty()
+    checker = storage.path(out) / CHECKER
+    has_checker = (checker / "config.json").exists()
+    saved = SavedModel(run.config, run.tokenizer, idf, {}, {}, None, str(checker) if has_checker else None)
+    split = data.split(["validation"], run.config.training.decode_examples).without(trained)
+    if run.config.features.language == ENGLISH:  # The default, which a stored run may have on any text.
+        saved = saved.in_language(sample_language([record.article for record in split.records]))
+    return (_KeyphraseScorer if finds_keyphrases(saved) else _HeadlineScorer)(saved, split)
+
+
+class _HeadlineScorer:
+    """The first headline's scores, as `evaluate` gives them. So its keyphrase is found in the article, and is
+    not the reference's."""
+
+    def __init__(self, saved: SavedModel, split: Split) -> None:
+        self._records, self._pipeline = list(split.records), Pipeline(saved)
+        if not all(record.headline for record in self._records):
+            raise UserError(
+                "Training.decode_examples needs validation articles that have headlines. Bind it to 0."
+            )
+        self._pipeline.checker(self._pipeline.settings())  # If it cannot be had, no step is lost.
+        self._own = OwnMetrics(saved.config.evaluation, split, self._pipeline.searcher.runner)
+        self.names = [*_ROUGES, *_apart(self._own([[record.headline] for record in self._records]))]
+
+    def __call__(self, weights: Weights) -> Validated:
+        pipeline = self._pipeline
+        pipeline.searcher.runner.use(weights)
+        done = scoring.evaluate_headlines(
+            pipeline, self._records, _HEADLINES, pipeline.settings(), own=self._own
+        )
+        pipeline.searcher.runner.use({})  # The devices' memory goes back to training.
+        samples = [
+            (record.headline, "".join(headline.text for headline in outcome.headlines[:1]))
+            for record, outcome in zip(self._records[:_SAMPLES], done.outcomes, strict=False)
+        ]
+        rouge = {name: done.scores[f"{name}@1"] for name in _ROUGES}
+        return Validated(rouge | _apart(done.scores.get("own", {})), samples)
+
+
+def _apart(own: dict[str, float]) -> dict[str, float]:
+    """A Task often has a ROUGE of its own."""
+    return {f"own_{name}" if name in (*_ROUGES, "loss") else name: value for name, value in own.items()}
+
+
+class _KeyphraseScorer:
+    names = ("recall@1", "recall@5")
+
+    def __init__(self, saved: SavedModel, split: Split) -> None:
+        self._records = list(split.records)
+        self._finder, self._language = model_finder(saved), saved.config.features.language
+
+    def __call__(self, weights: Weights) -> Validated:
+        self._finder.runner.use(weights)
+        ranked = scoring.ranked_keyphrases(self._finder, self._records, 5)
+        self._finder.runner.use({})
+        gold = [next(iter(record.keyphrases), "") for record in self._records]
+        scores = keyphrase_metrics(ranked, gold, [1, 5], self._language)
+        samples = [(wanted, "; ".join(found)) for wanted, found in zip(gold, ranked, strict=True)]
+        return Validated({name: scores[name] for name in self.names}, samples[:_SAMPLES])
