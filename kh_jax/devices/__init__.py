@@ -1,1 +1,1 @@
-"""What is about the hardware: precision, sharding, compiling, and joining a cluster."""
+"""Code about the hardware: precision, sharding, compilation, and coordination between hosts."""

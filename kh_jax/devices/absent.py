@@ -1,4 +1,7 @@
-"""Devices to compile for on a machine that has none of them. Nothing can run on these."""
+"""Compile-only devices, which let a machine compile programs for TPUs or GPUs that it does not have.
+
+Nothing can run on these devices. `kh-jax plan` uses them to measure a train step's memory and communication.
+"""
 
 import contextlib
 import importlib.util
@@ -10,16 +13,17 @@ import jax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
-from kh_jax.devices.hardware import Gpu, Hardware
+from kh_jax.devices.hardware import Hardware
 
-_GPU = """
+_GPU_TARGET_CONFIG = """
 platform_name: "CUDA" device_description_str: "{gpu.kind}"
 dnn_version_info {{ major: 9 minor: 22 }} runtime_version {{ major: 13 }}
 gpu_device_info {{
   cuda_compute_capability {{ major: {major} minor: {minor} }}
-  core_count: {gpu.cores} fpus_per_core: {gpu.units}
+  core_count: {gpu.cores} fpus_per_core: {gpu.fpus_per_core}
   clock_rate_ghz: {gpu.gigahertz} device_memory_size: {memory} memory_bandwidth: {gpu.memory_bandwidth}
-  l2_cache_size: {gpu.cache} shared_memory_per_core: {gpu.shared} shared_memory_per_block_optin: {block}
+  l2_cache_size: {gpu.l2_cache_bytes} shared_memory_per_core: {gpu.shared_memory_bytes}
+  shared_memory_per_block_optin: {block}
   shared_memory_per_block: 49152 threads_per_warp: 32 threads_per_block_limit: 1024
   threads_per_core_limit: 2048 registers_per_core_limit: 65536 registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
@@ -37,29 +41,28 @@ def has_tpu_compiler() -> bool:
 
 @contextlib.contextmanager
 def absent_devices(hardware: Hardware) -> Iterator[list[Any]]:
-    """Trace inside the block. The process must have started with JAX_PLATFORMS=cpu, and for a TPU with
-    TPU_SKIP_MDS_QUERY=1, without which libtpu asks a cloud metadata server."""
+    """Yields compile-only devices for `hardware`. Trace the program inside the block.
+
+    The process must have started with JAX_PLATFORMS=cpu. For a TPU it also needs TPU_SKIP_MDS_QUERY=1,
+    because libtpu otherwise queries a cloud metadata server.
+    """
     if hardware.gpu is None:
         yield topologies.get_topology_desc(hardware.topology, "tpu").devices
         return
-    jax.devices()  # This loads the plugin.
+    jax.devices()  # This loads the CUDA plugin.
     gpu = hardware.gpu
-    major, minor = f"{gpu.generation:.1f}".split(".")
-    described = _GPU.format(
-        gpu=gpu, major=major, minor=minor, memory=hardware.memory, block=gpu.shared - 1024
+    major, minor = f"{gpu.compute_capability:.1f}".split(".")
+    target_config = _GPU_TARGET_CONFIG.format(
+        gpu=gpu, major=major, minor=minor, memory=hardware.memory, block=gpu.shared_memory_bytes - 1024
     )
-    found = topologies.get_topology_desc(
-        hardware.name, "cuda", target_config=described, topology=hardware.topology
+    topology = topologies.get_topology_desc(
+        hardware.name, "cuda", target_config=target_config, topology=hardware.topology
     )
-    with _answering_for(gpu):
-        yield found.devices
-
-
-def _answering_for(gpu: Gpu) -> Any:
-    """JAX's cuDNN wrapper asks the local card what it can do, and offers no public way to say."""
-    return mock.patch.multiple(
+    # JAX's cuDNN wrapper queries the local GPU for its capabilities, and has no public way to override them.
+    with mock.patch.multiple(
         cudnn,
-        check_cudnn_version=lambda: 92200,  # As in `_GPU`.
-        check_compute_capability=lambda least: gpu.generation >= float(least),
-        is_cuda_compute_capability_equal=lambda other: gpu.generation == float(other),
-    )
+        check_cudnn_version=lambda: 92200,  # As in `_GPU_TARGET_CONFIG`.
+        check_compute_capability=lambda minimum: gpu.compute_capability >= float(minimum),
+        is_cuda_compute_capability_equal=lambda other: gpu.compute_capability == float(other),
+    ):
+        yield topology.devices

@@ -1,4 +1,4 @@
-"""The compiler's options, its cache on disk, and compiling several programs at once."""
+"""XLA's compiler flags, the persistent compilation cache, and compiling several programs in parallel."""
 
 import concurrent.futures
 import contextlib
@@ -15,7 +15,7 @@ from kh_jax import storage
 
 _CACHE_BYTES = 4 << 30
 # Compiling one program of a large model takes a few gigabytes of host memory.
-_MOST_AT_ONCE = 8
+_MAX_PARALLEL_COMPILATIONS = 8
 
 
 def use_cache() -> None:
@@ -25,16 +25,17 @@ def use_cache() -> None:
 
 
 def borrowing_cache() -> contextlib.AbstractContextManager[None]:
-    """`use_cache` for one block only, for when kh_jax runs inside a program that has its own JAX settings."""
+    """Like `use_cache`, but restores JAX's settings after the block. This is for when kh_jax runs as a
+    library inside a program that has its own JAX settings."""
     return _temporary_config(_local_cache_settings())
 
 
 def shared_cache(folder: storage.PathLike) -> contextlib.AbstractContextManager[None]:
-    """Within the block, the compilation cache is a folder that all hosts see and that outlasts them. JAX
-    writes its cache from the first host only, so with a local cache the other hosts would compile at every
-    start."""
+    """Within the block, keeps the compilation cache in `folder`, which all hosts see and which outlives them.
+    JAX writes its cache from the first host only, so with a local cache the other hosts would compile at
+    every start."""
     if jax.config.values["jax_compilation_cache_dir"] != str(storage.cache_folder("compiled")):
-        return contextlib.nullcontext()  # The user has chosen a place.
+        return contextlib.nullcontext()  # The user has configured another cache folder.
     return _temporary_config(
         {
             "jax_compilation_cache_dir": str(storage.path(folder)),
@@ -78,8 +79,11 @@ def _local_cache_settings() -> dict[str, Any]:
 
 @functools.cache
 def _remove_unfinished_entries(folder: Path) -> None:
-    """JAX writes an entry and then its time stamp. A kill or a full disk can leave the entry without one. JAX
-    would never replace such an entry, and its eviction would fail on it at every later write."""
+    """Deletes the cache entries that have no time stamp file.
+
+    JAX writes an entry and then its time stamp, so a kill or a full disk can leave an entry without one. JAX
+    would never replace such an entry, and its eviction would fail on it at every later write.
+    """
     names = set(os.listdir(folder))
     for name in names:
         if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
@@ -87,33 +91,42 @@ def _remove_unfinished_entries(folder: Path) -> None:
 
 
 def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:
-    """A flag that the user has set in XLA_FLAGS stays as it is."""
-    chosen: dict[str, Any] = {}
+    """Returns the XLA flags to compile with for these devices, or None if there are none. Flags that the user
+    has set in XLA_FLAGS are left out, so that the user's values apply."""
+    flags: dict[str, Any] = {}
     if devices[0].platform == "cpu":
         # XLA's own loops would otherwise use half of an AVX-512 register. Other processors ignore it.
-        chosen["xla_cpu_prefer_vector_width"] = 512
+        flags["xla_cpu_prefer_vector_width"] = 512
     elif devices[0].platform == "gpu":
-        # Products go to cuBLAS, which spares tuning a Triton kernel for each.
-        chosen["xla_gpu_enable_triton_gemm"] = False
-        # The layers choose which products to join. The results of those that XLA joins must be copied apart.
-        chosen["xla_gpu_dot_merger_threshold_mb"] = 0
+        # Matrix multiplications go to cuBLAS, which avoids autotuning a Triton kernel for each.
+        flags["xla_gpu_enable_triton_gemm"] = False
+        # The layers already fuse the matrix multiplications that are worth fusing. When XLA merges others, it
+        # needs extra copies to split their results.
+        flags["xla_gpu_dot_merger_threshold_mb"] = 0
         # XLA would otherwise skip roundings to bfloat16, and pass float32 arrays from kernel to kernel.
-        chosen["xla_allow_excess_precision"] = False
-        if len(devices) > 1:  # Lets collectives run beside arithmetic, as the TPU compiler does by default.
-            chosen["xla_gpu_enable_latency_hiding_scheduler"] = True
+        flags["xla_allow_excess_precision"] = False
+        if len(devices) > 1:  # Overlaps collectives with computation, as the TPU compiler does by default.
+            flags["xla_gpu_enable_latency_hiding_scheduler"] = True
         if deterministic:
-            chosen["xla_gpu_deterministic_ops"] = True
-        if jax.default_backend() != "gpu":  # There is no card to time kernels on.
-            chosen["xla_gpu_autotune_level"] = 0
-    flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in chosen.items() if name not in flags} or None
+            flags["xla_gpu_deterministic_ops"] = True
+        if jax.default_backend() != "gpu":  # Compile-only devices cannot time kernels.
+            flags["xla_gpu_autotune_level"] = 0
+    user_flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in flags.items() if name not in user_flags} or None
 
 
-def side_by_side(programs: Iterable[jax.stages.Lowered], chosen: dict[str, Any] | None) -> list[Any]:
-    """XLA compiles mostly on one core, and without Python's lock. So each program starts compiling in a
-    thread as soon as `programs` has traced it."""
-    pool = concurrent.futures.ThreadPoolExecutor(min(_MOST_AT_ONCE, len(os.sched_getaffinity(0))))
+def compile_in_parallel(
+    programs: Iterable[jax.stages.Lowered], xla_flags: dict[str, Any] | None
+) -> list[Any]:
+    """Compiles the programs in a thread pool, and returns them in order.
+
+    XLA compiles mostly on one core, and releases the GIL. If `programs` is lazy, each program starts
+    compiling while the next is being traced.
+    """
+    pool = concurrent.futures.ThreadPoolExecutor(
+        min(_MAX_PARALLEL_COMPILATIONS, len(os.sched_getaffinity(0)))
+    )
     try:
-        return list(pool.map(lambda program: program.compile(chosen), programs))
+        return list(pool.map(lambda program: program.compile(xla_flags), programs))
     finally:
         pool.shutdown(cancel_futures=True)

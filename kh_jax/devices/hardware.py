@@ -1,4 +1,4 @@
-"""The makers' published figures for each accelerator."""
+"""The manufacturers' published specifications of each accelerator: memory, peak FLOP/s and bandwidth."""
 
 import os
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from kh_jax.devices.machines import machines
 from kh_jax.errors import UserError
 
 GIB = 2**30
+# The environment variable that sets the fraction of a GPU's memory that JAX allocates.
 MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION"
-# JAX also reads this one, and calls it deprecated.
-_OTHER_MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-# Memory in bytes, dense bfloat16 FLOP/s, and the bytes a second that all of a chip's links can bring in.
+_DEPRECATED_MEMORY_FRACTION_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# For each family: memory in bytes, dense bfloat16 FLOP/s, and the bytes per second that a chip can receive
+# over all its links.
 _CHIPS = {
     "v4": (32 * GIB, 275e12, 300e9),
     "v5e": (16 * GIB, 197e12, 200e9),
@@ -27,16 +28,16 @@ _CHIPS = {
 
 @dataclass(frozen=True)
 class Gpu:
-    """What the compiler asks of a card. `kind` is JAX's `device_kind`, and `generation` the compute
-    capability. Each of the `cores` has so many arithmetic `units` and bytes of `shared` memory."""
+    """What XLA needs to know about a GPU to compile for it. `kind` is JAX's `device_kind`. `cores` counts the
+    streaming multiprocessors, and `shared_memory_bytes` is for each of them."""
 
     kind: str
-    generation: float
+    compute_capability: float
     cores: int
-    units: int
+    fpus_per_core: int
     gigahertz: float
-    shared: int
-    cache: int
+    shared_memory_bytes: int
+    l2_cache_bytes: int
     memory_bandwidth: int
 
 
@@ -48,25 +49,26 @@ _GPUS = {
     "b200": Gpu("NVIDIA B200", 10, 148, 128, 1.98, 228 << 10, 126 << 20, 7700 * 10**9),
     "l4": Gpu("NVIDIA L4", 8.9, 58, 128, 2.04, 100 << 10, 48 << 20, 300 * 10**9),
 }
-_KINDS = {
+_FAMILY_BY_DEVICE_KIND = {
     "TPU v4": "v4",
     "TPU v5 lite": "v5e",
     "TPU v5": "v5p",
     "TPU v5p": "v5p",
     "TPU v6 lite": "v6e",
     "TPU7x": "tpu7x",
+    **{gpu.kind: name for name, gpu in _GPUS.items()},
 }
-_KINDS |= {gpu.kind: name for name, gpu in _GPUS.items()}
 
 
 def published_flops(device_kind: str) -> float | None:
-    return _CHIPS[_KINDS[device_kind]][1] if device_kind in _KINDS else None
+    """Returns one device's peak dense bfloat16 FLOP/s, or None if this kind of device is not listed."""
+    return _CHIPS[_FAMILY_BY_DEVICE_KIND[device_kind]][1] if device_kind in _FAMILY_BY_DEVICE_KIND else None
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """`topology` is the compiler's name for the chips' layout. `memory`, `flops` and `bandwidth` are per
-    chip. `gpu` is None for a TPU."""
+    """A TPU slice or a group of GPUs. `topology` is the compiler's name for the chips' layout. `memory`
+    (bytes), `flops` (FLOP/s) and `bandwidth` (bytes per second) are per chip. `gpu` is None for a TPU."""
 
     name: str
     chips: int
@@ -78,25 +80,25 @@ class Hardware:
 
     @property
     def extra(self) -> str:
-        """The extra of kh_jax that brings its compiler."""
+        """The pip extra of kh_jax that installs the compiler for this hardware."""
         return "cuda" if self.gpu else "tpu"
 
     @property
     def usable_memory(self) -> int:
-        """JAX takes only a share of a GPU's memory. CUDA and NCCL work in the rest."""
-        name = MEMORY_SHARE if os.environ.get(MEMORY_SHARE) else _OTHER_MEMORY_SHARE
-        share = (os.environ.get(name) or "0.75") if self.gpu else "1"
+        """The bytes of a chip that JAX may use. On a GPU it leaves a fraction to CUDA and NCCL."""
+        name = MEMORY_SHARE if os.environ.get(MEMORY_SHARE) else _DEPRECATED_MEMORY_FRACTION_VARIABLE
+        fraction = (os.environ.get(name) or "0.75") if self.gpu else "1"
         try:
-            return int(float(share) * self.memory)
+            return int(float(fraction) * self.memory)
         except ValueError:
-            raise UserError(f"{name} must be a number such as 0.9, not {share!r}.") from None
+            raise UserError(f"{name} must be a number such as 0.9, not {fraction!r}.") from None
 
 
 def hardware(name: str) -> Hardware:
-    """Takes the launchers' names, such as `v5e-16` and `h100-8`."""
-    found = machines(name)
+    """Looks up a hardware name as the launchers take it, such as `v5e-16` or `h100-8`."""
+    layout = machines(name)
     name = name.lower().replace("v5litepod", "v5e")
     family = name.split("-")[0]
-    topology = f"{family}:{found.topology}" if found.is_tpu else f"1x{found.hosts}x{found.chips_per_host}"
-    devices = found.hosts * found.chips_per_host * (2 if family == "tpu7x" else 1)
+    topology = f"{family}:{layout.topology}" if layout.is_tpu else f"1x{layout.hosts}x{layout.chips_per_host}"
+    devices = layout.hosts * layout.chips_per_host * (2 if family == "tpu7x" else 1)
     return Hardware(name, devices, topology, *_CHIPS[family], _GPUS.get(family))

@@ -1,4 +1,7 @@
-"""Small agreements between the hosts of one job. With one host, each is a plain call."""
+"""Coordination between the hosts of one job: gathering small values, and sharing errors.
+
+Every host must make the same calls in the same order. With a single host, nothing is communicated.
+"""
 
 import contextlib
 import itertools
@@ -17,24 +20,24 @@ from jax.experimental import multihost_utils
 from kh_jax.devices.signals import Terminated
 from kh_jax.errors import UserError, of_status, status_of
 
-_LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000
-_SECONDS_TO_LEAVE = 5.0
-_MEETINGS = itertools.count()
-_LEAVING: list[threading.Timer] = []
+_BARRIER_TIMEOUT_MS = 7 * 24 * 3600 * 1000
+_EXIT_DELAY_SECONDS = 5.0
+_BARRIER_IDS = itertools.count()
+_EXIT_TIMERS: list[threading.Timer] = []
 
 
-def patience_seconds() -> int:
-    """How long a host may be silent before it counts as lost."""
-    return _seconds("KH_JAX_HEARTBEAT_SECONDS", 100)
+def heartbeat_timeout_seconds() -> int:
+    """How long a host may go without a heartbeat before it counts as lost."""
+    return _seconds_from_environment("KH_JAX_HEARTBEAT_SECONDS", 100)
 
 
-def joining_seconds() -> int:
-    """How long the first host waits for the last. A node may still have to start and pull its image, which
-    can outlast JAX's own five minutes."""
-    return _seconds("KH_JAX_JOIN_SECONDS", 1800)
+def join_timeout_seconds() -> int:
+    """How long to wait for all hosts to join the cluster. A node may still have to boot and pull its image,
+    which can take longer than JAX's default of five minutes."""
+    return _seconds_from_environment("KH_JAX_JOIN_SECONDS", 1800)
 
 
-def _seconds(variable: str, default: int) -> int:
+def _seconds_from_environment(variable: str, default: int) -> int:
     text = os.environ.get(variable, str(default))
     if not text.isdecimal() or not int(text):
         raise UserError(f"{variable} must be a whole number above 0, not {text!r}.")
@@ -46,15 +49,17 @@ def is_first() -> bool:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every host's JSON-like value, in the order of the hosts."""
+    """Returns every host's `value`, ordered by process index. The value must be JSON-serialisable."""
     if jax.process_count() == 1:
         return [value]
-    # One host may come hours late, from building a cache. The devices' collectives would time out, where
-    # the coordinator waits, and still notices a lost host. JAX has no public way to its barrier.
-    global_state.client.wait_at_barrier(f"kh_jax {next(_MEETINGS)}", _LONGEST_WAIT_MS)  # type: ignore[union-attr]
-    own = json.dumps(value).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(own))).max())
-    padded = own.ljust(1 << longest.bit_length())  # Few sizes, so few compilations.
+    # One host may arrive hours late, because it was building a cache. A device collective would time out, but
+    # the coordinator's barrier can wait that long and still notices a lost host. JAX has no public API for
+    # this barrier.
+    global_state.client.wait_at_barrier(f"kh_jax {next(_BARRIER_IDS)}", _BARRIER_TIMEOUT_MS)  # type: ignore[union-attr]
+    encoded = json.dumps(value).encode()
+    max_length = int(multihost_utils.process_allgather(np.int32(len(encoded))).max())
+    # Padding to a power of two keeps the number of compiled shapes small.
+    padded = encoded.ljust(1 << max_length.bit_length())
     return [
         json.loads(row.tobytes())
         for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
@@ -62,8 +67,8 @@ def gather(value: Any) -> list[Any]:
 
 
 def together(action: Callable[[], Any]) -> list[Any]:
-    """Runs `action` on each host and gathers the results. A mistake or a passing fault on one host is raised
-    on all."""
+    """Runs `action` on every host, and returns all their results. If it raises a user error or a transient
+    error on one host, that error is raised on all of them."""
     if jax.process_count() == 1:
         return [action()]
     try:
@@ -86,30 +91,32 @@ def on_first(action: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def leaving_on_failure() -> Iterator[None]:
-    """On one of several hosts, an error in this block ends the process within seconds.
+    """In a multi-host job, an error in this block makes the process exit within seconds.
 
-    A tidy exit waits for the other hosts, which may be waiting for this one. Once it is gone, they stop too.
+    A clean shutdown waits for the other hosts, which may themselves be blocked waiting for this one. Once
+    this process is gone, they stop too.
     """
     try:
         yield
     except BaseException as error:
         if jax.process_count() > 1:
             status = status_of(error) or {KeyboardInterrupt: 130, Terminated: 143}.get(type(error), 1)
-            timer = threading.Timer(_SECONDS_TO_LEAVE, _leave, (str(error) or repr(error), status))
+            timer = threading.Timer(_EXIT_DELAY_SECONDS, _exit_now, (str(error) or repr(error), status))
             timer.daemon = True
             timer.start()
-            _LEAVING.append(timer)
+            _EXIT_TIMERS.append(timer)
         raise
 
 
 def recover() -> None:
-    """Call after catching such an error. If every host caught it too, they meet here in time and stay."""
+    """Cancels the exit that `leaving_on_failure` scheduled. Call it after catching the error. It first waits
+    for all hosts, so the exit is cancelled only if every host caught the error in time."""
     gather(None)
-    while _LEAVING:
-        _LEAVING.pop().cancel()
+    while _EXIT_TIMERS:
+        _EXIT_TIMERS.pop().cancel()
 
 
-def _leave(reason: str, status: int) -> None:
+def _exit_now(reason: str, status: int) -> None:
     with contextlib.suppress(OSError):  # The log may be on the disk that is full.
         print(f"kh-jax: leaving without waiting for the other hosts: {reason}", file=sys.stderr, flush=True)
     os._exit(status)

@@ -1,4 +1,4 @@
-"""What Cloud TPU and GKE call each kind of hardware, and how many hosts it has."""
+"""Maps a hardware name such as `v5e-16` to its number of hosts and to its names in Cloud TPU and GKE."""
 
 import dataclasses
 import math
@@ -23,15 +23,16 @@ class Machines:
         return bool(self.topology)
 
 
-_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-_CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16")
-# Cloud TPU's name, its runtime, GKE's name, the topologies, and the cores per chip: a size counts cores.
+_2D_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_3D_TOPOLOGIES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16")
+# For each family: Cloud TPU's name, its runtime version, GKE's name, the topologies, and the cores per chip.
+# The size in a slice's name counts cores.
 _TPUS = {
-    "v4": ("v4", "tpu-ubuntu2204-base", "tpu-v4-podslice", _CUBIC, 2),
-    "v5e": ("v5litepod", "v2-alpha-tpuv5-lite", "tpu-v5-lite-podslice", _FLAT, 1),
-    "v5p": ("v5p", "v2-alpha-tpuv5", "tpu-v5p-slice", _CUBIC, 2),
-    "v6e": ("v6e", "v2-alpha-tpuv6e", "tpu-v6e-slice", _FLAT, 1),
-    "tpu7x": ("tpu7x", "", "tpu7x", _CUBIC, 2),  # Only GKE offers it.
+    "v4": ("v4", "tpu-ubuntu2204-base", "tpu-v4-podslice", _3D_TOPOLOGIES, 2),
+    "v5e": ("v5litepod", "v2-alpha-tpuv5-lite", "tpu-v5-lite-podslice", _2D_TOPOLOGIES, 1),
+    "v5p": ("v5p", "v2-alpha-tpuv5", "tpu-v5p-slice", _3D_TOPOLOGIES, 2),
+    "v6e": ("v6e", "v2-alpha-tpuv6e", "tpu-v6e-slice", _2D_TOPOLOGIES, 1),
+    "tpu7x": ("tpu7x", "", "tpu7x", _3D_TOPOLOGIES, 2),  # Only GKE offers it.
 }
 _GPUS = {
     "a100": "nvidia-a100-80gb",
@@ -43,7 +44,7 @@ _GPUS = {
 
 
 def machines(name: str) -> Machines:
-    """Reads a name such as `v5e-16` or `h100-8`."""
+    """Parses a hardware name such as `v5e-16` or `h100-8`."""
     family, _, digits = name.lower().replace("v5litepod", "v5e").partition("-")
     known = [*_TPUS, *_GPUS]
     if family not in known or not digits.isdecimal():
@@ -57,12 +58,12 @@ def machines(name: str) -> Machines:
             raise UserError(f"There is no {name}: GPUs come as 1, 2, 4 or a multiple of 8.")
         return Machines(math.ceil(size / 8), min(size, 8), _GPUS[family])
 
-    prefix, runtime, gke_accelerator, topologies, cores = _TPUS[family]
-    by_size = {math.prod(map(int, topology.split("x"))) * cores: topology for topology in topologies}
+    prefix, runtime, gke_accelerator, topologies, cores_per_chip = _TPUS[family]
+    by_size = {math.prod(map(int, topology.split("x"))) * cores_per_chip: topology for topology in topologies}
     if size not in by_size:
         raise UserError(f"Unknown slice {name}. The sizes of {family} are {', '.join(map(str, by_size))}.")
-    chips = size // cores
-    chips_per_host = chips if topologies is _FLAT and chips <= 8 else 4
+    chips = size // cores_per_chip
+    chips_per_host = chips if topologies is _2D_TOPOLOGIES and chips <= 8 else 4
     return Machines(
         chips // chips_per_host, chips_per_host, gke_accelerator, by_size[size], f"{prefix}-{size}", runtime
     )

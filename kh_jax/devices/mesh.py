@@ -1,4 +1,4 @@
-"""A run's mesh of devices, and the places of its state and its batches on it."""
+"""The device mesh of a run, and how its train state and its batches are sharded over that mesh."""
 
 import functools
 import math
@@ -19,18 +19,24 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Mesh:
-    """`fsdp` and `tensor` count the devices along those axes. The data axis takes those that are left, and
-    spans the slices. `rematerialize` computes each block's activations again in the backward pass. `pmap`
-    is pure data parallelism, with dropout masks of its own.
+    """How training is parallelised over the devices. The mesh has a data, an FSDP and a tensor axis. The data
+    axis takes the devices that the other two leave, and is the only one that spans TPU slices."""
 
-    `fused_attention` allows cuDNN's or Pallas's kernel where the device has one. `deterministic` makes a
-    GPU give the same bits for the same seed, as other devices do, at some cost in speed."""
-
+    #: The number of devices along the FSDP axis, which shards the weights, the optimiser state and the
+    #: batch. 1 turns FSDP off.
     fsdp: int = 1
+    #: The number of devices along the tensor axis, which shards attention heads, feed-forward units and the
+    #: vocabulary. 1 turns tensor parallelism off.
     tensor: int = 1
+    #: Whether to recompute each block's activations in the backward pass, which saves memory and costs time.
     rematerialize: bool = False
+    #: Whether to train with `jax.pmap`: pure data parallelism on one host, so `fsdp` and `tensor` must be 1.
+    #: Its dropout masks differ from those of a run without it.
     pmap: bool = False
+    #: Whether to use the fused attention kernel of cuDNN or Pallas on devices that have one.
     fused_attention: bool = True
+    #: Whether a GPU must give bit-identical results for the same seed, as other devices always do. It costs
+    #: some speed.
     deterministic: bool = False
 
     def __post_init__(self) -> None:
@@ -40,26 +46,30 @@ class Mesh:
 
 
 def mesh_shape(config: Mesh, devices: int, slices: int = 1) -> tuple[int, int, int]:
-    """Of one slice, along `sharding.MESH_AXES`."""
-    data, left = divmod(devices // slices, config.fsdp * config.tensor)
-    if left or not data:
+    """Returns the sizes of the data, FSDP and tensor axes within one slice."""
+    data, remainder = divmod(devices // slices, config.fsdp * config.tensor)
+    if remainder or not data:
         raise UserError(
             f"Mesh.fsdp x Mesh.tensor is {config.fsdp * config.tensor}, which does not divide the "
-            f"{devices // slices} devices{' of a slice' * (slices > 1)}."
+            f"{devices // slices} devices{' of a slice' if slices > 1 else ''}."
         )
     return data, config.fsdp, config.tensor
 
 
-def check_rows(ways: int, microbatches: int, rows: int, setting: str = "batch_size") -> None:
-    if rows % ways:
+def check_rows(shards: int, microbatches: int, rows: int, setting: str = "batch_size") -> None:
+    """Raises unless a microbatch of `rows` examples divides evenly into `shards`. `setting` is the field of
+    `Training` that the message tells the user to change."""
+    if rows % shards:
         raise UserError(
-            f"A microbatch of {rows} examples cannot be split over {ways} devices. Make Training.{setting} "
-            f"a multiple of {ways * microbatches}{', or lower Training.microbatches' * (microbatches > 1)}."
+            f"A microbatch of {rows} examples cannot be split over {shards} devices. Make Training.{setting} "
+            f"a multiple of {shards * microbatches}"
+            f"{', or lower Training.microbatches' if microbatches > 1 else ''}."
         )
 
 
 def make_mesh(config: Mesh, devices: Sequence[Any]) -> jax.sharding.Mesh:
-    if config.pmap:  # The mesh that pmap makes for itself: one program cannot hold two.
+    # This must equal the mesh that pmap builds internally, because one program cannot use two meshes.
+    if config.pmap:
         return jax.sharding.Mesh(devices, ("data",), axis_types=(AxisType.Auto,))
     return jax.sharding.Mesh(
         device_grid(config, devices), sharding.MESH_AXES, axis_types=(AxisType.Auto,) * 3
@@ -67,7 +77,8 @@ def make_mesh(config: Mesh, devices: Sequence[Any]) -> jax.sharding.Mesh:
 
 
 def device_grid(config: Mesh, devices: Sequence[Any]) -> np.ndarray:
-    """Only the data axis crosses slices, whose links are slower than those within one."""
+    """Arranges the devices as a [data, fsdp, tensor] array. Only the data axis crosses slices, because the
+    links between slices are slower than those within one."""
     slices = (
         len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
     )
@@ -80,30 +91,38 @@ def device_grid(config: Mesh, devices: Sequence[Any]) -> np.ndarray:
 
 
 def state_specs(
-    state: Any, weights: Mapping[str, Any], axes: Mapping[str, sharding.Axes], ways: sharding.Ways
+    state: Any, weights: Mapping[str, Any], axes: Mapping[str, sharding.Axes], axis_sizes: sharding.AxisSizes
 ) -> Any:
-    """The place of each array in a tree of weights or optimiser state. One that stands under a weight's name,
-    and has its shape, lies as that weight does. The rest, such as Adafactor's factors, are small."""
+    """Returns a PartitionSpec for each array in a tree of weights or optimiser state.
+
+    An array that has a weight's name as its key, and that weight's shape, is sharded like the weight. All
+    other arrays, such as Adafactor's factors, are small and are replicated.
+    """
 
     def spec(path: tuple, leaf: Any) -> PartitionSpec:
         name = getattr(path[-1], "key", "")
         if name in axes and leaf.shape == weights[name].shape:
-            return sharding.stored(axes[name], leaf.shape, ways)
+            return sharding.stored(axes[name], leaf.shape, axis_sizes)
         return PartitionSpec()
 
     return jax.tree.map_with_path(spec, state)
 
 
-def send(place: NamedSharding, own: Any, shape: tuple[int, ...] | None = None) -> Any:
-    """Puts this host's part of an array on its devices. Nothing else in the loop moves data to a device, or
-    between two outside the step, and the tests hold it to that with JAX's transfer guard."""
+def make_global_array(
+    named_sharding: NamedSharding, local_data: Any, shape: tuple[int, ...] | None = None
+) -> Any:
+    """Builds a global array from this host's part of it.
+
+    This is the training loop's only transfer to a device, and nothing moves between devices outside the step.
+    The tests enforce both with JAX's transfer guard.
+    """
     with jax.transfer_guard_host_to_device("allow"):
-        return jax.make_array_from_process_local_data(place, own, shape)
+        return jax.make_array_from_process_local_data(named_sharding, local_data, shape)
 
 
 def abstract_batch(shapes: Shapes, microbatches: int) -> dict[str, jax.ShapeDtypeStruct]:
-    """[microbatch, row, ...]. A feature with one number for each row is a float, and the others are token
-    ids."""
+    """Turns [batch, ...] shapes into abstract [microbatch, row, ...] arrays. A feature with one number per
+    example is float32, and the others are int32 token ids."""
     return {
         name: jax.ShapeDtypeStruct(
             (microbatches, rows // microbatches, *rest), np.int32 if rest else np.float32
@@ -113,8 +132,8 @@ def abstract_batch(shapes: Shapes, microbatches: int) -> dict[str, jax.ShapeDtyp
 
 
 class BatchLayout:
-    """Which rows of a [microbatch, row, ...] batch this host holds, and how they reach its devices. Every
-    batch's size is a multiple of `rows`."""
+    """How a [microbatch, row, ...] batch is sharded: which rows this host loads, and how they reach its
+    devices. The size of every batch is a multiple of `rows`."""
 
     def __init__(
         self, mesh: jax.sharding.Mesh, microbatches: int, rows: int, setting: str = "batch_size"
@@ -123,30 +142,31 @@ class BatchLayout:
         check_rows(math.prod(mesh.shape[axis] for axis in axes), microbatches, rows // microbatches, setting)
         self.sharding = NamedSharding(mesh, PartitionSpec(None, axes))
         self.microbatches, self.rows = microbatches, rows
-        self.own_rows = functools.cache(self._own_rows)
+        self.local_rows = functools.cache(self._local_rows)
 
-    def _own_rows(self, size: int) -> np.ndarray:
-        """This host's row numbers in a flat batch of that size, rising."""
-        numbers = np.arange(size).reshape(self.microbatches, -1)
-        places = self.sharding.addressable_devices_indices_map(numbers.shape).values()
-        return np.unique(np.concatenate([numbers[place].ravel() for place in places]))
+    def _local_rows(self, size: int) -> np.ndarray:
+        """Returns the sorted indices of the rows that this host loads, in a global batch of `size` rows."""
+        indices = np.arange(size).reshape(self.microbatches, -1)
+        shards = self.sharding.addressable_devices_indices_map(indices.shape).values()
+        return np.unique(np.concatenate([indices[shard].ravel() for shard in shards]))
 
     def abstract(self, shapes: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
-        """What `to_devices` makes of a whole batch of these shapes."""
+        """Returns the abstract arrays that `to_devices` would give for a global batch of these shapes."""
         return abstract_batch(shapes, self.microbatches)
 
     def flat_shapes(self, batch: Mapping[str, Any]) -> Shapes:
-        """The reverse of `abstract`."""
+        """Returns the [batch, ...] shapes of a [microbatch, row, ...] batch. It is the inverse of
+        `abstract`."""
         return {name: (math.prod(ids.shape[:2]), *ids.shape[2:]) for name, ids in batch.items()}
 
     def to_devices(self, batch: dict[str, np.ndarray]) -> dict[str, jax.Array]:
-        """`batch` holds `own_rows`."""
-        shares = self.rows // len(self.own_rows(self.rows))
+        """Turns this host's `local_rows` of each feature into a global [microbatch, row, ...] array."""
+        host_shards = self.rows // len(self.local_rows(self.rows))
         return {
-            name: send(
+            name: make_global_array(
                 self.sharding,
                 rows.reshape(self.microbatches, -1, *rows.shape[1:]),
-                (self.microbatches, len(rows) * shares // self.microbatches, *rows.shape[1:]),
+                (self.microbatches, len(rows) * host_shards // self.microbatches, *rows.shape[1:]),
             )
             for name, rows in batch.items()
         }

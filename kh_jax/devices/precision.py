@@ -1,12 +1,14 @@
 """The precision policy, for training and inference alike.
 
-    the compute dtype   the operands of every matrix product, and the activations between layers
-    float32             weights and optimiser state; what a product accumulates; norm statistics; attention
-                        scores and logits, with their softmax; the loss; every weight's gradient, and its sums
-                        over rows, steps and devices; the state that a recurrent cell carries
+The compute dtype is used for the operands of every matrix multiplication, and for the activations between
+layers.
 
-Arithmetic between two products is done in float32, and rounded once. The compiler fuses it into one kernel,
-so float32 there costs no memory traffic.
+float32 is used for the weights and the optimiser state, the accumulators of matrix multiplications,
+normalisation statistics, attention scores and logits with their softmax, the loss, the state of recurrent
+cells, and each weight's gradient with its sums over rows, steps and devices.
+
+The arithmetic between two matrix multiplications is done in float32, and rounded once. The compiler fuses it
+into one kernel, so float32 costs no extra memory traffic there.
 """
 
 from collections.abc import Sequence
@@ -18,26 +20,27 @@ import jax.numpy as jnp
 
 
 def compute_dtype(choice: str, devices: Sequence[Any]) -> str:
-    """The choice "auto" is bfloat16 where that is the faster: on TPUs, on GPUs from Ampere on, and on a CPU
-    with instructions for it."""
+    """Returns the compute dtype for a `dtype` setting. "auto" becomes bfloat16 where that is faster: on TPUs,
+    on GPUs from Ampere on, and on a single CPU device with AVX-512 BF16. Elsewhere it becomes float32."""
     device = devices[0]
     if choice != "auto":
         return choice
     if device.platform == "cpu":
-        flags = Path("/proc/cpuinfo")
-        fast = len(devices) == 1 and flags.exists() and "avx512_bf16" in flags.read_text()
+        cpu_info = Path("/proc/cpuinfo")
+        bfloat16_is_faster = len(devices) == 1 and cpu_info.exists() and "avx512_bf16" in cpu_info.read_text()
     else:
         capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""
-        fast = not capability[:1].isdigit() or float(capability) >= 8
-    return "bfloat16" if fast else "float32"
+        bfloat16_is_faster = not capability[:1].isdigit() or float(capability) >= 8
+    return "bfloat16" if bfloat16_is_faster else "float32"
 
 
 def to_float32(tree: Any) -> Any:
-    """The same arrays, with the floating-point ones in float32."""
+    """Casts the floating-point arrays of a tree to float32, and leaves the others unchanged."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
 def optimization_barrier(tree: Any) -> Any:
-    """Has these arrays written to memory as they are. Where several kernels read one, the compiler would
-    otherwise have each compute it again, or hand them the float32 that it was rounded from."""
+    """Makes the compiler materialise these arrays in their current dtype. When several kernels read an array,
+    the compiler would otherwise recompute it in each of them, or pass them its float32 value from before
+    rounding."""
     return jax.lax.optimization_barrier(tree)

@@ -1,4 +1,4 @@
-"""Lets one stage of a pipeline work on the next items while the caller handles the last."""
+"""Computes the next items of a pipeline in a background thread while the caller handles the current one."""
 
 import collections
 import concurrent.futures
@@ -12,8 +12,11 @@ Result = TypeVar("Result")
 def prefetch(
     work: Callable[[Item], Result], items: Iterable[Item], depth: int = 1
 ) -> Generator[Result, None, None]:
-    """`map(work, items)`, with `work` in a thread and up to `depth` items ahead. The items are drawn in the
-    caller's thread. If that fails, the results of the earlier ones still come first."""
+    """Like `map(work, items)`, but `work` runs in a thread, up to `depth` items ahead of the caller.
+
+    `items` is iterated in the caller's thread. If that raises, the results of the earlier items are yielded
+    before the error is raised.
+    """
     pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
     pool, items = concurrent.futures.ThreadPoolExecutor(1), iter(items)
     try:

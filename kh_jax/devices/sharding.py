@@ -1,56 +1,67 @@
-"""Where arrays lie on a mesh. Weights and activations name their axes, and `RULES` maps names to the mesh."""
+"""Maps the logical axes of weights and activations to mesh axes, like T5X's logical axis rules."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jax.sharding import PartitionSpec
 
 MESH_AXES = ("data", "fsdp", "tensor")
 
-# As in Megatron-LM, a layer's first product is split by its outputs and its second by its inputs, so that
-# attention and the feed-forward layer each sum over the tensor axis once.
+# As in Megatron-LM, a layer's first matrix is sharded by its outputs and its second by its inputs. Attention
+# and the feed-forward layer then each need one all-reduce over the tensor axis.
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "width": ("fsdp",),
     "heads": ("tensor",),
-    "units": ("tensor",),  # Of a feed-forward layer, or of a recurrent cell's gates.
+    "units": ("tensor",),  # The hidden units of a feed-forward layer, or a recurrent cell's gates.
     "vocabulary": ("tensor",),
 }
 
-# A name for each of an array's axes. None stays whole.
+# The logical name of each dimension of an array. A dimension named None is not sharded.
 Axes = tuple[str | None, ...]
-# The number of devices along each of the mesh's axes. pmap's mesh has only the first.
-Ways = Mapping[str, int]
+# The number of devices along each mesh axis. pmap's mesh has only the data axis.
+AxisSizes = Mapping[str, int]
 
 
-def stored(axes: Axes, shape: Sequence[int], ways: Ways) -> PartitionSpec:
-    """How a weight and its optimiser state are kept. A mesh axis that does not divide its own side takes
-    another that it does: BERT's 30,522 words do not split four ways, and their 768 columns do."""
-    sides: list[tuple[str, ...]] = [() for _ in axes]
-    named = [side for side, name in enumerate(axes) if name]
+def stored(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
+    """Returns the sharding of a weight and its optimiser state in the train state.
 
-    def take(side: int, axis: str) -> bool:
-        fits = shape[side] % math.prod(ways[each] for each in (*sides[side], axis)) == 0
-        sides[side] += (axis,) * fits
-        return fits
+    If a mesh axis does not divide the dimension that the rules give it, it shards another named dimension
+    that it does divide. For example, BERT's 30,522 tokens do not split four ways, but its 768 columns do.
+    """
+    mesh_axes: list[tuple[str, ...]] = [() for _ in axes]
+    named = {dim: name for dim, name in enumerate(axes) if name}
 
-    wanted = [(side, axis) for side in named for axis in RULES[axes[side] or ""] if ways.get(axis, 1) > 1]
-    for axis in [axis for side, axis in wanted if not take(side, axis)]:
-        any(take(side, axis) for side in named)
-    return PartitionSpec(*(side or None for side in sides))
+    def assign(axis: str, candidates: Iterable[int]) -> bool:
+        """Gives a mesh axis to the first of these dimensions that it divides. Returns whether one did."""
+        for dim in candidates:
+            if shape[dim] % math.prod(axis_sizes[each] for each in (*mesh_axes[dim], axis)) == 0:
+                mesh_axes[dim] += (axis,)
+                return True
+        return False
+
+    preferred = [(axis, dim) for dim in named for axis in RULES[named[dim]] if axis_sizes.get(axis, 1) > 1]
+    unassigned = [axis for axis, dim in preferred if not assign(axis, [dim])]
+    for axis in unassigned:
+        assign(axis, named)
+    return PartitionSpec(*(assigned or None for assigned in mesh_axes))
 
 
-def in_use(axes: Axes, shape: Sequence[int], ways: Ways) -> PartitionSpec:
-    """How a weight enters its product: gathered along the FSDP axis, which divides the batch there."""
-    return stored(axes, shape, {**ways, "fsdp": 1})
+def in_use(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
+    """Returns the sharding of a weight while a layer multiplies by it. The weight is all-gathered along the
+    FSDP axis, because that axis shards the batch during the computation."""
+    return stored(axes, shape, {**axis_sizes, "fsdp": 1})
 
 
-def activation(axes: Axes, shape: Sequence[int], ways: Ways) -> PartitionSpec:
-    """Only the batch lies along the data and FSDP axes. Left alone, the compiler would split activations as
-    the weights are stored, and gather the whole batch on every device."""
+def activation(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
+    """Returns the sharding of an array of activations. Only its batch dimension uses the data and FSDP axes.
 
-    def side(name: str | None, size: int) -> tuple[str, ...] | None:
-        found = tuple(axis for axis in RULES[name] if name == "batch" or axis == "tensor") if name else ()
-        return found if found and size % math.prod(ways[axis] for axis in found) == 0 else None
+    Without this constraint, the compiler would shard activations like the weights, and gather the whole batch
+    on every device.
+    """
 
-    return PartitionSpec(*map(side, axes, shape))
+    def mesh_axes_for(name: str | None, size: int) -> tuple[str, ...] | None:
+        wanted = tuple(axis for axis in RULES[name] if name == "batch" or axis == "tensor") if name else ()
+        return wanted if wanted and size % math.prod(axis_sizes[axis] for axis in wanted) == 0 else None
+
+    return PartitionSpec(*map(mesh_axes_for, axes, shape))

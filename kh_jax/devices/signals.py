@@ -1,5 +1,7 @@
-"""SIGTERM and Ctrl-C, for work that must end in its own time. SIGHUP, which a closed terminal sends, counts
-as SIGTERM unless `nohup` has it ignored."""
+"""Signal handlers for work that must shut down cleanly on SIGTERM or Ctrl-C.
+
+SIGHUP, which a closed terminal sends, is treated as SIGTERM, unless it is being ignored, as under `nohup`.
+"""
 
 import contextlib
 import signal
@@ -9,7 +11,8 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def _handling(numbers: list[int], handler: Callable[[int], None]) -> Iterator[None]:
-    """Only the main thread can catch signals."""
+    """Installs `handler` for these signals during the block. It does nothing outside the main thread, since
+    only that thread can handle signals."""
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers = [*numbers, signal.SIGHUP]
 
@@ -21,22 +24,22 @@ def _handling(numbers: list[int], handler: Callable[[int], None]) -> Iterator[No
     try:
         yield
     finally:
-        for number, each in previous.items():
-            signal.signal(number, each)
+        for number, previous_handler in previous.items():
+            signal.signal(number, previous_handler)
 
 
 def catching(handler: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
-    """In the block, SIGTERM and Ctrl-C call `handler` with their number."""
+    """In the block, SIGTERM and Ctrl-C call `handler` with the signal's number."""
     return _handling([signal.SIGTERM, signal.SIGINT], handler)
 
 
 class Terminated(BaseException):
-    """SIGTERM, as Ctrl-C is KeyboardInterrupt: the stack unwinds, and what is half written is cleared
-    away."""
+    """Raised on SIGTERM, as KeyboardInterrupt is on Ctrl-C, so that clean-up code removes partial outputs."""
 
 
 def unwinding() -> contextlib.AbstractContextManager[None]:
-    """In the block, SIGTERM raises `Terminated`. A second one does not cut the clearing up short."""
+    """In the block, SIGTERM raises `Terminated`. Further ones are ignored, so that the clean-up can
+    finish."""
     raised = False
 
     def terminate(_: int) -> None:

@@ -1,1 +1,1 @@
-"""The step, the loop, and the run that they write."""
+"""Training: objectives, the train step, the training loop, checkpoints, and the files of a run."""

@@ -1,4 +1,4 @@
-"""Times the real train step, on random weights."""
+"""Measures the throughput of the trainer's own train step, on random weights."""
 
 import contextlib
 import time
@@ -17,24 +17,28 @@ from kh_jax.devices.prefetch import prefetch
 from kh_jax.models.interface import Shapes, Vocabulary
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import Controls
-from kh_jax.training.throughput import Meter
+from kh_jax.training.throughput import ThroughputMeter
 from kh_jax.training.tracing import batch_shapes
 
-_WARM_UP_STEPS, _LEAST_STEPS = 2, 2
+_WARM_UP_STEPS, _MIN_TIMED_STEPS = 2, 2
 
 
 def benchmark(
     config: Config, seconds: float = 10.0, data: str | None = None, teacher: Config | None = None
 ) -> dict[str, Any]:
-    """Batches come from the corpus `data`, or else are random and full, at `Features`' lengths."""
+    """Runs train steps for about `seconds`, and returns the set-up and its throughput.
+
+    Batches come from the corpus `data`. Without one they hold random tokens and no padding, at the lengths
+    that `Features` sets.
+    """
     process.start()
     config = resolve(config)
-    engine, read, shapes = (
+    engine, read_batch, shapes = (
         _corpus_batches(config, data, teacher) if data else _random_batches(config, teacher)
     )
     engine.compile_ahead(shapes)
     started = time.perf_counter()
-    rows = sum(len(read(step)["inputs"]) for step in range(200))
+    rows = sum(len(read_batch(step)["inputs"]) for step in range(200))
     input_rate = rows / (time.perf_counter() - started)
     return {
         "device": jax.devices()[0].device_kind,
@@ -44,7 +48,7 @@ def benchmark(
         "batch": full_rows(config),
         "source": config.features.source_length,
         "target": batch_shapes(engine.train_step)["targets"][1],
-        **_timed(engine, read, seconds, shapes[0]),
+        **_time_steps(engine, read_batch, seconds, shapes[0]),
         **({"shapes": len(shapes), "input_examples_per_second": input_rate} if data else {}),
     }
 
@@ -58,8 +62,8 @@ def _random_batches(
     high = {"targets": config.features.source_length} if config.features.target == "span" else {}
     rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
     rows |= {name: np.ones(shape, np.float32) for name, shape in shapes.items() if len(shape) == 1}
-    own = {name: ids[engine.layout.own_rows(len(ids))] for name, ids in rows.items()}
-    return engine, lambda _: own, [shapes]
+    local_batch = {name: ids[engine.layout.local_rows(len(ids))] for name, ids in rows.items()}
+    return engine, lambda _: local_batch, [shapes]
 
 
 def _corpus_batches(
@@ -74,36 +78,42 @@ def _corpus_batches(
     check_corpus(config, corpus)
     tokenizer = new_tokenizer(config, corpus)
     engine = make_engine(config, vocabulary_of(config, tokenizer), teacher=teacher)
-    extra = engine.train_step.objective.requirements.features
-    check_columns(extra, corpus)
-    request = cache_request(config, tokenizer, Dataset(data), extra)
+    extra_features = engine.train_step.objective.requirements.features
+    check_columns(extra_features, corpus)
+    request = cache_request(config, tokenizer, Dataset(data), extra_features)
     batches = Batches(open_cache(request)["train"], config, tokenizer)
-    return engine, lambda step: batches.batch(step, engine.layout.own_rows), batches.array_shapes(range(1000))
+    return (
+        engine,
+        lambda step: batches.batch(step, engine.layout.local_rows),
+        batches.array_shapes(range(1000)),
+    )
 
 
-def _timed(
-    engine: Engine, read: Callable[[int], HostBatch], seconds: float, shapes: Shapes
+def _time_steps(
+    engine: Engine, read_batch: Callable[[int], HostBatch], seconds: float, shapes: Shapes
 ) -> dict[str, Any]:
-    """As in training, a step is dispatched before the one before it is read."""
-    state, meter, layout = engine.initial_state(), Meter(engine, shapes), engine.layout
-    batches = prefetch(lambda step: layout.to_devices(read(step)), range(10**9), PREFETCH)
-    pending, clock, spent = None, 0.0, 0.0
+    """Returns the throughput of the steps after the warm-up. As in training, each step is dispatched before
+    the previous step's metrics are read, and the hosts vote on when to stop."""
+    state, meter, layout = engine.initial_state(), ThroughputMeter(engine, shapes), engine.layout
+    batches = prefetch(lambda step: layout.to_devices(read_batch(step)), range(10**9), PREFETCH)
+    pending, last_step_end, timed_seconds = None, 0.0, 0.0
     with contextlib.closing(batches):
         for step in range(10**9):
-            asked = time.perf_counter()
+            wait_start = time.perf_counter()
             batch = next(batches)
-            wait = time.perf_counter() - asked
-            enough = step >= _WARM_UP_STEPS + _LEAST_STEPS - 1 and spent >= seconds
-            state, report, vote = engine.step(state, batch, Controls.at(0, step, 1e-5), int(enough))
-            earlier, pending = pending, (layout.flat_shapes(batch), wait, report, vote)
-            if earlier is None:
+            wait = time.perf_counter() - wait_start
+            should_stop = step >= _WARM_UP_STEPS + _MIN_TIMED_STEPS - 1 and timed_seconds >= seconds
+            state, metrics, vote = engine.step(state, batch, Controls.at(0, step, 1e-5), int(should_stop))
+            previous, pending = pending, (layout.flat_shapes(batch), wait, metrics, vote)
+            if previous is None:
                 continue
-            report, vote = jax.device_get(earlier[2:])
+            previous_shapes, previous_wait, metrics, vote = previous
+            metrics, vote = jax.device_get((metrics, vote))
             now = time.perf_counter()
             if step > _WARM_UP_STEPS:
-                meter.add(earlier[0], report, now - clock, earlier[1])
-                spent += now - clock
-            clock = now
+                meter.add(previous_shapes, metrics, now - last_step_end, previous_wait)
+                timed_seconds += now - last_step_end
+            last_step_end = now
             if vote:
                 break
     jax.block_until_ready(state)

@@ -1,4 +1,5 @@
-"""The objective that a config names, with its result checked and put in the form that the trainer adds up."""
+"""Wraps the objective that a config names: checks what it returns, and converts that to sums that the train
+step can add up over microbatches and devices."""
 
 import inspect
 import logging
@@ -18,7 +19,7 @@ from kh_jax.training import objectives
 # A float32 sum and its weight, for "loss" and for each metric.
 Sums = dict[str, tuple[jax.Array, jax.Array]]
 # The trainer logs these itself.
-_RESERVED = frozenset(
+_RESERVED_METRIC_NAMES = frozenset(
     """step loss learning_rate pretrained_learning_rate gradient_norm examples seconds input_wait_seconds
     examples_per_second tokens_per_second padding_share mfu compile_seconds peak_memory_bytes skipped_steps
     """.split()  # noqa: SIM905
@@ -28,11 +29,14 @@ log = logging.getLogger(__name__)
 
 
 def mean(total: Any, weight: Any) -> Any:
-    """A batch of nothing but padding has a weight of 0, and then a mean of 0."""
+    """Returns `total / weight`, for JAX or NumPy arrays. A batch that is all padding has a weight of 0, which
+    is replaced by 1 so that its mean is 0."""
     return total / (weight + (weight == 0))
 
 
 class BoundObjective:
+    """The function of `Training.objective`, with its gin bindings applied. The default is cross-entropy."""
+
     def __init__(self, config: Config) -> None:
         self._reference = reference = config.training.objective
         self._function: Any = objectives.cross_entropy
@@ -47,11 +51,11 @@ class BoundObjective:
             function, "requirements", objectives.Requirements()
         )
         self.is_cross_entropy = function in (objectives.cross_entropy, objectives.weighted)
-        self._smooths = "label_smoothing" in inspect.signature(self._function).parameters
+        self._takes_label_smoothing = "label_smoothing" in inspect.signature(self._function).parameters
         self._label_smoothing = config.training.label_smoothing
 
-    def warn_of_unread(self) -> None:
-        if not self._smooths and self._label_smoothing not in (0, Training.label_smoothing):
+    def warn_of_unused_settings(self) -> None:
+        if not self._takes_label_smoothing and self._label_smoothing not in (0, Training.label_smoothing):
             log.warning(
                 "Training.label_smoothing: no effect, since %r has no such parameter.", self._reference
             )
@@ -59,28 +63,34 @@ class BoundObjective:
     def __call__(
         self, model: Trainable, frozen: objectives.Frozen, batch: Batch, dropout: Dropout, training: bool
     ) -> Sums:
-        """A validation has no label smoothing."""
-        smoothing = {"label_smoothing": self._label_smoothing if training else 0.0} if self._smooths else {}
+        """Runs the objective on one microbatch. Label smoothing applies only if `training` is true."""
+        smoothing = (
+            {"label_smoothing": self._label_smoothing if training else 0.0}
+            if self._takes_label_smoothing
+            else {}
+        )
         output = self._function(model, _FrozenModels(frozen), batch, dropout, **smoothing)
         if not (isinstance(output, tuple) and len(output) == 3 and isinstance(output[2], Mapping)):
             raise UserError(f"{self._reference!r} must return a loss sum, its weight, and a dict of metrics.")
         loss_sum, weight, metrics = output
         for name in metrics:
-            if not isinstance(name, str) or name in _RESERVED or name.startswith("validation_"):
+            if not isinstance(name, str) or name in _RESERVED_METRIC_NAMES or name.startswith("validation_"):
                 raise UserError(f"{self._reference!r} has a metric {name!r}. The trainer needs that name.")
         pairs = {name: x if isinstance(x, tuple) else (x, weight) for name, x in metrics.items()}
         sums = {}
-        for name, (total, own_weight) in {"loss": (loss_sum, weight), **pairs}.items():
-            if shape := jnp.shape(total) or jnp.shape(own_weight):
+        for name, (total, total_weight) in {"loss": (loss_sum, weight), **pairs}.items():
+            if shape := jnp.shape(total) or jnp.shape(total_weight):
                 raise UserError(
                     f"{self._reference!r} must sum its {name} and that one's weight over the batch, and "
                     f"returns an array of shape {shape}."
                 )
-            sums[name] = jnp.float32(total), jax.lax.stop_gradient(jnp.float32(own_weight))
+            sums[name] = jnp.float32(total), jax.lax.stop_gradient(jnp.float32(total_weight))
         return sums
 
 
 class _FrozenModels(dict[str, Trainable]):
+    """A dict that explains the mistake when an objective reads a frozen model that it did not declare."""
+
     def __missing__(self, name: str) -> Trainable:
         raise UserError(
             f"The objective has no frozen model {name!r}. Ask for it with @requires(frozen=[...])."

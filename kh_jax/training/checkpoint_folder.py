@@ -1,4 +1,8 @@
-"""What a run's checkpoints folder holds, and what a failure to read it means. Nothing goes on doubt."""
+"""The layout of a run's checkpoints folder, and how errors in reading it are classified.
+
+A checkpoint counts as damaged only if the error is about its contents. It is never deleted or set aside after
+a transient storage error.
+"""
 
 import contextlib
 import functools
@@ -17,26 +21,39 @@ from kh_jax.errors import TransientError, UserError, is_transient
 from kh_jax.storage import migrations
 
 # isort: split
-# After kh_jax.storage, which keeps Orbax's paths away from TensorFlow.
+# This import must follow kh_jax.storage, which stops Orbax's path library from loading TensorFlow.
 import orbax.checkpoint as ocp
 
 from kh_jax.training import orbax_on_s3
 
 orbax_on_s3.install()
 
-FALLING_BACK = "The checkpoint of step %d cannot be read: %s Using step %d."
-# Orbax writes under another name and renames. An object store cannot, so there a last file marks the end.
-_BEING_WRITTEN, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
+FALLBACK_MESSAGE = "The checkpoint of step %d cannot be read: %s Using step %d."
+# Orbax writes a checkpoint under a temporary name and then renames it. An object store cannot rename
+# atomically, so there Orbax writes a commit file last.
+_TEMPORARY_SUFFIX, _COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
 
 
 @dataclass
 class Progress:
-    """What a resumed run must remember besides its arrays. `plateau_loss` and `stalls` follow the regular
-    validations only, so that a pause changes neither the learning rate nor when the run stops.
+    """The training loop's counters, which are saved as JSON with each checkpoint.
 
-    `best_value` and `plateau_loss` are of `Training.best_metric`, with the sign that makes lower better.
-    `best_loss` is the validation loss at the best step. `checksums` are of the arrays that were saved with
-    it, and `previous_step` is that of the checkpoint saved before it."""
+    `plateau_loss` and `stalls` follow only the validations at multiples of `Training.validate_every`. Pausing
+    a run also validates, and that must not change the learning rate or when the run stops.
+
+    Args:
+        best_loss: the validation loss at `best_step`.
+        plateau_loss: like `best_value`, but among the regular validations only.
+        stalls: the number of regular validations since `plateau_loss` last improved.
+        halvings: how many times `Schedule.halve_after` has halved the learning rate.
+        skipped: the number of steps that were skipped because their loss or gradient was not finite.
+        bad_streak: how many of the latest steps in a row were skipped.
+        best_value: `Training.best_metric` at `best_step`, with the sign that makes lower better.
+        checksums: the checksum of each item of this checkpoint, "weights" and "optimizer".
+        previous_step: the step of the checkpoint that was saved before this one.
+        stale_scores: whether the run's decoded scores so far were measured in another way, so that new scores
+            cannot be compared with them.
+    """
 
     step: int = 0
     best_step: int | None = None
@@ -49,13 +66,12 @@ class Progress:
     best_value: float | None = None
     checksums: dict[str, int] | None = None
     previous_step: int | None = None
-    # Whether decoded scores so far were measured in another way, so that new ones cannot be compared with
-    # them.
     stale_scores: bool = False
 
 
 def checksum(tree: Any) -> int:
-    """The sum of the bit patterns of this host's numbers. The hosts' sums add up to the same on any mesh."""
+    """Returns the sum of the bit patterns of this host's shards, modulo 2**64. Each replicated value counts
+    once, so the sum over all hosts is the same on any mesh."""
     total = 0
     for leaf in jax.tree.leaves(tree):
         shards = getattr(leaf, "addressable_shards", None)
@@ -66,80 +82,92 @@ def checksum(tree: Any) -> int:
 
 
 def is_crash(error: BaseException | None) -> bool:
-    """Whether a device or a lost host caused this, and not the storage. Launchers then restart the job."""
+    """Whether a device or a lost host caused this error, and not the storage. Launchers restart such a
+    job."""
     return error is not None and (
         isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error) or is_crash(error.__cause__)
     )
 
 
-def damage(error: Exception, place: Any) -> str:
-    """What is wrong with a checkpoint. Orbax and TensorStore raise many kinds. One that says nothing about
-    the checkpoint is raised again."""
+def describe_damage(error: Exception, checkpoint: Any) -> str:
+    """Returns one line on why a checkpoint could not be read. Orbax and TensorStore raise many types of
+    error, so any error counts as damage except a crash or a transient storage error, which are raised."""
     if is_crash(error):
         raise error
     if is_transient(error):
-        raise TransientError(f"Reading {place} failed: {first_line(error)}") from None
-    return first_line(error)
+        raise TransientError(f"Reading {checkpoint} failed: {short_message(error)}") from None
+    return short_message(error)
 
 
 @functools.cache
-def quieten_orbax() -> None:
-    """A failure is reported here in a line. Orbax would log pages of it. And one array that fails leaves the
-    others' tasks unfinished, each of which prints a traceback when it ends or is collected."""
+def silence_orbax() -> None:
+    """Suppresses Orbax's own error output, because the callers report a failure in one line.
+
+    Orbax would log pages about it. When one array fails, the asyncio tasks of the other arrays are also left
+    unfinished, and each would print a traceback when it ends or is garbage-collected.
+    """
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    usual = sys.unraisablehook
+    previous_hook = sys.unraisablehook
 
     def hook(failure: Any) -> None:
         code = getattr(failure.object, "cr_code", None)
         if not (code and "orbax" in code.co_filename) and str(failure.exc_value) != "Event loop is closed":
-            usual(failure)
+            previous_hook(failure)
 
     sys.unraisablehook = hook
 
 
-def survey(folder: Any) -> tuple[list[int], list[str]]:
-    """The whole steps, and the names of the unfinished. It goes by listings, so a failed look raises."""
-    whole, unfinished = [], []
+def list_checkpoints(folder: Any) -> tuple[list[int], list[str]]:
+    """Returns the sorted steps of the complete checkpoints, and the folder names of the unfinished ones.
+
+    It uses directory listings, which raise on a storage error, and not `exists`, which would return False.
+    """
+    complete, unfinished = [], []
     for name in storage.names_in(folder):
-        step, being_written, _ = name.partition(_BEING_WRITTEN)
+        step, is_temporary, _ = name.partition(_TEMPORARY_SUFFIX)
         if not step.isdecimal():
             continue
-        if being_written:
+        # An uncommitted folder may be empty, since a bucket with a hierarchical namespace has real folders.
+        if is_temporary or (
+            storage.is_remote(folder) and _COMMIT_FILE not in storage.names_in(folder / name)
+        ):
             unfinished.append(name)
-        elif not storage.is_remote(folder) or _COMMITTED in storage.names_in(folder / name):
-            whole.append(int(step))
-        else:  # It may be empty: a bucket with a hierarchical namespace has real folders.
-            unfinished.append(name)
-    return sorted(whole), unfinished
+        else:
+            complete.append(int(step))
+    return sorted(complete), unfinished
 
 
 def whole_steps(folder: Any) -> list[int]:
-    return survey(folder)[0]
+    return list_checkpoints(folder)[0]
 
 
-def remove(place: Any) -> None:
-    """It first stops being whole, in one move. What a fault then leaves is cleared at the next start."""
+def remove(checkpoint: Any) -> None:
+    """Deletes a checkpoint, and ignores errors. It first marks the checkpoint as unfinished in one atomic
+    operation, so that whatever a failure leaves behind is cleaned up at the next start."""
     with contextlib.suppress(Exception):
-        if storage.is_remote(place):
-            (place / _COMMITTED).unlink()
+        if storage.is_remote(checkpoint):
+            (checkpoint / _COMMIT_FILE).unlink()
         else:
-            place = place.rename(f"{place}{_BEING_WRITTEN}")
-        storage.remove_folder(place)
+            checkpoint = checkpoint.rename(f"{checkpoint}{_TEMPORARY_SUFFIX}")
+        storage.remove_folder(checkpoint)
 
 
-def read_progress(place: Any) -> Progress:
-    return Progress(**migrations.checkpoint_progress(ocp.JsonCheckpointHandler().restore(place / "progress")))
+def read_progress(checkpoint: Any) -> Progress:
+    return Progress(
+        **migrations.checkpoint_progress(ocp.JsonCheckpointHandler().restore(checkpoint / "progress"))
+    )
 
 
-def first_line(error: Exception) -> str:
-    """TensorStore names the cause last, after several long paths."""
+def short_message(error: Exception) -> str:
+    """Returns the first line of an error, with long paths elided. TensorStore names the cause last, after
+    several such paths."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0]
     return re.sub(r'"[^" ]{60,}"', '"..."', line)[:300].split(" [source locations")[0].rstrip(".") + "."
 
 
-def none_readable(folder: Any, damaged: dict[int, str]) -> UserError:
+def none_readable_error(folder: Any, damaged: dict[int, str]) -> UserError:
     step = max(damaged)
     return UserError(
         f"No checkpoint in {folder} can be read. Step {step}: {damaged[step]} Restore the folder from a "

@@ -1,4 +1,4 @@
-"""Asynchronous Orbax checkpoints. A run keeps its best one and its latest few."""
+"""Saves and restores Orbax checkpoints asynchronously. A run keeps its best checkpoint and its latest few."""
 
 import concurrent.futures
 import contextlib
@@ -18,36 +18,37 @@ from kh_jax.devices import hosts
 from kh_jax.errors import TransientError, is_transient
 from kh_jax.storage.file_names import CHECKPOINTS
 from kh_jax.training.checkpoint_folder import (
-    FALLING_BACK,
+    FALLBACK_MESSAGE,
     Progress,
     checksum,
-    damage,
-    first_line,
+    describe_damage,
     is_crash,
-    none_readable,
+    list_checkpoints,
+    none_readable_error,
     ocp,
-    quieten_orbax,
     read_progress,
     remove,
-    survey,
+    short_message,
+    silence_orbax,
     whole_steps,
 )
 from kh_jax.training.step import State
 
-_ASIDE = ".damaged"
+_DAMAGED_SUFFIX = ".damaged"
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Every host makes the same calls, and writes its own shards.
+    """The checkpoints of one run. Every host makes the same calls, and writes its own shards.
 
-    Orbax's policies choose what to keep, but its CheckpointManager is not used. On several hosts it sits on
-    a failed save for twenty minutes, and it takes a folder that the storage failed to show for unfinished.
+    Orbax's preservation policies choose what to keep, but its CheckpointManager is not used. With several
+    hosts it hangs for twenty minutes after a failed save, and it treats a checkpoint as unfinished when a
+    storage error hides its files.
     """
 
     def __init__(self, run: storage.PathLike, keep: int = 2) -> None:
-        quieten_orbax()
+        silence_orbax()
         self._folder, self._keep = storage.path(run) / CHECKPOINTS, keep
         self.latest_step: int | None = max(hosts.on_first(self._clear_unfinished), default=None)
         modes = ocp.options.AtomicityMode
@@ -59,11 +60,12 @@ class Checkpoints:
             atomicity_options=atomicity,
             async_options=ocp.options.AsyncOptions(create_directories_asynchronously=False),
         )
-        self._watcher = concurrent.futures.ThreadPoolExecutor(1)
-        self._writing: concurrent.futures.Future[None] | None = None
+        self._executor = concurrent.futures.ThreadPoolExecutor(1)
+        self._pending_save: concurrent.futures.Future[None] | None = None
 
     def save(self, state: State, progress: Progress) -> None:
-        """Returns once the arrays are off the devices. Writing goes on in the background."""
+        """Starts a save, and returns once the arrays are copied off the devices. They are written in the
+        background."""
         self.wait()
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
         progress = dataclasses.replace(
@@ -73,87 +75,97 @@ class Checkpoints:
         with self._reporting_failure():
             self._orbax.save(self._folder / str(progress.step), args=arguments)
         self.latest_step = progress.step
-        self._writing = self._watcher.submit(self._finish)
+        self._pending_save = self._executor.submit(self._finish_save)
 
     def restore(self, abstract: State) -> tuple[State, Progress]:
-        """The latest checkpoint that can be read, placed as `abstract` says, whatever the devices that saved
-        it. Later ones are set aside, so that their steps can be saved again. The frozen weights are not part
-        of it."""
+        """Restores the latest readable checkpoint with the shardings of `abstract`, whichever mesh saved it.
+
+        Newer checkpoints that are damaged are renamed, so that their steps can be saved again. The state that
+        is returned has no frozen weights.
+        """
         items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
         damaged: dict[int, str] = {}
-        progress, found = Progress(), dict[str, Any]()
+        progress, restored = Progress(), dict[str, Any]()
 
-        def read(step: int) -> str:
-            nonlocal progress, found
-            place, fault = self._folder / str(step), ""
+        def try_restore(step: int) -> str:
+            """Returns what is wrong with the checkpoint on any host, or "" if it was restored."""
+            nonlocal progress, restored
+            checkpoint, problem = self._folder / str(step), ""
             try:
-                progress = read_progress(place)
-                found = self._orbax.restore(place, args=ocp.args.Composite(**items))
+                progress = read_progress(checkpoint)
+                restored = self._orbax.restore(checkpoint, args=ocp.args.Composite(**items))
             except Exception as error:
-                fault = damage(error, place)
-            if fault := next(filter(None, hosts.gather(fault)), ""):
-                return fault
-            sound = progress.checksums in (None, _checksums({name: found[name] for name in items}))
-            return "" if sound else "Its arrays do not match their checksums."
+                problem = describe_damage(error, checkpoint)
+            if problem := next(filter(None, hosts.gather(problem)), ""):
+                return problem
+            intact = progress.checksums in (None, _checksums({name: restored[name] for name in items}))
+            return "" if intact else "Its arrays do not match their checksums."
 
         for step in reversed(hosts.on_first(lambda: whole_steps(self._folder))):
-            # A second try tells damage from a look that failed.
-            if not (fault := read(step) and read(step)):
+            # A second attempt distinguishes a damaged checkpoint from a read that failed once.
+            problem = try_restore(step) and try_restore(step)
+            if not problem:
                 break
-            damaged[step] = fault
+            damaged[step] = problem
         else:
-            raise none_readable(self._folder, damaged)
+            raise none_readable_error(self._folder, damaged)
         self.latest_step = step
-        for later, fault in damaged.items():
-            aside = hosts.on_first(functools.partial(self._set_aside, later))
-            log.warning(FALLING_BACK + " It is set aside as %s.", later, fault, step, aside)
+        for damaged_step, problem in damaged.items():
+            new_name = hosts.on_first(functools.partial(self._set_aside, damaged_step))
+            log.warning(FALLBACK_MESSAGE + " It is set aside as %s.", damaged_step, problem, step, new_name)
 
-        def filled(name: str, tree: Any) -> Any:
-            return jax.tree.map_with_path(lambda path, _: found[name][_key(path)], tree)
+        def unflatten(name: str, tree: Any) -> Any:
+            return jax.tree.map_with_path(lambda path, _: restored[name][_flat_name(path)], tree)
 
-        return State(filled("weights", abstract.weights), filled("optimizer", abstract.optimizer)), progress
+        return State(
+            unflatten("weights", abstract.weights), unflatten("optimizer", abstract.optimizer)
+        ), progress
 
     def check(self) -> None:
-        """Raises if the save in the background has failed. It never waits."""
-        if self._writing and self._writing.done():
+        """Raises if the background save has failed. It never blocks."""
+        if self._pending_save and self._pending_save.done():
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
+        """Blocks until the background save has ended, and raises if it failed."""
+        pending, self._pending_save = self._pending_save, None
+        if pending:
             with self._reporting_failure():
-                writing.result()
+                pending.result()
 
     def close(self) -> None:
-        """Lets a save in the background end. Only `wait` and `check` report how."""
-        self._watcher.shutdown()
+        """Waits for the background save to end. Unlike `wait` and `check`, it does not report a failure."""
+        self._executor.shutdown()
         with contextlib.suppress(Exception):
             self._orbax.close()
 
     def _set_aside(self, step: int) -> str:
-        name = f"{step}{_ASIDE}"
-        name += f"-{uuid.uuid4().hex[:6]}" * (name in storage.names_in(self._folder))
+        """Renames a damaged checkpoint's folder, and returns the new name."""
+        name = f"{step}{_DAMAGED_SUFFIX}"
+        if name in storage.names_in(self._folder):
+            name += f"-{uuid.uuid4().hex[:6]}"
         (self._folder / str(step)).rename(self._folder / name)
         storage.remove_folder(self._folder / str(step))  # A rename in a bucket may leave empty folders.
         return name
 
     def _clear_unfinished(self) -> list[int]:
-        """Removes what a killed save left behind, and returns the steps that are whole."""
+        """Removes what interrupted saves left behind, and returns the steps of the complete checkpoints."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        whole, unfinished = survey(self._folder)
+        complete, unfinished = list_checkpoints(self._folder)
         for name in unfinished:
             storage.remove_folder(self._folder / name)
-        return whole
+        return complete
 
-    def _finish(self) -> None:
-        """Older checkpoints go only once the new one is whole. The two latest each keep their best."""
+    def _finish_save(self) -> None:
+        """Waits until the new checkpoint is complete, and only then deletes old ones. The best checkpoints
+        that the two latest name are both kept, so that a run can fall back to the second latest."""
         self._orbax.wait_until_finished()
         if not hosts.is_first():
             return
         try:
             steps = whole_steps(self._folder)
             best = [read_progress(self._folder / str(step)).best_step for step in steps[-2:]]
-        except Exception:  # With one of them damaged or out of reach, the older ones may be needed.
+        except Exception:  # If one of them is damaged or unreachable, the older ones may be needed.
             return
         policies = ocp.checkpoint_managers
         policy = policies.AnyPreservationPolicy([policies.LatestN(self._keep), policies.CustomSteps(best)])
@@ -172,24 +184,26 @@ class Checkpoints:
             if is_crash(error):
                 raise
             raise (TransientError if is_transient(error) else OSError)(
-                f"Saving a checkpoint in {self._folder} failed: {first_line(error)} Earlier checkpoints are "
-                "intact. Mend the cause, and run the same command to resume."
+                f"Saving a checkpoint in {self._folder} failed: {short_message(error)} Earlier checkpoints "
+                "are intact. Mend the cause, and run the same command to resume."
             ) from None
 
 
 def _checksums(items: dict[str, Any]) -> dict[str, int]:
+    """Returns the checksum of each item, summed over all hosts."""
     parts = hosts.gather({name: checksum(tree) for name, tree in items.items()})
     return {name: sum(part[name] for part in parts) % 2**64 for name in items}
 
 
-def _key(path: tuple) -> str:
+def _flat_name(path: tuple) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".")
 
 
 def _items(state: State) -> dict[str, dict[str, Any]]:
-    """Flat trees with plain names. Plain SGD has no state, and Orbax refuses an empty item."""
+    """Returns the Orbax items of a state, each as a flat dict with dotted names. An empty item, such as the
+    state of plain SGD, is left out because Orbax refuses it."""
     items = {
-        name: {_key(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        name: {_flat_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
         for name, tree in (("weights", state.weights), ("optimizer", state.optimizer))
     }
     return {name: tree for name, tree in items.items() if tree}

@@ -1,4 +1,8 @@
-"""The train step, compiled for a mesh of devices."""
+"""Shards and compiles the train step and the validation step for a mesh of devices.
+
+step.py defines what they compute. This module has the role of T5X's partitioner: it gives the state and the
+batch their shardings, initialises the state, and keeps one compiled program for each batch shape.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kh_jax.config.sections import Config
 from kh_jax.data.batches import validation_rows
 from kh_jax.devices import compiling
-from kh_jax.devices.mesh import BatchLayout, make_mesh, send, state_specs
+from kh_jax.devices.mesh import BatchLayout, make_global_array, make_mesh, state_specs
 from kh_jax.errors import UserError
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.interface import Shapes, Vocabulary
@@ -25,24 +29,26 @@ from kh_jax.training.objectives import REFERENCE, TEACHER
 from kh_jax.training.partition import FrozenWeights
 from kh_jax.training.step import Controls, Microbatches, State, StepMetrics, TrainStep
 
-Given = Iterable[tuple[str, np.ndarray]]
+NamedWeights = Iterable[tuple[str, np.ndarray]]
 
 
 class _Program(NamedTuple):
-    """The step or the validation pass, for [microbatch, row, ...] batches of one shape."""
+    """Identifies a compiled program: the train step or the validation step, for one shape of [microbatch,
+    row, ...] batch."""
 
     features: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
-    trains: bool
+    is_training: bool
 
     @classmethod
-    def of(cls, batch: Any, trains: bool = True) -> "_Program":
+    def of(cls, batch: Any, is_training: bool = True) -> "_Program":
         features = ((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in sorted(batch.items()))
-        return cls(tuple(features), trains)
+        return cls(tuple(features), is_training)
 
 
 class Engine:
-    """Owns the mesh, the placement of the state and the batch, and the jitted, donated step."""
+    """Holds the mesh, the shardings of the state and the batch, and the jitted steps."""
 
+    # The name of pmap's device axis, or None without pmap.
     axis: str | None = None
 
     def __init__(
@@ -69,25 +75,25 @@ class Engine:
         self.validation_layout = BatchLayout(self.mesh, 1, validation_rows(config))
 
         shapes = self.train_step.abstract_state()
-        blueprints = self.partition.blueprints
+        abstract_models = self.partition.abstract_models
         self.shardings: State = self._shardings(shapes._replace(frozen={}), self.abstract_model)._replace(
-            frozen={name: self._shardings(x, blueprints[name]) for name, x in shapes.frozen.items()}
+            frozen={name: self._shardings(x, abstract_models[name]) for name, x in shapes.frozen.items()}
         )
-        self.abstract_state: State = _placed(shapes, self.shardings)
-        self.abstract_stored_frozen = _placed(self.partition.frozen_shapes, self.shardings.frozen)
+        self.abstract_state: State = _with_shardings(shapes, self.shardings)
+        self.abstract_stored_frozen = _with_shardings(self.partition.frozen_shapes, self.shardings.frozen)
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._per_device = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
-        changing = self.shardings._replace(frozen={})
+        donated_shardings = self.shardings._replace(frozen={})
         self._step = jax.jit(
             self._update_and_vote,
             in_shardings=(
-                changing,
+                donated_shardings,
                 self.shardings.frozen,
                 self.layout.sharding,
                 self._replicated,
                 self._per_device,
             ),
-            out_shardings=(changing, self._replicated, self._replicated),
+            out_shardings=(donated_shardings, self._replicated, self._replicated),
             donate_argnums=0,
         )
         self._validate = jax.jit(
@@ -105,32 +111,43 @@ class Engine:
     def _update_and_vote(
         self, state: State, frozen: FrozenWeights, batch: Microbatches, controls: Controls, votes: jax.Array
     ) -> Any:
-        # The stop flag is all-reduced inside the step, so all hosts stop together.
-        return *self._updated(state._replace(frozen=frozen), batch, controls), votes.max()
-
-    def _updated(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
-        return self.train_step(state, batch, controls)
+        # The votes to stop or save are all-reduced inside the step, so all hosts act on them together.
+        return *self._call(self.train_step, state._replace(frozen=frozen), batch, controls), votes.max()
 
     def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
-        return self.train_step.validate(state, batch)
+        return self._call(self.train_step.validate, state, batch)
+
+    def _call(self, function: Callable[..., Any], state: State, batch: Microbatches, *others: Any) -> Any:
+        """Calls a step function inside the jitted program. `PmapEngine` maps it over the devices instead."""
+        return function(state, batch, *others)
 
     def initial_state(
-        self, given: Given = (), teacher: Given = (), store: Callable[[FrozenWeights], None] | None = None
+        self,
+        loaded: NamedWeights = (),
+        teacher: NamedWeights = (),
+        store: Callable[[FrozenWeights], None] | None = None,
     ) -> State:
-        """Weights that are not `given` are drawn at random, and so are those that `teacher` lacks. `store` is
-        called with the frozen weights while they are still in float32."""
+        """Returns the sharded state of a new run.
+
+        Args:
+            loaded: the model's weights that come from files. The others are initialised at random.
+            teacher: the same for the teacher.
+            store: called with the frozen weights while they are still in float32, to save them.
+        """
         key, partition = jax.random.key(self.config.training.seed), self.partition
-        model = self._initial_weights(self.abstract_model, given, key)
+        model = self._initial_weights(self.abstract_model, loaded, key)
         weights = {name: x for name, x in model.items() if name in partition.shapes}
         if self.config.lora.rank:
-            places = {name: x for name, x in self.shardings.weights.items() if name not in weights}
+            shardings = {name: x for name, x in self.shardings.weights.items() if name not in weights}
             weights |= jax.jit(
-                functools.partial(lora.initial_adapters, partition.shapes), out_shardings=places
+                functools.partial(lora.initial_adapters, partition.shapes), out_shardings=shardings
             )(key)
         frozen = {}
         for part, shapes in partition.frozen_shapes.items():
             source = (
-                self._initial_weights(partition.blueprints[part], teacher, key) if part == TEACHER else model
+                self._initial_weights(partition.abstract_models[part], teacher, key)
+                if part == TEACHER
+                else model
             )
             frozen[part] = {name: source[name] for name in shapes}
         if store:
@@ -140,14 +157,16 @@ class Engine:
         )
         return State(weights, optimizer, self.place_frozen(frozen))
 
-    def _initial_weights(self, abstract_model: AbstractModel, given: Given, key: jax.Array) -> Weights:
-        """No device ever holds more than its shard."""
-        places = self._shardings(abstract_model.shapes, abstract_model)
+    def _initial_weights(
+        self, abstract_model: AbstractModel, loaded: NamedWeights, key: jax.Array
+    ) -> Weights:
+        """Shards the loaded weights, and initialises the others. No device ever holds more than its shard."""
+        shardings = self._shardings(abstract_model.shapes, abstract_model)
         weights = {
-            name: jax.make_array_from_callback(weight.shape, places[name], weight.__getitem__)
-            for name, weight in given
+            name: jax.make_array_from_callback(weight.shape, shardings[name], weight.__getitem__)
+            for name, weight in loaded
         }
-        missing = {name: place for name, place in places.items() if name not in weights}
+        missing = {name: sharding for name, sharding in shardings.items() if name not in weights}
 
         def draw(key: jax.Array) -> Weights:
             return {name: x for name, x in abstract_model.initial_weights(key).items() if name in missing}
@@ -155,11 +174,11 @@ class Engine:
         return weights | (jax.jit(draw, out_shardings=missing)(key) if missing else {})
 
     def place_frozen(self, frozen: FrozenWeights) -> FrozenWeights:
-        """Stored float32 weights as the step takes them."""
+        """Casts float32 frozen weights to the compute dtype and shards them, as the step expects."""
 
         def cast(frozen: FrozenWeights) -> FrozenWeights:
             rounded = self.partition.in_compute_dtype(frozen)
-            # The reference starts as the trained weights, whose buffers the first step consumes.
+            # The reference shares its buffers with the trained weights, which the first step donates.
             return {
                 name: jax.tree.map(jnp.copy, x) if name == REFERENCE else x for name, x in rounded.items()
             }
@@ -167,62 +186,74 @@ class Engine:
         return jax.jit(cast, out_shardings=self.shardings.frozen)(frozen) if frozen else {}
 
     def compile_ahead(self, steps: Iterable[Shapes], validations: Iterable[Shapes] = ()) -> None:
-        """Compiles for whole batches of all these shapes at once."""
-        self._programs(
+        """Compiles the train and validation steps for all these global batch shapes, in parallel."""
+        self._get_or_compile(
             *(_Program.of(self.layout.abstract(shapes)) for shapes in steps),
-            *(_Program.of(self.validation_layout.abstract(shapes), trains=False) for shapes in validations),
+            *(
+                _Program.of(self.validation_layout.abstract(shapes), is_training=False)
+                for shapes in validations
+            ),
         )
 
     def compile(self, batch: Any) -> Any:
-        """The step for batches of this shape. `batch` may hold arrays, or only their shapes."""
-        return self._programs(_Program.of(batch))[0]
+        """Returns the compiled train step for `batch`, which may hold arrays or only their shapes."""
+        return self._get_or_compile(_Program.of(batch))[0]
 
-    def _programs(self, *wanted: _Program) -> list[Any]:
+    def _get_or_compile(self, *wanted: _Program) -> list[Any]:
         if new := [program for program in dict.fromkeys(wanted) if program not in self._compiled]:
             started = time.monotonic()
-            options = compiling.options(list(self.mesh.devices.flat), self.config.mesh.deterministic)
+            xla_flags = compiling.options(list(self.mesh.devices.flat), self.config.mesh.deterministic)
             self._compiled.update(
-                zip(new, compiling.side_by_side(map(self._lower, new), options), strict=True)
+                zip(new, compiling.compile_in_parallel(map(self._lower, new), xla_flags), strict=True)
             )
             self.compile_seconds += time.monotonic() - started
         return [self._compiled[program] for program in wanted]
 
     def _lower(self, program: _Program) -> jax.stages.Lowered:
         batch, state = dict(program.features), self.abstract_state
-        if not program.trains:
+        if not program.is_training:
             return self._validate.lower(state._replace(optimizer=()), batch)
         votes = jax.ShapeDtypeStruct((self.mesh.size,), np.int32)
         return self._step.lower(state._replace(frozen={}), state.frozen, batch, Controls.at(0, 0, 0.0), votes)
 
     @functools.cache  # noqa: B019
     def _votes(self, vote: int) -> jax.Array:
-        return send(
+        """Returns a global array with one entry per device, in which this host's entries hold `vote`."""
+        return make_global_array(
             self._per_device, np.full(len(self.mesh.local_devices), vote, np.int32), (self.mesh.size,)
         )
 
     def step(
         self, state: State, batch: Microbatches, controls: Controls, vote: int = 0
     ) -> tuple[State, StepMetrics, Any]:
-        """Consumes `state`, but for its frozen weights. Also returns the highest of the hosts' votes."""
-        controls = Controls(*(send(self._replicated, np.asarray(each), ()) for each in controls))
-        changed, metrics, votes = self.compile(batch)(
+        """Runs one train step. Returns the new state, the metrics, and the highest `vote` of any host.
+
+        The buffers of `state` are donated, except for its frozen weights. Hosts use `vote` to agree on
+        stopping or saving without a separate collective.
+        """
+        controls = Controls(*(make_global_array(self._replicated, np.asarray(each), ()) for each in controls))
+        new_state, metrics, max_vote = self.compile(batch)(
             state._replace(frozen={}), state.frozen, batch, controls, self._votes(vote)
         )
-        return changed._replace(frozen=state.frozen), metrics, votes
+        return new_state._replace(frozen=state.frozen), metrics, max_vote
 
     def validate(self, state: State, batch: Microbatches) -> Sums:
-        return self._programs(_Program.of(batch, trains=False))[0](state._replace(optimizer=()), batch)
+        return self._get_or_compile(_Program.of(batch, is_training=False))[0](
+            state._replace(optimizer=()), batch
+        )
 
 
-def _placed(shapes: Any, shardings: Any) -> Any:
+def _with_shardings(shapes: Any, shardings: Any) -> Any:
     return jax.tree.map(
-        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place), shapes, shardings
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+        shapes,
+        shardings,
     )
 
 
 class PmapEngine(Engine):
     """Data parallelism on one host, written with `jax.pmap`: each device computes on its own rows, and the
-    gradients are summed by hand."""
+    step sums the gradients with an explicit `psum`."""
 
     axis = "data"
 
@@ -233,19 +264,14 @@ class PmapEngine(Engine):
             raise UserError("Mesh.pmap runs on one host. Leave it out to train on several.")
         super().__init__(config, vocabulary, devices, teacher)
 
-    def _pmap(self, function: Callable[..., Any], shared: Any, batch: Microbatches, *others: Any) -> Any:
-        """Called inside the jitted step, so the state and the batch never leave the devices."""
+    def _call(self, function: Callable[..., Any], state: State, batch: Microbatches, *others: Any) -> Any:
+        """Maps `function` over the devices. This runs inside the jitted step, so the state and the batch
+        never leave the devices."""
         by_device = {name: x.reshape(len(x), self.mesh.size, -1, *x.shape[2:]) for name, x in batch.items()}
         in_axes, devices = (None, 1, *[None] * len(others)), list(self.mesh.devices.flat)
         return jax.pmap(function, self.axis, in_axes=in_axes, out_axes=None, devices=devices)(
-            shared, by_device, *others
+            state, by_device, *others
         )
-
-    def _updated(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
-        return self._pmap(self.train_step, state, batch, controls)
-
-    def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
-        return self._pmap(self.train_step.validate, state, batch)
 
 
 def make_engine(

@@ -1,6 +1,7 @@
-"""Stores a run's frozen weights once, beside its checkpoints, so that the run alone can resume and generate.
+"""Saves a run's frozen weights once, beside its checkpoints, so that the run needs no other model to resume
+or to generate.
 
-Each part of `State.frozen` is a float32 checkpoint of its own under `frozen/`, with a checkpoint's checksums.
+Each entry of `State.frozen` is a separate float32 checkpoint under `frozen/`, with the usual checksums.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from kh_jax.training.step import State
 
 
 def save_frozen(run: storage.PathLike, frozen: FrozenWeights) -> None:
-    """Every host calls this, before the run's first checkpoint. It replaces what a killed start left."""
+    """Saves the frozen weights, replacing any that an interrupted start left. Every host calls this before
+    the run's first checkpoint."""
     folder = storage.path(run) / FROZEN
     hosts.on_first(lambda: storage.remove_folder(folder) if FROZEN in storage.names_in(run) else None)
     for name, weights in frozen.items():
@@ -36,6 +38,7 @@ def restore_frozen(run: storage.PathLike, abstract: FrozenWeights) -> dict[str, 
 
 
 def frozen_folder(run: storage.PathLike, name: str) -> Any:
+    """Returns the folder of one entry of `State.frozen`, and raises if it has no complete checkpoint."""
     folder = storage.path(run) / FROZEN / name
     if not whole_steps(folder / CHECKPOINTS):
         raise UserError(

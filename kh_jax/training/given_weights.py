@@ -1,4 +1,4 @@
-"""The weights that a new run takes from files: a pretrained backbone's, or GloVe's."""
+"""Loads the pretrained weights of a new run: those of its backbone, or GloVe's word vectors."""
 
 import logging
 from collections.abc import Iterator
@@ -14,12 +14,15 @@ from kh_jax.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def given_weights(config: Config, shapes: Weights, tokenizer: Tokenizer) -> Iterator[tuple[str, np.ndarray]]:
+def pretrained_weights(
+    config: Config, shapes: Weights, tokenizer: Tokenizer
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the name and the value of each weight in `shapes` that the config loads from a file."""
     if config.backbone and config.backbone.pretrained:
         yield from read_weights(config.backbone, shapes)
     if config.words and config.words.glove:
         tables: dict[int, np.ndarray] = {}
-        for name, width in _word_tables(shapes, tokenizer.size).items():
+        for name, width in _embedding_widths(shapes, tokenizer.size).items():
             if width not in tables:
                 tables[width], coverage = load_glove(
                     config.words.glove, tokenizer.ids_by_token(), width, config.training.seed
@@ -29,17 +32,18 @@ def given_weights(config: Config, shapes: Weights, tokenizer: Tokenizer) -> Iter
 
 
 def check_given_weights(config: Config, shapes: Weights, vocabulary_size: int) -> None:
-    """Raises if the files are missing or do not fit the model. It needs no vocabulary, and keeps nothing."""
+    """Raises if the files are missing or do not fit the model. It needs no tokenizer, and keeps no
+    weights."""
     if config.backbone and config.backbone.pretrained:
         for _ in read_weights(config.backbone, shapes):
             pass
     if config.words and config.words.glove:
-        for width in set(_word_tables(shapes, vocabulary_size).values()):
+        for width in set(_embedding_widths(shapes, vocabulary_size).values()):
             check_glove(config.words.glove, width)
 
 
-def _word_tables(shapes: Weights, vocabulary_size: int) -> dict[str, int]:
-    """The width of each embedding that has a row for every word."""
+def _embedding_widths(shapes: Weights, vocabulary_size: int) -> dict[str, int]:
+    """Returns the width of each embedding table that has a row for every word, by the table's name."""
     return {
         name: table.shape[1]
         for name, table in shapes.items()

@@ -1,6 +1,7 @@
-"""A run's status.json, which the first host rewrites while it trains, and which `kh-jax status` reads.
+"""A run's status.json, which the first host keeps rewriting during training and `kh-jax status` reads.
 
-A job that is killed cannot say so. It shows as a file that says "running" and has stopped changing.
+A killed job cannot record that it died. It is recognised by a file that says "running" but is no longer being
+updated.
 """
 
 import contextlib
@@ -18,13 +19,13 @@ from kh_jax.storage.file_names import STATUS
 from kh_jax.training.checkpoint_folder import Progress
 
 RUNNING, STOPPED, FAILED, FINISHED = "running", "stopped", "failed", "finished"
-# The file is written this many times in the period after which its job counts as dead.
-_BEATS = 10
+# The file is written this many times per heartbeat timeout, after which its job counts as dead.
+_WRITES_PER_TIMEOUT = 10
 _RECENT_STEPS = 50
 
 
 class StepSummary:
-    """What the rows of metrics.jsonl add up to. The loss and the rates are means over the latest steps."""
+    """Summarises the rows of metrics.jsonl. The loss and the throughput are means over the latest steps."""
 
     def __init__(self) -> None:
         self.step, self._seconds = 0, 0.0
@@ -39,7 +40,7 @@ class StepSummary:
         seconds = sum(row["seconds"] for row in recent)
         losses = [row["loss"] for row in recent if row["loss"] is not None]
 
-        def over_time(name: str) -> float | None:
+        def time_weighted_mean(name: str) -> float | None:
             if not seconds or any(row.get(name) is None for row in recent):
                 return None
             return sum(row[name] * row["seconds"] for row in recent) / seconds
@@ -47,19 +48,21 @@ class StepSummary:
         return {
             "step": self.step,
             "loss": sum(losses) / len(losses) if losses else None,
-            **{name: over_time(name) for name in ("examples_per_second", "tokens_per_second", "mfu")},
+            **{
+                name: time_weighted_mean(name) for name in ("examples_per_second", "tokens_per_second", "mfu")
+            },
             "step_seconds": seconds / len(recent) if recent else None,
             "kept_seconds": self._seconds,
         }
 
 
 def read_status(run: storage.PathLike, tries: int = 3) -> dict[str, Any]:
-    """Empty if the run has no such file, or a damaged one."""
+    """Returns the contents of status.json, or {} if the file is missing or damaged."""
     try:
         status = json.loads((storage.path(run) / STATUS).read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
-    except OSError:  # In a bucket, a read fails if the file is replaced while it lasts.
+    except OSError:  # In a bucket, a read fails if the file is replaced during the read.
         if tries == 1:
             raise
         return read_status(run, tries - 1)
@@ -67,59 +70,69 @@ def read_status(run: storage.PathLike, tries: int = 3) -> dict[str, Any]:
 
 
 def heartbeat_in(folder: storage.PathLike) -> "Heartbeat":
-    """For work that is no run, such as scoring. It has the folder to itself."""
+    """Returns a heartbeat for work other than training, such as scoring. It takes no lock, so no other job
+    may use the folder."""
     storage.path(folder).mkdir(parents=True, exist_ok=True)
     return Heartbeat(folder, lambda: None)
 
 
 class Heartbeat:
-    """Keeps the file current for as long as its block lasts. A failure to write it never stops the run.
-    `check_lock` raises if the run is no longer this job's to write."""
+    """A context manager that keeps status.json up to date from a background thread.
+
+    A failed write never stops the run. `check_lock` is called before each write, and raises if another job
+    has taken over the run.
+    """
 
     def __init__(self, run: storage.PathLike, check_lock: Callable[[], None]) -> None:
-        self._file, self._check_lock, self._before = storage.path(run) / STATUS, check_lock, read_status(run)
+        self._file, self._check_lock, self._previous_status = (
+            storage.path(run) / STATUS,
+            check_lock,
+            read_status(run),
+        )
         self._summary, self._started, self._first_step = StepSummary(), time.time(), 0
         self._training: Training | None = None
         self._progress = Progress()
-        self._done = threading.Event()
-        self._beating = threading.Thread(target=self._keep_writing, daemon=True)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self.add, self.is_finished = self._summary.add, False
 
     def begin(self, training: Training, progress: Progress) -> None:
-        """Call when the run's checkpoint has been restored. `progress` is the one that the loop updates."""
+        """Starts reporting training progress. Call it once the checkpoint is restored, with the `progress`
+        object that the training loop updates."""
         self._training, self._progress, self._first_step = training, progress, progress.step
 
     def __enter__(self) -> "Heartbeat":
         self._write(self._status(RUNNING))
-        self._beating.start()
+        self._thread.start()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
-        self._done.set()
-        self._beating.join()
+        self._stop.set()
+        self._thread.join()
         if (
             self.is_finished
-            and self._before.get("state") == FINISHED
+            and self._previous_status.get("state") == FINISHED
             and self._progress.step == self._first_step
         ):
-            self._write(self._before)  # Nothing was left to do, so this was no restart.
+            # The run had already finished, so this job does not count as a restart.
+            self._write(self._previous_status)
         elif isinstance(error, Exception):
             self._write(self._status(FAILED) | {"error": str(error) or repr(error)})
         else:
             self._write(self._status(FINISHED if self.is_finished else STOPPED))
 
     def _keep_writing(self) -> None:
-        while not self._done.wait(hosts.patience_seconds() / _BEATS):
+        while not self._stop.wait(hosts.heartbeat_timeout_seconds() / _WRITES_PER_TIMEOUT):
             self._write(self._status(RUNNING))
 
     def _status(self, state: str) -> dict[str, Any]:
-        now, before = time.time(), self._before
-        status = {name: value for name, value in before.items() if name != "error"} | {
+        now, previous = time.time(), self._previous_status
+        status = {name: value for name, value in previous.items() if name != "error"} | {
             "state": state,
             "updated": now,
-            "stale_after_seconds": hosts.patience_seconds(),
-            "starts": before.get("starts", 0) + 1,
-            "job_seconds": before.get("job_seconds", 0) + now - self._started,
+            "stale_after_seconds": hosts.heartbeat_timeout_seconds(),
+            "starts": previous.get("starts", 0) + 1,
+            "job_seconds": previous.get("job_seconds", 0) + now - self._started,
         }
         if not (training := self._training):
             return status
@@ -129,8 +142,9 @@ class Heartbeat:
             | self._summary.to_json()
             | {
                 "steps": training.steps,
-                # The steps up to here were taken by jobs that kept no account of their time.
-                "uncounted_steps": before.get("uncounted_steps", self._first_step),
+                # The number of steps that were trained before the run had a status file, whose time is not in
+                # "job_seconds".
+                "uncounted_steps": previous.get("uncounted_steps", self._first_step),
                 "best_metric": training.best_metric,
                 "best_step": self._progress.best_step,
                 "best_score": None if best is None else training.best_sign * best,

@@ -1,4 +1,9 @@
-"""The training loop: steps, validation, checkpoints, and when to stop."""
+"""The training loop: it runs steps, validates, saves checkpoints, and decides when to stop.
+
+All hosts must stop or save at the same step, although a signal or a deadline may reach only one of them. So
+each host passes an integer vote to the train step, which returns the maximum over all hosts. A vote is twice
+the `Ending`, plus 1 if the host asks for a checkpoint.
+"""
 
 import contextlib
 import enum
@@ -21,19 +26,20 @@ from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import Controls, State, StepMetrics
-from kh_jax.training.throughput import Meter
+from kh_jax.training.throughput import ThroughputMeter
 from kh_jax.training.validation import Validation
 
-# When a vote to stop is cast, three steps are still to end: the one in flight, its own, and the one that
-# starts before it is read.
+# After a host votes to stop, three steps still finish: the one in flight, the one that carries the vote, and
+# the one that is dispatched before the vote is read.
 _STEPS_TO_STOP = 3
-# A shorter run has no curve worth the validations.
-_GLANCE_STEPS = 5
+# With fewer steps than this between them, intermediate evaluations are not worth their cost.
+_MIN_INTERMEDIATE_EVAL_INTERVAL = 5
 _TRACED_STEPS = 3
 
 
 class Ending(enum.IntEnum):
-    """Why a loop returned. Hosts vote with these, and the highest wins."""
+    """Why the training loop returned. If the hosts have different reasons, the highest applies. As a vote,
+    `FINISHED` means that the host does not ask to stop."""
 
     FINISHED = 0
     OUT_OF_PATIENCE = 1
@@ -42,19 +48,21 @@ class Ending(enum.IntEnum):
     TERMINATED = 4
 
 
-class _Pending(NamedTuple):
+class _PendingStep(NamedTuple):
+    """A step that has been dispatched, and whose results have not been read from the devices yet."""
+
     step: int
-    rate: float
-    wait: float
+    learning_rate: float
+    input_wait_seconds: float
     shapes: Shapes
-    report: StepMetrics
+    step_metrics: StepMetrics
     vote: Any
 
 
 class Loop:
-    """Every host runs this in step. `run_log` is None on all but the first.
+    """The training loop, which all hosts run in lockstep. `run_log` is None on all hosts but the first.
 
-    A step's results are read only after the next has been dispatched, so that the devices never wait.
+    A step's results are read only after the next step has been dispatched, so that the devices never wait.
     """
 
     def __init__(
@@ -71,89 +79,107 @@ class Loop:
         self.checkpoints, self.progress, self.run_log = checkpoints, progress, run_log
         self.training, self.schedule = config.training, config.schedule
         self.config = config
-        self._own_vote = self._ending = Ending.FINISHED
-        self._clock = self._step_seconds = 0.0
+        self._local_stop_reason = self._stop_reason = Ending.FINISHED
+        self._step_start = self._step_seconds = 0.0
         self._saved_at, self._save_is_due = time.monotonic(), False
-        self.meter = Meter(engine, batches.array_shapes(range(1))[0])
+        self.meter = ThroughputMeter(engine, batches.array_shapes(range(1))[0])
 
     def run(self, state: State, until: int, minutes: float | None, profile: int | None = None) -> Ending:
-        """Trains up to step `until`. If the run is longer, it pauses there as when its time is up, but
-        without a validation, which could change its best checkpoint."""
+        """Trains up to step `until`, and returns why it stopped.
+
+        Args:
+            until: if this is before the run's last step, the loop saves there and returns `OUT_OF_TIME`. It
+                adds no validation there, since that could change the run's best checkpoint.
+            minutes: the time limit, or None for no limit.
+            profile: the step at which a profiler trace starts, or None for no trace.
+        """
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
-        own_rows = layout.own_rows
         remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else until)
         batches = prefetch(
-            lambda step: layout.to_devices(self.batches.batch(step, own_rows)), remaining, PREFETCH
+            lambda step: layout.to_devices(self.batches.batch(step, layout.local_rows)), remaining, PREFETCH
         )
-        self._clock = time.monotonic()
-        deadline = self._clock + 60 * minutes if minutes is not None else float("inf")
-        pending, glances = None, self._glances()
+        self._step_start = time.monotonic()
+        deadline = self._step_start + 60 * minutes if minutes is not None else float("inf")
+        pending, intermediate_eval_steps = None, self._intermediate_eval_steps()
         trace = contextlib.ExitStack()
-        with self._catching_signals(), contextlib.closing(batches), trace:
+        with self._handling_signals(), contextlib.closing(batches), trace:
             for step in range(remaining.start + 1, remaining.stop + 1):
                 if step == profile and self.run_log:
                     trace.enter_context(self.run_log.tracing())
                 elif profile and step == profile + _TRACED_STEPS + 1:
                     trace.close()
-                asked = time.monotonic()
+                wait_start = time.monotonic()
                 batch = next(batches)
-                wait = time.monotonic() - asked
-                late = asked + (_STEPS_TO_STOP + 1) * self._step_seconds > deadline
-                unsaved = (
-                    training.save_minutes is not None and asked - self._saved_at > 60 * training.save_minutes
-                )
-                # The lowest bit asks for a checkpoint.
-                vote = 2 * max(self._own_vote, Ending.OUT_OF_TIME * late) + unsaved
+                wait = time.monotonic() - wait_start
+                vote = self._vote(wait_start, deadline)
                 rate = learning_rate(self.config, step - 1) * 0.5**self.progress.halvings
                 controls = Controls.at(training.seed, step, rate)
-                state, report, vote = self.engine.step(state, batch, controls, int(vote))
+                state, step_metrics, vote = self.engine.step(state, batch, controls, vote)
                 if pending:
                     self._write(self._read(pending))
-                pending = _Pending(step, rate, wait, layout.flat_shapes(batch), report, vote)
+                pending = _PendingStep(step, rate, wait, layout.flat_shapes(batch), step_metrics, vote)
                 if (
-                    self._ending
+                    self._stop_reason
                     or self._save_is_due
                     or step == until
-                    or not (step % training.validate_every and step % training.save_every)
+                    or step % training.validate_every == 0
+                    or step % training.save_every == 0
                 ):
-                    self._pause(state, self._read(pending), last=step == steps)
+                    self._validate_and_save(state, self._read(pending), last=step == steps)
                     pending = None
-                    if self._ending:
+                    if self._stop_reason:
                         break
-                elif step in glances:
+                elif step in intermediate_eval_steps:
                     self._write(self._read(pending) | self.validation.losses(state))
-                    pending, self._clock = None, time.monotonic()
+                    pending, self._step_start = None, time.monotonic()
             if self.checkpoints.latest_step is None:
                 self.checkpoints.save(state, self.progress)
-            # Inside the block, since a scheduler may send its signal again during the save.
+            # Wait while the signal handlers are still installed, since a scheduler may send its signal again
+            # during the save.
             self.checkpoints.wait()
         if self.progress.step >= steps:
             return Ending.FINISHED
-        return self._ending or (Ending.OUT_OF_PATIENCE if self._out_of_patience() else Ending.OUT_OF_TIME)
+        return self._stop_reason or (
+            Ending.OUT_OF_PATIENCE if self._out_of_patience() else Ending.OUT_OF_TIME
+        )
 
-    def _glances(self) -> range:
-        """A run that would validate only at its end measures the loss after each quarter too, for its curve,
-        if that costs little. These steps are not saved, and cannot be the best."""
+    def _vote(self, now: float, deadline: float) -> int:
+        """Returns this host's vote for the next step, encoded as the module's docstring describes."""
+        reason, save_minutes = self._local_stop_reason, self.training.save_minutes
+        if now + (_STEPS_TO_STOP + 1) * self._step_seconds > deadline:
+            reason = max(reason, Ending.OUT_OF_TIME)
+        wants_save = save_minutes is not None and now - self._saved_at > 60 * save_minutes
+        return 2 * reason + (1 if wants_save else 0)
+
+    def _intermediate_eval_steps(self) -> range:
+        """Returns the extra steps at which to measure the validation loss.
+
+        A run that would validate only at its end also measures the loss after each quarter, if that is cheap,
+        so that it has a learning curve. These evaluations save no checkpoint, and cannot be the best step.
+        """
         steps, examples = self.training.steps or 0, self.validation.examples
         quarter = steps // 4
         is_cheap = 0 < 2 * examples <= quarter * self.training.rows(self.config.features.source_length)
         return (
             range(quarter, 4 * quarter, quarter)
-            if is_cheap and quarter >= _GLANCE_STEPS and steps <= self.training.validate_every
+            if is_cheap
+            and quarter >= _MIN_INTERMEDIATE_EVAL_INTERVAL
+            and steps <= self.training.validate_every
             else range(0)
         )
 
-    def _read(self, pending: _Pending) -> dict[str, Any]:
-        """Waits for a step, and returns its line of metrics."""
-        report, vote = jax.device_get((pending.report, pending.vote))
-        self._ending = max(self._ending, Ending(int(vote) // 2))
+    def _read(self, pending: _PendingStep) -> dict[str, Any]:
+        """Waits for a dispatched step, applies its vote, updates `progress`, and returns its row of
+        metrics."""
+        step_metrics, vote = jax.device_get((pending.step_metrics, pending.vote))
+        self._stop_reason = max(self._stop_reason, Ending(int(vote) // 2))
         self._save_is_due |= bool(vote % 2)
         now, progress = time.monotonic(), self.progress
-        seconds, self._clock = now - self._clock, now
+        seconds, self._step_start = now - self._step_start, now
         self._step_seconds += (seconds - self._step_seconds) / min(10, self.meter.steps + 1)
         progress.step = pending.step
-        progress.skipped += not report.finite
-        progress.bad_streak = 0 if report.finite else progress.bad_streak + 1
+        progress.skipped += 0 if step_metrics.finite else 1
+        progress.bad_streak = 0 if step_metrics.finite else progress.bad_streak + 1
         if progress.bad_streak >= self.training.max_bad_steps:
             raise Diverged(
                 f"The loss or its gradient was not finite for {progress.bad_streak} steps in a row, up to "
@@ -164,12 +190,12 @@ class Loop:
         scale = self.schedule.pretrained_scale
         return {
             "step": pending.step,
-            "loss": float(report.loss),
-            **{name: float(value) for name, value in report.metrics.items()},
-            "learning_rate": pending.rate,
-            **({} if scale == 1 else {"pretrained_learning_rate": scale * pending.rate}),
-            "gradient_norm": float(report.gradient_norm),
-            **self.meter.add(pending.shapes, report, seconds, pending.wait),
+            "loss": float(step_metrics.loss),
+            **{name: float(value) for name, value in step_metrics.metrics.items()},
+            "learning_rate": pending.learning_rate,
+            **({} if scale == 1 else {"pretrained_learning_rate": scale * pending.learning_rate}),
+            "gradient_norm": float(step_metrics.gradient_norm),
+            **self.meter.add(pending.shapes, step_metrics, seconds, pending.input_wait_seconds),
             "skipped_steps": progress.skipped,
         }
 
@@ -177,52 +203,55 @@ class Loop:
         if self.run_log:
             self.run_log.write(row, samples)
 
-    def _pause(self, state: State, row: dict[str, Any], last: bool) -> None:
-        """Validates if that is due, and saves. A signal leaves no time for a validation of its own."""
+    def _validate_and_save(self, state: State, row: dict[str, Any], last: bool) -> None:
+        """Validates if that is due, and saves a checkpoint. Running out of time adds a validation, but a
+        signal does not, since the process may be killed soon."""
         regular = self.progress.step % self.training.validate_every == 0
         samples: list[tuple[str, str]] = []
-        if regular or last or self._ending == Ending.OUT_OF_TIME:
+        if regular or last or self._stop_reason == Ending.OUT_OF_TIME:
             scores, samples = self.validation(state)
             row |= scores
             if self.training.best_metric in row:
-                self._note(row, regular)
-        elif self.progress.step in self._glances() and not self._ending:
+                self._update_best(row, regular)
+        elif self.progress.step in self._intermediate_eval_steps() and not self._stop_reason:
             row |= self.validation.losses(state)
         self._write(row, samples)
         hosts.on_first(lambda: self.run_log.flush() if self.run_log else None)
         self.checkpoints.save(state, self.progress)
         if self._out_of_patience():
-            self._ending = max(self._ending, Ending.OUT_OF_PATIENCE)
-        self._clock = self._saved_at = time.monotonic()
+            self._stop_reason = max(self._stop_reason, Ending.OUT_OF_PATIENCE)
+        self._step_start = self._saved_at = time.monotonic()
         self._save_is_due = False
 
-    def _note(self, row: dict[str, Any], regular: bool) -> None:
-        progress, loss = self.progress, self.training.best_sign * row[self.training.best_metric]
+    def _update_best(self, row: dict[str, Any], regular: bool) -> None:
+        """Updates the best step from a validation's metrics. A `regular` validation, at a multiple of
+        `Training.validate_every`, also counts towards early stopping and halving the learning rate."""
+        progress, value = self.progress, self.training.best_sign * row[self.training.best_metric]
         if progress.stale_scores and self.training.best_metric in self.validation.decoded_names:
             progress.best_value = progress.plateau_loss = None
         progress.stale_scores = False
-        if loss < (float("inf") if progress.best_value is None else progress.best_value):
-            progress.best_step, progress.best_value = progress.step, loss
+        if value < (float("inf") if progress.best_value is None else progress.best_value):
+            progress.best_step, progress.best_value = progress.step, value
             progress.best_loss = row.get("validation_loss")
         if not regular:
             return
-        if loss < (float("inf") if progress.plateau_loss is None else progress.plateau_loss):
-            progress.plateau_loss, progress.stalls = loss, 0
+        if value < (float("inf") if progress.plateau_loss is None else progress.plateau_loss):
+            progress.plateau_loss, progress.stalls = value, 0
         else:
             progress.stalls += 1
-            progress.halvings += bool(
-                self.schedule.halve_after and progress.stalls % self.schedule.halve_after == 0
-            )
+            if self.schedule.halve_after and progress.stalls % self.schedule.halve_after == 0:
+                progress.halvings += 1
 
     def _out_of_patience(self) -> bool:
         return self.training.patience is not None and self.progress.stalls >= self.training.patience
 
-    def _catching_signals(self) -> contextlib.AbstractContextManager[None]:
-        """SIGTERM and a first Ctrl-C ask for a checkpoint. A second Ctrl-C stops at once."""
+    def _handling_signals(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, SIGTERM or a first Ctrl-C makes the loop save and stop. A second Ctrl-C stops at
+        once."""
 
-        def catch(number: int) -> None:
-            if number == signal.SIGINT and self._own_vote:
+        def handle(number: int) -> None:
+            if number == signal.SIGINT and self._local_stop_reason:
                 raise KeyboardInterrupt
-            self._own_vote = Ending.TERMINATED if number == signal.SIGTERM else Ending.INTERRUPTED
+            self._local_stop_reason = Ending.TERMINATED if number == signal.SIGTERM else Ending.INTERRUPTED
 
-        return signals.catching(catch)
+        return signals.catching(handle)

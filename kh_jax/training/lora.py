@@ -1,8 +1,9 @@
-"""LoRA: which weights are frozen and which get adapters, and how the two are merged.
+"""LoRA: which weights are frozen, which get adapters, and how the adapters are merged into the model.
 
-The adapters are merged into their kernels where weights are bound to the model, so no layer knows of them,
-and attention can go on fusing its projections. The backward pass therefore still forms each adapted kernel's
-gradient: LoRA saves optimiser state, checkpoint size and weight memory, and little arithmetic.
+The adapters are merged into their kernels before the weights are bound to the model. So no layer needs to
+know about them, and attention can still fuse its projections. The backward pass therefore still computes the
+full gradient of each adapted kernel: LoRA saves optimiser state, checkpoint size and weight memory, but
+little computation.
 """
 
 import fnmatch
@@ -24,23 +25,23 @@ _A, _B = "/lora_a", "/lora_b"
 
 
 def split(config: Config, shapes: Weights) -> tuple[Weights, Weights]:
-    """Divides a model's weights into those that a checkpoint holds, to which the adapters are added, and the
-    frozen base. Without LoRA a checkpoint holds them all."""
+    """Splits a model's abstract weights into those that checkpoints hold, including the new adapters, and the
+    frozen base. Without LoRA, checkpoints hold all weights and the base is empty."""
     rank, backbone = config.lora.rank, config.backbone
     if not (rank and backbone):
         return shapes, {}
     kernels = [name for name in shapes if name.endswith("/kernel")]
-    of_backbone = {name for name in shapes if stored_name(backbone, name)}
+    backbone_names = {name for name in shapes if stored_name(backbone, name)}
     for pattern in config.lora.targets:
         if not fnmatch.filter(kernels, pattern):
             raise UserError(f"Lora.targets: no kernel matches {pattern!r}.{suggestion(pattern, kernels)}")
     targets = {name for pattern in config.lora.targets for name in fnmatch.filter(kernels, pattern)}
     frozen = frozen_names(config.optimizer, shapes)
-    if not (adapted := (targets or of_backbone.intersection(kernels)) - frozen):
+    if not (adapted := (targets or backbone_names.intersection(kernels)) - frozen):
         raise UserError(
             "Lora.rank is bound, but no kernel is left to adapt. Check Lora.targets and Optimizer.frozen."
         )
-    base = {name: shape for name, shape in shapes.items() if name in of_backbone | adapted | frozen}
+    base = {name: shape for name, shape in shapes.items() if name in backbone_names | adapted | frozen}
     trained = {name: shape for name, shape in shapes.items() if name not in base}
     for name in sorted(adapted):
         inputs, outputs = shapes[name].shape
@@ -58,12 +59,12 @@ def is_adapted(name: str, weights: Mapping[str, Any]) -> bool:
 
 
 def initial_adapters(shapes: Weights, key: jax.Array) -> Weights:
-    """B starts at zero, so that the model starts as its base."""
+    """Initialises the adapters in `shapes`. A is uniform and B is zero, so the model starts as its base."""
 
     def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
         limit = shape[0] ** -0.5
-        own_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-        return jax.random.uniform(own_key, shape, minval=-limit, maxval=limit)
+        adapter_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+        return jax.random.uniform(adapter_key, shape, minval=-limit, maxval=limit)
 
     return {
         name: draw(name, x.shape) if name.endswith(_A) else jnp.zeros(x.shape)
@@ -73,21 +74,24 @@ def initial_adapters(shapes: Weights, key: jax.Array) -> Weights:
 
 
 def merge(settings: Lora, weights: Mapping[str, Any], base: Mapping[str, Any]) -> Weights:
-    """The model's plain weights, from the two parts of `split`. NumPy arrays stay on the host."""
+    """Returns the model's ordinary weights, with each adapter's product added to its kernel. `weights` and
+    `base` are the two parts that `split` describes. NumPy arrays stay on the host."""
     merged = {**base, **{name: x for name, x in weights.items() if not is_adapter(name)}}
     for name in base:
         if is_adapted(name, weights):
             with jax.default_matmul_precision("highest"):
                 update = weights[name + _A] @ weights[name + _B]
-            merged[name] = _to_float32(base[name]) + settings.alpha / settings.rank * update
+            merged[name] = _dithered_float32(base[name]) + settings.alpha / settings.rank * update
     return merged
 
 
-def _to_float32(kernel: Any) -> Any:
-    """Layers round the merged kernel to bfloat16. If the base lay exactly on bfloat16's grid, that would undo
-    every update smaller than half a step of the grid. So the 16 bits that a bfloat16 base lacks are filled
-    with a fixed, evenly spread pattern. Each weight still rounds to itself, and small updates survive on
-    average, as they do in a float32 weight."""
+def _dithered_float32(kernel: Any) -> Any:
+    """Casts a bfloat16 kernel to float32, and fills the 16 new bits with a fixed, evenly spread pattern.
+
+    Layers round the merged kernel back to bfloat16. If the base held exact bfloat16 values, that rounding
+    would erase every update smaller than half the gap between two of them. With the pattern, each weight
+    still rounds to itself, and small updates survive on average, as they do in a float32 weight.
+    """
     if kernel.dtype != jnp.bfloat16:
         return kernel
     index = jnp.arange(kernel.size, dtype=jnp.uint32).reshape(kernel.shape)

@@ -17,7 +17,7 @@ from kh_jax.training.schedules import warmup_steps
 
 log = logging.getLogger(__name__)
 
-_COUNTS = {
+_MESSAGE_BY_COUNT = {
     "cut_sources": "%d articles are longer than Features.source_length, and are read up to it.",
     "cut_targets": "%d headlines are longer than Features.target_length, and are learnt up to it.",
     "unwritable_targets": "%d headlines hold a character or word that the tokenizer cannot write.",
@@ -37,6 +37,7 @@ def report_start(
     batches: Batches,
     validation: ValidationBatches,
 ) -> None:
+    """Logs the size of the run, what preprocessing cut or dropped, and any warnings about the set-up."""
     partition = engine.partition
     steps = config.training.steps or 0
     log.info(
@@ -51,7 +52,7 @@ def report_start(
         jax.devices()[0].device_kind,
     )
     counts = sum((Counter(task.counts) for task in tasks), Counter())
-    for name, message in _COUNTS.items():
+    for name, message in _MESSAGE_BY_COUNT.items():
         if counts[name]:
             log.info(message, counts[name])
     for task in tasks:

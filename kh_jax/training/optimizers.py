@@ -1,4 +1,8 @@
-"""Optimisers. The learning rate is an argument of the step, so each is made there, of that rate."""
+"""Builds the Optax optimiser that a config describes.
+
+The learning rate is an argument of the train step, and not an Optax schedule. So the optimiser is built
+inside the step, from the traced rate.
+"""
 
 import dataclasses
 import fnmatch
@@ -16,7 +20,8 @@ from kh_jax.config.sections import Optimizer as OptimizerConfig
 from kh_jax.errors import UserError, suggestion
 from kh_jax.models.parameters import Weights
 
-_READS = {
+# The settings that each optimiser uses, besides `weight_decay`. RMSProp uses all of them.
+_SETTINGS_USED = {
     "adamw": "beta1 beta2 epsilon",
     "bert_adam": "beta1 beta2 epsilon",
     "adafactor": "",
@@ -30,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Optimizer:
-    """How gradients change the weights. `scales` are the weights' shares of the learning rate."""
+    """Applies gradients to the weights. `scales` holds each weight's multiplier of the learning rate."""
 
     def __init__(self, config: OptimizerConfig, scales: dict[str, float]) -> None:
         self._config, self._scales = config, scales
@@ -43,46 +48,52 @@ class Optimizer:
 
     def init(self, weights: Weights) -> Any:
         factory = self._config.factory
-        return (factory(learning_rate=1.0) if factory else direction(self._config)).init(weights)
+        return (factory(learning_rate=1.0) if factory else update_direction(self._config)).init(weights)
 
     def apply(self, gradients: Weights, state: Any, weights: Weights, rate: jax.Array) -> tuple[Weights, Any]:
+        """Returns the updated weights and the new optimiser state."""
         if factory := self._config.factory:
             updates, state = factory(learning_rate=rate).update(gradients, state, weights)
             return jax.tree.map(lambda w, u, scale: w + scale * u, weights, updates, self._scales), state
-        updates, state = direction(self._config).update(gradients, state, weights)
+        updates, state = update_direction(self._config).update(gradients, state, weights)
         return jax.tree.map(lambda w, u, scale: w - rate * scale * u, weights, updates, self._scales), state
 
 
-def warn_of_unread(config: Config) -> None:
-    """Not an error: a recipe's settings stay bound when a later binding chooses another optimiser."""
+def warn_of_unused_settings(config: Config) -> None:
+    """Warns about settings that the chosen optimiser or schedule ignores. They are not errors, because a
+    recipe's settings stay bound when a later binding chooses another optimiser."""
     optimizer, schedule = config.optimizer, config.schedule
-    unread = {"name", "weight_decay", *_READS["rmsprop"].split()}
+    unused = {"name", "weight_decay", *_SETTINGS_USED["rmsprop"].split()}
     if factory := optimizer.factory:
-        _warn(optimizer, unread, f"{factory!r}. Bind its own parameters, as {factory.name}.NAME")
+        _warn_if_set(optimizer, unused, f"{factory!r}. Bind its own parameters, as {factory.name}.NAME")
     else:
         advice = (
             f"{optimizer.name}. Optimizer.factory takes any of Optax's optimisers, with all its parameters"
         )
-        _warn(optimizer, unread - {"name", "weight_decay", *_READS[optimizer.name].split()}, advice)
+        _warn_if_set(
+            optimizer, unused - {"name", "weight_decay", *_SETTINGS_USED[optimizer.name].split()}, advice
+        )
     if schedule.function:
-        shape = {"learning_rate", "warmup_steps", "warmup_share", "decay"}
-        _warn(schedule, shape, f"{schedule.function!r}, which gives the rate itself")
+        schedule_settings = {"learning_rate", "warmup_steps", "warmup_share", "decay"}
+        _warn_if_set(schedule, schedule_settings, f"{schedule.function!r}, which gives the rate itself")
 
 
-def _warn(section: Any, unread: set[str], reason: str) -> None:
+def _warn_if_set(section: Any, unused: set[str], reason: str) -> None:
     if bound := [
         f"{type(section).__name__}.{field.name}"
         for field in dataclasses.fields(section)
-        if field.name in unread and getattr(section, field.name) != field.default
+        if field.name in unused and getattr(section, field.name) != field.default
     ]:
         log.warning("%s: no effect with %s.", ", ".join(bound), reason)
 
 
-def direction(config: OptimizerConfig) -> optax.GradientTransformation:
+def update_direction(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Returns the optimiser with its weight decay, but without the final scaling by the negative learning
+    rate. Weight decay skips vectors, such as biases and the scales of norms."""
     b1, b2, epsilon = config.beta1, config.beta2, config.epsilon
     momentum = optax.trace(b1) if b1 else optax.identity()
     rms = optax.scale_by_stddev if config.centered else optax.scale_by_rms
-    rules = {
+    transformations = {
         "adamw": lambda: optax.scale_by_adam(b1, b2, epsilon),
         "bert_adam": lambda: _bert_adam(b1, b2, epsilon),
         "adafactor": lambda: optax.chain(
@@ -96,11 +107,11 @@ def direction(config: OptimizerConfig) -> optax.GradientTransformation:
     decay = optax.add_decayed_weights(
         config.weight_decay, lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)
     )
-    return optax.chain(rules[config.name](), decay)
+    return optax.chain(transformations[config.name](), decay)
 
 
 def _bert_adam(b1: float, b2: float, epsilon: float) -> optax.GradientTransformation:
-    """Adam as BERT's code has it, with no bias correction."""
+    """Adam as in the original BERT code, which has no bias correction."""
 
     def init(weights: Any) -> dict[str, Any]:
         return {name: jax.tree.map(jnp.zeros_like, weights) for name in ("mu", "nu")}
@@ -114,6 +125,7 @@ def _bert_adam(b1: float, b2: float, epsilon: float) -> optax.GradientTransforma
 
 
 def frozen_names(config: OptimizerConfig, names: Collection[str]) -> frozenset[str]:
+    """Returns the names of the weights that match a pattern of `Optimizer.frozen`."""
     frozen: set[str] = set()
     for pattern in config.frozen:
         if not (matches := fnmatch.filter(names, pattern)):
@@ -125,7 +137,8 @@ def frozen_names(config: OptimizerConfig, names: Collection[str]) -> frozenset[s
 
 
 def rate_scales(config: Config, names: Collection[str]) -> dict[str, float]:
-    """Each weight's share of the learning rate. Word vectors count as pretrained if they come from GloVe."""
+    """Returns each weight's multiplier of the learning rate: `Schedule.pretrained_scale` for a pretrained
+    weight, and otherwise 1. Word vectors count as pretrained if they come from GloVe."""
     backbone, scale = config.backbone, config.schedule.pretrained_scale
     if backbone:
         pretrained = {name for name in names if backbone.pretrained and stored_name(backbone, name)}

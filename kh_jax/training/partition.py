@@ -1,8 +1,8 @@
-"""Which of a run's weights are trained, which are frozen, and the models that are made of them.
+"""Splits a run's weights into trained and frozen ones, and builds the models from them.
 
     State.weights               what a checkpoint holds: all weights, or under LoRA only the trained ones
     State.frozen["base"]        under LoRA, the model's other weights
-    State.frozen["reference"]   the starting values of the trained weights. The reference shares the rest
+    State.frozen["reference"]   the initial values of the trained weights; the others are shared
     State.frozen["teacher"]     the teacher's weights
 
 `State.frozen` never changes. It has no optimiser state, and its matrices are held in the compute dtype.
@@ -23,8 +23,12 @@ FrozenWeights = Mapping[str, Weights]
 
 
 class Partition:
-    """`frozen_models` are those that the objective requires. If a teacher is among them and none is given, as
-    in planning, it has the model's own size."""
+    """The split of one run's weights. `shapes` describes `State.weights`, and `frozen_shapes` describes
+    `State.frozen`.
+
+    `frozen_models` names the frozen models that the objective requires. If it includes the teacher and
+    `teacher` is None, as when planning, the teacher has the same architecture as the model.
+    """
 
     def __init__(
         self,
@@ -36,9 +40,9 @@ class Partition:
         self._lora, self._frozen_models = config.lora, frozen_models
         self.shapes, base = lora.split(config, abstract_model.shapes)
         self._untrained = frozen_names(config.optimizer, abstract_model.shapes)
-        self.blueprints = dict.fromkeys((BASE, REFERENCE, TEACHER), abstract_model)
+        self.abstract_models = dict.fromkeys((BASE, REFERENCE, TEACHER), abstract_model)
         if teacher:
-            self.blueprints[TEACHER] = AbstractModel(
+            self.abstract_models[TEACHER] = AbstractModel(
                 teacher.model, abstract_model.vocabulary, abstract_model.execution
             )
         shapes = {
@@ -46,27 +50,27 @@ class Partition:
             REFERENCE: {
                 name: x for name, x in self.trained(self.shapes).items() if not lora.is_adapter(name)
             },
-            TEACHER: self.blueprints[TEACHER].shapes,
+            TEACHER: self.abstract_models[TEACHER].shapes,
         }
-        # In float32, as they are stored.
+        # These are float32, as on disk. The step holds them in the compute dtype.
         self.frozen_shapes = {name: shapes[name] for name in (BASE, *frozen_models) if shapes[name]}
 
     def trained(self, weights: Weights) -> Weights:
+        """Returns the weights that get gradients: all but those that match `Optimizer.frozen`."""
         return {name: weight for name, weight in weights.items() if name not in self._untrained}
 
     def in_compute_dtype(self, frozen: FrozenWeights) -> dict[str, Weights]:
-        return {name: self.blueprints[name].for_inference(weights) for name, weights in frozen.items()}
+        return {name: self.abstract_models[name].for_inference(weights) for name, weights in frozen.items()}
 
     def merged(self, weights: Weights, frozen: FrozenWeights) -> Weights:
-        """The model's plain weights."""
+        """Returns the model's ordinary weights, with LoRA's adapters merged into the base."""
         return lora.merge(self._lora, weights, frozen.get(BASE, {}))
 
-    def model(self, weights: Weights, frozen: FrozenWeights) -> Trainable:
-        return self.blueprints[BASE].bind(self.merged(weights, frozen))
-
     def frozen_models(self, weights: Weights, frozen: FrozenWeights) -> dict[str, Trainable]:
+        """Builds the reference and the teacher, if required. The reference shares the model's untrained
+        weights."""
         shared = {REFERENCE: weights | frozen.get(BASE, {}), TEACHER: {}}
         return {
-            name: self.blueprints[name].bind(shared[name] | frozen.get(name, {}))
+            name: self.abstract_models[name].bind(shared[name] | frozen.get(name, {}))
             for name in self._frozen_models
         }

@@ -1,4 +1,8 @@
-"""Whether a config fits some hardware, and how fast it could be at best, without that hardware."""
+"""Predicts whether a config fits some hardware, and its best possible step time, without that hardware.
+
+If the hardware's compiler is installed, the figures come from compiling the real train step for compile-only
+devices. Otherwise they are estimated from the arrays' shapes.
+"""
 
 import inspect
 import logging
@@ -36,11 +40,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    """Bytes are per chip, and FLOPs for all chips. `method` is "compiled" or "estimate". Where the compiler
-    gives up for lack of memory, `traffic_bytes` is None, and so is `memory_bytes` if it names no figure.
-    `weights` counts the model's, and `trained_weights` those that have optimiser state, adapters included.
-    `frozen_bytes` is the part of `state_bytes` that LoRA's base, a reference and a teacher take.
-    `capacity_bytes` is what JAX may use of a chip's `device_bytes`."""
+    """The result of `kh-jax plan`. Byte counts are per chip, and `flops` is for one step over all chips.
+
+    Args:
+        method: "compiled" or "estimate".
+        weights: the number of the model's parameters.
+        trained_weights: the number of parameters that have optimiser state, including LoRA's adapters.
+        memory_bytes: the peak memory of a step. It is None if the compiler ran out of memory without saying
+            how much it needed.
+        frozen_bytes: the part of `state_bytes` that holds LoRA's base, a reference and a teacher.
+        capacity_bytes: the part of a chip's `device_bytes` that JAX may use.
+        traffic_bytes: the bytes received in one step, by kind of collective. It is None if the compiler ran
+            out of memory.
+    """
 
     hardware: str
     method: str
@@ -64,15 +76,18 @@ class Plan:
     advice: list[str]
 
 
-class _Figures(NamedTuple):
+class _Footprint(NamedTuple):
+    """A step's attention kernel, and its peak memory and communication in bytes per chip."""
+
     attention: str
     memory: int | None
     traffic: dict[str, int] | None
 
 
 @dataclass(frozen=True)
-class _AsIfFused(Execution):
-    """Keeps for the backward pass what a fused attention kernel would, with no such kernel installed."""
+class _SimulatedFusedAttention(Execution):
+    """Saves the same residuals for the backward pass as a fused attention kernel would, without needing
+    one."""
 
     def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function is not inspect.unwrap(attend):
@@ -82,15 +97,15 @@ class _AsIfFused(Execution):
         )(queries, keys, values)
 
 
-class _Job:
-    """What follows from the shapes alone. Batches are full, at `Features`' lengths."""
+class _AbstractJob:
+    """A training job as abstract arrays, with no devices. Batches are full, at the lengths of `Features`."""
 
     def __init__(self, config: Config, hardware: Hardware, teacher: Config | None, slices: int = 1) -> None:
         training, chips = config.training, hardware.chips * slices
         self.config, self.teacher = config, teacher
-        self.ways = dict(zip(MESH_AXES, mesh_shape(config.mesh, chips), strict=True))
-        self.rows, self.batch_ways = full_rows(config) // training.microbatches, chips // config.mesh.tensor
-        check_rows(self.batch_ways, training.microbatches, self.rows)
+        self.axis_sizes = dict(zip(MESH_AXES, mesh_shape(config.mesh, chips), strict=True))
+        self.rows, self.batch_shards = full_rows(config) // training.microbatches, chips // config.mesh.tensor
+        check_rows(self.batch_shards, training.microbatches, self.rows)
         size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
         self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
         dtype = "bfloat16" if training.dtype == "auto" else training.dtype
@@ -98,7 +113,7 @@ class _Job:
         # The TPU's kernel takes no position bias.
         fuses = backbone and (hardware.gpu or not backbone.relative_buckets)
         self.attention = ("cudnn" if hardware.gpu else "pallas") if fuses else "plain"
-        execution = (_AsIfFused if fuses else Execution)(dtype, config.mesh.rematerialize)
+        execution = (_SimulatedFusedAttention if fuses else Execution)(dtype, config.mesh.rematerialize)
         self.abstract_model = AbstractModel(config.model, self.vocabulary, execution)
         self.step = TrainStep(self.abstract_model, config, teacher)
         self.state, self.shapes = self.step.abstract_state(), batch_shapes(self.step)
@@ -109,47 +124,49 @@ class _Job:
         return {name: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype) for name, x in whole.items()}
 
     def frozen_bytes(self) -> int:
-        blueprints, frozen = self.step.partition.blueprints, self.state.frozen
-        return sum(self.bytes_per_chip(frozen[name], blueprints[name]) for name in frozen)
+        models = self.step.partition.abstract_models
+        return sum(self.bytes_per_chip(weights, models[name]) for name, weights in self.state.frozen.items())
 
     def state_bytes(self) -> int:
         return self.bytes_per_chip((self.state.weights, self.state.optimizer)) + self.frozen_bytes()
 
     def bytes_per_chip(
-        self, tree: Any, abstract_model: AbstractModel | None = None, **other_ways: int
+        self, tree: Any, abstract_model: AbstractModel | None = None, **axis_overrides: int
     ) -> int:
+        """Returns the size of one chip's shards of a tree of weights or optimiser state. `axis_overrides`
+        changes the mesh: `fsdp=1` gives the size after an all-gather along the FSDP axis."""
         abstract_model = abstract_model or self.abstract_model
-        ways = self.ways | other_ways
-        mesh = jax.sharding.AbstractMesh(tuple(ways.values()), tuple(ways))
-
-        def share(leaf: Any, spec: Any) -> int:
-            return (
-                math.prod(jax.sharding.NamedSharding(mesh, spec).shard_shape(leaf.shape))
-                * leaf.dtype.itemsize
-            )
-
+        axis_sizes = self.axis_sizes | axis_overrides
+        mesh = jax.sharding.AbstractMesh(tuple(axis_sizes.values()), tuple(axis_sizes))
+        specs = state_specs(tree, abstract_model.shapes, abstract_model.axes, axis_sizes)
         return sum(
-            jax.tree.leaves(
-                jax.tree.map(share, tree, state_specs(tree, abstract_model.shapes, abstract_model.axes, ways))
-            )
+            math.prod(jax.sharding.NamedSharding(mesh, spec).shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            for leaf, spec in zip(jax.tree.leaves(tree), jax.tree.leaves(specs), strict=True)
         )
 
 
 def plan(
     config: Config, hardware: Hardware, hlo: storage.PathLike | None = None, teacher: Config | None = None
 ) -> Plan:
-    """The compiled program is written to the file `hlo`. Distillation with no `teacher` is planned for one of
-    the model's own size."""
-    compiles, usable = has_gpu_compiler() if hardware.gpu else has_tpu_compiler(), hardware.usable_memory
-    if hlo and not compiles:
+    """Returns the memory, communication and best step time of `config` on `hardware`.
+
+    Args:
+        hlo: a file to write the compiled program's HLO text to.
+        teacher: the teacher's config, for distillation. If it is None, the teacher is assumed to have the
+            model's own size.
+    """
+    has_compiler, usable = has_gpu_compiler() if hardware.gpu else has_tpu_compiler(), hardware.usable_memory
+    if hlo and not has_compiler:
         raise UserError(
             f"--hlo needs the compiler. Install the extra: pip install 'kh_jax[{hardware.extra}]'."
         )
     if hlo and (storage.path(hlo).is_dir() or not storage.path(hlo).parent.is_dir()):
         raise UserError(f"--hlo must name a file in a folder that exists, and {hlo} does not.")
     config = resolve(config)
-    job = _Job(config, hardware, teacher)
-    attention, memory, traffic = _compiled(job, hardware, hlo) if compiles else _estimated(job)
+    job = _AbstractJob(config, hardware, teacher)
+    attention, memory, traffic = (
+        _compiled_footprint(job, hardware, hlo) if has_compiler else _estimated_footprint(job)
+    )
     fits = traffic is not None and memory is not None and memory <= usable
     flops = forward_passes(job.step, job.shapes) * job.abstract_model.bind(job.abstract_model.shapes).flops(
         job.shapes
@@ -158,9 +175,9 @@ def plan(
     traffic_seconds = sum((traffic or {}).values()) / hardware.bandwidth
     return Plan(
         hardware=hardware.name,
-        method="compiled" if compiles else "estimate",
+        method="compiled" if has_compiler else "estimate",
         attention=attention,
-        mesh=job.ways,
+        mesh=job.axis_sizes,
         weights=sum(weight.size for weight in job.abstract_model.shapes.values()),
         trained_weights=sum(weight.size for weight in job.trained.values()),
         batch_size=full_rows(config),
@@ -183,9 +200,10 @@ def plan(
 def memory_warning(
     config: Config, hardware: Hardware, slices: int, teacher: Config | None = None
 ) -> str | None:
-    """By the estimate, which needs no compiler. `config` is resolved."""
-    job = _Job(config, hardware, teacher, slices)
-    if (memory := _estimated(job).memory or 0) <= hardware.usable_memory:
+    """Returns a warning if the resolved `config` is estimated not to fit, and otherwise None. It needs no
+    compiler."""
+    job = _AbstractJob(config, hardware, teacher, slices)
+    if (memory := _estimated_footprint(job).memory or 0) <= hardware.usable_memory:
         return None
     return (
         f"By an estimate this needs {memory / GIB:,.0f} GiB on each chip, and {hardware.name} gives "
@@ -194,8 +212,8 @@ def memory_warning(
     )
 
 
-def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _Figures:
-    """The figures of the trainer's own step, by the hardware's compiler."""
+def _compiled_footprint(job: _AbstractJob, hardware: Hardware, hlo: storage.PathLike | None) -> _Footprint:
+    """Compiles the real train step for `hardware`, and reads the footprint from the compiled program."""
     log.info("Compiling for %s. A large model takes a minute or more.", hardware.name)
     with absent_devices(hardware) as devices:
         engine = make_engine(job.config, job.vocabulary, devices, job.teacher)
@@ -206,44 +224,48 @@ def _compiled(job: _Job, hardware: Hardware, hlo: storage.PathLike | None) -> _F
             if "RESOURCE_EXHAUSTED" in str(error):
                 if hlo:
                     log.warning("The compiler gave up for lack of memory, so %s is not written.", hlo)
-                return _Figures(attention, _bytes_wanted(str(error)), None)
+                return _Footprint(attention, _requested_bytes(str(error)), None)
             if attention != "cudnn":
                 raise
-            # Some releases of JAX compile cuDNN's attention only where there is a card.
+            # Some releases of JAX compile cuDNN's attention only on a machine that has a GPU.
             log.warning(
                 "Planning with plain attention, which takes more memory: %s", str(error).splitlines()[0]
             )
             plain = replace(job.config, mesh=replace(job.config.mesh, fused_attention=False))
-            return _compiled(_Job(plain, hardware, job.teacher), hardware, hlo)
+            return _compiled_footprint(_AbstractJob(plain, hardware, job.teacher), hardware, hlo)
     text, sizes = step.as_text(), step.memory_analysis()
     if hlo:
         storage.write_output(hlo, text.encode())
     traffic: Counter[str] = Counter()
     for collective in collectives(text, len(devices)):
         traffic[collective.kind] += round(collective.received)
-    # On a GPU the temporaries are one allocation, which lies beside the state for the whole step.
+    # On a GPU the temporaries are one allocation, which exists alongside the arguments for the whole step.
     memory = (
         sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
         if hardware.gpu
         else sizes.peak_memory_in_bytes
     )
     ran_fused = "__cudnn$fmha" in text or "tpu_custom_call" in text
-    return _Figures(attention if ran_fused else "plain", memory, dict(+traffic))
+    return _Footprint(attention if ran_fused else "plain", memory, dict(+traffic))
 
 
-def _bytes_wanted(error: str) -> int | None:
+def _requested_bytes(error: str) -> int | None:
+    """Returns the memory that the compiler's out-of-memory message says the program needs, if it says."""
     if used := re.search(r"(?:Used |temporaries \()([\d.]+)([MGT])", error):
         return int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
     size = re.search(r"size=(\d+)", error)
     return int(size[1]) if size else None
 
 
-def _estimated(job: _Job) -> _Figures:
-    """Memory is the state, the gradients, the weights as cast, and all that the backward pass keeps. Traffic
-    is that of the weights and gradients; what tensor parallelism adds is left out."""
-    training, ways = job.config.training, job.ways
+def _estimated_footprint(job: _AbstractJob) -> _Footprint:
+    """Estimates the footprint from shapes alone.
 
-    def kept(rows: int) -> int:
+    Memory is the sum of the state, the gradients, the weights cast to the compute dtype, and the residuals of
+    the backward pass. Traffic counts weights and gradients only, and leaves out what tensor parallelism adds.
+    """
+    training, axis_sizes = job.config.training, job.axis_sizes
+
+    def residual_bytes(rows: int) -> int:
         def pullback(state: State, batch: Any, seed: Any) -> Any:
             def loss_fn(trained: Any) -> jax.Array:
                 return job.step.sums(trained, state, batch, Dropout(seed))["loss"][0]
@@ -254,18 +276,18 @@ def _estimated(job: _Job) -> _Figures:
         arrays = {id(each): each.aval for each in traced.jaxpr.outvars}.values()
         return sum(array.size * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
 
-    # The difference leaves out the copies of weights. A third of a block's activations are as wide as the
-    # model, and whole on every device of the tensor axis.
-    activations = (kept(2) - kept(1)) * (job.rows // job.batch_ways)
-    activations = activations // 3 + 2 * activations // 3 // ways["tensor"]
+    # The difference between two rows and one row cancels the residuals that are copies of weights. A third of
+    # a block's activations have the model's width, and are not sharded along the tensor axis.
+    activations = (residual_bytes(2) - residual_bytes(1)) * (job.rows // job.batch_shards)
+    activations = activations // 3 + 2 * activations // 3 // axis_sizes["tensor"]
     cast_weights = jax.eval_shape(job.abstract_model.for_inference, job.abstract_model.shapes)
-    cast, gradients = job.bytes_per_chip(cast_weights, fsdp=1), job.bytes_per_chip(job.trained)
+    cast_bytes, gradient_bytes = job.bytes_per_chip(cast_weights, fsdp=1), job.bytes_per_chip(job.trained)
     # The model's weights are gathered for both passes, and a frozen model's for one.
-    gathered = 2 * (cast - job.bytes_per_chip(cast_weights))
+    gathered_bytes = 2 * (cast_bytes - job.bytes_per_chip(cast_weights))
     for name in job.step.objective.requirements.frozen:
-        abstract_model = job.step.partition.blueprints[name]
+        abstract_model = job.step.partition.abstract_models[name]
         weights = jax.eval_shape(abstract_model.for_inference, abstract_model.shapes)
-        gathered += job.bytes_per_chip(weights, abstract_model, fsdp=1) - job.bytes_per_chip(
+        gathered_bytes += job.bytes_per_chip(weights, abstract_model, fsdp=1) - job.bytes_per_chip(
             weights, abstract_model
         )
     # The gradient of a kernel with an adapter is summed over devices before it is projected onto the adapter.
@@ -275,32 +297,36 @@ def _estimated(job: _Job) -> _Figures:
         if name in job.trained or is_adapted(name, job.trained)
     }
     traffic = {
-        "all-gather": gathered,
+        "all-gather": gathered_bytes,
         "reduce-scatter": job.bytes_per_chip(summed, fsdp=1) - job.bytes_per_chip(summed),
-        "all-reduce": 2 * job.bytes_per_chip(summed) * (ways["data"] - 1) // ways["data"],
+        "all-reduce": 2 * job.bytes_per_chip(summed) * (axis_sizes["data"] - 1) // axis_sizes["data"],
     }
-    memory = job.state_bytes() + gradients * min(2, training.microbatches) + cast + activations
+    memory = job.state_bytes() + gradient_bytes * min(2, training.microbatches) + cast_bytes + activations
     traffic = {kind: size * training.microbatches for kind, size in traffic.items() if size}
-    return _Figures(job.attention, memory, traffic)
+    return _Footprint(job.attention, memory, traffic)
 
 
-def _advice(job: _Job, hardware: Hardware, memory: int | None) -> list[str]:
-    config, ways, advice = job.config, job.ways, []
+def _advice(job: _AbstractJob, hardware: Hardware, memory: int | None) -> list[str]:
+    """Suggests changes that could make a job fit into memory."""
+    config, axis_sizes, advice = job.config, job.axis_sizes, []
     usable = hardware.usable_memory
     if hardware.gpu and memory and memory < 0.9 * hardware.memory:
         advice.append(f"Let JAX take more of each card: {MEMORY_SHARE}=0.9")
-    fixed = job.state_bytes() + job.bytes_per_chip(job.trained)
-    if fixed > usable / 4 and ways["data"] > 1:
-        advice.append(f"Divide the weights and optimiser state further: Mesh.fsdp = {job.batch_ways}")
-    elif fixed > usable / 4 and config.optimizer.name != "adafactor":
+    fixed_bytes = job.state_bytes() + job.bytes_per_chip(job.trained)
+    if fixed_bytes > usable / 4 and axis_sizes["data"] > 1:
+        advice.append(f"Divide the weights and optimiser state further: Mesh.fsdp = {job.batch_shards}")
+    elif fixed_bytes > usable / 4 and config.optimizer.name != "adafactor":
         advice.append("Keep less optimiser state: Optimizer.name = 'adafactor'")
-    if fixed < usable:
+    if fixed_bytes < usable:
         if not config.mesh.rematerialize:
             advice.append("Recompute activations in the backward pass: Mesh.rematerialize = True")
-        own_rows = job.rows // job.batch_ways
-        too_large = ((memory or 2 * usable) - fixed) / (usable - fixed)
-        if own_rows > 1:
-            parts = next((n for n in range(2, own_rows) if n > too_large and own_rows % n == 0), own_rows)
+        rows_per_shard = job.rows // job.batch_shards
+        excess_factor = ((memory or 2 * usable) - fixed_bytes) / (usable - fixed_bytes)
+        if rows_per_shard > 1:
+            parts = next(
+                (n for n in range(2, rows_per_shard) if n > excess_factor and rows_per_shard % n == 0),
+                rows_per_shard,
+            )
             microbatches = parts * config.training.microbatches
             advice.append(f"Take the same batch in smaller parts: Training.microbatches = {microbatches}")
         else:

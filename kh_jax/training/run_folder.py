@@ -1,4 +1,7 @@
-"""A run's folder: what describes the run, and what a resume may change."""
+"""Reads and writes the files that describe a run, and checks which settings a resumed run may change.
+
+These are its manifest, config, tokenizer, IDF table, hashes of training articles, and stored evaluations.
+"""
 
 import contextlib
 import importlib.metadata
@@ -23,7 +26,7 @@ from kh_jax.config.sections import Config
 from kh_jax.errors import TransientError, UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.custom_code import NotNamed, modules_of
-from kh_jax.storage import checksums, migrations
+from kh_jax.storage import checksums, locks, migrations
 from kh_jax.storage.file_names import (
     CHECKER,
     EVALUATIONS,
@@ -36,8 +39,7 @@ from kh_jax.storage.file_names import (
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.version import __version__
 
-LOCK = ".lock"
-_FREE_ON_RESUME = (
+_CHANGEABLE_ON_RESUME = (
     "Mesh.",
     "Training.log_every",
     "Training.save_every",
@@ -53,7 +55,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """`data` says what the run trains on. `teacher_config` is its teacher's config, as JSON."""
+    """The description of a run. `data` records the corpus, the Task and the models that it trains from.
+    `teacher_config` is its teacher's config, as JSON."""
 
     config: Config
     tokenizer: Tokenizer
@@ -66,15 +69,18 @@ def is_run(location: storage.PathLike) -> bool:
 
 
 def check_is_free(location: storage.PathLike) -> None:
-    """A new run takes an empty folder, or one that holds only what a killed start left behind."""
+    """Raises unless a new run may use this folder. It must be missing or empty, or hold only what an
+    interrupted start left behind, which the lock file shows."""
     folder = storage.path(location)
     names = storage.names_in(folder)
-    if folder.is_file() or (LOCK not in names and any(not name.startswith(LOCK) for name in names)):
+    if folder.is_file() or (
+        locks.LOCK not in names and any(not name.startswith(locks.LOCK) for name in names)
+    ):
         raise UserError(f"{folder} already exists and is not a run. Choose another --out, or remove it.")
 
 
 def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
-    """`imports` are the modules that the user has named."""
+    """Reads a run's description. `imports` are the user's modules that its config is allowed to import."""
     folder = storage.path(location)
     manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
     checksums.verify(folder, but=[TRAINED_ARTICLES])  # That one is checked when it is read.
@@ -84,6 +90,7 @@ def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
 
 
 def read_to_resume(location: storage.PathLike, config: Config) -> Run:
+    """Reads a run's description, allowing its config to import only the modules that `config` uses."""
     try:
         return read_run(location, modules_of(config))
     except NotNamed:
@@ -94,58 +101,61 @@ def read_to_resume(location: storage.PathLike, config: Config) -> Run:
 
 
 def read_evaluations(location: storage.PathLike) -> list[dict[str, Any]]:
-    """The scores that `evaluate` stored."""
-    folder, found = storage.path(location) / EVALUATIONS, []
+    """Returns the scores that `kh-jax evaluate` stored in the run. Damaged files are skipped with a
+    warning."""
+    folder, evaluations = storage.path(location) / EVALUATIONS, []
     for file in sorted(folder.glob("*.json")) if folder.exists() else []:
         try:
             scores = json.loads(file.read_bytes())
         except ValueError:
             scores = None
         if isinstance(scores, dict) and scores.keys() >= {"corpus", "split", "step", "keyphrases"}:
-            found.append(migrations.evaluation(scores))
+            evaluations.append(migrations.evaluation(scores))
         else:
             log.warning("%s is damaged, and is left out. Run `kh-jax evaluate` again.", file)
-    return found
+    return evaluations
 
 
 def write_evaluation(
-    location: storage.PathLike, fingerprint: str, scores: dict[str, Any], ending: str = ""
+    location: storage.PathLike, fingerprint: str, scores: dict[str, Any], suffix: str = ""
 ) -> None:
-    """For reports and the model card. A run that cannot be written to is evaluated all the same."""
+    """Stores scores in the run, for reports and the model card. Write errors are ignored, so that a read-only
+    run can still be evaluated."""
     folder = storage.path(location) / EVALUATIONS
     with contextlib.suppress(OSError):
         folder.mkdir(exist_ok=True)
         storage.write_json(
-            folder / f"{fingerprint[:12]}-{scores['split']}-{scores['keyphrases']}{ending}.json", scores
+            folder / f"{fingerprint[:12]}-{scores['split']}-{scores['keyphrases']}{suffix}.json", scores
         )
 
 
-def create_run(location: storage.PathLike, run: Run, idf: Idf, trained: np.ndarray) -> None:
-    """Writes everything that a new run holds besides its checkpoints. `trained` has the hashes of its
-    training articles."""
+def create_run(location: storage.PathLike, run: Run, idf: Idf, trained_articles: np.ndarray) -> None:
+    """Writes the files that describe a new run. `trained_articles` holds the hashes of its training
+    articles."""
     folder, backbone = storage.path(location), run.config.backbone
     data = run.data | {"revision": backbone and hub.revision(backbone.name)}
     storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
     storage.write_text(folder / TOKENIZER, run.tokenizer.definition)
     storage.write_bytes(folder / IDF, idf.to_bytes())
-    storage.write_bytes(folder / TRAINED_ARTICLES, trained.tobytes())
+    storage.write_bytes(folder / TRAINED_ARTICLES, trained_articles.tobytes())
     _write_manifest(folder, {"data": data, "teacher_config": run.teacher_config, "versions": _versions()})
     if run.config.decoding.check:
         _copy_checker(folder, run.config.decoding.checker)
 
 
-def update_run(location: storage.PathLike, run: Run, trained: np.ndarray) -> None:
-    """Records the settings with which a run resumes. From then on the run is in today's format."""
+def update_run(location: storage.PathLike, run: Run, trained_articles: np.ndarray) -> None:
+    """Records the config that a run resumes with, and upgrades the run to the current format version."""
     folder = storage.path(location)
     manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
     storage.write_text(folder / RUN_CONFIG, to_gin(run.config))
     if manifest["format_version"] != migrations.FORMAT_VERSIONS["run"]:
-        storage.write_bytes(folder / TRAINED_ARTICLES, trained.tobytes())
+        storage.write_bytes(folder / TRAINED_ARTICLES, trained_articles.tobytes())
         _write_manifest(folder, manifest)
 
 
 def _write_manifest(folder: Any, manifest: dict[str, Any]) -> None:
-    """The manifest has no checksum while it is being replaced, so that a kill leaves a run that opens."""
+    """Writes the manifest and the checksums. The manifest has no checksum while it is being replaced, so that
+    the run can still be opened if the process is killed in between."""
     checksums.write(folder, (TOKENIZER, IDF, TRAINED_ARTICLES))
     storage.write_json(
         folder / RUN_MANIFEST, manifest | {"format_version": migrations.FORMAT_VERSIONS["run"]}
@@ -154,7 +164,8 @@ def _write_manifest(folder: Any, manifest: dict[str, Any]) -> None:
 
 
 def _copy_checker(location: storage.PathLike, name: str) -> None:
-    """So that the run alone is enough to generate. Training itself does not need it."""
+    """Copies the checker model into the run, so that generating needs nothing but the run. Training does not
+    need the checker, so a failure is only a warning."""
     if not (storage.path(location) / CHECKER / "config.json").exists():
         try:
             hub.copy_model(name, storage.path(location) / CHECKER)
@@ -163,20 +174,22 @@ def _copy_checker(location: storage.PathLike, name: str) -> None:
 
 
 def with_free_settings(stored: Config, config: Config) -> Config:
-    """A run's own config, with those settings of `config` that a resume may change."""
+    """Returns a run's `stored` config, with the values of `config` for the settings that a resume may
+    change."""
     return override(
-        stored, {name: x for name, x in to_bindings(config).items() if name.startswith(_FREE_ON_RESUME)}
+        stored, {name: x for name, x in to_bindings(config).items() if name.startswith(_CHANGEABLE_ON_RESUME)}
     )
 
 
 def check_resume(location: storage.PathLike, stored: Run, config: Config, data: dict[str, Any]) -> None:
+    """Raises if `config` or `data` differ from the stored run in a way that a resume does not allow."""
     before, now = to_bindings(stored.config), to_bindings(config)
     changed = {
         name: f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
         for name in before | now
-        if before.get(name) != now.get(name) and not name.startswith(_FREE_ON_RESUME)
+        if before.get(name) != now.get(name) and not name.startswith(_CHANGEABLE_ON_RESUME)
     }
-    longer = changed.pop("Training.steps", None)
+    steps_change = changed.pop("Training.steps", None)
     if "Config.model" in changed:
         changed = {"Config.model": changed["Config.model"]}
     if stored.data["fingerprint"] != data["fingerprint"]:
@@ -188,19 +201,20 @@ def check_resume(location: storage.PathLike, stored: Run, config: Config, data: 
             f"its teacher was {stored.data['teacher']}, and --teacher is now {data['teacher']}"
         )
     if data["init_from"] and data["init_from"] != stored.data["init_from"]:
-        began = stored.data["init_from"] or "no other run"
-        changed["init_from"] = f"it started from {began}, and --init-from is now {data['init_from']}"
+        origin = stored.data["init_from"] or "no other run"
+        changed["init_from"] = f"it started from {origin}, and --init-from is now {data['init_from']}"
     if changed:
         raise UserError(
             f"{storage.path(location)} cannot resume with other settings: {'; '.join(changed.values())}. "
             f"Train with its own {RUN_CONFIG}, or choose another --out."
         )
-    if longer:
-        log.warning("%s, which changes the learning rate of the steps that remain.", longer)
+    if steps_change:
+        log.warning("%s, which changes the learning rate of the steps that remain.", steps_change)
 
 
 def check_task_data(location: storage.PathLike, stored: Run, data: dict[str, Any]) -> None:
-    """A Task's data is known only once it has been read."""
+    """Raises if a resumed run's Task now has other examples or rates. This is separate from `check_resume`
+    because it is known only once the Task has been read."""
     key = "task_fingerprint" if stored.data["task_fingerprint"] else "examples"
     if data["task_fingerprint"] and stored.data[key] != data[key]:
         raise UserError(
@@ -214,9 +228,7 @@ def _versions() -> dict[str, str]:
     versions = {"kh_jax": __version__, "python": platform.python_version()}
     checkout = Path(__file__).parents[2]
     if (checkout / ".git").exists():
-        try:
+        with contextlib.suppress(OSError):
             describe = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
             versions["commit"] = subprocess.run(describe, capture_output=True, text=True).stdout.strip()
-        except OSError:
-            pass
     return versions | {name: importlib.metadata.version(name) for name in _LIBRARIES}

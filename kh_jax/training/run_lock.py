@@ -17,24 +17,32 @@ __all__ = ["Lease", "Taken", "check_all_hosts_see", "hold"]
 
 @contextlib.contextmanager
 def hold(run: storage.PathLike, patient: bool = True) -> Iterator[Callable[[], None]]:
-    """Yields a check to call before writing. It raises if the run has passed to another job. One who is not
-    `patient` does not wait to see whether a holder is alive, and finds that out by trying again later."""
+    """Holds the run's lock during the block, or raises `Taken`.
+
+    It yields a function to call before each write, which raises if another job has taken over the run. A
+    local run uses a file lock, and a remote run uses a lease.
+
+    Args:
+        patient: whether to wait and see if the holder of a lease is still alive. If False, `Taken` is raised
+            at once, and a later attempt succeeds if the lease has expired without being renewed.
+    """
     folder = storage.path(run)
     if storage.is_remote(folder):
-        with Lease(f"{folder}/", hosts.patience_seconds(), patient) as lease:
+        with Lease(f"{folder}/", hosts.heartbeat_timeout_seconds(), patient) as lease:
             yield lease.renew
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
     (folder / LOCK).touch()
     with locks.file_lock(Path(folder, locks.FOLDER_LOCK), folder):
-        yield lambda: None  # The system frees the lock when its holder dies, and not before.
+        yield lambda: None  # A file lock cannot be lost while its holder is alive.
 
 
 def check_all_hosts_see(run: storage.PathLike, file: str = LOCK) -> None:
-    """Each host writes its part of a checkpoint, so a folder on one host's disk would lose the rest."""
+    """Raises unless every host sees `file` in the run's folder. Each host writes its own shards of a
+    checkpoint, so a folder on one host's local disk would miss the other hosts' shards."""
 
-    def look() -> None:
-        deadline = time.monotonic() + hosts.patience_seconds()  # NFS may show a new file late.
+    def wait_for_file() -> None:
+        deadline = time.monotonic() + hosts.heartbeat_timeout_seconds()  # NFS may show a new file late.
         while file not in storage.names_in(run):
             if time.monotonic() > deadline:
                 raise UserError(
@@ -43,4 +51,4 @@ def check_all_hosts_see(run: storage.PathLike, file: str = LOCK) -> None:
                 )
             time.sleep(0.5)
 
-    hosts.together(look)
+    hosts.together(wait_for_file)

@@ -28,7 +28,8 @@ from kh_jax.training.warm_start import (
 
 
 class ResolvedRun(NamedTuple):
-    """
+    """What is known about a run before its data is read.
+
     Args:
         config: the config with its backbone's sizes and the corpus's language filled in.
         stored: the run that is being resumed, or None for a new one.
@@ -49,8 +50,8 @@ def resolve_run(
     init_from: str | None,
     teacher: str | None,
 ) -> ResolvedRun:
-    """Raises a UserError if the config, the data and the run stored in `out` do not agree. It writes nothing,
-    so the preflight checks call it too."""
+    """Resolves the config, and raises a UserError if it does not agree with the data or with the run stored
+    in `out`. It writes nothing, so the preflight checks call it too."""
     stored = run_folder.read_to_resume(out, config) if resuming else None
     config = resolve_for_corpus(config, corpus, task, stored.config if stored else None)
     provenance = {
@@ -74,8 +75,8 @@ def resolve_run(
 def resolve_for_corpus(
     config: Config, corpus: Corpus | None, task: str, before: Config | None = None
 ) -> Config:
-    """The config with its backbone's sizes and the corpus's language. It raises if the corpus does not suit
-    it."""
+    """Returns the config with its backbone's sizes and the corpus's language filled in, and raises if the
+    corpus does not suit it. `before` is the stored config of a run that is being resumed."""
     language = config.features.language
     config = in_language(
         resolve(config, before), corpus.language if corpus and language == ENGLISH else language
@@ -89,9 +90,9 @@ def resolve_for_corpus(
 def choose_tokenizer(
     config: Config, corpus: Corpus | None, start: WarmStart | None, teacher: WarmStart | None
 ) -> Tokenizer:
-    """The tokenizer of a new run: that of the model it starts from, or else one made as the config says. A
-    student whose word vocabulary would be built from the corpus takes its teacher's, if their settings
-    agree."""
+    """Returns the tokenizer of a new run: that of the model it starts from, or else a new one as the config
+    describes. A student whose word vocabulary would be built from the corpus takes its teacher's instead, if
+    their settings agree."""
     teacher_model = teacher.read() if teacher else None
     if start:
         tokenizer = donor_tokenizer(start, config)

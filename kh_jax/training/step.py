@@ -1,4 +1,4 @@
-"""The train step and the validation pass, as pure functions."""
+"""The train step and the validation step, as pure functions. engine.py shards and compiles them."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ Microbatches = dict[str, Any]
 
 
 class State(NamedTuple):
-    """Checkpoints hold the first two. partition.py describes `frozen`."""
+    """The train state. Checkpoints hold `weights` and `optimizer`. partition.py describes `frozen`."""
 
     weights: Weights
     optimizer: Any
@@ -28,20 +28,22 @@ class State(NamedTuple):
 
 
 class Controls(NamedTuple):
-    """What changes from step to step besides the batch. As arguments, they leave the compiled step the same
-    for every seed and schedule."""
+    """The scalars that change from step to step. They are arguments of the step, and not constants in it, so
+    that one compiled program serves every seed and schedule."""
 
     learning_rate: Any
     dropout_seed: Any
 
     @classmethod
     def at(cls, seed: int, step: int, learning_rate: float) -> "Controls":
+        """Returns the scalars of one step. Its dropout seed depends only on the run's `seed` and on
+        `step`."""
         return cls(np.float32(learning_rate), np.random.SeedSequence([seed, step]).generate_state(1)[0])
 
 
 class StepMetrics(NamedTuple):
-    """`loss` and the objective's `metrics` are means. `tokens` counts each feature's non-padding tokens. An
-    update that was not `finite` was not applied."""
+    """The metrics of one step. `loss` and the objective's `metrics` are means over the batch. `tokens` counts
+    each feature's non-padding tokens. If `finite` is false, the update was skipped."""
 
     loss: Any
     metrics: dict[str, Any]
@@ -52,7 +54,11 @@ class StepMetrics(NamedTuple):
 
 
 class TrainStep:
-    """`axis` names the devices' axis under pmap. Under jit the compiler adds the sums across devices."""
+    """Computes the gradients of a batch, and applies the optimiser.
+
+    `axis` is the name of pmap's device axis, over which the step then sums explicitly. Under jit it is None,
+    and the compiler inserts the sums across devices.
+    """
 
     def __init__(
         self,
@@ -76,6 +82,8 @@ class TrainStep:
         return State(weights, jax.eval_shape(self.initial_optimizer, weights), frozen)
 
     def __call__(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
+        """Returns the new state, without its frozen weights, and the step's metrics. If the loss or the
+        gradient is not finite, the weights and the optimiser state stay unchanged."""
         trained = self.partition.trained(state.weights)
         gradients, sums = self.gradients(state, batch, Dropout(controls.dropout_seed))
         if l2 := self.config.optimizer.l2:
@@ -83,36 +91,40 @@ class TrainStep:
                 name: gradients[name] + l2 * w for name, w in trained.items() if not name.endswith("/bias")
             }
         norm = optax.tree.norm(gradients)
-        stepped, optimizer = self._optimizer.apply(
+        updated, optimizer = self._optimizer.apply(
             self._clipped(gradients, norm), state.optimizer, trained, controls.learning_rate
         )
 
         means = {name: mean(*pair) for name, pair in sums.items()}
         loss = means.pop("loss")
         finite = jnp.isfinite(norm) & jnp.isfinite(loss)
-        stepped, optimizer = optax.tree.where(finite, (stepped, optimizer), (trained, state.optimizer))
-        examples = self._total((batch["targets"][..., 0] >= 0).sum())
-        whole = Batch.of(batch)
-        tokens = self._total({name: whole.mask(name).sum() for name in whole.tokens})
-        return State(state.weights | stepped, optimizer), StepMetrics(
+        updated, optimizer = optax.tree.where(finite, (updated, optimizer), (trained, state.optimizer))
+        examples = self._sum_over_devices((batch["targets"][..., 0] >= 0).sum())
+        full_batch = Batch.of(batch)
+        tokens = self._sum_over_devices({name: full_batch.mask(name).sum() for name in full_batch.tokens})
+        return State(state.weights | updated, optimizer), StepMetrics(
             loss, means, norm, examples, tokens, finite
         )
 
     def validate(self, state: State, batch: Microbatches) -> Sums:
-        """`batch` is one microbatch."""
+        """Returns the objective's sums without dropout or label smoothing. `batch` has a single
+        microbatch."""
         rows = jax.tree.map(lambda x: x[0], batch)
-        return self._total(self.sums({}, state, rows, Dropout(), training=False))
+        return self._sum_over_devices(self.sums({}, state, rows, Dropout(), training=False))
 
     def sums(
         self, trained: Weights, state: State, rows: dict[str, Any], dropout: Dropout, training: bool = True
     ) -> Sums:
-        """The objective on one microbatch. `trained` stands in for those of the state's weights, and the
-        gradient is taken with respect to it, so none reaches a frozen model."""
-        model = self.partition.model(state.weights | trained, state.frozen)
+        """Runs the objective on one microbatch, whose features `rows` are [row, ...].
+
+        `trained` overrides the state's weights of the same names in the model, but not in the frozen models.
+        The gradient is taken with respect to it, so no gradient flows through a frozen model.
+        """
+        model = self.abstract_model.bind(self.partition.merged(state.weights | trained, state.frozen))
         frozen = self.partition.frozen_models(state.weights, state.frozen)
         return self.objective(model, frozen, Batch.of(rows), dropout, training)
 
-    def _total(self, tree: Any) -> Any:
+    def _sum_over_devices(self, tree: Any) -> Any:
         return jax.lax.psum(tree, self.axis) if self.axis else tree
 
     def _clipped(self, gradients: Weights, norm: jax.Array) -> Weights:
@@ -120,32 +132,40 @@ class TrainStep:
         return gradients if limit is None else optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
 
     def gradients(self, state: State, batch: Microbatches, dropout: Dropout) -> tuple[Weights, Sums]:
-        """The gradient of the whole batch's loss sum over its weight, however microbatches divide the two."""
+        """Returns the gradient of the whole batch's mean loss, and the objective's sums.
+
+        The gradients of the microbatches' loss sums are accumulated and then divided by the total weight, so
+        the result does not depend on how the batch is split. With `Optimizer.clip_each_microbatch`, it is
+        instead the mean of the microbatches' clipped gradients.
+        """
         microbatches, trained = len(batch["targets"]), self.partition.trained(state.weights)
         clip_each = self.config.optimizer.clip_each_microbatch and microbatches > 1
-        # Otherwise the batch's weight is known only after its last microbatch.
+        # In the other cases the divisor is the whole batch's weight, which is known only after the last
+        # microbatch.
         divide_each = clip_each or microbatches == 1
         if self.axis:
             dropout = dropout.fold(jax.lax.axis_index(self.axis))
 
-        def one(index: Any) -> tuple[Weights, Sums]:
+        def microbatch_gradients(index: Any) -> tuple[Weights, Sums]:
             rows = jax.tree.map(lambda x: x[index], batch)
 
             def loss_fn(trained: Weights) -> tuple[jax.Array, Sums]:
                 sums = self.sums(trained, state, rows, dropout.fold(index))
                 total, weight = sums["loss"]
-                return mean(total, self._total(weight)) if divide_each else total, sums
+                return (mean(total, self._sum_over_devices(weight)) if divide_each else total), sums
 
-            gradients, sums = self._total(jax.grad(loss_fn, has_aux=True)(trained))
+            gradients, sums = self._sum_over_devices(jax.grad(loss_fn, has_aux=True)(trained))
             return self._clipped(gradients, optax.tree.norm(gradients)) if clip_each else gradients, sums
 
         if microbatches == 1:
-            return one(0)
+            return microbatch_gradients(0)
 
         def accumulate(total: Weights, index: jax.Array) -> tuple[Weights, Sums]:
-            gradients, sums = one(index)
+            gradients, sums = microbatch_gradients(index)
             return optax.tree.add(total, gradients), sums
 
-        gradients, each = jax.lax.scan(accumulate, optax.tree.zeros_like(trained), jnp.arange(microbatches))
-        sums = jax.tree.map(jnp.sum, each)
+        gradients, microbatch_sums = jax.lax.scan(
+            accumulate, optax.tree.zeros_like(trained), jnp.arange(microbatches)
+        )
+        sums = jax.tree.map(jnp.sum, microbatch_sums)
         return optax.tree.scale(mean(1.0, microbatches if clip_each else sums["loss"][1]), gradients), sums

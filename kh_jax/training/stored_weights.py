@@ -1,4 +1,5 @@
-"""A run's weights for use: its best checkpoint's, one step's, or a mean."""
+"""Reads a run's weights for inference or export: from its best checkpoint, from the checkpoint of one step,
+or averaged over its last checkpoints."""
 
 import dataclasses
 import functools
@@ -16,20 +17,20 @@ from kh_jax.models.parameters import Weights
 from kh_jax.storage.file_names import CHECKPOINTS
 from kh_jax.training import lora
 from kh_jax.training.checkpoint_folder import (
-    FALLING_BACK,
+    FALLBACK_MESSAGE,
     Progress,
     checksum,
-    damage,
-    none_readable,
+    describe_damage,
+    none_readable_error,
     ocp,
-    quieten_orbax,
     read_progress,
+    silence_orbax,
     whole_steps,
 )
 from kh_jax.training.frozen_weights import frozen_folder
 from kh_jax.training.partition import BASE
 
-# Gives the weights of one checkpoint's folder.
+# Reads the weights from one checkpoint's folder.
 Reader = Callable[[Any], Weights]
 
 log = logging.getLogger(__name__)
@@ -42,29 +43,39 @@ def read_weights(
     average: int | None = None,
     step: int | None = None,
 ) -> tuple[Weights, Progress]:
-    """NumPy arrays on this host alone: the best weights, or else the latest that can be read; or the mean
-    of the last `average` checkpoints; or those of one `step`. LoRA's adapters are merged into them."""
+    """Returns a run's weights as NumPy arrays, with LoRA's adapters merged in, and their `Progress`.
+
+    By default these are the best checkpoint's weights, or else those of the latest readable one. It reads on
+    this host alone, so the other hosts need not call it.
+
+    Args:
+        average: take the mean of this many of the last checkpoints instead.
+        step: take the checkpoint of this step instead.
+    """
     checkpointed, base = lora.split(config, shapes)
     if base:
-        base, _ = _at_step(
+        base, _ = _read_step(
             frozen_folder(run, BASE) / CHECKPOINTS, [0], functools.partial(_read_arrays, shapes=base), 0
         )
 
-    def read(place: Any) -> Weights:
-        return lora.merge(config.lora, _read_arrays(place, checkpointed), base)
+    def read(checkpoint: Any) -> Weights:
+        return lora.merge(config.lora, _read_arrays(checkpoint, checkpointed), base)
 
     folder = storage.path(run) / CHECKPOINTS
     steps = whole_steps(folder)
     if not steps:
         raise UserError(f"{folder.parent} has no checkpoint yet. Train it for longer.")
     if step is not None:
-        return _at_step(folder, steps, read, step)
+        return _read_step(folder, steps, read, step)
     if average is not None:
-        return _averaged(folder, _latest(folder, steps, config.training.keep_checkpoints), read, average)
-    return _best(folder, steps, read)
+        return _read_average(
+            folder, _latest_consecutive_steps(folder, steps, config.training.keep_checkpoints), read, average
+        )
+    return _read_best(folder, steps, read)
 
 
-def _best(folder: Any, steps: list[int], read: Reader) -> tuple[Weights, Progress]:
+def _read_best(folder: Any, steps: list[int], read: Reader) -> tuple[Weights, Progress]:
+    """Tries the checkpoints from the newest to the oldest, but first the best step that one of them names."""
     damaged: dict[int, str] = {}
     untried = steps[::-1]
     while untried:
@@ -80,17 +91,20 @@ def _best(folder: Any, steps: list[int], read: Reader) -> tuple[Weights, Progres
                 continue
             weights = read(folder / str(step))
         except Exception as error:
-            damaged[step] = damage(error, folder / str(step))
+            damaged[step] = describe_damage(error, folder / str(step))
             continue
-        for other, fault in damaged.items():
-            log.warning(FALLING_BACK, other, fault, step)
+        for other, problem in damaged.items():
+            log.warning(FALLBACK_MESSAGE, other, problem, step)
         return weights, dataclasses.replace(
             progress, best_loss=progress.best_loss if progress.best_step == step else None
         )
-    raise none_readable(folder, damaged)
+    raise none_readable_error(folder, damaged)
 
 
-def _at_step(folder: Any, steps: list[int], read: Reader, step: int) -> tuple[Weights, Progress]:
+def _read_step(
+    folder: Any, steps: list[int], read: Reader, step: int, advice: str = ""
+) -> tuple[Weights, Progress]:
+    """Reads one checkpoint, with no fallback. `advice` is appended to the error if it is damaged."""
     if step not in steps:
         raise UserError(
             f"{folder.parent} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}. "
@@ -100,12 +114,12 @@ def _at_step(folder: Any, steps: list[int], read: Reader, step: int) -> tuple[We
         progress, weights = read_progress(folder / str(step)), read(folder / str(step))
     except Exception as error:
         raise UserError(
-            f"The checkpoint {folder / str(step)} cannot be read: {damage(error, folder)}"
+            f"The checkpoint {folder / str(step)} cannot be read: {describe_damage(error, folder)}{advice}"
         ) from None
     return weights, Progress(step, best_loss=progress.best_loss if progress.best_step == step else None)
 
 
-def _averaged(folder: Any, steps: list[int], read: Reader, count: int) -> tuple[Weights, Progress]:
+def _read_average(folder: Any, steps: list[int], read: Reader, count: int) -> tuple[Weights, Progress]:
     if not 1 <= count <= len(steps):
         raise UserError(
             f"--average must be between 1 and {len(steps)}: the last checkpoints that {folder.parent} has "
@@ -114,43 +128,40 @@ def _averaged(folder: Any, steps: list[int], read: Reader, count: int) -> tuple[
     log.info("Averaging steps %s.", ", ".join(map(str, steps[-count:])))
     totals: Weights = {}
     for step in steps[-count:]:
-        try:
-            weights = read(folder / str(step))
-        except Exception as error:
-            raise UserError(
-                f"The checkpoint {folder / str(step)} cannot be read: {damage(error, folder)} Move it out of "
-                "its folder to average the others."
-            ) from None
+        weights, _ = _read_step(
+            folder, steps, read, step, " Move it out of its folder to average the others."
+        )
         for name, weight in weights.items():
             totals[name] = totals.get(name, 0) + weight.astype(np.float64)
     return {name: (total / count).astype(np.float32) for name, total in totals.items()}, Progress(steps[-1])
 
 
-def _latest(folder: Any, steps: list[int], kept: int) -> list[int]:
-    """The last checkpoints that follow each other. A run also keeps its best, however early that is."""
+def _latest_consecutive_steps(folder: Any, steps: list[int], kept: int) -> list[int]:
+    """Returns the steps of the last checkpoints that were saved one after another, at most `kept` of them.
+    This leaves out the best checkpoint if it is from earlier in the run."""
     steps = steps[-kept:]
-    for place in reversed(range(1, len(steps))):
+    for index in reversed(range(1, len(steps))):
         try:
-            previous = read_progress(folder / str(steps[place])).previous_step
-        except Exception:  # Reading its weights names the damage.
+            previous = read_progress(folder / str(steps[index])).previous_step
+        except Exception:  # The error is reported when this checkpoint's weights are read.
             continue
-        if previous not in (None, steps[place - 1]):
-            return steps[place:]
+        if previous not in (None, steps[index - 1]):
+            return steps[index:]
     return steps
 
 
-def _read_arrays(place: Any, shapes: Weights) -> Weights:
+def _read_arrays(checkpoint: Any, shapes: Weights) -> Weights:
     keys = {name: name.replace("/", ".") for name in shapes}
     as_numpy = dict.fromkeys(keys.values(), ocp.RestoreArgs(restore_type=np.ndarray))
-    alone = ocp.options.MultiprocessingOptions(
+    this_host_only = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(), active_processes={jax.process_index()}
     )
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=this_host_only)
     try:
-        found = handler.restore(place / "weights", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+        restored = handler.restore(checkpoint / "weights", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     except Exception:
-        quieten_orbax()  # Not before, since this may be a user's own program.
+        silence_orbax()  # Silence Orbax only after a failure, because this may run inside a user's program.
         raise
-    if (stored := read_progress(place).checksums) and stored["weights"] != checksum(found):
+    if (checksums := read_progress(checkpoint).checksums) and checksums["weights"] != checksum(restored):
         raise ValueError("Its weights do not match their checksum.")
-    return {name: found[key] for name, key in keys.items()}
+    return {name: restored[key] for name, key in keys.items()}

@@ -8,9 +8,9 @@ from kh_jax.training.bound_objective import BoundObjective
 from kh_jax.training.objectives import REFERENCE, TEACHER
 from kh_jax.training.warm_start import describe_vocabulary
 
-# The teacher reads the student's batch, so it must have been trained on input that is laid out alike.
-_LAYOUT = ("target", "source_prefix", "hierarchical", "extended_vocabulary")
-_KEYPHRASE_LAYOUT = ("keyphrase_template", "first_pieces_only")
+# The teacher reads the student's batches, so these fields of `Features` must be the same for both.
+_INPUT_FORMAT_SETTINGS = ("target", "source_prefix", "hierarchical", "extended_vocabulary")
+_KEYPHRASE_FORMAT_SETTINGS = ("keyphrase_template", "first_pieces_only")
 
 
 def needs_teacher(config: Config) -> bool:
@@ -18,7 +18,8 @@ def needs_teacher(config: Config) -> bool:
 
 
 def check_frozen_models(config: Config, init_from: str | None, teacher: str | None) -> None:
-    """For a run that starts anew."""
+    """Raises if a new run lacks a model that its objective requires, or has a teacher that it would not
+    use."""
     required, objective = BoundObjective(config).requirements.frozen, config.training.objective
     if REFERENCE in required and not init_from:
         raise UserError(
@@ -34,43 +35,58 @@ def check_frozen_models(config: Config, init_from: str | None, teacher: str | No
         )
 
 
-def check_tokenizer(name: str, teacher: Config, theirs: Tokenizer, student: Config, ours: Tokenizer) -> None:
-    if (theirs.tokens, theirs.ids_by_token()) != (ours.tokens, ours.ids_by_token()):
-        raise _other_vocabulary(name, teacher, student)
+def check_tokenizer(
+    name: str, teacher: Config, teacher_tokenizer: Tokenizer, student: Config, student_tokenizer: Tokenizer
+) -> None:
+    if (teacher_tokenizer.tokens, teacher_tokenizer.ids_by_token()) != (
+        student_tokenizer.tokens,
+        student_tokenizer.ids_by_token(),
+    ):
+        raise _vocabulary_error(name, teacher, student)
 
 
 def check_fit(name: str, teacher: Config, student: Config) -> None:
-    """All that the two resolved configs alone can tell."""
+    """Raises if the two resolved configs show that the teacher cannot read the student's batches."""
     if len({config.backbone.vocabulary_size if config.backbone else 0 for config in (teacher, student)}) > 1:
-        raise _other_vocabulary(name, teacher, student)
+        raise _vocabulary_error(name, teacher, student)
     reads_keyphrase, features = teacher.model.reads_keyphrase, student.features
-    faults = (
+    problems = (
         ["it reads a keyphrase, and this model does not"]
-        if reads_keyphrase > student.model.reads_keyphrase
+        if reads_keyphrase and not student.model.reads_keyphrase
         else []
     )
-    for setting in (*_LAYOUT, *(_KEYPHRASE_LAYOUT if reads_keyphrase and not faults else ())):
+    for setting in (
+        *_INPUT_FORMAT_SETTINGS,
+        *(_KEYPHRASE_FORMAT_SETTINGS if reads_keyphrase and not problems else ()),
+    ):
         if getattr(teacher.features, setting) != getattr(features, setting):
             setting = "source" if setting == "hierarchical" else setting
-            theirs, ours = (getattr(each, setting) for each in (teacher.features, features))
-            faults.append(f"its Features.{setting} is {theirs!r}, and this run's is {ours!r}")
-    longest = features.source_length + features.keyphrase_length * getattr(teacher.model, "prompt", False)
-    if teacher.backbone and longest > (teacher.backbone.resolved_family.longest(teacher.backbone) or longest):
-        faults.append(f"it cannot read {longest} tokens")
-    if faults:
+            teacher_value, student_value = (getattr(each, setting) for each in (teacher.features, features))
+            problems.append(
+                f"its Features.{setting} is {teacher_value!r}, and this run's is {student_value!r}"
+            )
+    input_length = features.source_length + (
+        features.keyphrase_length if getattr(teacher.model, "prompt", False) else 0
+    )
+    if teacher.backbone and input_length > (
+        teacher.backbone.resolved_family.longest(teacher.backbone) or input_length
+    ):
+        problems.append(f"it cannot read {input_length} tokens")
+    if problems:
         raise UserError(
-            f"The teacher {name} cannot read this run's batches: {'; '.join(faults)}. {_other_way(name)}"
+            f"The teacher {name} cannot read this run's batches: {'; '.join(problems)}. "
+            f"{_sequence_distillation_hint(name)}"
         )
 
 
-def _other_vocabulary(name: str, teacher: Config, student: Config) -> UserError:
+def _vocabulary_error(name: str, teacher: Config, student: Config) -> UserError:
     return UserError(
         f"The teacher {name} has another vocabulary: it was trained with {describe_vocabulary(teacher)}, and "
-        f"this run has {describe_vocabulary(student)}. {_other_way(name)}"
+        f"this run has {describe_vocabulary(student)}. {_sequence_distillation_hint(name)}"
     )
 
 
-def _other_way(name: str) -> str:
+def _sequence_distillation_hint(name: str) -> str:
     return (
         f"To learn from any teacher, run `kh-jax generate {name} FILE --out headlines.jsonl --keep-article`, "
         "and prepare that file."

@@ -1,4 +1,5 @@
-"""How fast steps go, and how much of the devices' arithmetic they use."""
+"""Measures training throughput: examples and tokens per second, padding, memory, and model FLOPs utilisation
+(MFU)."""
 
 import math
 import resource
@@ -16,45 +17,50 @@ from kh_jax.training.tracing import forward_passes
 
 
 def peak_flops(dtype: str) -> float | None:
-    """The maker's figure for all the job's devices. It is known only for some accelerators, in bfloat16."""
+    """Returns the published peak FLOP/s of all the job's devices together. It is None unless the accelerator
+    is a known one and `dtype` is bfloat16."""
     published = published_flops(jax.local_devices()[0].device_kind) if dtype == "bfloat16" else None
     return published and jax.device_count() * published
 
 
 def forward_flops(model: Trainable, shapes: Shapes, tokens: Mapping[str, int]) -> float:
-    """One forward pass, at each feature's mean length without padding."""
+    """Returns the FLOPs of one forward pass, at each feature's mean length without padding. `tokens` counts
+    each feature's non-padding tokens."""
     return model.flops(
         {name: (*shapes[name][:-1], round(n / math.prod(shapes[name][:-1]))) for name, n in tokens.items()}
     )
 
 
 def peak_memory() -> int:
-    """Bytes on the fullest of this host's accelerators, or else of this process."""
+    """Returns the peak bytes in use on this host's fullest accelerator, or on a CPU this process's peak
+    RSS."""
     peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
     return max(peaks) or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-class Meter:
-    """Adds up steps. `shapes` are those of a typical batch.
+class ThroughputMeter:
+    """Accumulates the throughput of train steps. `shapes` are those of a typical batch.
 
-    MFU is the model's FLOPs on non-padding tokens, over the devices' peak. Where either is not known, there
-    is none."""
+    MFU is the model's FLOPs on non-padding tokens, over the devices' peak. It is left out if either is
+    unknown.
+    """
 
     def __init__(self, engine: Engine, shapes: Shapes) -> None:
         self._engine, self._model = engine, engine.abstract_model.bind(engine.abstract_model.shapes)
-        self._peak = peak_flops(engine.abstract_model.execution.dtype)
-        self._passes = forward_passes(engine.train_step, shapes) if self._peak else math.nan
+        self._peak_flops = peak_flops(engine.abstract_model.execution.dtype)
+        self._forward_passes = forward_passes(engine.train_step, shapes) if self._peak_flops else math.nan
         self._totals: Counter[str] = Counter()
         self.steps = 0
 
-    def add(self, shapes: Shapes, report: StepMetrics, seconds: float, wait: float) -> dict[str, Any]:
-        """Returns this step's own figures."""
-        tokens = {name: int(count) for name, count in report.tokens.items()}
+    def add(self, shapes: Shapes, metrics: StepMetrics, seconds: float, wait: float) -> dict[str, Any]:
+        """Records a step that took `seconds`, of which `wait` went on waiting for input. Returns its
+        metrics."""
+        tokens = {name: int(count) for name, count in metrics.tokens.items()}
         step = {
-            "examples": int(report.examples),
+            "examples": int(metrics.examples),
             "tokens": sum(tokens.values()),
-            "places": sum(math.prod(shapes[name]) for name in tokens),
-            "flops": self._passes * forward_flops(self._model, shapes, tokens),
+            "positions": sum(math.prod(shapes[name]) for name in tokens),
+            "flops": self._forward_passes * forward_flops(self._model, shapes, tokens),
             "seconds": seconds,
             "wait": wait,
         }
@@ -68,12 +74,13 @@ class Meter:
         }
 
     def summary(self) -> dict[str, Any]:
+        """Returns the throughput over all recorded steps, or {} if there are none."""
         totals = self._totals
         if not self.steps:
             return {}
         flops = {
             "model_flops_per_second": totals["flops"] / totals["seconds"],
-            "peak_flops_per_second": self._peak,
+            "peak_flops_per_second": self._peak_flops,
         }
         return (
             self._rates(totals)
@@ -85,11 +92,11 @@ class Meter:
         )
 
     def _rates(self, sums: Mapping[str, float]) -> dict[str, Any]:
-        mfu = sums["flops"] / sums["seconds"] / (self._peak or math.nan)
+        mfu = sums["flops"] / sums["seconds"] / (self._peak_flops or math.nan)
         return {
             "examples_per_second": sums["examples"] / sums["seconds"],
             "tokens_per_second": sums["tokens"] / sums["seconds"],
-            "padding_share": 1 - sums["tokens"] / sums["places"],
+            "padding_share": 1 - sums["tokens"] / sums["positions"],
             **({"mfu": mfu} if math.isfinite(mfu) else {}),
             "compile_seconds": self._engine.compile_seconds,
             "peak_memory_bytes": peak_memory(),
@@ -97,10 +104,11 @@ class Meter:
 
 
 def describe(summary: Mapping[str, Any]) -> str:
-    share = ", at an MFU of {mfu:.0%}" if "mfu" in summary else ""
+    """Formats a `ThroughputMeter.summary` as one line for the log."""
+    mfu_clause = ", at an MFU of {mfu:.0%}" if "mfu" in summary else ""
     return (
         "{examples_per_second:,.1f} examples/s and {tokens_per_second:,.0f} real tokens/s"
-        + share
+        + mfu_clause
         + ". Padding {padding_share:.1%}, input wait "
         "{input_wait_share:.1%}, compiling {compile_seconds:.0f} s, peak memory {gib:.1f} GiB."
     ).format(**summary, gib=summary["peak_memory_bytes"] / 2**30)

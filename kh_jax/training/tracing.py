@@ -1,5 +1,5 @@
-"""What tracing a train step on shapes alone tells: its metrics' names, what it reads, and how much arithmetic
-it does."""
+"""Inspects a train step by tracing it on abstract arrays, without running it: which metrics it returns,
+whether it uses example weights, and how many FLOPs it takes."""
 
 import math
 from typing import Any
@@ -23,31 +23,35 @@ _FULL_TRAINING_PASSES = 3.0
 
 
 def batch_shapes(step: TrainStep) -> dict[str, tuple[int, ...]]:
-    """Those of a whole batch at full length, with the features that the objective requires."""
+    """Returns the shapes of a global batch at full length, including the objective's extra features."""
     return full_shapes(step.config, step.objective.requirements.features)
 
 
 def metric_names(step: TrainStep) -> list[str]:
-    """This runs an objective's Python code, and so also finds its mistakes."""
+    """Returns the names of the objective's metrics. Tracing runs its Python code, so its errors surface
+    here."""
     if step.objective.is_cross_entropy:
         return ["nll"]
-    plain = _on_one_device(step)
-    sums = jax.eval_shape(plain.validate, plain.abstract_state(), abstract_batch(batch_shapes(step), 1))
+    single_device = _on_one_device(step)
+    sums = jax.eval_shape(
+        single_device.validate, single_device.abstract_state(), abstract_batch(batch_shapes(step), 1)
+    )
     return [name for name in sums if name != "loss"]
 
 
-def check_reads_weights(step: TrainStep) -> None:
-    """For data that has example weights: a loss that does not depend on them would be an unweighted run."""
+def check_uses_example_weights(step: TrainStep) -> None:
+    """Raises if the loss does not depend on the example weights, which would then be silently ignored."""
     if step.objective.is_cross_entropy:
         return
-    plain, shapes = _on_one_device(step), batch_shapes(step)
+    single_device, shapes = _on_one_device(step), batch_shapes(step)
     batch = abstract_batch(shapes | {WEIGHT: shapes["targets"][:1]}, 1)
 
     def loss(weights: jax.Array, state: State, batch: Any) -> jax.Array:
-        return plain.validate(state, batch | {WEIGHT: weights})["loss"][0]
+        return single_device.validate(state, batch | {WEIGHT: weights})["loss"][0]
 
-    jaxpr = jax.make_jaxpr(loss)(batch.pop(WEIGHT), plain.abstract_state(), batch).jaxpr
-    if not partial_eval.dce_jaxpr(jaxpr, [True])[1][0]:
+    jaxpr = jax.make_jaxpr(loss)(batch.pop(WEIGHT), single_device.abstract_state(), batch).jaxpr
+    _, inputs_used = partial_eval.dce_jaxpr(jaxpr, [True])
+    if not inputs_used[0]:
         raise UserError(
             f"The data has example weights, and the loss of {step.config.training.objective!r} does not read "
             "them. Multiply each row's loss by `batch.weights`, or train on data without weights."
@@ -55,44 +59,52 @@ def check_reads_weights(step: TrainStep) -> None:
 
 
 def forward_passes(step: TrainStep, shapes: Shapes) -> float:
-    """A step's matrix FLOPs, as a multiple of one forward pass of the model on the same batch. It counts the
-    frozen models and a second headline, and leaves out gradients that frozen weights make needless."""
+    """Returns a step's matrix FLOPs, as a multiple of one forward pass of the model on the same batch.
+
+    This includes the frozen models and a preference pair's second headline. It excludes the gradients that
+    are not needed because weights are frozen.
+    """
     partition = step.partition
     if step.objective.is_cross_entropy and partition.trained(partition.shapes) == step.abstract_model.shapes:
         return _FULL_TRAINING_PASSES
-    plain, batch = _on_one_device(step), abstract_batch(shapes, step.config.training.microbatches)
+    single_device, batch = _on_one_device(step), abstract_batch(shapes, step.config.training.microbatches)
 
     def forward(weights: Any, batch: Any) -> jax.Array:
         rows = Batch.of(jax.tree.map(lambda x: x[0], batch))
-        return plain.abstract_model.bind(weights).loss(rows, Dropout()).objective
+        return single_device.abstract_model.bind(weights).loss(rows, Dropout()).objective
 
     def train(state: State, batch: Any) -> Any:
-        return plain.gradients(state, batch, Dropout(np.uint32(0)))  # type: ignore[arg-type]
+        return single_device.gradients(state, batch, Dropout(np.uint32(0)))  # type: ignore[arg-type]
 
-    one = _live_flops(forward, plain.abstract_model.shapes, abstract_batch(shapes, 1))
-    return _live_flops(train, plain.abstract_state(), batch) / one if one else math.nan
+    forward_flops = _live_flops(forward, single_device.abstract_model.shapes, abstract_batch(shapes, 1))
+    return (
+        _live_flops(train, single_device.abstract_state(), batch) / forward_flops
+        if forward_flops
+        else math.nan
+    )
 
 
 def _on_one_device(step: TrainStep) -> TrainStep:
-    """With plain attention and no rematerialisation, so that each product is seen, and seen once."""
+    """Returns the same step without a mesh, fused attention or rematerialisation, so that its jaxpr shows
+    each matrix multiplication exactly once."""
     abstract_model = AbstractModel(step.config.model, step.abstract_model.vocabulary, Execution())
     return TrainStep(abstract_model, step.config, step.teacher)
 
 
 def _live_flops(function: Any, *arguments: Any) -> float:
-    """Products whose results are never read are left out, as the compiler leaves them out."""
+    """Returns a function's matrix FLOPs after dead code elimination, which the compiler also does."""
     jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
     return matrix_flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
 
 def matrix_flops(jaxpr: Any) -> float:
-    """At two for each multiply-add."""
+    """Counts the FLOPs of a jaxpr's matrix multiplications, at two for each multiply-add."""
     total = 0.0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * depth * equation.outvars[0].aval.size
+            (contracted_axes, _), _ = equation.params["dimension_numbers"]
+            contracted_size = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted_axes)
+            total += 2 * contracted_size * equation.outvars[0].aval.size
         for inner in equation.params.values():
             if hasattr(inner, "eqns"):
                 total += equation.params.get("length", 1) * matrix_flops(inner)

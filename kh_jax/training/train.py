@@ -20,9 +20,7 @@ from kh_jax.config.resolve import vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
-from kh_jax.data.loading import (
-    keeps_caches,
-)
+from kh_jax.data.loading import keeps_caches
 from kh_jax.devices import compiling, hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
@@ -32,23 +30,23 @@ from kh_jax.training.checkpoint_folder import Progress
 from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.frozen_weights import restore_frozen, save_frozen
-from kh_jax.training.given_weights import given_weights
+from kh_jax.training.given_weights import pretrained_weights
 from kh_jax.training.heartbeat import Heartbeat
 from kh_jax.training.logs import RunLog
 from kh_jax.training.loop import Ending, Loop
 from kh_jax.training.messages import report_end, report_start
-from kh_jax.training.optimizers import warn_of_unread
+from kh_jax.training.optimizers import warn_of_unused_settings
 from kh_jax.training.run_setup import choose_tokenizer, resolve_run, with_steps
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import State
 from kh_jax.training.throughput import describe
-from kh_jax.training.tracing import check_reads_weights
+from kh_jax.training.tracing import check_uses_example_weights
 from kh_jax.training.training_data import TrainingData, load_training_data
 from kh_jax.training.validation import Scorer, Validation
 from kh_jax.training.warm_start import (
     WarmStart,
     first_step,
-    warm_weights,
+    warm_start_weights,
     with_moments,
 )
 
@@ -99,8 +97,10 @@ def train(
 
         check_lock = _lock_run(stack, out, resuming)
         heartbeat = stack.enter_context(Heartbeat(out, check_lock)) if hosts.is_first() else None
-        if programs := storage.remote_cache(PROGRAMS) or (keeps_caches(out) and storage.path(out) / PROGRAMS):
-            stack.enter_context(compiling.shared_cache(programs))
+        if shared_cache := storage.remote_cache(PROGRAMS) or (
+            keeps_caches(out) and storage.path(out) / PROGRAMS
+        ):
+            stack.enter_context(compiling.shared_cache(shared_cache))
 
         if stored:
             tokenizer = stored.tokenizer
@@ -150,8 +150,8 @@ def train(
             raise UserError(f"{out} has trained past step {until}, where this trial is scored. Delete it.")
         if progress.step < until:
             # Compiling now keeps later steps from stalling, and lets `--minutes` count training time only.
-            coming = range(progress.step, min(steps, progress.step + _STEPS_COMPILED_AHEAD))
-            engine.compile_ahead(loaded.batches.array_shapes(coming), loaded.validation.array_shapes())
+            next_steps = range(progress.step, min(steps, progress.step + _STEPS_COMPILED_AHEAD))
+            engine.compile_ahead(loaded.batches.array_shapes(next_steps), loaded.validation.array_shapes())
             log.info("Compiled in %.0f s.", engine.compile_seconds)
 
         run_log = None
@@ -160,14 +160,14 @@ def train(
             heartbeat.begin(run.config.training, progress)
             stack.callback(run_log.close)
         loop = Loop(run.config, engine, loaded.batches, validation, checkpoints, progress, run_log)
-        ending = loop.run(state, until, minutes, profile)
+        stop_reason = loop.run(state, until, minutes, profile)
         if heartbeat:
-            heartbeat.is_finished = ending in (Ending.FINISHED, Ending.OUT_OF_PATIENCE)
+            heartbeat.is_finished = stop_reason in (Ending.FINISHED, Ending.OUT_OF_PATIENCE)
         if summary := loop.meter.summary():
             log.info(describe(summary))
-    if fraction == 1 or ending != Ending.OUT_OF_TIME:
-        report_end(ending, progress, steps, out)
-    return ending
+    if fraction == 1 or stop_reason != Ending.OUT_OF_TIME:
+        report_end(stop_reason, progress, steps, out)
+    return stop_reason
 
 
 def _lock_run(stack: contextlib.ExitStack, out: storage.PathLike, resuming: bool) -> Callable[[], None]:
@@ -179,9 +179,8 @@ def _lock_run(stack: contextlib.ExitStack, out: storage.PathLike, resuming: bool
         if not resuming:
             run_folder.check_is_free(out)
         checks.append(stack.enter_context(run_lock.hold(out)))
-        if (
-            run_folder.is_run(out) != resuming
-        ):  # Another job made or removed the run before the lock was ours.
+        # Another job may have made or removed the run before this one got the lock.
+        if run_folder.is_run(out) != resuming:
             raise run_lock.Taken(storage.path(out))
 
     hosts.on_first(lock)
@@ -190,18 +189,19 @@ def _lock_run(stack: contextlib.ExitStack, out: storage.PathLike, resuming: bool
 
 
 def _check_settings(config: Config, engine: Engine, loaded: TrainingData) -> None:
-    """The checks that need the data, or the number of steps that follows from it."""
+    """Runs the checks that need the data, or the number of steps that follows from the data."""
     if any(task.weights for task in loaded.tasks):
-        check_reads_weights(engine.train_step)
-    warn_of_unread(config)
-    engine.train_step.objective.warn_of_unread()
+        check_uses_example_weights(engine.train_step)
+    warn_of_unused_settings(config)
+    engine.train_step.objective.warn_of_unused_settings()
     learning_rate(config, 0)  # Raises if the schedule cannot work.
 
 
 def _require_source_models(
     out: storage.PathLike, stored: run_folder.Run, start: WarmStart | None, teacher: WarmStart | None
 ) -> None:
-    """A run that was stopped before its first checkpoint has to read these models again."""
+    """Raises if a model of `--init-from` or `--teacher` is not given again. A run that was stopped before its
+    first checkpoint has to read it a second time."""
     for flag, key, model in (("--init-from", "init_from", start), ("--teacher", "teacher", teacher)):
         if stored.data[key] and not model:
             raise UserError(f"{out} has no checkpoint yet. Add {flag} {stored.data[key]} again.")
@@ -214,13 +214,13 @@ def _initial_state(
     start: WarmStart | None,
     teacher: WarmStart | None,
 ) -> State:
-    """The state at the first step, from the weights of `start` or of the pretrained backbone. A Tensor2Tensor
-    checkpoint brings Adam's moments too."""
+    """Returns the state at the first step, with the weights of `start` or of the pretrained backbone. A
+    Tensor2Tensor checkpoint also provides Adam's moments."""
     config, shapes = run.config, engine.abstract_model.shapes
     weights = (
-        warm_weights(start, config, shapes, run.tokenizer)
+        warm_start_weights(start, config, shapes, run.tokenizer)
         if start
-        else given_weights(config, shapes, run.tokenizer)
+        else pretrained_weights(config, shapes, run.tokenizer)
     )
     teacher_weights = teacher.read().weights.items() if teacher else ()
     continues_schedule = first_step(start, config) > 0
@@ -231,7 +231,7 @@ def _initial_state(
 
 
 def _restore(checkpoints: Checkpoints, engine: Engine, out: storage.PathLike) -> tuple[State, Progress]:
-    """Frozen weights are stored once for the run, and not in each checkpoint."""
+    """Restores the latest checkpoint, and the frozen weights, which are stored once for the whole run."""
     state, progress = checkpoints.restore(engine.abstract_state)
     frozen = engine.place_frozen(restore_frozen(out, engine.abstract_stored_frozen))
     log.info("Resuming after step %d.", progress.step)
@@ -239,5 +239,6 @@ def _restore(checkpoints: Checkpoints, engine: Engine, out: storage.PathLike) ->
 
 
 def _pause_step(first: int, last: int, fraction: float) -> int:
-    """The rounding keeps a product such as 27.000000000000004 from counting as 28."""
+    """Returns the step that lies `fraction` of the way from `first` to `last`, rounded up. The inner rounding
+    keeps a product such as 27.000000000000004 from counting as 28."""
     return first + math.ceil(round(fraction * (last - first), 6))

@@ -30,15 +30,14 @@ from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training import run_folder
 from kh_jax.training.bound_objective import BoundObjective
 from kh_jax.training.run_setup import ResolvedRun
-from kh_jax.training.warm_start import (
-    WarmStart,
-)
+from kh_jax.training.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
 
 class TrainingData(NamedTuple):
-    """
+    """The batches of a run, and what the run records about its data.
+
     Args:
         tasks: the cached training split of each Task. A corpus has one.
         trained_articles: hashes of the articles that this run, and the models it starts from, train on.
@@ -61,8 +60,8 @@ def load_training_data(
     tokenizer: Tokenizer,
     source_models: Sequence[WarmStart | None],
 ) -> TrainingData:
-    """Tokenises the data first if it is not cached. `source_models` are those of `--init-from` and
-    `--teacher`."""
+    """Opens the token cache, tokenising the data first if it is not cached. `source_models` are the models of
+    `--init-from` and `--teacher`."""
     config, stored = resolved.config, resolved.stored
     request = cache_request(config, tokenizer, data, BoundObjective(config).requirements.features)
     if stored:
@@ -97,7 +96,8 @@ def load_training_data(
 def _trained_articles(
     resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[CachedSplit]
 ) -> np.ndarray:
-    """A run that resumes has these hashes stored, so it no longer needs the `models` that it came from."""
+    """Returns the hashes of the articles that this run and its source `models` train on. A `resumed` run has
+    them stored, so it does not need those models."""
     if resumed and len(digest := read_digest(resumed)):
         return digest
     inherited = [] if resumed else [read_digest(model.location) for model in models if model]
@@ -106,20 +106,25 @@ def _trained_articles(
 
 
 def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
+    """Raises if most training articles are in another language than `Features.language`."""
     counts = sum((Counter(task.counts) for task in tasks), Counter())
     for name, count in counts.items():
         if name.startswith(OTHER_LANGUAGE) and 2 * count > counts["rows"]:
-            found = name.removeprefix(OTHER_LANGUAGE)
+            detected = name.removeprefix(OTHER_LANGUAGE)
             raise UserError(
-                f"Most training articles are in {language_name(found)}, not "
-                f"{language_name(config.features.language)}. Bind Features.language = {found!r}."
+                f"Most training articles are in {language_name(detected)}, not "
+                f"{language_name(config.features.language)}. Bind Features.language = {detected!r}."
             )
 
 
 def _check_script(config: Config, tasks: Sequence[CachedSplit], resuming: bool) -> None:
-    rows, lacking = (sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows"))
-    if lacking and config.backbone:
-        message = lacking_message(config.backbone.name, f"{lacking:,} of the {rows:,} training articles")
-        if 2 * lacking > rows and not resuming:
+    """Warns if the tokenizer cannot write the script of some training articles. If that affects most articles
+    of a new run, it raises instead."""
+    rows, unwritable = (
+        sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows")
+    )
+    if unwritable and config.backbone:
+        message = lacking_message(config.backbone.name, f"{unwritable:,} of the {rows:,} training articles")
+        if 2 * unwritable > rows and not resuming:
             raise UserError(message)
         log.warning(message)

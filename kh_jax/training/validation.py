@@ -1,4 +1,4 @@
-"""What a validation measures: the loss, and the scores of some decoded articles."""
+"""Validation during training: the loss on the validation split and, optionally, scores of decoded output."""
 
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
@@ -18,14 +18,15 @@ from kh_jax.training.tracing import metric_names
 
 
 class Validated(NamedTuple):
-    """`samples` pair a reference with what the model wrote."""
+    """The result of one validation. Each of `samples` is a pair of a reference and the model's output."""
 
     scores: dict[str, float]
     samples: list[tuple[str, str]]
 
 
 class Scorer(Protocol):
-    """Decodes with a model's weights, which are NumPy arrays. `names` are those of its scores."""
+    """Decodes validation examples with a model's weights, given as NumPy arrays, and scores the output.
+    `names` lists the scores that it returns."""
 
     @property
     def names(self) -> Collection[str]: ...
@@ -34,17 +35,22 @@ class Scorer(Protocol):
 
 
 class Validation:
+    """Validates a train state. Its constructor checks that `Training.best_metric` is a metric that is
+    logged."""
+
     def __init__(self, engine: Engine, batches: ValidationBatches, scorer: Scorer | None) -> None:
         self._engine, self._batches, self._scorer = engine, batches, scorer
         self.examples = batches.examples
         metrics = metric_names(engine.train_step)
-        # Cross-entropy's validation loss is its `nll`, without such terms of a model's own as coverage.
-        is_plain = engine.train_step.objective.is_cross_entropy
-        self._sources = {"loss": "nll"} if is_plain else {name: name for name in ("loss", *metrics)}
+        # Maps each validation metric to the objective's sum that it reports. For cross-entropy, the
+        # validation loss is `nll`, which leaves out a model's extra loss terms, such as coverage.
+        is_cross_entropy = engine.train_step.objective.is_cross_entropy
+        self._sum_names = {"loss": "nll"} if is_cross_entropy else {name: name for name in ("loss", *metrics)}
         self.decoded_names = [f"validation_{name}" for name in (scorer.names if scorer else ())]
-        validated = [*(f"validation_{name}" for name in self._sources), *self.decoded_names]
-        # The rest of a step's line is timing, which differs between hosts and between tries.
-        logged = ["loss", *metrics, "gradient_norm", *validated]
+        validation_names = [*(f"validation_{name}" for name in self._sum_names), *self.decoded_names]
+        # Timing metrics cannot choose the best checkpoint, because they differ between hosts and between
+        # runs.
+        logged = ["loss", *metrics, "gradient_norm", *validation_names]
         if (metric := engine.config.training.best_metric) not in logged:
             hint = (
                 suggestion(metric, logged)
@@ -64,10 +70,13 @@ class Validation:
         return Validated(scores | {f"validation_{name}": value for name, value in decoded.items()}, samples)
 
     def losses(self, state: State) -> dict[str, float]:
-        """The objective and its metrics, without dropout or label smoothing."""
+        """Returns the objective's loss and metrics over the validation split, without dropout or label
+        smoothing."""
         layout = self._engine.validation_layout
-        totals = {source: np.zeros(2) for source in self._sources.values()}
-        for batch in self._batches.batches(layout.own_rows(layout.rows)):
+        totals = {source: np.zeros(2) for source in self._sum_names.values()}
+        for batch in self._batches.batches(layout.local_rows(layout.rows)):
             sums = jax.device_get(self._engine.validate(state, layout.to_devices(batch)))
             totals = {name: total + sums[name] for name, total in totals.items()}
-        return {f"validation_{name}": float(mean(*totals[source])) for name, source in self._sources.items()}
+        return {
+            f"validation_{name}": float(mean(*totals[source])) for name, source in self._sum_names.items()
+        }

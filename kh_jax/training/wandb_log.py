@@ -1,8 +1,8 @@
-"""A run's metrics and samples in Weights & Biases, which is an optional extra.
+"""Logs a run's metrics and samples to Weights & Biases, which is an optional extra.
 
-A tracker must never stop, fail or delay a run. Its client can block on the network, raise once a scheduler
-has signalled its helper, and hang at exit. So it runs in a process of its own, wandb_process.py, and the
-trainer only puts lines in a queue.
+A tracker must never stop, fail or delay a run. But the wandb client can block on the network, raise after a
+scheduler has signalled its helper process, and hang at exit. So it runs in a separate process,
+wandb_process.py, and the trainer only puts messages in a queue.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from kh_jax.config.sections import Config
 from kh_jax.errors import UserError
 
 _ID_FILE = "wandb_id.txt"
-# After the last checkpoint is complete, the tracker has this long to take the last rows.
+# After the last checkpoint is complete, the wandb process has this long to upload the remaining rows.
 SECONDS_TO_FINISH = 15.0
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,8 @@ def require_wandb() -> None:
 
 
 class WandbLog:
-    """A resumed run goes on under its first id. wandb's own variables choose the entity, key and mode."""
+    """Sends rows to the wandb process. A resumed run keeps its wandb id. The entity, the API key and the mode
+    come from wandb's own environment variables."""
 
     def __init__(self, run: storage.PathLike, config: Config) -> None:
         folder = storage.path(run)
@@ -48,7 +49,7 @@ class WandbLog:
             name: value if isinstance(value, int | float | str | None) else repr(value)
             for name, value in to_bindings(config).items()
         }
-        start = {
+        init_arguments = {
             "project": config.training.wandb_project,
             "id": (folder / _ID_FILE).read_text(),
             "name": folder.name,
@@ -56,18 +57,19 @@ class WandbLog:
             "config": settings,
         }
         self._messages: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        self._messages.put(start)
+        self._messages.put(init_arguments)
         self._process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("wandb_process.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the trainer.
+            start_new_session=True,  # Ctrl-C must reach only the trainer.
         )
-        threading.Thread(target=self._pass_on, daemon=True).start()
+        threading.Thread(target=self._forward_messages, daemon=True).start()
 
-    def _pass_on(self) -> None:
+    def _forward_messages(self) -> None:
         assert self._process.stdin
-        with contextlib.suppress(OSError), self._process.stdin as pipe:  # The process has said why it left.
+        # If the pipe breaks, the wandb process has already printed why it exited.
+        with contextlib.suppress(OSError), self._process.stdin as pipe:
             for message in iter(self._messages.get, None):
                 pipe.write(json.dumps(message).encode() + b"\n")
                 pipe.flush()
@@ -79,7 +81,7 @@ class WandbLog:
     def close(self) -> None:
         self._messages.put(None)
         try:
-            # After an error, a job of several hosts has only seconds to clear up.
+            # After an error, a multi-host job has only seconds to clean up before it exits.
             self._process.wait(1 if sys.exception() else SECONDS_TO_FINISH)
         except subprocess.TimeoutExpired:
             log.warning("Weights & Biases may lack this run's last rows. metrics.jsonl has them all.")

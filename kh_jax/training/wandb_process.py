@@ -1,6 +1,7 @@
-"""The process that talks to Weights & Biases. wandb_log.py starts it, and says why.
+"""The subprocess that talks to Weights & Biases. wandb_log.py starts it, and explains why it is separate.
 
-It reads lines of JSON: first the arguments of `wandb.init`, then a row of metrics and its samples in each.
+It reads JSON lines from standard input. The first holds the arguments of `wandb.init`, and each later one
+holds a row of metrics and its samples.
 """
 
 import json
@@ -18,17 +19,18 @@ def _warn(error: Exception, consequence: str) -> None:
 
 
 def _connect(arguments: dict[str, Any]) -> Any:
-    """An outage is waited out for as long as the trainer lives. Its rows wait in its queue."""
+    """Starts the wandb run. During an outage it retries for as long as the trainer is alive, and the rows
+    wait in the trainer's queue."""
     import wandb
 
-    # Its survey of the machine may ask a cloud's metadata server. The run logs its own figures.
+    # wandb's system monitoring may query a cloud metadata server. The run logs its own system metrics.
     settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_machine_info=True)
-    trainer = os.getppid()
+    trainer_pid = os.getppid()
     while True:
         try:
             return wandb.init(**arguments, resume="allow", allow_val_change=True, settings=settings)
         except wandb.errors.CommError as error:
-            if isinstance(error, wandb.errors.AuthenticationError) or os.getppid() != trainer:
+            if isinstance(error, wandb.errors.AuthenticationError) or os.getppid() != trainer_pid:
                 raise
             _warn(error, "is tried again in a minute")
             time.sleep(_SECONDS_BETWEEN_TRIES)
@@ -41,7 +43,8 @@ def main() -> None:
         import wandb
 
         run = _connect(json.loads(sys.stdin.readline()))
-        # Its own step may never go back, as ours does when a run resumes from an earlier checkpoint.
+        # wandb's built-in step can never decrease, but ours does when a run resumes from an earlier
+        # checkpoint.
         run.define_metric("*", step_metric="step")
         for message in map(json.loads, sys.stdin):
             values = {name: value for name, value in message["row"].items() if value is not None}
@@ -52,7 +55,7 @@ def main() -> None:
     except Exception as error:
         _warn(error, "the run goes on without it")
         sys.stderr.flush()
-        os._exit(1)  # Its handlers at exit would fail in the same way.
+        os._exit(1)  # Skip wandb's exit handlers, which would fail in the same way.
 
 
 if __name__ == "__main__":

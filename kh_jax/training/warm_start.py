@@ -1,4 +1,4 @@
-"""A new run that starts from the weights of another run, an export or a Tensor2Tensor training folder."""
+"""Initialises a new run from a source model: another run, an export or a Tensor2Tensor training folder."""
 
 import itertools
 import logging
@@ -21,14 +21,15 @@ from kh_jax.errors import UserError
 from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.text.tokenizer import Tokenizer
-from kh_jax.training.given_weights import given_weights
+from kh_jax.training.given_weights import pretrained_weights
 
 log = logging.getLogger(__name__)
 
 
 class Donor(NamedTuple):
-    """A donor that has `moments`, which are Adam's two by weight, hands over its `step` too. The new run then
-    goes on with its schedule."""
+    """A trained model that has been read from storage. `moments` holds Adam's first and second moments, by
+    weight name. If they are present, the new run continues from `step`, with the same optimiser state and the
+    learning rate schedule at that step."""
 
     config: Config
     tokenizer: Tokenizer
@@ -38,8 +39,8 @@ class Donor(NamedTuple):
 
 
 class WarmStart(NamedTuple):
-    """A trained model that a run starts from, or has as its teacher. `read` is called only if the run has no
-    checkpoint yet, so a resume does not need the donor."""
+    """A lazily read model that a run starts from, or uses as its teacher. `read` is called only if the run
+    has no checkpoint yet, so resuming does not need that model."""
 
     location: str
     read: Callable[[], Donor]
@@ -50,49 +51,54 @@ class WarmStart(NamedTuple):
 
 
 def donor_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
-    """Rows of a word table mean nothing in another vocabulary, so the donor's goes on."""
-    donor = start.read()
-    if config.backbone and donor.config.backbone:
-        same = config.backbone.name == donor.config.backbone.name or (
-            read_tokenizer(config.backbone.name).ids_by_token() == donor.tokenizer.ids_by_token()
+    """Returns the source model's tokenizer, and raises if `config` describes another vocabulary. The new run
+    must keep that tokenizer, because the rows of an embedding table mean nothing in another vocabulary."""
+    source = start.read()
+    if config.backbone and source.config.backbone:
+        same_tokens = config.backbone.name == source.config.backbone.name or (
+            read_tokenizer(config.backbone.name).ids_by_token() == source.tokenizer.ids_by_token()
         )
-        fits = same and config.backbone.family == donor.config.backbone.family
+        compatible = same_tokens and config.backbone.family == source.config.backbone.family
     else:
-        fits = describe_vocabulary(config) == describe_vocabulary(donor.config)
-    if not fits:
+        compatible = describe_vocabulary(config) == describe_vocabulary(source.config)
+    if not compatible:
         raise UserError(
-            f"--init-from {start.name} was trained with {describe_vocabulary(donor.config)}, and this "
+            f"--init-from {start.name} was trained with {describe_vocabulary(source.config)}, and this "
             f"config has {describe_vocabulary(config)}. Name the same size for both."
         )
-    return donor.tokenizer
+    return source.tokenizer
 
 
 def describe_vocabulary(config: Config) -> str:
     if config.words:
-        return f"a vocabulary of {config.words.size:,} words{', digits masked' * config.words.mask_digits}"
+        return f"a vocabulary of {config.words.size:,} words" + (
+            ", digits masked" if config.words.mask_digits else ""
+        )
     return f"the backbone {config.backbone.name}"  # type: ignore[union-attr]
 
 
-def warm_weights(
+def warm_start_weights(
     start: WarmStart, config: Config, shapes: Weights, tokenizer: Tokenizer
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The donor's weights that have the same name and shape. The others start as in any new run."""
-    donor = start.read()
+    """Returns the source model's weights whose names and shapes match `shapes`, and logs what was matched.
+    The model's other weights are initialised as in any new run."""
+    source = start.read()
     loaded = {
-        name: x for name, x in donor.weights.items() if name in shapes and shapes[name].shape == x.shape
+        name: x for name, x in source.weights.items() if name in shapes and shapes[name].shape == x.shape
     }
     if not loaded:
         raise UserError(f"--init-from {start.name} has no weight of a name and shape that this model has.")
     new = {name: shape for name, shape in shapes.items() if name not in loaded}
-    how = "with its optimiser's state and its step" if donor.moments else "with a new optimiser"
-    log.info("Starting from step %d of %s, %s.", donor.step, start.name, how)
-    log.info("  Loaded: %s", _listed(loaded, shapes, 1))
-    log.info("  New: %s", _listed(new, shapes))
-    log.info("  Dropped: %s", _listed(donor.weights.keys() - loaded.keys(), donor.weights))
-    return itertools.chain(loaded.items(), given_weights(config, new, tokenizer))
+    optimizer_note = "with its optimiser's state and its step" if source.moments else "with a new optimiser"
+    log.info("Starting from step %d of %s, %s.", source.step, start.name, optimizer_note)
+    log.info("  Loaded: %s", _summarise_weights(loaded, shapes, 1))
+    log.info("  New: %s", _summarise_weights(new, shapes))
+    log.info("  Dropped: %s", _summarise_weights(source.weights.keys() - loaded.keys(), source.weights))
+    return itertools.chain(loaded.items(), pretrained_weights(config, new, tokenizer))
 
 
 def tensor2tensor_donor(folder: str) -> Donor:
+    """Reads the weights, Adam's moments and the step from a Tensor2Tensor training folder."""
     config = resolve(
         load_config(["models/base"], ["Transformer.copy = False", f"Backbone.name = {folder!r}"])
     )
@@ -101,50 +107,56 @@ def tensor2tensor_donor(folder: str) -> Donor:
     if not stored.moments:
         raise UserError(
             f"The checkpoint in {folder} has no state of Adam, so its run cannot go on. Leave --init-from "
-            "out: "
-            "Backbone.name alone loads its weights."
+            "out: Backbone.name alone loads its weights."
         )
     shapes = AbstractModel(config.model, vocabulary_of(config, tokenizer), Execution()).shapes
-    weights, first, second = (
+    weights, first_moments, second_moments = (
         dict(read_weights(config.backbone, shapes, tensors)) for tensors in (stored.weights, *stored.moments)
     )
-    return Donor(config, tokenizer, weights, stored.step, (first, second))
+    return Donor(config, tokenizer, weights, stored.step, (first_moments, second_moments))
 
 
 def first_step(start: WarmStart | None, config: Config) -> int:
-    """The steps that count as done when a run starts. It raises if the run could not go on from there."""
-    if not start or not (donor := start.read()).moments:
+    """Returns the step that a new run starts after: the source model's step if it has Adam's moments, and
+    otherwise 0. It raises if `config` cannot continue from that step."""
+    if not start or not (source := start.read()).moments:
         return 0
     advice = "To start a new schedule from its weights, leave --init-from out, and keep it as Backbone.name."
     if config.optimizer.factory or config.optimizer.name != "adamw" or config.lora.rank:
         raise UserError(f"--init-from {start.name} goes on with Adam on its own weights. {advice}")
-    if (config.training.steps or 0) <= donor.step:
+    if (config.training.steps or 0) <= source.step:
         raise UserError(
-            f"--init-from {start.name} has done {donor.step:,} steps. Raise --steps above that. {advice}"
+            f"--init-from {start.name} has done {source.step:,} steps. Raise --steps above that. {advice}"
         )
-    return donor.step
+    return source.step
 
 
-def with_moments(optimizer: Any, donor: Donor) -> Any:
-    """A new state of Adam, with the donor's step and its moments. A new weight's moments stay zero."""
+def with_moments(optimizer: Any, source: Donor) -> Any:
+    """Returns a fresh Adam state with the source model's step count and moments filled in. The moments of
+    weights that the source lacks stay zero."""
 
-    def like(new: jax.Array, given: Any) -> jax.Array:
-        fits = given is not None and np.shape(given) == new.shape
-        return jax.make_array_from_callback(new.shape, new.sharding, given.__getitem__) if fits else new
+    def load_into(initial: jax.Array, stored: Any) -> jax.Array:
+        fits = stored is not None and np.shape(stored) == initial.shape
+        return (
+            jax.make_array_from_callback(initial.shape, initial.sharding, stored.__getitem__)
+            if fits
+            else initial
+        )
 
-    assert donor.moments
+    assert source.moments
     adam, *others = optimizer
     mu, nu = (
-        {name: like(x, given.get(name)) for name, x in new.items()}
-        for new, given in zip((adam.mu, adam.nu), donor.moments, strict=True)
+        {name: load_into(x, stored.get(name)) for name, x in initial.items()}
+        for initial, stored in zip((adam.mu, adam.nu), source.moments, strict=True)
     )
     return adam._replace(
-        count=like(adam.count, np.array(donor.step, adam.count.dtype)), mu=mu, nu=nu
+        count=load_into(adam.count, np.array(source.step, adam.count.dtype)), mu=mu, nu=nu
     ), *others
 
 
-def _listed(names: Iterable[str], shapes: Weights, depth: int = 6) -> str:
-    """Sub-layers by name, with all blocks as one."""
+def _summarise_weights(names: Iterable[str], shapes: Weights, depth: int = 6) -> str:
+    """Describes these weights for the log: their total size, and the sub-layers that they belong to, with
+    block numbers replaced by "*" and names cut to `depth` parts."""
     sizes: Counter[str] = Counter()
     for name in sorted(names):
         part = re.sub(r"(/(query|key|value|output))?/(kernel|bias|scale)$", "", re.sub(r"/\d+/", "/*/", name))

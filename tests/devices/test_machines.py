@@ -17,6 +17,6 @@ from kh_jax.devices.machines import machines
     ],
 )
 def test_names_become_hosts(name, hosts, chips_per_host, topology, accelerator_type):
-    found = machines(name)
-    assert (found.hosts, found.chips_per_host) == (hosts, chips_per_host)
-    assert (found.topology, found.accelerator_type) == (topology, accelerator_type)
+    layout = machines(name)
+    assert (layout.hosts, layout.chips_per_host) == (hosts, chips_per_host)
+    assert (layout.topology, layout.accelerator_type) == (topology, accelerator_type)

@@ -12,30 +12,30 @@ from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.step import TrainStep
 
-WAYS = {"data": 1, "fsdp": 2, "tensor": 4}
+AXIS_SIZES = {"data": 1, "fsdp": 2, "tensor": 4}
 RECURRENT = ["summ_hieratt", "pt_gen", "seass", "abs", "ras_elman", "doc_distraction"]
 
 
 def test_a_layer_is_split_by_its_outputs_and_then_by_its_inputs():
-    assert sharding.stored(("width", "heads"), (768, 768), WAYS) == P("fsdp", "tensor")
-    assert sharding.stored(("heads", "width"), (768, 768), WAYS) == P("tensor", "fsdp")
-    assert sharding.in_use(("heads", "width"), (768, 768), WAYS) == P("tensor", None)
+    assert sharding.stored(("width", "heads"), (768, 768), AXIS_SIZES) == P("fsdp", "tensor")
+    assert sharding.stored(("heads", "width"), (768, 768), AXIS_SIZES) == P("tensor", "fsdp")
+    assert sharding.in_use(("heads", "width"), (768, 768), AXIS_SIZES) == P("tensor", None)
 
 
-def test_a_side_that_does_not_divide_passes_its_axis_on():
-    assert sharding.stored(("vocabulary", "width"), (30522, 768), WAYS) == P(None, ("fsdp", "tensor"))
-    assert sharding.in_use(("vocabulary", "width"), (30528, 768), WAYS) == P("tensor", None)
-    assert sharding.stored(("vocabulary", "width"), (7, 9), WAYS) == P(None, None)
+def test_a_mesh_axis_that_does_not_divide_its_dimension_shards_another():
+    assert sharding.stored(("vocabulary", "width"), (30522, 768), AXIS_SIZES) == P(None, ("fsdp", "tensor"))
+    assert sharding.in_use(("vocabulary", "width"), (30528, 768), AXIS_SIZES) == P("tensor", None)
+    assert sharding.stored(("vocabulary", "width"), (7, 9), AXIS_SIZES) == P(None, None)
 
 
-def test_an_activations_width_stays_whole():
-    found = sharding.activation(("batch", "heads", "width"), (8, 12, 64), WAYS)
-    assert found == P(("data", "fsdp"), "tensor", None)
-    assert sharding.activation(("batch", "heads"), (1, 6), WAYS) == P(None, None)
+def test_the_width_of_activations_is_not_sharded():
+    spec = sharding.activation(("batch", "heads", "width"), (8, 12, 64), AXIS_SIZES)
+    assert spec == P(("data", "fsdp"), "tensor", None)
+    assert sharding.activation(("batch", "heads"), (1, 6), AXIS_SIZES) == P(None, None)
 
 
 @pytest.mark.parametrize("name", ["bert_base", "flan_t5_base", *RECURRENT])
-def test_every_large_weight_and_its_optimiser_state_lie_in_eight_pieces(name):
+def test_every_large_weight_and_its_optimiser_state_have_eight_shards(name):
     config = load_config([f"models/{name}"]) if name in RECURRENT else sized(name)
     size = config.backbone.vocabulary_size if config.backbone else config.words.size
     abstract_model = AbstractModel(config.model, Vocabulary(size, 1, 2, 0), Execution())
@@ -43,12 +43,13 @@ def test_every_large_weight_and_its_optimiser_state_lie_in_eight_pieces(name):
         abstract_model.shapes,
         jax.eval_shape(TrainStep(abstract_model, config).initial_optimizer, abstract_model.shapes),
     )
-    mesh = jax.sharding.AbstractMesh(tuple(WAYS.values()), tuple(WAYS))
+    mesh = jax.sharding.AbstractMesh(tuple(AXIS_SIZES.values()), tuple(AXIS_SIZES))
     pieces = {
         array.size // math.prod(jax.NamedSharding(mesh, spec).shard_shape(array.shape))
         for array, spec in zip(
             *map(
-                jax.tree.leaves, (state, state_specs(state, abstract_model.shapes, abstract_model.axes, WAYS))
+                jax.tree.leaves,
+                (state, state_specs(state, abstract_model.shapes, abstract_model.axes, AXIS_SIZES)),
             ),
             strict=True,
         )

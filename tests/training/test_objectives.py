@@ -19,16 +19,13 @@ from kh_jax.inference.saved_model import read_model
 from kh_jax.models.parameters import AbstractModel
 from kh_jax.sweeps.preflight import check_buildable
 from kh_jax.training import lora
+from kh_jax.training.logs import read_metrics
 from kh_jax.training.step import State, TrainStep
 from kh_jax.training.tracing import batch_shapes, forward_passes
 from tests import toy
 from tests.models.transformer.test_generator import random_weights
 
 RATE = "--gin=Schedule.learning_rate=1e-3"
-
-
-def rows_of(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def step_of(tiny, *items, execution=Execution()):  # noqa: B008
@@ -49,12 +46,12 @@ def test_a_weight_of_two_is_the_row_twice_and_zero_is_no_row(tiny):
     state = State(random_weights(step.abstract_model), ())
     weighted = {name: x[None] for name, x in (rows | {"weight": np.float32([0.02, 0.01, 0])}).items()}
     repeated = {name: x[None, [0, 0, 1]] for name, x in rows.items()}
-    (found, sums), (expected, plain) = (
+    (actual, sums), (expected, plain) = (
         jax.jit(step.gradients)(state, x, Dropout()) for x in (weighted, repeated)
     )
     np.testing.assert_allclose(np.divide(*sums["loss"]), np.divide(*plain["loss"]), rtol=1e-5)
     for name in expected:
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
+        np.testing.assert_allclose(actual[name], expected[name], atol=1e-5)
 
 
 def test_preference_starts_at_the_reference_learns_and_resumes_without_it(
@@ -74,13 +71,15 @@ def test_preference_starts_at_the_reference_learns_and_resumes_without_it(
     ]
     assert "Add --init-from" in kh(*train, status=2).err
     assert "weighted, from 1 to 3" in kh(*train, "--init-from", donor, "--steps", 15).err
-    first, *_, last = rows_of(run)
+    first, *_, last = read_metrics(run)
     assert first["preference_loss"] == first["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert last["validation_preference_accuracy"] == 1 and last["validation_loss"] < 0.6
 
     shutil.rmtree(donor)
     kh("train", run / "config.gin", *train[-4:], "--steps", 16)
-    assert rows_of(run)[-1]["preference_loss"] < 0.6  # So the reference is not the model as it resumed.
+    assert (
+        list(read_metrics(run))[-1]["preference_loss"] < 0.6
+    )  # So the reference is not the model as it resumed.
     shutil.rmtree(run / "frozen")
     assert (
         "frozen/reference is missing"
@@ -94,12 +93,12 @@ def test_a_student_nears_its_teacher_and_resumes_without_it(kh, corpus, tiny, tr
     kh("export", trained_run, "--out", teacher)
     train = ["train", "models/key", "objectives/distillation", *tiny, "--data", corpus, "--out", run]
     kh(*train, "--teacher", teacher, "--steps", 30)
-    first, *_, last = rows_of(run)
+    first, *_, last = read_metrics(run)
     assert last["distillation_loss"] < 0.5 * first["distillation_loss"] and last["nll"] < 0.5 * first["nll"]
     shutil.rmtree(teacher)
     assert "its teacher was big" in kh(*train, "--teacher", trained_run, status=2).err
     kh(*train, "--steps", 31)
-    assert rows_of(run)[-1]["distillation_loss"] < 0.5 * first["distillation_loss"]
+    assert list(read_metrics(run))[-1]["distillation_loss"] < 0.5 * first["distillation_loss"]
     kh("export", run, "--out", tmp_path / "export")
     assert "| Teacher | big |" in (tmp_path / "export" / "README.md").read_text()
 
@@ -152,10 +151,10 @@ def unweighted(model, frozen, batch, dropout):
 
 def test_an_objective_that_ignores_the_weights_is_refused(kh, pairs, tiny, tmp_path):
     bindings = [f"--gin=import {__name__}", f"--gin=Training.objective=@{__name__}.unweighted"]
-    said = kh(
+    stderr = kh(
         "train", "models/base", *tiny, *bindings, "--data", pairs, "--out", tmp_path / "run", status=2
     ).err
-    assert "does not read them" in said
+    assert "does not read them" in stderr
 
 
 def too_few(model, batch):
@@ -194,7 +193,7 @@ def test_lora_stores_its_base_once_and_both_exports_merge_it(kh, corpus, tiny_t5
     base = {file: file.stat().st_mtime_ns for file in (run / "frozen").rglob("*")}
     kh(*train, "--steps", 20)
     assert base and base == {file: file.stat().st_mtime_ns for file in (run / "frozen").rglob("*")}
-    assert rows_of(run)[-1]["loss"] < 0.9 * rows_of(run)[0]["loss"]
+    assert list(read_metrics(run))[-1]["loss"] < 0.9 * next(read_metrics(run))["loss"]
     for item in ("weights", "optimizer"):
         stored = json.loads((run / "checkpoints" / "20" / item / "_METADATA").read_text())["tree_metadata"]
         assert all("lora_" in name or "count" in name for name in stored)
@@ -296,7 +295,7 @@ def test_recurrent_models_take_every_objective(kh, pairs, tmp_path, model):
             RATE,
         ]
         kh("train", f"models/{model}", *size, "--data", pairs, "--out", tmp_path / name, "--steps", 24)
-        losses = [row["loss"] for row in rows_of(tmp_path / name)]
+        losses = [row["loss"] for row in read_metrics(tmp_path / name)]
         assert np.mean(losses[-6:]) < 0.95 * np.mean(losses[:6])
 
     source = "--gin=Features.source='sentences'" if model == "summ_hieratt" else RATE

@@ -88,16 +88,16 @@ def assert_same(step, state, batch, loss, gradient_of):
         parts = {name: x.reshape(microbatches, -1, *x.shape[1:]) for name, x in batch.items()}
         gradients, sums = jax.device_get(jax.jit(step.gradients)(state, parts, Dropout()))
         assert sums["loss"][0] / sums["loss"][1] == pytest.approx(loss.item(), rel=2e-5)
-        for name, found in gradients.items():
+        for name, actual in gradients.items():
             expected = gradient_of(name)
-            assert np.linalg.norm(found - expected) < 2e-4 * np.linalg.norm(expected), name
+            assert np.linalg.norm(actual - expected) < 2e-4 * np.linalg.norm(expected), name
     return {name: total / weight for name, (total, weight) in sums.items()}
 
 
 def gradients_of(model, step):
     def gradient(name):
-        found = model.get_parameter(stored_name(step.config.backbone, name)).grad.numpy()
-        return found.T if name.endswith("/kernel") else found
+        actual = model.get_parameter(stored_name(step.config.backbone, name)).grad.numpy()
+        return actual.T if name.endswith("/kernel") else actual
 
     return gradient
 

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from kh_jax.config.gin_files import load_config
-from kh_jax.training.optimizers import Optimizer, warn_of_unread
+from kh_jax.training.optimizers import Optimizer, warn_of_unused_settings
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS, *GRADIENTS = ({"w": RANDOM.normal(size=(130, 140)).astype("float32")} for _ in range(4))
@@ -35,7 +35,7 @@ def test_steps_equal_optaxs(bindings, reference):
 def test_a_setting_either_changes_the_steps_or_draws_a_warning(name, caplog):
     def stepped(*bindings):
         config = load_config(["models/base"], [f"Optimizer.name={name!r}", *bindings])
-        warn_of_unread(config)
+        warn_of_unused_settings(config)
         optimizer, weights = Optimizer(config.optimizer, {"w": 1.0}), WEIGHTS
         state = optimizer.init(weights)
         for gradients in GRADIENTS[:2]:

@@ -24,7 +24,7 @@ def rates(*bindings, at):
 
 
 @pytest.mark.parametrize(
-    ("configs", "wanted"),
+    ("configs", "expected"),
     [
         ("schedules/transformer_base", BASE),
         ("schedules/transformer_base_v1", V1),
@@ -34,13 +34,13 @@ def rates(*bindings, at):
         ("schedules/vaswani", {4000: (512 * 4000) ** -0.5}),
     ],
 )
-def test_presets_give_tensor2tensors_rates(kh, configs, wanted):
-    (found,) = kh("schedule", *configs.split(), "--at", ",".join(map(str, wanted)), "--json").rows
-    assert found == pytest.approx({str(step): rate for step, rate in wanted.items()}, rel=1e-6)
+def test_presets_give_tensor2tensors_rates(kh, configs, expected):
+    (actual,) = kh("schedule", *configs.split(), "--at", ",".join(map(str, expected)), "--json").rows
+    assert actual == pytest.approx({str(step): rate for step, rate in expected.items()}, rel=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("factors", "wanted"),
+    ("factors", "expected"),
     [
         ("constant", [1, 1, 1, 1]),
         ("linear_warmup", [0.5, 1, 1, 1]),
@@ -54,20 +54,20 @@ def test_presets_give_tensor2tensors_rates(kh, configs, wanted):
         (" exp_decay * constant", [1, 1, 0.5**0.625, 0.5**1.25]),
     ],
 )
-def test_each_factor(factors, wanted):
+def test_each_factor(factors, expected):
     fixed = [
         "Training.steps=14",
         "Schedule.warmup_steps=4",
         "Schedule.decay_steps=8",
         "Schedule.decay_rate=0.5",
     ]
-    found = rates(*fixed, "Backbone.width=16", f"Schedule.factors={factors!r}", at=(2, 4, 9, 14))
-    assert found == pytest.approx(wanted, abs=1e-5)
+    actual = rates(*fixed, "Backbone.width=16", f"Schedule.factors={factors!r}", at=(2, 4, 9, 14))
+    assert actual == pytest.approx(expected, abs=1e-5)
     assert rates(*fixed, "Schedule.factors='exp_decay'", "Schedule.staircase=True", at=(9, 14)) == [1, 0.5]
 
 
 @pytest.mark.parametrize(
-    ("decay", "wanted"),
+    ("decay", "expected"),
     [
         ("linear", [0.5, 1, 1, 0.5, 0.125]),
         ("cosine", [0.5, 1, 1, 0.5, 0.0381]),
@@ -75,11 +75,11 @@ def test_each_factor(factors, wanted):
         ("constant", [0.5, 1, 1, 1, 1]),
     ],
 )
-def test_plain_schedules(decay, wanted):
-    found = rates(
+def test_plain_schedules(decay, expected):
+    actual = rates(
         "Training.steps=10", "Schedule.warmup_share=0.2", f"Schedule.decay={decay!r}", at=(0, 1, 2, 6, 9)
     )
-    assert found == pytest.approx(wanted, abs=1e-4)
+    assert actual == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_run_applies_the_rate_that_it_logs_and_averages_its_checkpoints(
         "Training.save_every=1",
     ]
     gin += [f"Training.microbatches={microbatches}", "Training.length_buckets=1"]
-    done = kh(
+    result = kh(
         *["train", "models/base", "sizes/transformer_base_v1", "schedules/transformer_base"],
         *[
             "--data",
@@ -158,7 +158,7 @@ def test_a_run_applies_the_rate_that_it_logs_and_averages_its_checkpoints(
         ],
         *(part for binding in gin for part in ("--gin", binding)),
     )
-    assert "makes 320 tokens a step" in done.err and "warm-up of 5 steps outlasts" in done.err
+    assert "makes 320 tokens a step" in result.err and "warm-up of 5 steps outlasts" in result.err
     logged = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [row["learning_rate"] for row in logged] == pytest.approx(
         [2 * s / 5 * (5 * 16) ** -0.5 for s in range(4)]

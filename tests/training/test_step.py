@@ -8,7 +8,7 @@ from kh_jax.config.sections import Optimizer
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.engine import make_engine
-from kh_jax.training.optimizers import direction
+from kh_jax.training.optimizers import update_direction
 from kh_jax.training.step import Controls
 
 
@@ -56,10 +56,10 @@ def test_accumulation_equals_one_large_batch_and_applies_the_given_rate(tiny):
         )
         state = engine.initial_state()
         before = jax.tree.map(np.array, state.weights)
-        state, report, _ = engine.step(state, engine.layout.to_devices(batch), Controls.at(0, 1, 0.25))
+        state, metrics, _ = engine.step(state, engine.layout.to_devices(batch), Controls.at(0, 1, 0.25))
         assert np.array_equal(state.weights["embeddings/words"], before["embeddings/words"])
         moves.append(np.concatenate([(state.weights[name] - before[name]).ravel() for name in before]))
-        assert np.linalg.norm(moves[-1]) == pytest.approx(0.25 * float(report.gradient_norm), rel=1e-3)
+        assert np.linalg.norm(moves[-1]) == pytest.approx(0.25 * float(metrics.gradient_norm), rel=1e-3)
     np.testing.assert_allclose(*moves, atol=1e-5)
 
 
@@ -72,7 +72,7 @@ def test_a_frozen_pattern_that_matches_nothing_is_refused(tiny):
     ("name", "first_update"), [("adamw", 1.0), ("bert_adam", 0.1 / 0.001**0.5), ("adagrad", 1.0)]
 )
 def test_first_updates_and_decay_that_spares_vectors(name, first_update):
-    rule = direction(Optimizer(name=name, weight_decay=0.5))
+    rule = update_direction(Optimizer(name=name, weight_decay=0.5))
     weights = {"matrix": np.ones((2, 2), "float32"), "bias": np.ones(2, "float32")}
     updates, _ = rule.update(weights, rule.init(weights), weights)
     np.testing.assert_allclose(updates["bias"], first_update, rtol=1e-4)

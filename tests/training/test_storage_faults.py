@@ -1,4 +1,4 @@
-"""Storage that fails for a moment costs no checkpoint, and is not called a mistake."""
+"""A transient storage error never loses a checkpoint, and is not reported as a user error."""
 
 import errno
 import hashlib
@@ -40,13 +40,14 @@ def contents(run):
 
 @pytest.mark.slow
 def test_no_failed_call_of_a_start_loses_a_checkpoint(saved, tmp_path, monkeypatch):
-    """A failed look answers False, as the real ones do. Any other call raises."""
+    """Fails each storage call in turn. `exists` and `isdir` fail by returning False, as the real ones do, and
+    the other calls raise."""
     original, command = saved
     run, backend = shutil.copytree(original, tmp_path / "run"), epath.backend.os_backend
 
     def failing(name, call):
         def fail(path, *arguments, **options):
-            if str(path).startswith(str(run)) and next(calls) == doomed:
+            if str(path).startswith(str(run)) and next(calls) == failing_call:
                 if name in ("exists", "isdir"):
                     return False
                 raise OSError(errno.EIO, "Input/output error")
@@ -57,11 +58,11 @@ def test_no_failed_call_of_a_start_loses_a_checkpoint(saved, tmp_path, monkeypat
     for name in CALLS:
         monkeypatch.setattr(backend, name, failing(name, getattr(backend, name)))
     statuses = []
-    for doomed in itertools.count():
+    for failing_call in itertools.count():
         calls = itertools.count()
         statuses.append(main([*command, str(run)]))
-        assert contents(run) == contents(original), doomed
-        if next(calls) <= doomed:
+        assert contents(run) == contents(original), failing_call
+        if next(calls) <= failing_call:
             break
     assert len(statuses) > 30 and set(statuses) == {0, 69}, statuses
 
@@ -89,7 +90,7 @@ def test_a_resume_needs_no_hub(kh, corpus, tiny, tiny_bert, tmp_path, monkeypatc
     assert "Backbone.heads was 2" in kh(*command, "--gin", "Backbone.heads=4", status=2).err
 
 
-def test_the_clock_saves_too_and_changes_no_step(kh, saved, tmp_path):
+def test_saving_by_time_changes_no_loss(kh, saved, tmp_path):
     kh(*saved[1], tmp_path, "--gin", "Training.save_every=100", "--gin", "Training.save_minutes=0")
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["2", "4", "6"]
     assert [row["loss"] for row in read_metrics(tmp_path)] == [row["loss"] for row in read_metrics(saved[0])]
@@ -100,7 +101,7 @@ def test_only_logs_that_grew_are_uploaded(saved, monkeypatch):
     monkeypatch.setattr("kh_jax.training.logs.read_metrics", lambda _: [])
     monkeypatch.setattr("kh_jax.storage.copy_file", lambda file, _: sent.append(file.name))
     log = RunLog("gs://b/run", 0, read_run(saved[0]).config, lambda: None, lambda _: None)
-    (log._local / "trace").write_text("large")
+    (log._local_folder / "trace").write_text("large")
     for step in (1, 2):
         log.write({"step": step, "loss": 1.0, "seconds": 1.0, "examples": 1})
         log.flush()
@@ -146,8 +147,8 @@ def test_a_damaged_checkpoint_or_a_failed_save_gives_one_message(saved, tmp_path
     run = shutil.copytree(saved[0], tmp_path / "run")
     for file in run.glob("checkpoints/*/*/**/d/*") if fault == "damage" else ():
         file.write_bytes(file.read_bytes()[:100] + bytes(file.stat().st_size - 100))
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", LIMITED, *saved[1], run, "--steps", "8"], capture_output=True, text=True
     )
-    lines = done.stderr.splitlines()
-    assert done.returncode == 2 and message in lines[-1] and len(lines) < 8, done.stderr
+    lines = process.stderr.splitlines()
+    assert process.returncode == 2 and message in lines[-1] and len(lines) < 8, process.stderr

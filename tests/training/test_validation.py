@@ -1,18 +1,13 @@
 """Decoding at validations, the choice of the best checkpoint, and starting from another run."""
 
-import json
-import pathlib
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from kh_jax.training.logs import read_metrics
 from tests import toy
-
-
-def rows_of(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def gin(**settings):
@@ -25,12 +20,12 @@ def test_the_best_checkpoint_and_patience_follow_a_decoded_score(kh, corpus, tin
     settings = gin(
         decode_examples=5, validate_every=10, best_metric="validation_rouge1", best_mode="min", patience=4
     )
-    said = kh(
+    stderr = kh(
         "train", "models/add_fuse_key", *tiny, *settings, "--data", corpus, "--out", run, "--steps", 90
     ).err
-    rows = {row["step"]: row for row in rows_of(run) if "validation_rouge1" in row}
+    rows = {row["step"]: row for row in read_metrics(run) if "validation_rouge1" in row}
     worst = min(rows, key=lambda step: rows[step]["validation_rouge1"])
-    assert f"Stopped at step {worst + 40}" in said and f"best step is {worst}." in said
+    assert f"Stopped at step {worst + 40}" in stderr and f"best step is {worst}." in stderr
     assert all(row["validation_rouge2"] <= row["validation_rougeL"] for row in rows.values())
     assert b"Reference | Model" in next((run / "tensorboard").glob("events*")).read_bytes()
 
@@ -55,7 +50,7 @@ def test_the_best_checkpoint_and_patience_follow_a_decoded_score(kh, corpus, tin
 def test_a_keyphrase_model_is_decoded_too(kh, corpus, tiny, tmp_path):
     settings = gin(decode_examples=5, best_metric="validation_recall@1")
     kh("train", "models/slot", *tiny, *settings, "--data", corpus, "--out", tmp_path / "run", "--steps", 40)
-    assert rows_of(tmp_path / "run")[-1]["validation_recall@1"] > 50
+    assert list(read_metrics(tmp_path / "run"))[-1]["validation_recall@1"] > 50
 
 
 def test_a_metric_that_is_never_logged_is_refused_before_the_run_is_written(kh, corpus, tiny, tmp_path):
@@ -68,13 +63,13 @@ def test_a_run_starts_from_another_and_resumes_without_it(kh, corpus, tiny, tiny
     donor, run = tmp_path / "donor", tmp_path / "run"
     kh("export", trained_run, "--out", donor)
     more = ["--init-from", donor, "--data", corpus, "--out", run]
-    said = kh("train", "models/stack_fuse", *toy.size_arguments(tiny_t5), *more, status=2).err
-    assert "Name the same size" in said
+    stderr = kh("train", "models/stack_fuse", *toy.size_arguments(tiny_t5), *more, status=2).err
+    assert "Name the same size" in stderr
     lines = kh("train", "models/stack_fuse", *tiny, *more, "--steps", 1).err.splitlines()
     listed = dict(line.strip().split(": ", 1) for line in lines if line.startswith("  "))
     assert "encoder" in listed["Loaded"] and "decoder/blocks/*/cross/reads/filtered" in listed["New"]
     assert "decoder/blocks/*/cross/reads/keyphrase" in listed["Dropped"]
-    assert rows_of(run)[0]["loss"] < 0.6 * rows_of(pathlib.Path(trained_run))[0]["loss"]
+    assert next(read_metrics(run))["loss"] < 0.6 * next(read_metrics(trained_run))["loss"]
 
     shutil.rmtree(donor)
     assert "Resuming after step 1" in kh("train", "models/stack_fuse", *tiny, *more, "--steps", 2).err
@@ -92,11 +87,11 @@ def test_wandb_offline_gets_the_metrics_under_one_id(corpus, tiny, tmp_path, mon
     train = [sys.executable, "-m", "kh_jax", "train", "models/base", *tiny, *gin(decode_examples=2)]
     train += ["--data", corpus, "--out", tmp_path / "run", "--wandb", "headlines", "--steps"]
     for steps in ("2", "4"):
-        done = subprocess.run([*train, steps], capture_output=True, text=True)
-        assert done.returncode == 0 and not done.stdout, done.stderr
+        process = subprocess.run([*train, steps], capture_output=True, text=True)
+        assert process.returncode == 0 and not process.stdout, process.stderr
     files = sorted((tmp_path / "run" / "wandb").glob("offline-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
-    for row, file in zip(rows_of(tmp_path / "run")[1::2], files, strict=True):
+    for row, file in zip(list(read_metrics(tmp_path / "run"))[1::2], files, strict=True):
         logged = file.read_bytes()
         assert all(
             x.encode() in logged for x in (repr(row["validation_loss"]), "samples", "Training.batch_size")

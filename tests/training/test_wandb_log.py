@@ -1,4 +1,4 @@
-"""A tracker that fails or hangs costs a run nothing."""
+"""A run finishes normally even if Weights & Biases fails or hangs."""
 
 import pytest
 
