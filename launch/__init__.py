@@ -1,1 +1,1 @@
-"""Starting jobs on this machine, Slurm, Cloud TPU and GKE."""
+"""Launchers that start a job on this machine, Slurm, Cloud TPU or GKE, and restart it after failures."""

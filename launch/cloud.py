@@ -1,4 +1,8 @@
-"""What jobs on Cloud TPU and GKE share: hosts that start empty and may vanish."""
+"""A job on Cloud TPU or GKE, and the checks of its paths.
+
+Cloud hosts start with none of the user's files, and their disks are lost when they are preempted or deleted.
+So inputs must be remote, mounted or sent with the job, and outputs must be remote or mounted.
+"""
 
 import dataclasses
 import glob
@@ -13,13 +17,17 @@ from kh_jax.launch.bundle import Bundle
 from kh_jax.storage.file_names import CORPUS_MANIFEST, EXPORT_MANIFEST, RUN_MANIFEST
 
 DEFAULT_HOURS = 24.0
-# A folder that holds one of these is a corpus or a model, which is of use only whole.
+# A folder that holds one of these is a corpus or a model, so all of its files must be sent.
 _MANIFESTS = (CORPUS_MANIFEST, EXPORT_MANIFEST, RUN_MANIFEST, "config.json")
 
 
 @dataclasses.dataclass(frozen=True)
 class CloudJob:
-    """The values of `env` may be secrets. `max_hours` limits the time for which it holds its machines."""
+    """A kh-jax command, and the cloud machines to run it on.
+
+    `machines` describes one slice. `restarts` is the number allowed after crashes, and `max_hours` limits how
+    long the job holds its machines. The values of `env` may be secrets.
+    """
 
     name: str
     command: Sequence[str]
@@ -30,7 +38,7 @@ class CloudJob:
     max_hours: float = DEFAULT_HOURS
     env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     bundle: Bundle = dataclasses.field(default_factory=Bundle)
-    # From the name of a PersistentVolumeClaim to where it is mounted.
+    # Maps the name of a PersistentVolumeClaim to its mount path.
     volumes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -44,7 +52,7 @@ class CloudJob:
 
     def is_mounted(self, location: str) -> bool:
         return any(
-            PurePosixPath(os.path.normpath(location)).is_relative_to(at) for at in self.volumes.values()
+            PurePosixPath(os.path.normpath(location)).is_relative_to(mount) for mount in self.volumes.values()
         )
 
     def check_output(self, location: str) -> None:
@@ -56,30 +64,31 @@ class CloudJob:
             )
 
     def check_input(self, location: str) -> None:
+        """Raises `UserError` unless the hosts will be able to read `location`."""
         if "://" in location or self.is_mounted(location):
             return
         if not os.path.exists(location) and (matches := glob.glob(location, recursive=True)):
             for match in matches:
                 self.check_input(match)
             return
-        place = Path(os.path.normpath(location))
-        sent = {file for file in self.bundle.files if file.is_relative_to(place)}
+        path = Path(os.path.normpath(location))
+        sent = {file for file in self.bundle.files if file.is_relative_to(path)}
         if not sent:
             raise UserError(
                 f"The hosts will not have {location}. Give a path on gs:// or s3://, or a relative path that "
                 "you also pass to --include. Within a folder, --include leaves out what git ignores."
             )
-        if any((place / name).is_file() for name in _MANIFESTS):
-            whole = {file for file in place.rglob("*") if file.is_file() and "/." not in f"/{file}"}
-            if lacking := whole - sent:
+        if any((path / name).is_file() for name in _MANIFESTS):
+            required = {file for file in path.rglob("*") if file.is_file() and "/." not in f"/{file}"}
+            if missing := required - sent:
                 raise UserError(
-                    f"The hosts will not have {min(lacking)}, since git ignores it or it is a link to a file "
+                    f"The hosts will not have {min(missing)}, since git ignores it or it is a link to a file "
                     f"that is not sent. Put {location} in a bucket, or pass that file to --include."
                 )
 
 
 def check_name(name: str) -> None:
-    # Both systems build host names from it, and those hold 63 characters.
+    # Cloud TPU and GKE both build host names from the job's name, and those are limited to 63 characters.
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", name):
         raise UserError(
             f"{name!r} cannot name a job. Use up to 40 lower-case letters, digits and hyphens, with a "

@@ -1,4 +1,4 @@
-"""A JobSet on Google Kubernetes Engine, one pod per host, and the image that it runs."""
+"""Launches a job as a JobSet on Google Kubernetes Engine, with one pod per host, and builds its image."""
 
 import dataclasses
 import functools
@@ -13,40 +13,47 @@ from pathlib import Path
 from typing import Any
 
 from kh_jax.devices.machines import Machines
-from kh_jax.errors import UserError
+from kh_jax.errors import UNAVAILABLE, USER_ERROR, UserError
 from kh_jax.launch import bundle, shell
 from kh_jax.launch.cloud import CloudJob
-from kh_jax.launch.status import MISTAKE, START_AGAIN, UNAVAILABLE
+from kh_jax.launch.status import FINISHED, START_AGAIN
 
 log = logging.getLogger(__name__)
 
 DOCKERFILE = Path(__file__).with_name("Dockerfile")
-# A Spot node gives a pod 15 s whatever it asks for, unless its node pool is set to allow up to this many.
+# A pod's grace period after SIGTERM. A Spot node allows only 15 s whatever the pod asks for, unless its node
+# pool is configured for more, up to 120 s.
 SECONDS_TO_SAVE, SPOT_SECONDS_TO_SAVE = 180, 120
-# A JobSet cannot count them, and a pod that fills its node is evicted at every try. So the job counts.
-MOST_INTERRUPTIONS = 100
-_LABEL = "kh-jax-job"
+# A JobSet cannot limit the restarts that follow preemptions and evictions, and a pod that fills its node is
+# evicted on every attempt. So the job enforces this limit itself, in cli/main.py.
+MAX_INTERRUPTIONS = 100
+_JOB_LABEL = "kh-jax-job"
 _COORDINATOR_PORT = 8482
-_HOSTS = "host"  # The name of the one replicated job, which is part of each pod's name.
-# Autopilot would give a pod 1 GiB, and evict it when a backbone and the caches outgrow that.
-_DISK = "20Gi"
-# kubectl reads a secret from its own environment, under this prefix so that kubectl itself ignores it.
+_REPLICATED_JOB = "host"  # The name of the JobSet's one replicated job. It is part of each pod's name.
+# By default GKE Autopilot gives a pod 1 GiB of disk, and evicts it when pretrained weights and caches outgrow
+# that.
+_EPHEMERAL_STORAGE = "20Gi"
+# The values of --env reach kubectl in its environment. The prefix stops them from configuring kubectl itself.
 _SECRET_PREFIX = "KH_JAX_ENV_"
-_CHIP_COUNT = "cloud.google.com/gke-accelerator-count"
+_CHIP_COUNT_LABEL = "cloud.google.com/gke-accelerator-count"
 
 # A pod that was preempted, or that ends with one of these statuses, fails its Job with the reason
 # PodFailurePolicy and a message that names the cause. Any other failure exceeds the Job's backoff limit.
 _POD_RULES = [
     {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-    {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [MISTAKE, UNAVAILABLE, START_AGAIN]}},
+    {
+        "action": "FailJob",
+        "onExitCodes": {"operator": "In", "values": [USER_ERROR, UNAVAILABLE, START_AGAIN]},
+    },
 ]
-# The first rule that matches decides. A failure that matches none restarts all pods, and uses up a restart.
+# The first matching rule applies. A failure that matches none restarts all pods, and counts towards
+# maxRestarts.
 _JOB_SET_RULES = [
     {
         "name": "mistake",
         "action": "FailJobSet",
         "onJobFailureReasons": ["PodFailurePolicy"],
-        "onJobFailureMessagePatterns": [f"exit code {MISTAKE} "],
+        "onJobFailureMessagePatterns": [f"exit code {USER_ERROR} "],
     },
     {"name": "timeLimit", "action": "FailJobSet", "onJobFailureReasons": ["DeadlineExceeded"]},
     {
@@ -58,9 +65,12 @@ _JOB_SET_RULES = [
 
 
 def on_gke(machines: Machines, selectors: Mapping[str, str]) -> Machines:
-    """Eight v5e or v6e chips are one machine on Cloud TPU. On GKE they are two machines of four, as xpk
-    builds them, unless a selector asks for the machine of eight."""
-    if machines.topology == "2x4" and selectors.get(_CHIP_COUNT) != "8":
+    """Returns the layout of `machines` on GKE, where it differs from that on Cloud TPU.
+
+    Eight v5e or v6e chips are one machine on Cloud TPU. On GKE they are two machines of four chips, as
+    Google's xpk tool creates them, unless a selector asks for the machine of eight.
+    """
+    if machines.topology == "2x4" and selectors.get(_CHIP_COUNT_LABEL) != "8":
         return dataclasses.replace(machines, hosts=2, chips_per_host=4)
     return machines
 
@@ -73,8 +83,8 @@ class GkeLauncher:
     service_account: str | None = None
     selectors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     parallel: int | None = None
-    # Each launch has a Secret of its own, so that none changes the values under a running job.
-    _launch: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:8])
+    # Each launch names its Secret with this id, so that a later launch cannot change a running job's values.
+    _launch_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:8])
 
     def __post_init__(self) -> None:
         if self.job.bundle.include and not self.build:
@@ -83,7 +93,7 @@ class GkeLauncher:
             raise UserError("GKE joins only slices of several hosts. Ask for one larger slice instead.")
 
     def manifest(self) -> dict[str, Any]:
-        """Parallel workers get a JobSet each, so that each has its own hosts and restarts."""
+        """Returns the Kubernetes manifest. Each parallel job is a JobSet, with its own hosts and restarts."""
         if not self.parallel:
             return self._job_set(self.job.name)
         return {
@@ -94,7 +104,7 @@ class GkeLauncher:
 
     def _job_set(self, name: str) -> dict[str, Any]:
         job, machines = self.job, self.job.machines
-        metadata: dict[str, Any] = {"name": name, "labels": {_LABEL: job.name}}
+        metadata: dict[str, Any] = {"name": name, "labels": {_JOB_LABEL: job.name}}
         if machines.is_tpu and machines.hosts > 1:
             # A node pool is a slice, and each Job must have one to itself.
             metadata["annotations"] = {
@@ -107,7 +117,7 @@ class GkeLauncher:
             "backoffLimit": 0,
             "activeDeadlineSeconds": math.ceil(3600 * job.max_hours),
             "podFailurePolicy": {"rules": _POD_RULES},
-            "template": {"metadata": {"labels": {_LABEL: job.name}}, "spec": self._pod(name)},
+            "template": {"metadata": {"labels": {_JOB_LABEL: job.name}}, "spec": self._pod_spec(name)},
         }
         return {
             "apiVersion": "jobset.x-k8s.io/v1alpha2",
@@ -121,14 +131,18 @@ class GkeLauncher:
                     "rules": _JOB_SET_RULES,
                 },
                 "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
-                "replicatedJobs": [{"name": _HOSTS, "replicas": job.slices, "template": {"spec": one_slice}}],
+                "replicatedJobs": [
+                    {"name": _REPLICATED_JOB, "replicas": job.slices, "template": {"spec": one_slice}}
+                ],
             },
         }
 
     @functools.cached_property
     def _pinned_image(self) -> str:
-        """A build also gets a tag of its own. Under the user's tag alone, a running job would take up the
-        next build's code at its next restart."""
+        """The image that the pods run. With `build`, its tag ends in a hash of its contents.
+
+        With only the user's tag, a running job would switch to a later build's code at its next restart.
+        """
         if not self.build:
             return self.image
         has_tag = ":" in self.image.rpartition("/")[2]
@@ -139,35 +153,37 @@ class GkeLauncher:
         return bundle.extras("tpu" if self.job.machines.is_tpu else "cuda")
 
     @property
-    def _secret(self) -> str:
-        return f"{self.job.name}-env-{self._launch}"
+    def _secret_name(self) -> str:
+        return f"{self.job.name}-env-{self._launch_id}"
 
     def describe(self) -> str:
+        """Returns a Bash script of the commands that `launch` would run."""
         parts = [(shell.HEADER + shell.required_variables(self.job.env)).rstrip()]
         if self.build:
-            held = "\n  ".join(
+            contents = "\n  ".join(
                 ["In a temporary folder that holds:", *self.job.bundle.names(), DOCKERFILE.name]
             )
-            parts += [shell.comment(held), *map(str, self._building())]
+            parts += [shell.comment(contents), *map(str, self._build_commands())]
         parts += [f'export {_SECRET_PREFIX}{name}="${name}"' for name in self.job.env]
-        return "\n".join([*parts, *map(str, self._storing_secret()), str(self._submission())])
+        return "\n".join([*parts, *map(str, self._secret_commands()), str(self._submit_command())])
 
-    def launch(self) -> None:
+    def launch(self) -> int:
+        """Submits the job, and returns the launcher's exit status without waiting for the job to end."""
         shell.require("kubectl", "Install it")
         if self.build:
             shell.require("docker", "Install it")
             with self.job.bundle.staged() as folder:
                 shutil.copy(DOCKERFILE, folder)
-                for command in self._building():
+                for command in self._build_commands():
                     sys.stderr.write(command.check(folder))
-        selector = f"--selector={_LABEL}={self.job.name}"
+        selector = f"--selector={_JOB_LABEL}={self.job.name}"
         try:
-            for command in self._storing_secret():
+            for command in self._secret_commands():
                 command.check()
-            created = self._submission().check()
+            created = self._submit_command().check()
         except BaseException:
             if self.job.env:
-                shell.Command(["kubectl", "delete", "secret", self._secret]).run(capture_output=True)
+                shell.Command(["kubectl", "delete", "secret", self._secret_name]).run(capture_output=True)
             log.warning("To see whether a job of this name exists: kubectl get jobset %s", selector)
             raise
         print(created, end="")
@@ -177,9 +193,10 @@ class GkeLauncher:
             selector,
         )
         if self.job.env:
-            self._hand_secret_to_job_sets(selector)
+            self._make_job_sets_own_secret(selector)
+        return FINISHED
 
-    def _building(self) -> list[shell.Command]:
+    def _build_commands(self) -> list[shell.Command]:
         arguments = [f"--build-arg=EXTRA={self._extras}", f"--build-arg=PYTHON={bundle.PYTHON}"]
         images = (self.image, self._pinned_image)
         tags = [f"--tag={image}" for image in images]
@@ -188,18 +205,22 @@ class GkeLauncher:
             *(shell.Command(["docker", "push", image]) for image in images),
         ]
 
-    def _storing_secret(self) -> list[shell.Command]:
-        """For a line of an env file that has only a name, kubectl takes the value from its environment."""
+    def _secret_commands(self) -> list[shell.Command]:
+        """Returns the commands that store the values of `--env` in a Kubernetes Secret.
+
+        The env file on stdin lists only names. kubectl then takes the values from its environment, so they
+        appear on no command line.
+        """
         if not (values := {_SECRET_PREFIX + name: value for name, value in self.job.env.items()}):
             return []
-        create = ["kubectl", "create", "secret", "generic", self._secret, "--from-env-file=/dev/stdin"]
+        create = ["kubectl", "create", "secret", "generic", self._secret_name, "--from-env-file=/dev/stdin"]
         return [
             shell.Command(create, "".join(f"{name}\n" for name in values), values),
-            shell.Command(["kubectl", "label", "secret", self._secret, f"{_LABEL}={self.job.name}"]),
+            shell.Command(["kubectl", "label", "secret", self._secret_name, f"{_JOB_LABEL}={self.job.name}"]),
         ]
 
-    def _hand_secret_to_job_sets(self, selector: str) -> None:
-        """Kubernetes deletes an object once all its owners are gone."""
+    def _make_job_sets_own_secret(self, selector: str) -> None:
+        """Makes the JobSets the Secret's owners, so that Kubernetes deletes it once they are all gone."""
         listed = shell.Command(["kubectl", "get", "jobset", selector, "--output=json"]).check()
         owners = [
             {"apiVersion": each["apiVersion"], "kind": "JobSet"}
@@ -208,16 +229,17 @@ class GkeLauncher:
         ]
         patch = json.dumps({"metadata": {"ownerReferences": owners}})
         shell.Command(
-            ["kubectl", "patch", "secret", self._secret, "--type=merge", f"--patch={patch}"]
+            ["kubectl", "patch", "secret", self._secret_name, "--type=merge", f"--patch={patch}"]
         ).check()
 
-    def _submission(self) -> shell.Command:
-        # JSON, because YAML readers disagree on whether arguments such as `1e-3` and `n` are text. `create`,
-        # because `apply` would leave a finished JobSet of this name as it is, and report success.
+    def _submit_command(self) -> shell.Command:
+        # The manifest is JSON, because YAML parsers disagree on whether arguments such as `1e-3` and `n` are
+        # strings. `kubectl apply` is not used, because it would leave a finished JobSet of this name
+        # unchanged and report success.
         manifest = json.dumps(self.manifest(), indent=2)
         return shell.Command(["kubectl", "create", "--filename=-"], stdin=manifest + "\n")
 
-    def _pod(self, name: str) -> dict[str, Any]:
+    def _pod_spec(self, name: str) -> dict[str, Any]:
         machines = self.job.machines
         if machines.is_tpu:
             resource = "google.com/tpu"
@@ -235,11 +257,11 @@ class GkeLauncher:
             "image": self._pinned_image,
             "imagePullPolicy": "Always",  # Nodes would keep running an older build under the same tag.
             "command": ["python", "-m", "kh_jax"],
-            "args": [_literal(word) for word in self.job.command],
-            "env": self._env(name),
+            "args": [_escape_dollars(word) for word in self.job.command],
+            "env": self._container_env(name),
             "resources": {
                 "limits": {resource: machines.chips_per_host},
-                "requests": {"ephemeral-storage": _DISK},
+                "requests": {"ephemeral-storage": _EPHEMERAL_STORAGE},
             },
             "volumeMounts": [
                 {"name": "shm", "mountPath": "/dev/shm"},
@@ -251,7 +273,7 @@ class GkeLauncher:
             "terminationGracePeriodSeconds": SPOT_SECONDS_TO_SAVE if self.job.spot else SECONDS_TO_SAVE,
             "nodeSelector": selector,
             "containers": [container],
-            # A container's own shared memory is 64 MB, too little for NCCL.
+            # By default a container has 64 MB of shared memory, which is too little for NCCL.
             "volumes": [
                 {"name": "shm", "emptyDir": {"medium": "Memory"}},
                 *(
@@ -268,7 +290,7 @@ class GkeLauncher:
             pod["serviceAccountName"] = self.service_account
         return pod
 
-    def _env(self, job_set: str) -> list[dict[str, Any]]:
+    def _container_env(self, job_set: str) -> list[dict[str, Any]]:
         def annotation(name: str) -> dict[str, Any]:
             return {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{name}']"}}}
 
@@ -276,22 +298,24 @@ class GkeLauncher:
         sources: dict[str, dict[str, Any]] = {
             "PYTHONUNBUFFERED": {"value": "1"},
             "KH_JAX_RESTARTS": annotation("jobset.sigs.k8s.io/restart-attempt"),
-            "KH_JAX_MOST_RESTARTS": {"value": str(job.restarts + MOST_INTERRUPTIONS)},
+            "KH_JAX_MOST_RESTARTS": {"value": str(job.restarts + MAX_INTERRUPTIONS)},
         }
         if job.hosts > 1 and job.machines.is_tpu:
             sources["KH_JAX_CLUSTER"] = {"value": "auto"}  # GKE tells each TPU pod its peers.
         elif job.hosts > 1:
             # JAX's own detection would need the `kubernetes` package and the right to list pods.
-            sources["KH_JAX_COORDINATOR"] = {"value": f"{job_set}-{_HOSTS}-0-0.{job_set}:{_COORDINATOR_PORT}"}
+            sources["KH_JAX_COORDINATOR"] = {
+                "value": f"{job_set}-{_REPLICATED_JOB}-0-0.{job_set}:{_COORDINATOR_PORT}"
+            }
             sources["KH_JAX_PROCESSES"] = {"value": str(job.hosts)}
             sources["KH_JAX_PROCESS_ID"] = annotation("batch.kubernetes.io/job-completion-index")
         for name in job.env:
             sources[name] = {
-                "valueFrom": {"secretKeyRef": {"name": self._secret, "key": _SECRET_PREFIX + name}}
+                "valueFrom": {"secretKeyRef": {"name": self._secret_name, "key": _SECRET_PREFIX + name}}
             }
         return [{"name": name, **source} for name, source in sources.items()]
 
 
-def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in arguments, and reads `$$` as `$`."""
+def _escape_dollars(text: str) -> str:
+    """Escapes `$` as `$$`, because Kubernetes expands `$(NAME)` in a container's arguments."""
     return text.replace("$", "$$")

@@ -1,7 +1,8 @@
-"""Which of the user's files `--include` sends to the hosts.
+"""Chooses which of the user's files `--include` sends to the hosts.
 
-They end up in an archive on other machines, or in an image in a registry. So a folder gives only what git
-would track, and never a hidden file, a link's outside target or a credential.
+The files end up in an archive on other machines, or in an image in a registry. So from a folder, only the
+files that git would track are sent. Hidden files and links to files that are not sent are left out, and a
+file that looks like a credential is an error.
 """
 
 import fnmatch
@@ -26,27 +27,35 @@ _CREDENTIAL_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY|\"type\":\s*\"(service_account|authorized_user)\""
     rb"|(?i:aws_secret_access_key)\W{1,5}[\w/+]{40}|\b(AKIA[A-Z0-9]{16}|hf_[A-Za-z]{34}|ghp_[A-Za-z0-9]{36})\b"
 )
-_BYTES_SEARCHED, _SHORTEST_SECRET = 1 << 20, 12
+_MAX_BYTES_SEARCHED, _MIN_SECRET_LENGTH = 1 << 20, 12
 
 log = logging.getLogger(__name__)
 
 
-def included_files(locations: Sequence[str], values: Iterable[str] = ()) -> list[Path]:
-    """Relative to the current folder. A file that is named by itself is sent whatever it holds. `values` are
-    those of `--env`: a file that holds one counts as a credential, unless it is short or a path."""
+def included_files(locations: Sequence[str], env_values: Iterable[str] = ()) -> list[Path]:
+    """Returns the files to send for `locations`, relative to the current folder.
+
+    A file that `locations` names directly is always sent. Any other file counts as a credential if it
+    contains one of `env_values`, the values of `--env`. Values that are short, or are paths or URLs, are not
+    searched for.
+    """
     secrets = [
-        os.fsencode(x) for x in values if len(x) >= _SHORTEST_SECRET and not re.match(r"\w+://|[./~]", x)
+        os.fsencode(value)
+        for value in env_values
+        if len(value) >= _MIN_SECRET_LENGTH and not re.match(r"\w+://|[./~]", value)
     ]
-    places = list(map(_checked, locations))
-    named = {place for place in places if not place.is_dir()}
-    found = {file for place in places if place.is_dir() for file in _tracked(place)} - named
+    paths = list(map(_checked_path, locations))
+    named = {path for path in paths if not path.is_dir()}
+    in_folders = {file for path in paths if path.is_dir() for file in _trackable_files(path)} - named
     # git's index may still list a file whose folder has become a link.
-    links = {file for file in found if file.is_symlink() or not file.resolve().is_relative_to(Path.cwd())}
-    files = found - links
+    links = {
+        file for file in in_folders if file.is_symlink() or not file.resolve().is_relative_to(Path.cwd())
+    }
+    files = in_folders - links
     targets = {file.resolve() for file in files | named}
     for link in sorted(links):
-        if reached := {file for file in (link, *link.rglob("*")) if file.resolve() in targets}:
-            files |= reached
+        if sent_through_link := {file for file in (link, *link.rglob("*")) if file.resolve() in targets}:
+            files |= sent_through_link
         else:
             log.warning(
                 "--include leaves out the link %s, whose target is not among the files that are sent.", link
@@ -59,35 +68,38 @@ def included_files(locations: Sequence[str], values: Iterable[str] = ()) -> list
     return sorted(files | named)
 
 
-def _checked(location: str) -> Path:
-    place = Path(os.path.normpath(location))
-    if place.is_absolute() or ".." in place.parts:
+def _checked_path(location: str) -> Path:
+    path = Path(os.path.normpath(location))
+    if path.is_absolute() or ".." in path.parts:
         raise UserError(
             f"Cannot include {location}: it would have another path on the hosts. Give a relative path "
             "inside the current folder."
         )
-    if not place.exists():
+    if not path.exists():
         raise UserError(f"Cannot include {location}: there is no such file or folder.")
-    if not place.resolve().is_relative_to(Path.cwd().resolve()):
+    if not path.resolve().is_relative_to(Path.cwd().resolve()):
         raise UserError(f"Cannot include {location}: it is a link that leads outside the current folder.")
-    return place
+    return path
 
 
-def _tracked(folder: Path) -> Iterator[Path]:
-    """A folder that is in no repository, or that its repository ignores as a whole, is listed as if it were a
-    repository of its own."""
+def _trackable_files(folder: Path) -> Iterator[Path]:
+    """Yields the files and links in `folder` that git does not ignore, except hidden ones.
+
+    A folder that is in no repository, or that its repository ignores as a whole, is listed as if it were a
+    repository of its own.
+    """
     if not shutil.which("git"):
         raise UserError(f"Including the folder {folder} needs git, to leave out what it ignores. Install it.")
 
     def git(*words: str) -> subprocess.CompletedProcess[bytes]:
         return subprocess.run(["git", *words], cwd=folder, capture_output=True)
 
-    with tempfile.TemporaryDirectory() as empty:
-        own = []
+    with tempfile.TemporaryDirectory() as empty_repository:
+        repository_options = []
         if git("check-ignore", "--quiet", ".").returncode != 1:
-            git("init", "--bare", empty)
-            own = [f"--git-dir={empty}", "--work-tree=."]
-        listed = git(*own, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+            git("init", "--bare", empty_repository)
+            repository_options = [f"--git-dir={empty_repository}", "--work-tree=."]
+        listed = git(*repository_options, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if listed.returncode:
         raise UserError(f"git cannot list {folder}: {os.fsdecode(listed.stderr).strip()}")
     for name in filter(None, os.fsdecode(listed.stdout).split("\0")):
@@ -96,8 +108,8 @@ def _tracked(folder: Path) -> Iterator[Path]:
             continue
         if (entry := folder / name).is_symlink() or entry.is_file():
             yield entry
-        elif entry.is_dir() and entry != folder:  # Another repository.
-            yield from _tracked(entry)
+        elif entry.is_dir() and entry != folder:  # git lists a nested repository as one entry.
+            yield from _trackable_files(entry)
 
 
 def _looks_like_credential(file: Path, secrets: Sequence[bytes]) -> bool:
@@ -105,5 +117,5 @@ def _looks_like_credential(file: Path, secrets: Sequence[bytes]) -> bool:
     if not name.endswith(".pub") and any(fnmatch.fnmatch(name, pattern) for pattern in _CREDENTIAL_NAMES):
         return True
     with file.open("rb") as opened:
-        start = opened.read(_BYTES_SEARCHED)
+        start = opened.read(_MAX_BYTES_SEARCHED)
     return bool(_CREDENTIAL_TEXT.search(start)) or any(secret in start for secret in secrets)

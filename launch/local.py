@@ -1,4 +1,4 @@
-"""Several processes on this machine, joined into one JAX cluster over loopback."""
+"""Launches a job as processes on this machine: either one JAX cluster over loopback, or independent jobs."""
 
 import contextlib
 import ctypes
@@ -18,106 +18,110 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from kh_jax.devices import signals
-from kh_jax.errors import UserError
+from kh_jax.errors import USER_ERROR, UserError
 from kh_jax.launch import shell
-from kh_jax.launch.status import FINISHED, INTERRUPTED, MISTAKE, START_AGAIN, Restarts, job_status
+from kh_jax.launch.status import FINISHED, INTERRUPTED, START_AGAIN, RestartPolicy, job_status
 
 log = logging.getLogger(__name__)
 
 CLUSTER_VARIABLES = ("KH_JAX_CLUSTER", "KH_JAX_COORDINATOR", "KH_JAX_PROCESSES", "KH_JAX_PROCESS_ID")
-# How long the others may outlive a process that failed, or that saved and left.
+# How long the other processes may keep running after one has failed, or has saved and exited.
 SECONDS_AFTER_FAILURE = 10.0
 SECONDS_AFTER_SAVE = 120.0
 _PR_SET_PDEATHSIG = 1
 
 
 def gpus() -> list[str]:
-    """Those that a process here may use, as CUDA_VISIBLE_DEVICES names them."""
+    """Returns the GPUs that a process on this machine may use, by their ids in CUDA_VISIBLE_DEVICES."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in visible.split(",") if name not in ("", "-1")]
-    listed = (
-        shell.Command(["nvidia-smi", "-L"]).run(capture_output=True).stdout
-        if shutil.which("nvidia-smi")
-        else ""
-    )
+    if not shutil.which("nvidia-smi"):
+        return []
+    listed = shell.Command(["nvidia-smi", "-L"]).run(capture_output=True).stdout
     return re.findall(r"^GPU (\d+):", listed, re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
 class LocalJob:
-    """Its processes join into one cluster, unless they are `apart`."""
+    """A kh-jax command that runs as `processes` local processes.
+
+    They join into one JAX cluster, unless they are `independent`. Then each has a GPU to itself, if there are
+    GPUs.
+    """
 
     command: Sequence[str]
     processes: int = 1
-    apart: bool = False
+    independent: bool = False
     restarts: int = 0
     env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        if self.apart and 0 < len(gpus()) < self.processes:
+        if self.independent and 0 < len(gpus()) < self.processes:
             raise UserError(f"--parallel {self.processes} needs that many GPUs, and there are {len(gpus())}.")
 
-    def _variables(self) -> list[dict[str, str]]:
-        if self.apart:
-            return ([{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus()] or [{}] * self.processes)[
-                : self.processes
-            ]
-        return _cluster_variables(self.processes)
+    def _process_variables(self) -> list[dict[str, str]]:
+        """Returns the environment variables to add for each process."""
+        if not self.independent:
+            return _cluster_variables(self.processes)
+        return [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus()[: self.processes]] or [{}] * self.processes
 
     def describe(self) -> str:
+        """Returns a Bash script that starts the same processes as `launch`."""
         lines = [shell.HEADER + shell.required_variables(self.env) + "unset " + " ".join(CLUSTER_VARIABLES)]
-        for index, variables in enumerate(self._variables()):
+        for index, variables in enumerate(self._process_variables()):
             settings = "".join(f"{name}={shell.quote(value)} " for name, value in variables.items())
-            quiet = " >/dev/null" if index and not self.apart else ""
-            lines.append(f"{settings}{shell.join(_words(self.command))}{quiet} &")
+            quiet = " >/dev/null" if index > 0 and not self.independent else ""
+            lines.append(f"{settings}{shell.join(_argv(self.command))}{quiet} &")
         return "\n".join([*lines, "wait"])
 
     def launch(self) -> int:
-        """Returns the job's exit status once it has ended for good."""
-        restarts = Restarts(self.restarts)
-        signalled: list[int] = []
+        """Runs the job, with restarts, and returns its final exit status."""
+        restarts = RestartPolicy(self.restarts)
+        received_signals: list[int] = []
         while True:
-            status = self._attempt(signalled)
+            status = self._attempt(received_signals)
             if (
-                signalled
-                or status in (FINISHED, MISTAKE, START_AGAIN, INTERRUPTED)
-                or not restarts.allow(status)
+                received_signals
+                or status in (FINISHED, USER_ERROR, START_AGAIN, INTERRUPTED)
+                or not restarts.should_restart(status)
             ):
                 return status
 
-    def _attempt(self, signalled: list[int]) -> int:
+    def _attempt(self, received_signals: list[int]) -> int:
         inherited = {name: value for name, value in os.environ.items() if name not in CLUSTER_VARIABLES}
         children: list[subprocess.Popen[bytes]] = []
-        # The checks have loaded JAX, which warns of any fork, even one that goes straight on to exec.
+        # The preflight has imported JAX, which warns at every fork, even one that is followed at once by
+        # exec.
         warnings.filterwarnings("ignore", "os.fork")
         try:
-            for index, variables in enumerate(self._variables()):
+            for index, variables in enumerate(self._process_variables()):
                 child = subprocess.Popen(
-                    _words(self.command),
+                    _argv(self.command),
                     env={**inherited, **self.env, **variables},
-                    stdout=subprocess.DEVNULL if index and not self.apart else None,
+                    stdout=subprocess.DEVNULL if index > 0 and not self.independent else None,
                     # Otherwise Ctrl-C would arrive twice: from the terminal, and from the launcher.
                     start_new_session=True,
                     preexec_fn=_die_with_parent(),
                 )
                 children.append(child)
-            with _forwarding_signals(children, signalled):
+            with _forwarding_signals(children, received_signals):
                 return (
-                    job_status([_status(child.wait()) for child in children])
-                    if self.apart
-                    else _wait(children)
+                    job_status([_exit_status(child.wait()) for child in children])
+                    if self.independent
+                    else _wait_for_cluster(children)
                 )
         finally:
-            _kill(children)
+            _kill_unfinished(children)
             for child in children:
                 child.wait()
 
 
-def _status(code: int) -> int:
+def _exit_status(code: int) -> int:
+    """Converts a `subprocess` return code to a shell's exit status, in which signal N is 128 + N."""
     return code if code >= 0 else 128 - code
 
 
-def _words(command: Sequence[str]) -> list[str]:
+def _argv(command: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "kh_jax", *command]
 
 
@@ -140,27 +144,35 @@ def _cluster_variables(processes: int) -> list[dict[str, str]]:
 
 
 def _die_with_parent() -> Callable[[], object] | None:
-    """Keeps a launcher that is killed outright from leaving trainers that still write to the run."""
+    """Returns a `preexec_fn` that makes Linux kill the child when the launcher dies.
+
+    Otherwise a launcher that got SIGKILL would leave trainers that still write to the run.
+    """
     if sys.platform != "linux":
         return None
     return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def _forwarding_signals(
-    children: Sequence[subprocess.Popen[bytes]], signalled: list[int]
+    children: Sequence[subprocess.Popen[bytes]], received_signals: list[int]
 ) -> contextlib.AbstractContextManager[None]:
     def forward(number: int) -> None:
         # Only a second Ctrl-C kills. Schedulers may well send SIGTERM twice during one save.
-        if number == signal.SIGINT and number in signalled:
+        if number == signal.SIGINT and number in received_signals:
             raise KeyboardInterrupt
-        signalled.append(number)
+        received_signals.append(number)
         for child in children:
             child.send_signal(number)
 
     return signals.catching(forward)
 
 
-def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
+def _wait_for_cluster(children: Sequence[subprocess.Popen[bytes]]) -> int:
+    """Waits for the processes, and returns the job's exit status.
+
+    Once one has exited with a status other than 0, the rest get only a grace period, because they may be
+    blocked on it.
+    """
     statuses: dict[int, int] = {}
     deadline = math.inf
     while len(statuses) < len(children):
@@ -171,7 +183,7 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
         for index, child in enumerate(children):
             if index in statuses or (code := child.poll()) is None:
                 continue
-            statuses[index] = status = _status(code)
+            statuses[index] = status = _exit_status(code)
             if status != FINISHED:
                 log.info("Process %d exited with status %d.", index, status)
                 saved = status in (START_AGAIN, INTERRUPTED)
@@ -180,9 +192,10 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
     return job_status(list(statuses.values()))
 
 
-def _kill(children: Sequence[subprocess.Popen[bytes]]) -> None:
+def _kill_unfinished(children: Sequence[subprocess.Popen[bytes]]) -> None:
     for child in children:
         if child.returncode != FINISHED:
-            # The whole group, as a process may have started another to build its token cache.
+            # Kill the whole process group, because the child may have started a subprocess to build its token
+            # cache.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)

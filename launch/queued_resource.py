@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from kh_jax.launch import shell
 from kh_jax.launch.cloud import CloudJob, check_name
 
+# The state of a resource that does not exist. All other state names are Cloud TPU's.
 ABSENT = "ABSENT"
 _EVERY_HOST = ("--node=all", "--worker=all")
-# By default SSH waits minutes for a host that is gone, at each of gcloud's tries, and hours for one that
-# vanishes in the middle of a command.
+# By default SSH waits minutes for a host that is gone, on each of gcloud's attempts, and hours for a host
+# that disappears in the middle of a command.
 _SSH_OPTIONS = ("-oConnectTimeout=10", "-oServerAliveInterval=30")
 
 
@@ -30,7 +31,8 @@ class QueuedResource:
 
     @property
     def name(self) -> str:
-        # The launcher deletes what it uses. The prefix keeps it off TPUs that were made by hand.
+        # The launcher deletes the resource that it uses. The prefix keeps it from deleting a TPU that was
+        # created by hand.
         return f"kh-jax-{self.job_name}"
 
     def create(self, job: CloudJob, options: Sequence[str]) -> shell.Command:
@@ -47,25 +49,26 @@ class QueuedResource:
             *options,
         )
 
-    def listing(self) -> shell.Command:
-        # `describe` fails alike for a resource that is gone and for a network that is down.
+    def list_command(self) -> shell.Command:
+        # `describe` is not used, because it fails in the same way for a deleted resource and for a network
+        # outage.
         return self._command("list", "--format=json")
 
     def copy(self, file: str) -> shell.Command:
-        return self._command("scp", file, f"{self.name}:", *self._reaching("scp"))
+        return self._command("scp", file, f"{self.name}:", *self._connection_flags("scp"))
 
     def ssh(self, script: str) -> shell.Command:
-        return self._command("ssh", self.name, *self._reaching("ssh"), f"--command={script.rstrip()}")
+        return self._command("ssh", self.name, *self._connection_flags("ssh"), f"--command={script.rstrip()}")
 
-    def _reaching(self, program: str) -> list[str]:
+    def _connection_flags(self, program: str) -> list[str]:
         tunnel = ["--tunnel-through-iap"] if self.through_iap else []
         return [*_EVERY_HOST, *(f"--{program}-flag={option}" for option in _SSH_OPTIONS), *tunnel]
 
     def delete(self, name: str | None = None) -> shell.Command:
         return self._command("delete", name or self.name, "--force")
 
-    def state(self, listing: str) -> tuple[str, dict]:
-        """This resource's state in the output of `listing`, and all that the service says about it."""
+    def parse_state(self, listing: str) -> tuple[str, dict]:
+        """Returns this resource's state and the details of that state, from the output of `list_command`."""
         for resource in json.loads(listing):
             if resource["name"].rpartition("/")[2] == self.name:
                 details = resource.get("state", {})
@@ -73,5 +76,5 @@ class QueuedResource:
         return ABSENT, {}
 
     def _command(self, *words: str) -> shell.Command:
-        place = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
-        return shell.Command(["gcloud", "compute", "tpus", "queued-resources", *words, *place, "--quiet"])
+        location = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
+        return shell.Command(["gcloud", "compute", "tpus", "queued-resources", *words, *location, "--quiet"])

@@ -1,4 +1,4 @@
-"""Commands that can be run, or printed as Bash that does the same."""
+"""Commands that a launcher can either run, or print as equivalent Bash for `--dry-run`."""
 
 import dataclasses
 import os
@@ -11,7 +11,8 @@ from typing import Any
 
 from kh_jax.errors import UserError
 
-# These checks take a quoted `$`, `~`, backslash or curly quote for a slip. Here they are the user's text.
+# These ShellCheck rules treat a quoted `$`, `~`, backslash or curly quote as a typo. In these scripts, such
+# characters come from the user's arguments.
 HEADER = "#!/bin/bash\n# shellcheck disable=SC1003,SC1112,SC2016,SC2088\n"
 
 
@@ -35,7 +36,7 @@ def comment(text: str) -> str:
 
 
 def required_variables(names: Iterable[str]) -> str:
-    """For a dry run: lines that stop the script unless its environment has the values of `--env`."""
+    """Returns lines for a dry run's script, which stop it unless the `--env` variables `names` are set."""
     return "".join(
         f': "${{{name}?Export it first. A dry run prints no value of --env.}}"\n' for name in names
     )
@@ -48,7 +49,10 @@ def require(program: str, fix: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """`stdin` is whole lines. `secrets` are further environment variables, whose values are never printed."""
+    """A program's arguments, with its standard input and its secret environment variables.
+
+    `stdin` must be empty or end in a newline. The values of `secrets` are never printed.
+    """
 
     words: Sequence[str]
     stdin: str = ""
@@ -62,12 +66,12 @@ class Command:
         return f"{line} <<'KH_JAX_END'\n{self.stdin}KH_JAX_END"
 
     def run(self, **options: Any) -> subprocess.CompletedProcess[str]:
-        if self.secrets:  # One of them may be PATH.
+        if self.secrets:  # The program is looked up first, because one of the secrets may replace PATH.
             options |= {"env": {**os.environ, **self.secrets}, "executable": shutil.which(self.words[0])}
         return subprocess.run(self.words, input=self.stdin, encoding="utf-8", errors="replace", **options)
 
     def check(self, folder: Path | None = None) -> str:
-        """Runs the command, and returns its standard output. Its messages go straight to the user."""
+        """Runs the command and returns its stdout, or raises `UserError`. Its stderr goes to the user."""
         result = self.run(stdout=subprocess.PIPE, cwd=folder)
         if result.returncode:
             raise UserError(

@@ -1,4 +1,4 @@
-"""A Slurm batch job, one task per GPU, that saves before its time limit and queues itself again."""
+"""Launches a Slurm batch job, with one task per GPU, that saves and requeues itself at its time limit."""
 
 import dataclasses
 import logging
@@ -7,70 +7,62 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 
-from kh_jax.errors import UserError
+from kh_jax.errors import MAX_TRANSIENT_ERRORS, UNAVAILABLE, USER_ERROR, UserError
 from kh_jax.launch import shell
-from kh_jax.launch.status import (
-    FINISHED,
-    INTERRUPTED,
-    MISTAKE,
-    MOST_FAULTS,
-    SECONDS_AFTER_FAULT,
-    START_AGAIN,
-    UNAVAILABLE,
-)
+from kh_jax.launch.status import FINISHED, INTERRUPTED, RETRY_DELAY_SECONDS, START_AGAIN
 
 log = logging.getLogger(__name__)
 
 SECONDS_TO_SAVE = 180
-# What a task asks for, where the nodes have that much. Slurm's default is one processor, on which compiling
-# and the input pipeline would starve the GPU.
+# The CPUs and memory that a task requests, if the nodes have that much. Slurm's default is one CPU, on which
+# compilation and the input pipeline would starve the GPU.
 _CPUS_PER_TASK, _MEGABYTES_PER_TASK = 8, 32 * 1024
 
-_BODY = f"""\
+_SCRIPT_BODY = f"""\
 unset KH_JAX_COORDINATOR KH_JAX_PROCESSES KH_JAX_PROCESS_ID
 export KH_JAX_CLUSTER=slurm PYTHONUNBUFFERED=1
 # Since Slurm 22.05, srun does not inherit this from sbatch.
 if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
-# One task of an array has the id of the whole, so it must be named by its index.
+# One task of a job array has the same job id as the whole array, so tasks are named by array id and index.
 export KH_JAX_JOB=$SLURM_JOB_ID
 if [ -n "$SLURM_ARRAY_JOB_ID" ]; then KH_JAX_JOB=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID; fi
 
-# This shell gets SIGTERM when Slurm cancels or preempts the job. It stays while the tasks save, and
-# leaves requeueing to Slurm.
-ending=
-trap 'ending=yes' TERM
+# This shell gets SIGTERM when Slurm cancels or preempts the job. It keeps running while the tasks save, and
+# leaves any requeueing to Slurm.
+terminated=
+trap 'terminated=yes' TERM
 
-# srun reports only the worst status, and a task that leaves over a mistake or a passing fault gets its
-# peers killed. So that task tells this shell itself.
-mistake=
-trap 'mistake=yes' USR1
-trap 'fault=yes' USR2
+# srun reports only the highest status, and a task that exits with a user error or a transient error gets its
+# peers killed, which hides its own status. So that task signals this shell directly.
+user_error=
+trap 'user_error=yes' USR1
+trap 'transient_error=yes' USR2
 task='trap : TERM; "$@"; status=$?
-if ((status == {MISTAKE})); then scancel --batch --signal=USR1 "$KH_JAX_JOB"; fi
+if ((status == {USER_ERROR})); then scancel --batch --signal=USR1 "$KH_JAX_JOB"; fi
 if ((status == {UNAVAILABLE})); then scancel --batch --signal=USR2 "$KH_JAX_JOB"; fi
 exit $status'
 
 crashes=0
-faults=0
+retries=0
 while :; do
-  fault=
+  transient_error=
   # The first task to exit must not end one that is still saving, nor leave it waiting for ever.
   srun --kill-on-bad-exit=0 --wait=60 bash -c "$task" kh-jax "${{job[@]}}"
   status=$?
-  if [ -n "$mistake" ]; then exit {MISTAKE}; fi
-  if [ -n "$ending" ]; then exit "$status"; fi
+  if [ -n "$user_error" ]; then exit {USER_ERROR}; fi
+  if [ -n "$terminated" ]; then exit "$status"; fi
   case $status in
     {START_AGAIN})
       echo "kh-jax: saved; queueing the job again." >&2
       exec scontrol requeue "$KH_JAX_JOB"
       ;;
-    # 143 is a SIGTERM with nothing saved: another try would run out of time too.
-    {FINISHED} | {MISTAKE} | {INTERRUPTED} | 143) exit "$status" ;;
+    # 143 means SIGTERM with nothing saved. Another attempt would run out of time too.
+    {FINISHED} | {USER_ERROR} | {INTERRUPTED} | 143) exit "$status" ;;
   esac
-  if [ -n "$fault" ] && ((++faults <= {MOST_FAULTS})); then
-    echo "kh-jax: passing fault $faults of at most {MOST_FAULTS}; starting again shortly." >&2
-    sleep {SECONDS_AFTER_FAULT}
-    if [ -n "$ending" ]; then exit "$status"; fi
+  if [ -n "$transient_error" ] && ((++retries <= {MAX_TRANSIENT_ERRORS})); then
+    echo "kh-jax: transient error $retries of at most {MAX_TRANSIENT_ERRORS}; starting again shortly." >&2
+    sleep {RETRY_DELAY_SECONDS}
+    if [ -n "$terminated" ]; then exit "$status"; fi
     continue
   fi
   if ((++crashes > restarts)); then exit "$status"; fi
@@ -80,8 +72,12 @@ done
 
 
 def _node_sizes(gpus: int, partitions: list[str]) -> list[tuple[int, int]]:
-    """The processors and megabytes of each kind of node that could run the job, as far as `sinfo` tells. It
-    marks the default partition with a star."""
+    """Returns the CPUs and megabytes of each kind of node that has at least `gpus` GPUs, according to
+    `sinfo`.
+
+    Only nodes in `partitions` count or, if that is empty, nodes in the default partition, which `sinfo` marks
+    with a star.
+    """
     if not shutil.which("sinfo"):
         return []
     listed = shell.Command(["sinfo", "--noheader", "--exact", "--format=%P %c %m %G"]).run(
@@ -116,13 +112,15 @@ class SlurmJob:
     def _has_option(self, pattern: str) -> bool:
         return any(re.match(pattern, option) for option in self.sbatch)
 
-    def _resources(self) -> list[str]:
-        """Processors and memory that the smallest node can give, unless the user's options settle them."""
+    def _resource_options(self) -> list[str]:
+        """Returns sbatch options for CPUs and memory that fit the smallest node, unless the user set them."""
         if self._has_option("-n|--ntasks|--exclusive"):
             return []
         tasks = self.gpus_per_node or 1
-        chosen = re.findall(r"^(?:-p|--partition=)(.+)", "\n".join(self.sbatch), re.MULTILINE)
-        nodes = _node_sizes(self.gpus_per_node or 0, chosen[-1].split(",") if chosen else [])
+        partition_options = re.findall(r"^(?:-p|--partition=)(.+)", "\n".join(self.sbatch), re.MULTILINE)
+        nodes = _node_sizes(
+            self.gpus_per_node or 0, partition_options[-1].split(",") if partition_options else []
+        )
         cpus = min([_CPUS_PER_TASK, *(max(1, cpus // tasks) for cpus, _ in nodes)])
         # A node keeps some of its memory for itself.
         megabytes = min([_MEGABYTES_PER_TASK * tasks, *(max(1, int(0.9 * memory)) for _, memory in nodes)])
@@ -133,7 +131,7 @@ class SlurmJob:
 
     def script(self) -> str:
         job = shell.join([sys.executable, "-m", "kh_jax", *self.command])
-        return f"{shell.HEADER}job=({job})\nrestarts={self.restarts}\n{_BODY}"
+        return f"{shell.HEADER}job=({job})\nrestarts={self.restarts}\n{_SCRIPT_BODY}"
 
     def submission(self) -> shell.Command:
         # JAX gives a task the GPU with its local rank, so all the node's GPUs must be visible to each
@@ -146,7 +144,7 @@ class SlurmJob:
             f"--nodes={self.nodes}",
             f"--ntasks-per-node={self.gpus_per_node or 1}",
             *gpus,
-            *self._resources(),
+            *self._resource_options(),
             *(["--export=ALL"] if self.env else []),
             *([f"--array=0-{self.parallel - 1}"] if self.parallel else []),
             "--requeue",
@@ -158,7 +156,7 @@ class SlurmJob:
 
     @property
     def devices(self) -> int | None:
-        """Unknown if the user's own options may change their number."""
+        """The number of devices in the job, or None if the user's sbatch options may change it."""
         if self._has_option("-[NnG]|--(nodes|ntasks|gpus|gres)"):
             return None
         return self.nodes * (self.gpus_per_node or 1)

@@ -1,56 +1,61 @@
-"""What a process's exit status tells a launcher."""
+"""Exit statuses, and the rules for restarting a job after each.
+
+Two more statuses are defined in `kh_jax.errors`. `USER_ERROR` is never retried, because the same command
+would fail in the same way. `UNAVAILABLE` means that storage or the Hugging Face Hub failed, and is retried
+after a pause.
+"""
 
 import logging
 import time
 from collections.abc import Sequence
 
-from kh_jax import errors
+from kh_jax.errors import MAX_TRANSIENT_ERRORS, UNAVAILABLE, USER_ERROR
 
 FINISHED = 0
-CRASHED = 1  # And any status not named here.
-MISTAKE = errors.MISTAKE  # The same command would fail in the same way, so it is never retried.
-UNAVAILABLE = errors.UNAVAILABLE  # Storage or the Hub failed. After a pause it may work.
+CRASHED = 1  # Any status that has no name of its own also counts as a crash.
 START_AGAIN = 75  # EX_TEMPFAIL: the process got SIGTERM and saved its work.
-OUT_OF_TIME = 124  # The launcher's own: the job reached --max-hours.
-INTERRUPTED = 130  # It got SIGINT: someone wants it to stop.
-MOST_FAULTS, SECONDS_AFTER_FAULT = errors.MOST_FAULTS, 15
+OUT_OF_TIME = 124  # Only a launcher returns this: the job reached --max-hours.
+INTERRUPTED = 130  # The process got SIGINT, so the user wants it to stop.
+RETRY_DELAY_SECONDS = 15
 
 log = logging.getLogger(__name__)
 
 
 def job_status(statuses: Sequence[int]) -> int:
-    """One status for a job, from those of its processes in the order in which they ended.
+    """Returns a job's exit status, from those of its processes in the order in which they ended.
 
-    A mistake or a passing fault outranks a crash, because a process that reports one and leaves makes its
-    peers crash.
+    A user error or a transient error takes priority over a crash, because a process that exits with one makes
+    its peers crash.
     """
-    for reported in (MISTAKE, UNAVAILABLE):
+    for reported in (USER_ERROR, UNAVAILABLE):
         if reported in statuses:
             return reported
     crashes = [status for status in statuses if status not in (FINISHED, START_AGAIN)]
     return crashes[0] if crashes else max(statuses)
 
 
-class Restarts:
-    """Counts a job's failures."""
+class RestartPolicy:
+    """Counts a job's crashes and transient errors separately, and decides whether to restart it."""
 
-    def __init__(self, after_crashes: int) -> None:
-        self._most, self._crashes, self._faults = after_crashes, 0, 0
+    def __init__(self, max_crashes: int) -> None:
+        self._max_crashes, self._crashes, self._transient_errors = max_crashes, 0, 0
 
-    def allow(self, status: int) -> bool:
-        """Whether to start again after this failure. It waits first, if that may help."""
-        if status == UNAVAILABLE and self._faults < MOST_FAULTS:
-            self._faults += 1
+    def should_restart(self, status: int) -> bool:
+        """Records a failure, and returns whether to restart. After a transient error it sleeps first."""
+        if status == UNAVAILABLE and self._transient_errors < MAX_TRANSIENT_ERRORS:
+            self._transient_errors += 1
             log.warning(
-                "That was passing fault %d of at most %d. Starting again shortly.", self._faults, MOST_FAULTS
+                "That was transient error %d of at most %d. Starting again shortly.",
+                self._transient_errors,
+                MAX_TRANSIENT_ERRORS,
             )
-            time.sleep(SECONDS_AFTER_FAULT)
+            time.sleep(RETRY_DELAY_SECONDS)
             return True
         self._crashes += 1
-        if self._crashes <= self._most:
+        if self._crashes <= self._max_crashes:
             log.warning(
-                "The job crashed with status %d. Restart %d of %d.", status, self._crashes, self._most
+                "The job crashed with status %d. Restart %d of %d.", status, self._crashes, self._max_crashes
             )
-        elif self._most:
+        elif self._max_crashes:
             log.error("The job crashed with status %d, and has no restarts left.", status)
-        return self._crashes <= self._most
+        return self._crashes <= self._max_crashes

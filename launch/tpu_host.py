@@ -1,7 +1,8 @@
-"""The shell commands that run on each Cloud TPU host, in the home folder.
+"""The shell commands that the launcher runs on each Cloud TPU host, in its home folder.
 
-The job is detached from SSH, so a dropped connection neither ends it nor starts it twice: gcloud repeats a
-command whose connection fails, and reaches only 64 hosts at a time. The job holds `lock` while it runs.
+The job is detached from SSH, so a dropped connection does not end it, and so that it can run on more than the
+64 hosts that gcloud connects to at a time. It holds the file `lock` while it runs, so it is not started twice
+when gcloud retries a command after a failed connection.
 """
 
 import os
@@ -12,18 +13,20 @@ from kh_jax.launch.cloud import CloudJob
 from kh_jax.launch.tpu_watchdog import FOLDER
 
 ARCHIVE = "kh-jax.tar.gz"
-# The values of `--env`. They are in no script and on no command line, and only the user can read this file.
+# This file holds the values of `--env`, so that they are in no script or command line. Only the user can read
+# it.
 SECRETS = "kh-jax.secrets"
 SCRIPT = "job.sh"
 FINGERPRINT = "fingerprint"
 RUNNING, EXPIRED = "running", "expired"
 
-# gcloud can copy nothing and still report success, so each host says what it has.
+# Prints the fingerprint of the archive that a host received. gcloud can report success without copying
+# anything.
 RECEIVED = f"""\
 test -e {SECRETS} && echo "kh-jax-host $(hostname) $(tar -xzOf {ARCHIVE} {FINGERPRINT})"
 """
 
-# The TPU runtimes have Python 3.10, which is too old, so uv fetches another.
+# Installs the job. The TPU runtimes have Python 3.10, which is too old, so uv fetches a newer one.
 INSTALL = f"""\
 set -e
 mkdir -p {FOLDER}
@@ -39,7 +42,8 @@ python3 -m uv pip install --quiet --python kh-jax/venv/bin/python \\
   --constraint kh-jax/job/{bundle.CONSTRAINTS} "./kh-jax/job/{bundle.WHEEL}[{bundle.extras("tpu")}]"
 """
 
-# gcloud's own exit status cannot tell the hosts apart, and is 0 when it skipped a slice.
+# Prints each host's state. gcloud's exit status cannot tell the hosts apart, and is 0 even if it skipped a
+# slice.
 STATUS = f"""\
 mkdir -p kh-jax {FOLDER}
 touch {FOLDER}/seen
@@ -52,14 +56,14 @@ fi
 echo "kh-jax-host $(hostname) ${{state:-idle}}"
 """
 
-# Used only once a peer has gone, when the rest can no longer save.
+# Kills the job without a save. It is used only after a peer has failed, when saving is no longer possible.
 KILL = """\
 cd kh-jax || exit 0
 flock -n lock true || kill -KILL -- "-$(cat pid)"
 flock -w 60 lock true
 """
 
-# JAX's process 0 need not be worker 0, so every host is asked.
+# Prints the output since the last call. It runs on every host, because JAX's process 0 need not be worker 0.
 NEW_OUTPUT = """\
 cd kh-jax || exit 0
 unsent() {
@@ -76,8 +80,11 @@ unsent stderr | sed "s/^/[$(hostname)] /" >&2
 ALL_OUTPUT = 'cat kh-jax/stderr kh-jax/stdout | sed "s/^/[$(hostname)] /"\n'
 
 
-def limits(minutes: int, keep: bool) -> str:
-    """Tells the watchdog how many minutes the job has left. It must never read a half-written deadline."""
+def set_limits(minutes: int, keep: bool) -> str:
+    """Returns commands that set the watchdog's deadline, and whether it keeps an idle TPU.
+
+    The deadline file is replaced atomically, so that the watchdog never reads half of it.
+    """
     return f"""\
 {"touch" if keep else "rm -f"} {FOLDER}/keep
 echo $(($(date +%s) + 60 * {minutes})) >{FOLDER}/deadline.new
@@ -86,6 +93,7 @@ mv {FOLDER}/deadline.new {FOLDER}/deadline
 
 
 def start(minutes: int, keep: bool) -> str:
+    """Returns commands that start the job in the background, unless it is already running."""
     return f"""\
 cd kh-jax || exit
 exec 9>lock
@@ -93,13 +101,14 @@ flock -n 9 || exit 0
 exec 8>>{FOLDER}/busy
 flock -s 8
 rm -f status
-{limits(minutes, keep)}setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
+{set_limits(minutes, keep)}setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
 echo $! >pid
 echo $! >{FOLDER}/job
 """
 
 
 def script(job: CloudJob) -> str:
+    """Returns the content of `SCRIPT`, which runs the job and records its exit status."""
     cluster = "export KH_JAX_CLUSTER=auto\n" if job.hosts > 1 else ""
     return (
         f"{shell.HEADER}"
@@ -114,10 +123,13 @@ def script(job: CloudJob) -> str:
 
 
 def secrets(job: CloudJob) -> bytes:
-    """The content of `SECRETS`."""
+    """Returns the content of `SECRETS`: NAME=VALUE pairs, each ended by a null byte."""
     return b"".join(os.fsencode(f"{name}={value}\0") for name, value in job.env.items())
 
 
-def states(output: str) -> list[str]:
-    """What each host that answered has said. For `STATUS`: running, expired, "idle", or an exit status."""
+def parse_states(output: str) -> list[str]:
+    """Returns the state that each host printed. A host that did not answer has no entry.
+
+    After `STATUS`, a state is "running FINGERPRINT", "expired", "idle" or an exit status.
+    """
     return list(dict(re.findall(r"^kh-jax-host (\S+) (.+?)\r?$", output, re.MULTILINE)).values())

@@ -1,10 +1,10 @@
-"""The script with which a Cloud TPU deletes itself, so that its bill ends without the launcher.
+"""The script with which a Cloud TPU deletes itself, so that billing stops even if the launcher has died.
 
-Cloud TPU has a run limit of its own only for flex-start, and a host that is shut down is still billed. So
-every host runs this as its startup script, and deletes the queued resource as its service account. It does so
-at the time limit, and once neither the job nor a launcher has shown any sign of life for a while.
+Cloud TPU offers a time limit only for flex-start requests, and a host that is shut down is still billed. So
+every host runs this watchdog as its startup script, and it deletes the queued resource with the host's
+service account. It does so at the time limit, or once there has been no job and no poll for `IDLE_SECONDS`.
 
-The watchdog runs as root and the job as the SSH user. They meet in the files of one folder:
+The watchdog runs as root and the job as the SSH user. They communicate through the files in `FOLDER`:
 
     alive       is locked while the watchdog runs
     busy        is locked while kh_jax is being installed, or the job runs
@@ -12,7 +12,7 @@ The watchdog runs as root and the job as the SSH user. They meet in the files of
     deadline    is the time limit, in seconds since 1970
     keep        exists if --keep leaves an idle TPU alone until that limit
     job         is the job's process group
-    expired     is made when the time limit has passed
+    expired     is created when the time limit has passed
 """
 
 import math
@@ -23,21 +23,22 @@ from kh_jax.launch.queued_resource import QueuedResource
 SCRIPT = "watchdog.sh"
 FOLDER = '"${KH_JAX_WATCHDOG:-/var/tmp/kh-jax}"'
 IDLE_SECONDS = 15 * 60
-# The first host of a large job waits for the others to be made, before any launcher can reach it.
+# The first idle limit is longer, because a launcher cannot reach any host of a large job until all have been
+# created.
 FIRST_IDLE_SECONDS = 45 * 60
 SECONDS_TO_SAVE = 180
 POLL_SECONDS = 30.0
 READY = "ready"
 
 
-def _deleting(resource: QueuedResource, name: str) -> str:
-    """A host's gcloud may be old, and have the command only in its alpha track."""
+def _delete_command(resource: QueuedResource, name: str) -> str:
+    """Returns Bash that deletes the resource `name`. It falls back to `gcloud alpha`, for an old gcloud."""
     words = shell.join([*resource.delete(name).words[1:], "--async"])
     return f"{{ gcloud {words} || gcloud alpha {words}; }}"
 
 
 def script(resource: QueuedResource, hours: float) -> str:
-    """It runs again after a reboot, and then finds its deadline in the folder."""
+    """Returns the startup script. After a reboot it runs again, and keeps the deadline that it stored."""
     return f"""{shell.HEADER}PATH=$PATH:/snap/bin
 mkdir -p {FOLDER} && chmod 777 {FOLDER} && cd {FOLDER} || exit
 umask 0
@@ -54,9 +55,9 @@ watch() {{
       flock -w {SECONDS_TO_SAVE} busy true
       # The other hosts may still be saving, and a launcher should see why the job ended.
       sleep {4 * POLL_SECONDS:g}
-      {_deleting(resource, resource.name)}
+      {_delete_command(resource, resource.name)}
     elif [ "$now" -ge "$idle_at" ] && [ ! -e keep ]; then
-      {_deleting(resource, resource.name)}
+      {_delete_command(resource, resource.name)}
     fi
     sleep {POLL_SECONDS:g}
   done
@@ -66,8 +67,11 @@ watch 8>>alive </dev/null >>log 2>&1 &
 
 
 def check(resource: QueuedResource) -> str:
-    """A host's state is `READY` if the watchdog runs and may delete. To learn the second, it deletes a
-    resource that no job can be named after, and sees whether that is refused as absent or as forbidden."""
+    """Returns commands that print the state `READY` if the watchdog is running and may delete the TPU.
+
+    To test the permission, they try to delete a resource whose name no job can have. The answer NOT_FOUND
+    shows that deleting is allowed.
+    """
     return f"""\
 PATH=$PATH:/snap/bin
 for _ in $(seq 10); do
@@ -76,7 +80,7 @@ for _ in $(seq 10); do
   if ((running)); then break; fi
   sleep {POLL_SECONDS / 3:g}
 done
-answer=$({_deleting(resource, "kh-jax--permission-check")} 2>&1)
+answer=$({_delete_command(resource, "kh-jax--permission-check")} 2>&1)
 state=refused
 if ((!running)); then
   echo "$(hostname): the startup script is not running." >&2

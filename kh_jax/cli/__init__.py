@@ -1,1 +1,1 @@
-"""The command line: parse, call, print."""
+"""The `kh-jax` command line. Each command's module parses its flags, calls the library and prints."""

@@ -1,4 +1,4 @@
-"""kh-jax benchmark."""
+"""`kh-jax benchmark`: measures training throughput on this machine's devices."""
 
 import argparse
 import json
@@ -8,15 +8,25 @@ from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, r
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--data", metavar="CORPUS", help="time its real batches (default: full, random ones)")
-    parser.add_argument("--batch", type=int, metavar="N", help="examples in a step, over all devices")
-    parser.add_argument("--source", type=int, metavar="N", help="source tokens")
-    parser.add_argument("--target", type=int, metavar="N", help="target tokens")
     parser.add_argument(
-        "--seconds", type=float, default=10, metavar="S", help="time for this long (default: 10)"
+        "--data",
+        metavar="CORPUS",
+        help="time real batches from this corpus (default: random batches with no padding)",
+    )
+    parser.add_argument(
+        "--batch", type=int, metavar="N", help="the number of examples in a step, over all devices"
+    )
+    parser.add_argument(
+        "--source", type=int, metavar="N", help="the source length in tokens; sets Features.source_length"
+    )
+    parser.add_argument(
+        "--target", type=int, metavar="N", help="the target length in tokens; sets Features.target_length"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=10, metavar="S", help="how many seconds to measure for (default: 10)"
     )
     add_teacher_argument(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,12 +43,16 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.training.benchmark import benchmark
     from kh_jax.training.throughput import describe
 
-    found = benchmark(config, args.seconds, args.data, read_teacher(args, config))
+    result = benchmark(config, args.seconds, args.data, read_teacher(args, config))
     heading = (
         "A step of {batch} examples, of up to {source} + {target} tokens, takes {step_seconds:.3f} s "
         "in {dtype} on {devices} x {device}, with {attention} attention."
     )
-    pipeline = "{shapes} batch shapes. The input alone comes at {input_examples_per_second:,.0f} examples/s."
-    lines = [heading.format(**found), describe(found), *([pipeline.format(**found)] if args.data else [])]
+    lines = [heading.format(**result), describe(result)]
+    if args.data:
+        lines.append(
+            f"{result['shapes']} batch shapes. "
+            f"The input alone comes at {result['input_examples_per_second']:,.0f} examples/s."
+        )
     if hosts.is_first():
-        print(json.dumps(found) if args.json else "\n".join(lines))
+        print(json.dumps(result) if args.json else "\n".join(lines))

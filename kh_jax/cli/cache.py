@@ -1,4 +1,4 @@
-"""kh-jax cache."""
+"""`kh-jax cache`: tokenises a corpus into the token cache, ahead of training."""
 
 import argparse
 import logging
@@ -15,14 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_data_arguments(parser)
     parser.epilog = (
-        "Give the configs that you will train with. The cache goes to $KH_JAX_CACHE: set that to a folder in "
-        "a bucket, here and for the training job, to tokenise on other machines than those that train."
+        "Give the configs that you will train with. The cache is written to $KH_JAX_CACHE. To tokenise on "
+        "one machine and train on others, set that to a folder in a bucket, both here and for the training "
+        "job."
     )
 
 
 def run(args: argparse.Namespace) -> None:
     data, config = read_data(args), read_config(args)
-    args.goes_on = True
+    args.resumable = True
 
     from kh_jax.corpus.store import Corpus
     from kh_jax.data import loading
@@ -37,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
             raise UserError("These hosts have separate disks. Set KH_JAX_CACHE to a folder in a bucket.")
         corpus = Corpus.open(data.corpus) if data.corpus else None
         config = resolve_for_corpus(config, corpus, data.task)
-        extra = BoundObjective(config).requirements.features
-        request = loading.cache_request(config, loading.new_tokenizer(config, corpus), data, extra)
+        extra_features = BoundObjective(config).requirements.features
+        request = loading.cache_request(config, loading.new_tokenizer(config, corpus), data, extra_features)
         request = loading.up_to_date(request)
         splits = open_cache(request, all_hosts=True)
     folder = storage.remote_cache("tokens") or storage.cache_folder("tokens")

@@ -1,4 +1,4 @@
-"""kh-jax check."""
+"""`kh-jax check`: scores existing headlines with a model, and checks them against their articles."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="TEXT",
-        help="in place of each row's own headline; may be repeated",
+        help="check this headline instead of the one in each row; may be repeated",
     )
     outcomes.add_arguments(parser)
 
@@ -25,20 +25,20 @@ def run(args: argparse.Namespace) -> None:
 
     from kh_jax.inference.pipeline import Outcome, chunk_size
 
-    pipeline, decoding = outcomes.load(args)
-    missing = Outcome(
+    pipeline, decoding = outcomes.load_pipeline(args)
+    no_headline = Outcome(
         [], "There is no headline to check. Give --headline, or name its column with --headline-column."
     )
 
     def check(records: Iterable[Record]) -> Iterator[Outcome]:
         records = iter(records)
-        while part := list(itertools.islice(records, chunk_size())):
+        while chunk := list(itertools.islice(records, chunk_size())):
             if args.headline:
                 first, *others = args.headline
-                part = [
-                    dataclasses.replace(record, headline=first, references=tuple(others)) for record in part
+                chunk = [
+                    dataclasses.replace(record, headline=first, references=tuple(others)) for record in chunk
                 ]
-            for record, outcome in zip(part, pipeline.judged(part, decoding), strict=True):
-                yield outcome if record.headline else missing
+            for record, outcome in zip(chunk, pipeline.judged(chunk, decoding), strict=True):
+                yield outcome if record.headline else no_headline
 
-    outcomes.deliver(args, rows, check, pipeline, decoding, args.headline)
+    outcomes.run_and_output(args, rows, check, pipeline, decoding, args.headline)

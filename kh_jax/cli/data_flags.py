@@ -10,9 +10,15 @@ if TYPE_CHECKING:
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", metavar="CORPUS", help="a folder that `prepare` wrote")
-    parser.add_argument("--task", metavar="NAME", help="a seqio Task or Mixture of your own")
-    parser.add_argument("--task-module", metavar="MODULE", help="the module or .py file that registers it")
+    parser.add_argument("--data", metavar="CORPUS", help="a corpus folder, written by `kh-jax prepare`")
+    parser.add_argument(
+        "--task", metavar="NAME", help="the name of your own seqio Task or Mixture; needs --task-module"
+    )
+    parser.add_argument(
+        "--task-module",
+        metavar="MODULE",
+        help="the module or .py file that registers the seqio Task given by --task",
+    )
 
 
 def read_data(args: argparse.Namespace) -> "Dataset":

@@ -1,4 +1,4 @@
-"""kh-jax evaluate."""
+"""`kh-jax evaluate`: decodes a split with a headline or keyphrase model, and scores the output."""
 
 import argparse
 import dataclasses
@@ -24,42 +24,72 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run or an export, of a headline or a keyphrase model")
+    parser.add_argument(
+        "run", metavar="RUN", help="the run or export to evaluate: a headline model or a keyphrase model"
+    )
     add_data_arguments(parser)
-    parser.add_argument("--split", choices=SPLITS, help="default: test, or validation if there is no test")
+    parser.add_argument(
+        "--split",
+        choices=SPLITS,
+        help="the split to score (default: test, or validation if there is no test split)",
+    )
     parser.add_argument(
         "--keyphrases",
         metavar="tfidf|gold|RUN",
-        help="default: the keyphrase model that RUN carries, or tfidf. gold takes the corpus's own",
+        help="where keyphrases come from: TF-IDF, the corpus (gold), or a keyphrase model (default: the "
+        "keyphrase model stored with the evaluated model, or else tfidf)",
     )
-    parser.add_argument("-k", type=int, metavar="N", help="default: 3 headlines, or 5 keyphrases")
+    parser.add_argument(
+        "-k",
+        type=int,
+        metavar="N",
+        help="how many outputs to generate per article (default: 3 headlines, or 5 keyphrases)",
+    )
     parser.add_argument(
         "--examples",
         type=int,
         metavar="N",
-        help="score the split's first N (default: all, or 2,000 of a 5%% share)",
+        help="score only the first N articles (default: all, but at most 2,000 of a split that `prepare` "
+        "drew as 5%% of the data)",
     )
     parser.add_argument(
-        "--limit-words", type=int, metavar="N", help="cut at N words for the first headline's ROUGE"
+        "--limit-words",
+        type=int,
+        metavar="N",
+        help="truncate to N words when computing the first headline's ROUGE",
     )
-    parser.add_argument("--limit-bytes", type=int, metavar="N", help="or at N bytes")
+    parser.add_argument(
+        "--limit-bytes",
+        type=int,
+        metavar="N",
+        help="truncate to N bytes when computing the first headline's ROUGE",
+    )
     add_unicode_argument(parser)
     parser.add_argument(
-        "--predictions", metavar="FILE", help="write the headlines there, as `generate --json` would"
+        "--predictions",
+        metavar="FILE",
+        help="also write the headlines to this file, in the format of `generate --json`",
     )
-    parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
-    parser.add_argument("--step", type=int, metavar="N", help="take this checkpoint, in place of the best")
+    parser.add_argument(
+        "--average", type=int, metavar="N", help="average the weights of the last N checkpoints"
+    )
+    parser.add_argument(
+        "--step",
+        type=int,
+        metavar="N",
+        help="use the checkpoint of this step, instead of the best checkpoint",
+    )
     parser.add_argument(
         "--gin",
         action="append",
         default=[],
         metavar="BINDING",
-        help="an import, or a binding for Evaluation.metrics; may be repeated",
+        help="a gin import, or a binding of Evaluation.metrics, to add your own metrics; may be repeated",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     add_decoding_arguments(parser)
     add_import_argument(parser)
-    add_language_argument(parser, of_model=True)
+    add_language_argument(parser, from_model=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -86,15 +116,15 @@ def run(args: argparse.Namespace) -> None:
             saved, config=dataclasses.replace(saved.config, evaluation=load_evaluation(args.gin))
         )
     split = unseen_by(split, args.run, args.keyphrases)
-    of_keyphrases = finds_keyphrases(saved)
-    if of_keyphrases and (args.keyphrases or args.predictions or args.gin or decoding_changes(args)):
+    is_keyphrase_model = finds_keyphrases(saved)
+    if is_keyphrase_model and (args.keyphrases or args.predictions or args.gin or decoding_changes(args)):
         raise UserError(
             "This run finds keyphrases, so --keyphrases, --predictions, --gin and decoding flags do not fit."
         )
-    found = evaluate_model(
+    result = evaluate_model(
         saved,
         split,
-        args.k or (5 if of_keyphrases else 3),
+        args.k or (5 if is_keyphrase_model else 3),
         keyphrases=args.keyphrases,
         variant=Variant(
             stem=True, limit_words=args.limit_words, limit_bytes=args.limit_bytes, unicode=args.unicode
@@ -109,7 +139,7 @@ def run(args: argparse.Namespace) -> None:
         "split": split.name,
         "averaged": args.average,
         "trained_on": len(split.left_out) if len(read_digest(args.run)) else None,
-        **found.scores,
+        **result.scores,
     }
     if scores["keyphrases"] == "gold":
         scores["warning"] = (
@@ -119,20 +149,23 @@ def run(args: argparse.Namespace) -> None:
         log.warning(scores["warning"])
     if args.predictions:
         lines = (
-            as_json(r.id, outcome) + "\n" for r, outcome in zip(split.records, found.outcomes, strict=True)
+            as_json(record.id, outcome) + "\n"
+            for record, outcome in zip(split.records, result.outcomes, strict=True)
         )
         storage.write_output(args.predictions, "".join(lines).encode())
     print(json.dumps(scores) if args.json else without_controls(_as_text(scores)))
     folder = storage.path(args.run)
+    # Store the scores in the run, but only those of a standard evaluation, so that stored scores are
+    # comparable.
     if (folder / RUN_MANIFEST).exists() and args.unicode and not args.examples and not decoding_changes(args):
-        extras = {
+        settings = {
             "mean-of": args.average,
             "step": args.step,
             "words": args.limit_words,
             "bytes": args.limit_bytes,
         }
-        ending = "".join(f"-{label}-{number}" for label, number in extras.items() if number)
-        write_evaluation(folder, split.fingerprint, scores | {"details": found.details}, ending)
+        suffix = "".join(f"-{label}-{number}" for label, number in settings.items() if number)
+        write_evaluation(folder, split.fingerprint, scores | {"details": result.details}, suffix)
 
 
 def _as_text(scores: dict[str, Any]) -> str:

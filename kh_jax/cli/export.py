@@ -1,4 +1,4 @@
-"""kh-jax export."""
+"""`kh-jax export`: writes a model's weights, tokenizer and settings to a folder for inference."""
 
 import argparse
 import dataclasses
@@ -13,14 +13,28 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run or an export")
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("run", metavar="RUN", help="the run or export to read the model from")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write, which must be new")
     parser.add_argument(
-        "--format", choices=("kh_jax", "transformers"), default="kh_jax", help="the library that will open it"
+        "--format",
+        choices=("kh_jax", "transformers"),
+        default="kh_jax",
+        help="the library that will load the export (default: kh_jax)",
     )
-    parser.add_argument("--keyphrases", metavar="tfidf|RUN", help="a keyphrase model for the export to carry")
-    parser.add_argument("--average", type=int, metavar="N", help="take the mean of the last N checkpoints")
-    parser.add_argument("--step", type=int, metavar="N", help="take this checkpoint, in place of the best")
+    parser.add_argument(
+        "--keyphrases",
+        metavar="tfidf|RUN",
+        help="a keyphrase model to store in the export, or tfidf to store none and use TF-IDF",
+    )
+    parser.add_argument(
+        "--average", type=int, metavar="N", help="average the weights of the last N checkpoints"
+    )
+    parser.add_argument(
+        "--step",
+        type=int,
+        metavar="N",
+        help="use the checkpoint of this step, instead of the best checkpoint",
+    )
     add_decoding_arguments(parser)
     add_import_argument(parser)
 
@@ -32,23 +46,25 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.inference.saved_model import read_model
     from kh_jax.inference.settings import changed_settings
 
-    portable = args.format == "transformers"
-    if portable and args.keyphrases:
+    for_transformers = args.format == "transformers"
+    if for_transformers and args.keyphrases:
         raise UserError(
             "Only kh_jax runs a keyphrase model. Leave out --keyphrases, or --format transformers."
         )
     storage.check_new_folder(args.out)
     saved = read_model(args.run, args.average, args.imports, args.step)
     if args.keyphrases:
-        carried = None if args.keyphrases == "tfidf" else read_model(args.keyphrases, imports=args.imports)
-        if finds_keyphrases(saved) or (carried and not finds_keyphrases(carried)):
+        keyphrase_model = (
+            None if args.keyphrases == "tfidf" else read_model(args.keyphrases, imports=args.imports)
+        )
+        if finds_keyphrases(saved) or (keyphrase_model and not finds_keyphrases(keyphrase_model)):
             raise UserError(
                 "RUN must be a headline model, and --keyphrases a keyphrase model such as models/slot."
             )
-        saved = dataclasses.replace(saved, keyphrase_model=carried)
+        saved = dataclasses.replace(saved, keyphrase_model=keyphrase_model)
     if changes := decoding_changes(args):
-        # The stored scores were measured with the run's own settings.
+        # Drop the stored scores, because they were measured with the old decoding settings.
         config = dataclasses.replace(saved.config, decoding=changed_settings(saved.config, changes))
         saved = dataclasses.replace(saved, config=config, history=saved.history | {"evaluations": []})
-    (write_for_transformers if portable else write_export)(saved, args.out)
+    (write_for_transformers if for_transformers else write_export)(saved, args.out)
     log.info("Exported step %d to %s.", saved.history["step"], args.out)

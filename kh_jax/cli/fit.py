@@ -1,4 +1,4 @@
-"""kh-jax fit."""
+"""`kh-jax fit`: prepares a corpus from the user's files, trains on it and exports the model."""
 
 import argparse
 import shlex
@@ -10,12 +10,18 @@ from kh_jax.text.escaping import without_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="articles with their headlines")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="files of articles with their headlines")
     parser.add_argument(
-        "--out", required=True, metavar="DIR", help="a new folder for the export; the runs go in DIR.training"
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="a new folder for the exported model; the corpus and the runs are written to DIR.training",
     )
     parser.add_argument(
-        "--steps", type=int, metavar="N", help="of the headline model (default: to suit the hardware)"
+        "--steps",
+        type=int,
+        metavar="N",
+        help="the number of training steps for the headline model (default: chosen for the hardware)",
     )
     add_reading_arguments(parser)
     add_language_argument(parser, detected=True)
@@ -27,10 +33,10 @@ def run(args: argparse.Namespace) -> None:
 
     from kh_jax.workflows.fit import fit
 
-    work = fit(args.files, args.out, steps=args.steps, options=read_options(args), language=args.language)
+    folder = fit(args.files, args.out, steps=args.steps, options=read_options(args), language=args.language)
     lines = [
         "Write headlines for new articles, or score the model on those that were held out:",
         f"  kh-jax generate {shlex.quote(args.out)} new.csv",
-        f"  kh-jax evaluate {shlex.quote(str(work / 'run'))} --data {shlex.quote(str(work / 'corpus'))}",
+        f"  kh-jax evaluate {shlex.quote(str(folder / 'run'))} --data {shlex.quote(str(folder / 'corpus'))}",
     ]
     print(without_controls("\n".join(lines)))

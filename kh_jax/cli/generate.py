@@ -1,4 +1,4 @@
-"""kh-jax generate."""
+"""`kh-jax generate`: writes several headlines for each article."""
 
 import argparse
 import itertools
@@ -21,10 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-k",
         type=int,
         metavar="N",
-        help="the most headlines per article (default: 3, or one per --keyphrase)",
+        help="the maximum number of headlines per article (default: 3, or one per --keyphrase)",
     )
     parser.add_argument(
-        "--attention", metavar="PATH", help="draw where the first headline looked, as a .png, .svg or .pdf"
+        "--attention",
+        metavar="PATH",
+        help="plot the first headline's attention over its article, to a .png, .svg or .pdf file",
     )
     outcomes.add_arguments(parser)
 
@@ -41,29 +43,33 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.reports import plots
 
     check_k(k)
-    if to_draw := args.attention:
+    if plot_path := args.attention:
         plots.check_path("--attention", args.attention)
-    pipeline, decoding = outcomes.load(args)
-    # An extended vocabulary can write whatever the article holds, so it is checked article by article.
-    for phrase in () if pipeline.saved.config.features.extended_vocabulary else args.keyphrase:
-        pipeline.check_phrase(
-            phrase, pipeline.searcher.runner.featurizer.sources([Record("", "a")])[0], decoding
-        )
-    total = short = 0
+    pipeline, decoding = outcomes.load_pipeline(args)
+    # Fail early on a keyphrase that the model cannot write. With an extended vocabulary the model can copy
+    # any word of the article, so the answer depends on the article and is left to the pipeline.
+    if not pipeline.saved.config.features.extended_vocabulary:
+        for phrase in args.keyphrase:
+            pipeline.check_phrase(
+                phrase, pipeline.searcher.runner.featurizer.sources([Record("", "a")])[0], decoding
+            )
+    total = with_fewer = 0
 
-    def write(records: Iterable[Record]) -> Iterator["Outcome"]:
-        nonlocal total, short, to_draw
+    def generate(records: Iterable[Record]) -> Iterator["Outcome"]:
+        nonlocal total, with_fewer, plot_path
         records, read_ahead = itertools.tee(records)
         for outcome, record in zip(pipeline.stream(read_ahead, k, decoding), records, strict=True):
-            total, short = total + 1, short + bool(outcome.why_fewer)
+            total += 1
+            if outcome.why_fewer:
+                with_fewer += 1
             yield outcome
-            if to_draw and outcome.headlines and hosts.is_first():
+            if plot_path and outcome.headlines and hosts.is_first():
                 first = outcome.headlines[0]
-                plots.save(plots.heat_map(first.text, *attention(pipeline, record, first)), to_draw)
-                to_draw = None
+                plots.save(plots.heat_map(first.text, *attention(pipeline, record, first)), plot_path)
+                plot_path = None  # Only one article is plotted.
 
-    outcomes.deliver(args, rows, write, pipeline, decoding, k)
-    if short:
+    outcomes.run_and_output(args, rows, generate, pipeline, decoding, k)
+    if with_fewer:
         log.warning(
-            "%d of %d articles got fewer than %d different headlines. Each says why.", short, total, k
+            "%d of %d articles got fewer than %d different headlines. Each says why.", with_fewer, total, k
         )

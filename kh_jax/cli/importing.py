@@ -10,5 +10,5 @@ def add_import_argument(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MODULE",
-        help="a module or .py file of your own that a stored model may use; may be repeated",
+        help="import your own module or .py file, whose code a saved model may then use; may be repeated",
     )

@@ -1,4 +1,4 @@
-"""kh-jax keyphrases."""
+"""`kh-jax keyphrases`: finds each article's keyphrases, with TF-IDF or a model."""
 
 import argparse
 import itertools
@@ -19,29 +19,32 @@ from kh_jax.text.escaping import for_terminal
 
 # Without a run, document frequencies come from this many of the file's first articles.
 _IDF_ARTICLES = 5000
-# A row's id, its keyphrases, and why it has none.
-Found = tuple[str, list[str], str | None]
+# A row's id, its keyphrases, and an error message if the row could not be used.
+RowKeyphrases = tuple[str, list[str], str | None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="articles; - reads standard input")
+    parser.add_argument("file", metavar="FILE", help="the articles; - reads standard input")
     parser.add_argument(
         "--run",
         metavar="RUN",
-        help="a keyphrase model, or a headline model whose keyphrases to show (default: TF-IDF)",
+        help="use this keyphrase model, or show the keyphrases that this headline model would use "
+        "(default: TF-IDF)",
     )
-    parser.add_argument("-k", type=int, default=5, metavar="N", help="keyphrases per article (default: 5)")
+    parser.add_argument(
+        "-k", type=int, default=5, metavar="N", help="the number of keyphrases per article (default: 5)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object per article")
     add_reading_arguments(parser)
     add_import_argument(parser)
-    add_language_argument(parser, of_model=True, detected=True)
+    add_language_argument(parser, from_model=True, detected=True)
 
 
 def run(args: argparse.Namespace) -> None:
     if not 1 <= args.k <= 50:
         raise UserError(f"K must be between 1 and 50, not {args.k}.")
-    rows: Iterator[Record | BadRow] = read_articles(args.file, args)
-    for id_, phrases, error in (_by_model if args.run else _by_tfidf)(rows, args):
+    find_keyphrases = _by_model if args.run else _by_tfidf
+    for id_, phrases, error in find_keyphrases(read_articles(args.file, args), args):
         if args.json:
             row = {"id": id_, "keyphrases": phrases} | ({"error": error} if error else {})
             print(json.dumps(row, ensure_ascii=False))
@@ -51,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
             )
 
 
-def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[Found]:
+def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[RowKeyphrases]:
     from kh_jax.inference.finders import default_finder
     from kh_jax.inference.saved_model import read_model
 
@@ -59,7 +62,7 @@ def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
     finder, language = default_finder(saved), saved.config.features.language
     while chunk := list(itertools.islice(rows, 128)):
         errors = [
-            _unread(row) if isinstance(row, BadRow) else language_error(row.article, language)
+            _bad_row_message(row) if isinstance(row, BadRow) else language_error(row.article, language)
             for row in chunk
         ]
         usable = [
@@ -73,17 +76,17 @@ def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
             yield row.id, choose_different(phrases, args.k, language), error
 
 
-def _by_tfidf(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[Found]:
-    """TF-IDF serves any language, so a row that is not in the file's gets the stop words of its own."""
-    first = list(itertools.islice(rows, _IDF_ARTICLES))
-    articles = [row.article for row in first if isinstance(row, Record)]
-    usual = args.language or sample_language(articles)
-    idf = Idf.fit(articles, language=usual)
-    for row in itertools.chain(first, rows):
+def _by_tfidf(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iterator[RowKeyphrases]:
+    """TF-IDF works in any language, so a row in another language than the file's uses its own stop words."""
+    first_rows = list(itertools.islice(rows, _IDF_ARTICLES))
+    articles = [row.article for row in first_rows if isinstance(row, Record)]
+    file_language = args.language or sample_language(articles)
+    idf = Idf.fit(articles, language=file_language)
+    for row in itertools.chain(first_rows, rows):
         if isinstance(row, BadRow):
-            yield row.id, [], _unread(row)
+            yield row.id, [], _bad_row_message(row)
             continue
-        language = args.language or other_language(row.article, usual) or usual
+        language = args.language or other_language(row.article, file_language) or file_language
         yield (
             row.id,
             choose_different(rank_phrases(row.article, idf, language=language), args.k, language),
@@ -91,5 +94,5 @@ def _by_tfidf(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
         )
 
 
-def _unread(row: BadRow) -> str:
+def _bad_row_message(row: BadRow) -> str:
     return f"{row.where}: {row.reason}"

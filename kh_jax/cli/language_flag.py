@@ -7,16 +7,20 @@ from kh_jax.text.languages import ENGLISH, language_code
 
 
 def add_language_argument(
-    parser: argparse.ArgumentParser, of_model: bool = False, *, detected: bool = False
+    parser: argparse.ArgumentParser, from_model: bool = False, *, detected: bool = False
 ) -> None:
-    """Where the default is `of_model` or `detected`, it parses as None."""
-    defaults = [name for name, holds in (("the model's", of_model), ("detected", detected)) if holds]
+    """Adds `--language`, which defaults to English.
+
+    If the command takes the language `from_model`, or has it `detected` from the text, the default is None
+    and the help says so.
+    """
+    defaults = [name for name, applies in (("the model's", from_model), ("detected", detected)) if applies]
     parser.add_argument(
         "--language",
-        type=_code,
+        type=_parse_language,
         default=None if defaults else ENGLISH,
         metavar="CODE",
-        help="the text's language, such as fr, or mul for several "
+        help="the language code of the text, such as fr, or mul for mixed languages "
         f"(default: {', or '.join(defaults) or 'en'})",
     )
 
@@ -26,12 +30,12 @@ def add_unicode_argument(parser: argparse.ArgumentParser) -> None:
         "--unicode",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="words keep their letters in ROUGE (the default); --no-unicode gives English the Perl script's "
-        "tokens, which keep only a to z and digits",
+        help="keep letters of every script when tokenising for ROUGE (the default); --no-unicode tokenises "
+        "English as the Perl ROUGE script does, keeping only a to z and digits",
     )
 
 
-def _code(name: str) -> str:
+def _parse_language(name: str) -> str:
     try:
         return language_code(name)
     except UserError as error:

@@ -1,4 +1,8 @@
-"""kh-jax launch local|slurm|tpu|gke [options] [--dry-run] -- COMMAND ..."""
+"""`kh-jax launch local|slurm|tpu|gke [options] [--dry-run] -- COMMAND ...`
+
+Runs any other kh-jax command as a job. The command's flags, configs and files are checked first (the
+preflight), so that a mistake shows before the job waits in a queue. The launchers are in `kh_jax.launch`.
+"""
 
 import argparse
 import importlib
@@ -21,7 +25,7 @@ from kh_jax.launch.queued_resource import QueuedResource, require_gcloud
 from kh_jax.launch.slurm import SlurmJob
 from kh_jax.launch.tpu import TpuLauncher
 
-_Run = Callable[[argparse.Namespace], int]
+_Start = Callable[[argparse.Namespace], int]
 
 log = logging.getLogger(__name__)
 
@@ -29,62 +33,130 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     systems = parser.add_subparsers(required=True, metavar="SYSTEM")
 
-    def system(name: str, summary: str, start: _Run) -> argparse.ArgumentParser:
-        usage = "%(prog)s [options] [--dry-run] -- COMMAND ..."
-        chosen = systems.add_parser(name, help=summary, description=summary + ".", usage=usage)
-        chosen.add_argument("--dry-run", action="store_true", help="print what would be run, and run nothing")
-        chosen.add_argument(
+    def add_system(name: str, summary: str, start: _Start) -> argparse.ArgumentParser:
+        system_parser = systems.add_parser(
+            name,
+            help=summary,
+            description=summary + ".",
+            usage="%(prog)s [options] [--dry-run] -- COMMAND ...",
+        )
+        system_parser.add_argument(
+            "--dry-run", action="store_true", help="print the commands that would be run, and run nothing"
+        )
+        system_parser.add_argument(
             "--no-preflight",
             action="store_true",
-            help="do not check the job's configs, data and places first",
+            help="skip the checks of the job's configs, data and paths that are made before launching",
         )
         if name != "tpu":
-            chosen.add_argument(
-                "--parallel", type=_at_least(1), metavar="N", help="share a sweep's rows among N such jobs"
+            system_parser.add_argument(
+                "--parallel",
+                type=_at_least(1),
+                metavar="N",
+                help="start N such jobs, and divide a sweep's runs among them",
             )
-        summary = "a variable for the job, by default with its value here; the value is kept secret"
-        _add_repeated(chosen, "--env", "NAME[=VALUE]", summary, _variable)
-        chosen.add_argument("job", nargs=argparse.REMAINDER, metavar="COMMAND", help="any kh-jax command")
-        chosen.set_defaults(start=start, parallel=None, volume=[])
-        return chosen
+        _add_repeated(
+            system_parser,
+            "--env",
+            "NAME[=VALUE]",
+            "set an environment variable for the job, by default to its value on this machine; the "
+            "value is treated as a secret",
+            _parse_variable,
+        )
+        system_parser.add_argument(
+            "job",
+            nargs=argparse.REMAINDER,
+            metavar="COMMAND",
+            help="the kh-jax command to run, with its arguments",
+        )
+        system_parser.set_defaults(start=start, parallel=None, volume=[])
+        return system_parser
 
-    here = system("local", "Several processes on this machine", _local)
-    here.add_argument("--processes", type=_at_least(1), default=1, metavar="N", help="default: 1")
-    here.add_argument(
-        "--restarts", type=_at_least(0), metavar="N", help="after a crash (default: 0, or 3 with --parallel)"
+    local_parser = add_system(
+        "local", "Run a command as one or more processes on this machine", _launch_local
+    )
+    local_parser.add_argument(
+        "--processes",
+        type=_at_least(1),
+        default=1,
+        metavar="N",
+        help="the number of processes, which join into one JAX cluster (default: 1)",
+    )
+    local_parser.add_argument(
+        "--restarts",
+        type=_at_least(0),
+        metavar="N",
+        help="how many times to restart after a crash (default: 0, or 3 with --parallel)",
     )
 
-    slurm = system("slurm", "A Slurm batch job that requeues itself", _slurm)
-    slurm.add_argument("--nodes", type=_at_least(1), default=1, metavar="N", help="default: 1")
-    slurm.add_argument("--gpus-per-node", type=_at_least(1), metavar="N", help="each GPU gets a task")
+    slurm = add_system(
+        "slurm", "Submit a Slurm batch job that saves and requeues itself at its time limit", _launch_slurm
+    )
+    slurm.add_argument(
+        "--nodes", type=_at_least(1), default=1, metavar="N", help="the number of nodes (default: 1)"
+    )
+    slurm.add_argument(
+        "--gpus-per-node",
+        type=_at_least(1),
+        metavar="N",
+        help="the number of GPUs on each node; one Slurm task runs for each GPU",
+    )
     _add_restarts(slurm)
-    _add_repeated(slurm, "--sbatch", "OPTION", "an option for sbatch, as in --sbatch=--time=4:00:00")
+    _add_repeated(slurm, "--sbatch", "OPTION", "an option to pass to sbatch, as in --sbatch=--time=4:00:00")
 
-    tpu = system("tpu", "Cloud TPU slices, restarted after preemption", _tpu)
+    tpu = add_system("tpu", "Run a command on Cloud TPU slices, and restart it after preemption", _launch_tpu)
     _add_cloud_arguments(tpu)
-    tpu.add_argument("--zone", required=True, help="such as us-east5-b")
-    tpu.add_argument("--project", help="default: gcloud's")
-    _add_repeated(tpu, "--gcloud", "OPTION", "an option for `queued-resources create`: --gcloud=--reserved")
-    tpu.add_argument("--iap", action="store_true", help="reach hosts that have no public address through IAP")
+    tpu.add_argument("--zone", required=True, help="the Google Cloud zone, such as us-east5-b")
+    tpu.add_argument("--project", help="the Google Cloud project (default: the one that gcloud is set to)")
+    _add_repeated(
+        tpu,
+        "--gcloud",
+        "OPTION",
+        "an option to pass to gcloud's `queued-resources create`, as in --gcloud=--reserved",
+    )
+    tpu.add_argument(
+        "--iap",
+        action="store_true",
+        help="connect through Identity-Aware Proxy, for hosts that have no public IP address",
+    )
     tpu.add_argument("--keep", action="store_true", help="keep the TPU after the job ends, until --max-hours")
     tpu.add_argument(
-        "--no-watchdog", action="store_true", help="the TPU never deletes itself, and has no time limit"
+        "--no-watchdog",
+        action="store_true",
+        help="do not install the watchdog that deletes the TPU when it is idle or reaches --max-hours; the "
+        "job then has no time limit",
     )
     instead = tpu.add_mutually_exclusive_group()
-    instead.add_argument("--logs", action="store_true", help="only print every host's output so far")
-    instead.add_argument("--delete", action="store_true", help="only delete the TPU, ending its job")
+    instead.add_argument(
+        "--logs", action="store_true", help="print every host's output so far, instead of launching"
+    )
+    instead.add_argument(
+        "--delete", action="store_true", help="delete the TPU, which ends its job, instead of launching"
+    )
 
-    gke = system("gke", "A JobSet on GKE, with TPUs or GPUs", _gke)
+    gke = add_system(
+        "gke", "Run a command as a JobSet on Google Kubernetes Engine, with TPUs or GPUs", _launch_gke
+    )
     _add_cloud_arguments(gke)
-    gke.add_argument("--image", required=True, help="the container image")
+    gke.add_argument("--image", required=True, help="the container image to run")
     gke.add_argument(
-        "--build", action="store_true", help="first build the image from this kh_jax, and push it"
+        "--build",
+        action="store_true",
+        help="first build the image from the kh_jax code on this machine, and push it",
     )
     gke.add_argument(
-        "--service-account", metavar="NAME", help="a Kubernetes account that may use your bucket"
+        "--service-account",
+        metavar="NAME",
+        help="the Kubernetes service account for the pods, which needs access to your bucket",
     )
-    _add_repeated(gke, "--volume", "CLAIM:PATH", "mount a PersistentVolumeClaim there on every host", _volume)
-    _add_repeated(gke, "--selector", "LABEL=VALUE", "one more label that the nodes must have", _label)
+    _add_repeated(
+        gke,
+        "--volume",
+        "CLAIM:PATH",
+        "mount the PersistentVolumeClaim CLAIM at PATH on every host",
+        _parse_volume,
+    )
+    _add_repeated(gke, "--selector", "LABEL=VALUE", "run only on nodes that have this label", _parse_label)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,41 +164,55 @@ def run(args: argparse.Namespace) -> int:
     return args.start(args)
 
 
-def _local(args: argparse.Namespace) -> int:
+def _launch_local(args: argparse.Namespace) -> int:
     if args.parallel and args.processes > 1:
         raise UserError(
-            "--parallel gives each process rows of its own, and --processes all of them each row. Give one."
+            "--parallel trains different runs in each process, and --processes trains one run across all "
+            "processes. Give one of the two."
         )
     parsed = _parse_job(args, has_stdin=args.processes == 1)
-    restarts = 3 * bool(args.parallel) if args.restarts is None else args.restarts
+    default_restarts = 3 if args.parallel else 0
     job = local.LocalJob(
-        args.job, args.parallel or args.processes, bool(args.parallel), restarts, dict(args.env)
+        args.job,
+        processes=args.parallel or args.processes,
+        independent=bool(args.parallel),
+        restarts=default_restarts if args.restarts is None else args.restarts,
+        env=dict(args.env),
     )
+    _preflight(args, parsed, devices=_local_device_count(args), hosts=args.processes)
+    return _describe_or_launch(args, job)
+
+
+def _local_device_count(args: argparse.Namespace) -> int | None:
+    """Returns how many devices one local job will train on, or None if that is unknown before JAX starts."""
     if gpus := len(local.gpus()):
-        devices = args.processes if args.parallel or args.processes > 1 else gpus
-    else:
-        each = os.environ.get("JAX_NUM_CPU_DEVICES", "1")
-        known = (
-            each.isdecimal()
-            and not importlib.util.find_spec("libtpu")
-            and "device_count" not in os.environ.get("XLA_FLAGS", "")
-        )
-        devices = args.processes * int(each) if known else 0
-    _preflight(args, parsed, devices=devices or None, hosts=args.processes)
+        return args.processes if args.parallel or args.processes > 1 else gpus
+    per_process = os.environ.get("JAX_NUM_CPU_DEVICES", "1")
+    is_known = (
+        per_process.isdecimal()
+        and not importlib.util.find_spec("libtpu")
+        and "device_count" not in os.environ.get("XLA_FLAGS", "")
+    )
+    return args.processes * int(per_process) if is_known and int(per_process) else None
+
+
+def _describe_or_launch(
+    args: argparse.Namespace, launcher: local.LocalJob | TpuLauncher | GkeLauncher
+) -> int:
     if args.dry_run:
-        print(job.describe())
+        print(launcher.describe())
         return 0
-    return job.launch()
+    return launcher.launch()
 
 
-def _slurm(args: argparse.Namespace) -> int:
+def _launch_slurm(args: argparse.Namespace) -> int:
     parsed = _parse_job(args)
     job = SlurmJob(
         args.job,
         args.nodes,
         args.gpus_per_node,
         args.restarts,
-        _options(args.sbatch, "--sbatch"),
+        _checked_options(args.sbatch, "--sbatch"),
         args.parallel,
         dict(args.env),
     )
@@ -135,12 +221,15 @@ def _slurm(args: argparse.Namespace) -> int:
     return 0
 
 
-def _preflight(args: argparse.Namespace, parsed: argparse.Namespace, **facts: Any) -> None:
+def _preflight(args: argparse.Namespace, parsed: argparse.Namespace, **job_settings: Any) -> None:
+    """Checks the job unless --no-preflight is given. `job_settings` are fields of `LaunchPreflight`."""
     if not args.no_preflight:
         from kh_jax.cli import preflight
 
         try:
-            preflight.check(args.job[0], parsed, preflight.LaunchPreflight(**facts, env=dict(args.env)))
+            preflight.check(
+                args.job[0], parsed, preflight.LaunchPreflight(**job_settings, env=dict(args.env))
+            )
         except UserError as error:
             raise UserError(f"{error}\nNothing was launched. --no-preflight skips these checks.") from None
 
@@ -148,15 +237,23 @@ def _preflight(args: argparse.Namespace, parsed: argparse.Namespace, **facts: An
 def _cloud_preflight(
     args: argparse.Namespace, parsed: argparse.Namespace, job: cloud.CloudJob, ships_files: bool
 ) -> None:
-    chosen = hardware(args.hardware)
-    facts = {"hardware": chosen, "cloud": job, "ships_files": ships_files, "slices": job.slices}
-    _preflight(args, parsed, devices=chosen.chips * job.slices, hosts=job.hosts, **facts)
+    target = hardware(args.hardware)
+    _preflight(
+        args,
+        parsed,
+        devices=target.chips * job.slices,
+        hosts=job.hosts,
+        slices=job.slices,
+        hardware=target,
+        cloud=job,
+        ships_files=ships_files,
+    )
 
 
-def _tpu(args: argparse.Namespace) -> int:
+def _launch_tpu(args: argparse.Namespace) -> int:
     resource = QueuedResource(args.name, args.zone, args.project, args.iap)
     if args.logs or args.delete:
-        # A COMMAND is allowed, so that the flag can be added to the line that launched the job.
+        # Any COMMAND is ignored, so that these flags can be added to the line that launched the job.
         command = resource.ssh(tpu_host.ALL_OUTPUT) if args.logs else resource.delete()
         if args.dry_run:
             print(f"{shell.HEADER}{command}")
@@ -165,41 +262,43 @@ def _tpu(args: argparse.Namespace) -> int:
         return command.run().returncode
     job, parsed = _cloud_job(args, ships_files=True)
     launcher = TpuLauncher(
-        job, resource, gcloud=_options(args.gcloud, "--gcloud"), keep=args.keep, watchdog=not args.no_watchdog
+        job,
+        resource,
+        gcloud=_checked_options(args.gcloud, "--gcloud"),
+        keep=args.keep,
+        watchdog=not args.no_watchdog,
     )
-    _cloud_preflight(args, parsed, job, True)
-    if args.dry_run:
-        print(launcher.describe())
-        return 0
-    return launcher.launch()
+    _cloud_preflight(args, parsed, job, ships_files=True)
+    return _describe_or_launch(args, launcher)
 
 
-def _gke(args: argparse.Namespace) -> int:
+def _launch_gke(args: argparse.Namespace) -> int:
     job, parsed = _cloud_job(args, ships_files=args.build)
     launcher = GkeLauncher(
         job, args.image, args.build, args.service_account, dict(args.selector), args.parallel
     )
-    _cloud_preflight(args, parsed, job, args.build)
+    _cloud_preflight(args, parsed, job, ships_files=args.build)
     if job.spot:
         log.warning(
             "A Spot pod has 15 s to save. If that is too short, the work since its last checkpoint is lost, "
             "which Training.save_minutes bounds."
         )
-    if args.dry_run:
-        print(launcher.describe())
-    else:
-        launcher.launch()
-    return 0
+    return _describe_or_launch(args, launcher)
 
 
 def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.CloudJob, argparse.Namespace]:
+    """Returns the job and its command's parsed arguments, after checking that the hosts can reach its paths.
+
+    `ships_files` is whether the launcher sends local files to the hosts. If not, the inputs may be in the
+    user's own image, so they are not checked.
+    """
     if not args.hardware:
         raise UserError("Say what to run on, as in --hardware v5e-16.")
-    parsed, chosen = _parse_job(args), machines(args.hardware)
+    parsed, slice_machines = _parse_job(args), machines(args.hardware)
     job = cloud.CloudJob(
         name=args.name,
         command=args.job,
-        machines=on_gke(chosen, dict(args.selector)) if "selector" in args else chosen,
+        machines=on_gke(slice_machines, dict(args.selector)) if "selector" in args else slice_machines,
         slices=args.slices,
         spot=args.spot,
         restarts=args.restarts,
@@ -221,35 +320,37 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.Cl
         ]
         if args.job[0] != "prepare" and getattr(parsed, "keyphrases", None) not in (None, "tfidf", "gold"):
             inputs.append(parsed.keyphrases)
-        for location in (*inputs, *getattr(parsed, "files", ()), *_own_modules(parsed)):
+        for location in (*inputs, *getattr(parsed, "files", ()), *_user_module_paths(parsed)):
             job.check_input(location)
     return job, parsed
 
 
-def _own_modules(job: argparse.Namespace) -> list[str]:
-    """The files and folders here that the job's configs and flags name as modules."""
+def _user_module_paths(job: argparse.Namespace) -> list[str]:
+    """Returns the local .py files and packages that the job's configs and flags import."""
     from kh_jax.config.gin_files import read_statements
 
     configs = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
-    importing = [text for text in getattr(job, "gin", ()) if "import" in text or "include" in text]
-    imports = read_statements(list(filter(os.path.isfile, configs)), importing).imports
+    import_bindings = [text for text in getattr(job, "gin", ()) if "import" in text or "include" in text]
+    imports = read_statements(list(filter(os.path.isfile, configs)), import_bindings).imports
     names = [each.statement.module for each in imports if not each.statement.module.startswith("kh_jax.")]
     names += [*getattr(job, "imports", ()), *filter(None, [getattr(job, "task_module", None)])]
     folders = {".", *(os.path.relpath(os.path.dirname(each.file)) for each in imports if each.file)}
-    places = [
+    stems = [
         os.path.normpath(os.path.join(folder, name.partition(".")[0])) for folder in folders for name in names
     ]
     return [
-        found
-        for place in places
-        for found, marker in ((f"{place}.py", f"{place}.py"), (place, f"{place}/__init__.py"))
+        path
+        for stem in stems
+        for path, marker in ((f"{stem}.py", f"{stem}.py"), (stem, f"{stem}/__init__.py"))
         if os.path.isfile(marker)
     ]
 
 
 def _parse_job(args: argparse.Namespace, *, has_stdin: bool = False) -> argparse.Namespace:
-    """Finds a mistyped flag now, and not after hours in a queue. Parallel jobs are told to share their
-    rows."""
+    """Parses the job's command, so that a mistyped flag fails now and not after hours in a queue.
+
+    With --parallel, this also appends `--share` to `args.job`, so that the jobs divide the sweep's runs.
+    """
     job = args.job
     if not job:
         raise UserError("Say what to run after `--`, as in `-- train models/base --data CORPUS --out RUN`.")
@@ -273,23 +374,34 @@ def _parse_job(args: argparse.Namespace, *, has_stdin: bool = False) -> argparse
 
 def _add_cloud_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="the job's name")
-    parser.add_argument("--hardware", metavar="NAME", help="one slice, such as v5e-16; on GKE also h100-16")
-    parser.add_argument("--slices", type=_at_least(1), default=1, metavar="N", help="default: 1")
+    parser.add_argument(
+        "--hardware",
+        metavar="NAME",
+        help="the hardware of one slice, such as v5e-16; on GKE also GPUs, such as h100-16",
+    )
+    parser.add_argument(
+        "--slices", type=_at_least(1), default=1, metavar="N", help="the number of TPU slices (default: 1)"
+    )
     parser.add_argument("--spot", action="store_true", help="use Spot VMs, which can be preempted")
     _add_restarts(parser)
     _add_repeated(parser, "--include", "PATH", "a file or folder of yours to send to the hosts")
     parser.add_argument(
         "--max-hours",
-        type=_hours,
+        type=_parse_hours,
         default=cloud.DEFAULT_HOURS,
         metavar="H",
-        help=f"save and give the machines up after this long (default: {cloud.DEFAULT_HOURS:g})",
+        help="save a checkpoint and release the machines after this many hours (default: %(default)g)",
     )
 
 
 def _add_restarts(parser: argparse.ArgumentParser) -> None:
-    summary = "how many times to start again after a crash (default: 3)"
-    parser.add_argument("--restarts", type=_at_least(0), default=3, metavar="N", help=summary)
+    parser.add_argument(
+        "--restarts",
+        type=_at_least(0),
+        default=3,
+        metavar="N",
+        help="how many times to restart after a crash (default: 3)",
+    )
 
 
 def _add_repeated(
@@ -300,53 +412,53 @@ def _add_repeated(
     kind: Callable[[str], object] = str,
 ) -> None:
     parser.add_argument(
-        flag, action="append", type=kind, default=[], metavar=metavar, help=summary + "; repeatable"
+        flag, action="append", type=kind, default=[], metavar=metavar, help=summary + "; may be repeated"
     )
 
 
-def _options(options: list[str], flag: str) -> list[str]:
+def _checked_options(options: list[str], flag: str) -> list[str]:
     for option in options:
-        # sbatch would take a bare word for the script, and run that in place of the job.
+        # sbatch would treat a bare word as the script's name, and run that instead of the job.
         if not option.startswith("-"):
             raise UserError(f"{option!r} is not an option. Write it whole, as in {flag}=--name=value.")
     return options
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(minimum: int) -> Callable[[str], int]:
     def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
         return int(text)
 
     return number
 
 
-def _hours(text: str) -> float:
+def _parse_hours(text: str) -> float:
     if not 0 < float(text) < 1e5:
         raise argparse.ArgumentTypeError("must be above 0 and below 100000")
     return float(text)
 
 
-def _variable(text: str) -> tuple[str, str]:
-    """No message repeats the text, which may be a secret."""
-    name, is_given, value = text.partition("=")
+def _parse_variable(text: str) -> tuple[str, str]:
+    """Parses NAME or NAME=VALUE. The error messages avoid repeating the text, which may be a secret."""
+    name, has_value, value = text.partition("=")
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise argparse.ArgumentTypeError(
             "give NAME or NAME=VALUE, with letters, digits and underscores in NAME"
         )
-    if not is_given and name not in os.environ:
+    if not has_value and name not in os.environ:
         shown = name if name.isupper() else "that name"
         raise argparse.ArgumentTypeError(f"{shown} is not set here. Export it, or give NAME=VALUE")
-    return name, value if is_given else os.environ[name]
+    return name, value if has_value else os.environ[name]
 
 
-def _label(text: str) -> tuple[str, str]:
+def _parse_label(text: str) -> tuple[str, str]:
     if not (match := re.fullmatch(r"([\w./-]+)=([\w.-]*)", text, re.ASCII)):
         raise argparse.ArgumentTypeError(f"{text!r} is not LABEL=VALUE")
     return match[1], match[2]
 
 
-def _volume(text: str) -> tuple[str, str]:
+def _parse_volume(text: str) -> tuple[str, str]:
     if not (match := re.fullmatch(r"([a-z0-9][a-z0-9.-]*):(/[^:]+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not CLAIM:/PATH")
     return match[1], os.path.normpath(match[2])

@@ -1,4 +1,4 @@
-"""Finds the command, runs it, and turns a user's mistake into one message."""
+"""The entry point of `kh-jax`. It runs the chosen command, and turns errors into exit statuses."""
 
 import argparse
 import gc
@@ -10,46 +10,47 @@ import sys
 from collections.abc import Sequence
 
 from kh_jax.devices import signals
-from kh_jax.errors import MOST_FAULTS, UNAVAILABLE, UserError, status_of
+from kh_jax.errors import MAX_TRANSIENT_ERRORS, UNAVAILABLE, UserError, status_of
 from kh_jax.text.escaping import TerminalFormatter, without_controls
 from kh_jax.version import __version__
 
-# Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
-# imported, so that help comes at once.
+# Each command is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen
+# module is imported, so that `--help` is fast.
 COMMANDS = {
-    "demo": "Train on real news, then write headlines for unseen articles",
-    "fit": "Train a model on your own file in one command",
-    "show": "Print records as they are understood",
-    "prepare": "Build a corpus from your files",
-    "cache": "Tokenise a corpus ahead of training",
+    "demo": "Train a small model on real news, then write headlines for unseen articles",
+    "fit": "Prepare your own files, train a model on them and export it, in one command",
+    "show": "Print the records that are read from a file or a corpus, as JSON Lines",
+    "prepare": "Build a corpus, with training, validation and test splits, from your files",
+    "cache": "Tokenise a corpus into the token cache, ahead of training",
     "train": "Train a model, or resume a run",
     "generate": "Write several headlines per article",
-    "check": "Score and check headlines of your own",
-    "pairs": "Write preference pairs from a model's own checked samples",
+    "check": "Score your own headlines with a model, and check them against their articles",
+    "pairs": "Build preference pairs from sampled headlines that pass and fail the entailment check",
     "keyphrases": "Find each article's keyphrases",
-    "summarize": "Print each article's seven extracts",
-    "evaluate": "Decode a split and score it",
-    "score": "ROUGE of line-aligned files",
-    "rate": "Make blind rating sheets, and score filled ones",
-    "export": "Write a small folder for inference",
-    "schedule": "Print or plot a config's learning rates",
-    "sweep": "Train and score every run of an ablation",
-    "status": "Show how far a run or a sweep has come",
-    "report": "Write one HTML page for a run or a sweep",
+    "summarize": "Print seven extractive summaries of each article, one for each method",
+    "evaluate": "Generate headlines or keyphrases for a split of a corpus, and score them",
+    "score": "Compute ROUGE between files of predictions and references, with one headline a line",
+    "rate": "Make blind sheets for human raters, and score the completed sheets",
+    "export": "Export a run's model to a folder that holds only what inference needs",
+    "schedule": "Print or plot a config's learning rate schedule",
+    "sweep": "Train and score every run of an ablation or a hyperparameter search",
+    "status": "Show the progress of a run or a sweep",
+    "report": "Write an HTML report on a run, several runs or a sweep",
     "benchmark": "Measure training throughput on this device",
-    "plan": "Check whether a configuration fits some hardware",
+    "plan": "Estimate a config's memory, time and cost on given hardware, without needing that hardware",
     "launch": "Start a job locally, or on Slurm, Cloud TPU or GKE",
 }
 
 
-def _count(variable: str) -> int:
+def _int_from_env(variable: str) -> int:
     return int(text) if (text := os.environ.get(variable, "")).isdecimal() else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command in `argv`, by default the process's arguments, and returns its exit status."""
     if argv is None:
-        # Imports and tracing make millions of lasting objects, which Python would search for cycles again
-        # and again. That is a sixth of the time to a first step.
+        # Imports and JAX tracing create millions of long-lived objects. At its default threshold, the garbage
+        # collector scans them so often that it takes a sixth of the time to the first step.
         gc.set_threshold(20_000)
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="kh-jax", description="News headline generators in JAX.")
@@ -71,10 +72,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    # Under a JobSet, which would restart a job for ever after passing faults and evictions.
-    restarts, most_restarts = (_count(name) for name in ("KH_JAX_RESTARTS", "KH_JAX_MOST_RESTARTS"))
+    # The GKE launcher sets these. A JobSet would restart a job for ever after transient errors and evictions,
+    # so the job enforces the limits itself.
+    restarts, max_restarts = (_int_from_env(name) for name in ("KH_JAX_RESTARTS", "KH_JAX_MOST_RESTARTS"))
     try:
-        if restarts > most_restarts > 0:
+        if restarts > max_restarts > 0:
             raise UserError(
                 f"The job has been restarted {restarts} times, and gives up. Launch it again to resume."
             )
@@ -87,19 +89,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        # The reader closed the pipe, as `head` does. Redirect stdout, or Python's flush at exit would fail
+        # too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (failure := status_of(error)) is None:
+        if (error_status := status_of(error)) is None:
             raise
-        kind = "a passing fault, so try again" if failure == UNAVAILABLE else "error"
+        kind = "transient error, so try again" if error_status == UNAVAILABLE else "error"
         print(without_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
-        return 1 if failure == UNAVAILABLE and restarts >= MOST_FAULTS else failure
+        # After too many restarts, report a transient error as a crash, which uses up a restart.
+        return 1 if error_status == UNAVAILABLE and restarts >= MAX_TRANSIENT_ERRORS else error_status
     except signals.Terminated:
         print("kh-jax: terminated.", file=sys.stderr)
-        # A command that goes on where it stopped asks a launcher to start it again.
-        return os.EX_TEMPFAIL if getattr(args, "goes_on", False) else 143
+        # EX_TEMPFAIL asks the launcher to restart the command. A command that can continue where it stopped
+        # sets `args.resumable`.
+        return os.EX_TEMPFAIL if getattr(args, "resumable", False) else 143
     except KeyboardInterrupt:
         print("kh-jax: interrupted.", file=sys.stderr)
         return 130

@@ -1,4 +1,8 @@
-"""What `generate`, `check` and `pairs` share: a model's flags, and where each row's outcome goes."""
+"""The flags, model loading and output that `generate`, `check` and `pairs` share.
+
+Each input row gives one `Outcome`: its headlines, or an error. Outcomes are printed in input order, or
+written to the file `--out`. That work is saved in parts, so that an interrupted command can resume.
+"""
 
 import argparse
 import contextlib
@@ -25,13 +29,14 @@ if TYPE_CHECKING:
     from kh_jax.decoding.settings import Decoding
     from kh_jax.inference.pipeline import Outcome, Pipeline
 
-Work = Callable[[Iterable[Record]], Iterable["Outcome"]]
-# Turns outcomes into the rows of `--out`, and by its end has filled in the types of the table's last columns.
-Table = Callable[
+ProcessRecords = Callable[[Iterable[Record]], Iterable["Outcome"]]
+# Turns outcomes into the rows of `--out`. By the time it is exhausted, it must have filled the dict with the
+# names and types of the table's last columns.
+MakeRows = Callable[
     [argparse.Namespace, Iterator[tuple[Record | BadRow, "Outcome"]], dict[str, type]],
     Iterator[table_files.Row],
 ]
-_CELLS = {
+_HEADLINE_FIELDS = {
     "text": str,
     "keyphrase": str,
     "score": float,
@@ -49,48 +54,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         metavar="FILE",
-        help="write a .jsonl, .csv or .parquet file; the same command goes on after a kill",
+        help="write the results to this .jsonl, .csv or .parquet file; if interrupted, the same command "
+        "resumes",
     )
     parser.add_argument(
         "--keep",
         action="append",
         default=[],
         metavar="COLUMN",
-        help="carry this column into --out; may be repeated",
+        help="copy this input column into the --out file; may be repeated",
     )
-    parser.add_argument("--keep-all", action="store_true", help="carry every column but the article")
     parser.add_argument(
-        "--keep-article", action="store_true", help="carry the article, so that `prepare` can read --out"
+        "--keep-all",
+        action="store_true",
+        help="copy every input column except the article into the --out file",
+    )
+    parser.add_argument(
+        "--keep-article",
+        action="store_true",
+        help="copy the article into the --out file, so that `prepare` can read that file",
     )
     add_model_arguments(parser)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run or an export")
+    parser.add_argument("run", metavar="RUN", help="the run or export that holds the model")
     parser.add_argument(
-        "file", metavar="FILE", nargs="?", default="-", help="articles (default: standard input)"
+        "file", metavar="FILE", nargs="?", default="-", help="the articles (default: standard input)"
     )
     parser.add_argument(
-        "--keyphrase", action="append", default=[], metavar="TEXT", help="write about this; may be repeated"
+        "--keyphrase",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="use this keyphrase for every article; may be repeated",
     )
     parser.add_argument(
         "--keyphrases",
         metavar="tfidf|RUN",
-        help="how to find keyphrases for records that have none of their own",
+        help="find keyphrases with TF-IDF or with this keyphrase model, for rows that have none",
     )
     parser.add_argument(
-        "--dtype", choices=("auto", "bfloat16", "float32"), default="auto", help="default: the faster one"
+        "--dtype",
+        choices=("auto", "bfloat16", "float32"),
+        default="auto",
+        help="the precision to compute in (default: auto, the faster one on this device)",
     )
     add_decoding_arguments(parser)
     add_reading_arguments(parser)
     add_import_argument(parser)
-    add_language_argument(parser, of_model=True)
+    add_language_argument(parser, from_model=True)
 
 
 def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
-    """What can be refused without the model is refused first."""
+    """Returns the input rows. The output flags are checked first, before the model is loaded."""
     if args.out:
-        table_files.kind_of(args.out)
+        table_files.format_of(args.out)
         storage.check_file("--out", args.out)
         table_files.check_is_new(args.out)
     elif args.keep or args.keep_all or args.keep_article:
@@ -100,18 +119,18 @@ def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
     rows = read_articles(args.file, args, all_columns=bool(args.keep or args.keep_all))
     if not args.keep:
         return rows
-    first = list(itertools.islice(rows, 100))
-    names = list(dict.fromkeys(name for row in first for name in getattr(row, "whole", ())))
-    for name in args.keep if first else ():
-        if plain(name) not in map(plain, names):
-            has = ", ".join(map(repr, names[:20])) or "none"
+    first_rows = list(itertools.islice(rows, 100))
+    names = list(dict.fromkeys(name for row in first_rows for name in getattr(row, "whole", ())))
+    for name in args.keep:
+        if first_rows and plain(name) not in map(plain, names):
+            listed = ", ".join(map(repr, names[:20])) or "none"
             raise UserError(
-                f"--keep: there is no column {name!r}. The columns are: {has}.{suggestion(name, names)}"
+                f"--keep: there is no column {name!r}. The columns are: {listed}.{suggestion(name, names)}"
             )
-    return itertools.chain(first, rows)
+    return itertools.chain(first_rows, rows)
 
 
-def load(args: argparse.Namespace) -> tuple["Pipeline", "Decoding"]:
+def load_pipeline(args: argparse.Namespace) -> tuple["Pipeline", "Decoding"]:
     from kh_jax.devices import process
     from kh_jax.inference.finders import named_finder
     from kh_jax.inference.pipeline import Pipeline
@@ -126,17 +145,27 @@ def load(args: argparse.Namespace) -> tuple["Pipeline", "Decoding"]:
     return pipeline, pipeline.settings(**changes)
 
 
-def deliver(
+def run_and_output(
     args: argparse.Namespace,
     rows: Iterable[Record | BadRow],
-    work: Work,
+    process: ProcessRecords,
     pipeline: "Pipeline",
     decoding: "Decoding",
-    task: Any,
-    table: Table | None = None,
+    resume_key: Any,
+    make_rows: MakeRows | None = None,
 ) -> None:
-    """Prints each row's outcome, or writes `--out`. `task` tells this work from other work by that model.
-    By default `--out` has a row for each article."""
+    """Runs `process` on the rows, and prints each outcome or writes them all to `--out`.
+
+    Args:
+        args: the command's parsed flags.
+        rows: the input. A `BadRow` keeps its position, and gets an error as its outcome.
+        process: turns records into outcomes, one for each and in order.
+        pipeline: the loaded model.
+        decoding: the decoding settings in use.
+        resume_key: whatever else decides the outcomes, such as `-k`, as a JSON value. Unfinished work is
+            resumed only if this, the model and the settings are unchanged.
+        make_rows: turns outcomes into the rows of `--out`. By default there is one row for each article.
+    """
     from kh_jax.devices import hosts
     from kh_jax.inference import archive
     from kh_jax.inference.pipeline import Outcome
@@ -148,25 +177,28 @@ def deliver(
         else dataclasses.replace(row, keyphrases=tuple(args.keyphrase) or row.keyphrases)
         for row in read_ahead
     )
+    # These keys are stored with the unfinished work, and name what differs in the error message.
     command = {
         "model": archive.model_digest(pipeline.saved),
         "way to find keyphrases": args.keyphrases,
-        "number of headlines": task,
+        "number of headlines": resume_key,
         "decoding": [args.dtype, vars(decoding)],
     }
     outcomes = (
-        archive.resumable(work, records, table_files.parts_folder(args.out), command)
+        archive.resumable(process, records, table_files.parts_folder(args.out), command)
         if args.out
-        else work(records)
+        else process(records)
     )
     total = failed = 0
-    args.goes_on = bool(args.out)
+    args.resumable = bool(args.out)
 
-    def paired() -> Iterator[tuple[Record | BadRow, Outcome]]:
+    def rows_with_outcomes() -> Iterator[tuple[Record | BadRow, Outcome]]:
         nonlocal total, failed
         for outcome, row in zip(outcomes, rows, strict=True):
             outcome = Outcome([], f"{row.where}: {row.reason}") if isinstance(row, BadRow) else outcome
-            total, failed = total + 1, failed + bool(outcome.error)
+            total += 1
+            if outcome.error:
+                failed += 1
             yield row, outcome
 
     check_lock: Callable[[], None]
@@ -174,7 +206,7 @@ def deliver(
     def lock() -> None:
         nonlocal check_lock
         check_lock = stack.enter_context(storage.lock_output(args.out))
-        table_files.check_is_new(args.out)  # Another job may have finished while the model was read.
+        table_files.check_is_new(args.out)  # Another job may have finished while the model was loading.
 
     with contextlib.ExitStack() as stack, hosts.leaving_on_failure():
         if args.out:
@@ -182,48 +214,62 @@ def deliver(
         if args.out and hosts.is_first():
             columns: dict[str, type] = {}
 
-            def cells() -> Iterator[table_files.Row]:
-                yield from (table or _row_per_article)(args, with_progress(paired(), "articles"), columns)
+            def output_rows() -> Iterator[table_files.Row]:
+                yield from (make_rows or _row_per_article)(
+                    args, with_progress(rows_with_outcomes(), "articles"), columns
+                )
                 check_lock()
 
-            table_files.write_table(cells(), args.out, columns)
+            table_files.write_table(output_rows(), args.out, columns)
             log.info("Wrote the results for %s rows to %s.", f"{total:,}", args.out)
         else:
-            for row, outcome in paired():
+            for row, outcome in rows_with_outcomes():
                 if hosts.is_first():
                     print((as_json if args.json else as_text)(row.id, outcome), flush=True)
-    if failed and not table:
+    if failed and not make_rows:
         log.warning("%d of %d rows got no headline. Each has its error in its place.", failed, total)
 
 
 def _row_per_article(
     args: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outcome"]], columns: dict[str, type]
 ) -> Iterator[table_files.Row]:
-    """A table has a group of columns for each headline, and JSON Lines a list."""
-    given, nested = read_options(args).columns, table_files.kind_of(args.out) == ".jsonl"
-    wanted, left = set(map(plain, args.keep)), {*names_for("article", given), "id"}
-    seen: dict[tuple[int, int], tuple[str, type]] = {}
+    """Yields an output row for each article.
+
+    JSON Lines has the headlines as a list. CSV and Parquet have a numbered group of columns for each
+    headline.
+    """
+    column_names, is_json_lines = read_options(args).columns, table_files.format_of(args.out) == ".jsonl"
+    kept, excluded = set(map(plain, args.keep)), {*names_for("article", column_names), "id"}
+    headline_columns: dict[tuple[int, int], tuple[str, type]] = {}
     for row, outcome in rows:
-        found = as_object(row.id, outcome)
-        carried = {
-            f"input_{name}" if _is_ours(name) else name: value
+        result = as_object(row.id, outcome)
+        copied = {
+            f"input_{name}" if _is_output_column(name) else name: value
             for name, value in getattr(row, "whole", {}).items()
-            if plain(name) in wanted or (args.keep_all and plain(name) not in left)
+            if plain(name) in kept or (args.keep_all and plain(name) not in excluded)
         }
         if args.keep_article:
-            carried["article"] = row.article if isinstance(row, Record) else ""
-        for number, headline in enumerate(() if nested else found.pop("headlines"), 1):
-            for place, (name, kind) in enumerate(_CELLS.items()):
+            copied["article"] = row.article if isinstance(row, Record) else ""
+        to_flatten = [] if is_json_lines else result.pop("headlines")
+        for number, headline in enumerate(to_flatten, 1):
+            for position, (name, kind) in enumerate(_HEADLINE_FIELDS.items()):
                 if name in headline:
                     column, value = f"{'headline' if name == 'text' else name}_{number}", headline[name]
-                    found[column] = "; ".join(value) if isinstance(value, tuple) else value
-                    seen[number, place] = column, kind
-        yield {"id": row.id} | carried | found
-    columns.update([*(seen[place] for place in sorted(seen)), ("why_fewer", str), ("error", str)])
+                    result[column] = "; ".join(value) if isinstance(value, tuple) else value
+                    headline_columns[number, position] = column, kind
+        yield {"id": row.id} | copied | result
+    columns.update(
+        [
+            *(headline_columns[position] for position in sorted(headline_columns)),
+            ("why_fewer", str),
+            ("error", str),
+        ]
+    )
 
 
-def _is_ours(name: str) -> bool:
+def _is_output_column(name: str) -> bool:
+    """Returns whether the command itself may write a column of this name."""
     stem, _, number = name.rpartition("_")
     return name in ("id", "headlines", "why_fewer", "error") or (
-        number.isdecimal() and stem in ("headline", *_CELLS)
+        number.isdecimal() and stem in ("headline", *_HEADLINE_FIELDS)
     )

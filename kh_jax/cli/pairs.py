@@ -1,4 +1,7 @@
-"""kh-jax pairs."""
+"""`kh-jax pairs`: builds preference pairs from a model's own samples.
+
+In each pair, the chosen headline passes the entailment check and the rejected headline fails it.
+"""
 
 import argparse
 import dataclasses
@@ -23,18 +26,23 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-k", type=int, default=3, metavar="N", help="keyphrases per article; each gives at most one pair"
+        "-k",
+        type=int,
+        default=3,
+        metavar="N",
+        help="the number of keyphrases per article; each gives at most one pair (default: 3)",
     )
     parser.add_argument(
         "--out",
         required=True,
         metavar="FILE",
-        help="a .jsonl, .csv or .parquet file; the same command goes on after a kill",
+        help="the .jsonl, .csv or .parquet file to write; if interrupted, the same command resumes",
     )
     outcomes.add_model_arguments(parser)
     parser.set_defaults(top_p=_TOP_P, beam=_SAMPLES, check=True, keep=[], keep_all=False, keep_article=False)
     parser.epilog = (
-        f"Here --beam counts the samples of a keyphrase, {_SAMPLES} by default, and --top-p is {_TOP_P}."
+        f"For this command, --beam is the number of samples per keyphrase (default: {_SAMPLES}), "
+        f"and --top-p defaults to {_TOP_P}."
     )
 
 
@@ -47,27 +55,31 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.inference.pipeline import check_k
 
     check_k(args.k)
-    pipeline, decoding = outcomes.load(args)
+    pipeline, decoding = outcomes.load_pipeline(args)
     if not (decoding.check and decoding.threshold):
         raise UserError(
             "A pair needs a sample that fails the check. Give --check, and a --min-support above 0."
         )
-    # `prepare` would give a pair that has no keyphrase one that neither headline need contain.
+    # Every pair needs a keyphrase. Otherwise `prepare` would assign one, which neither headline might
+    # contain.
     decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
 
-    def work(records: Iterable[Record]) -> Iterator["Outcome"]:
+    def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:
         return pipeline.stream(records, args.k, decoding, write_pairs)
 
-    outcomes.deliver(args, rows, work, pipeline, decoding, ["pairs", args.k], _table)
+    outcomes.run_and_output(args, rows, sample_pairs, pipeline, decoding, ["pairs", args.k], _row_per_pair)
     log.info(
         "Train on them: kh-jax prepare %s --out CORPUS --rejected-column rejected", shlex.quote(args.out)
     )
 
 
-def _table(
+def _row_per_pair(
     _: argparse.Namespace, rows: Iterator[tuple[Record | BadRow, "Outcome"]], columns: dict[str, type]
 ) -> Iterator[table_files.Row]:
-    """A row for each pair, with the article's date, so that `prepare` can split by it."""
+    """Yields a row for each pair, with the article's date, so that `prepare` can split by date.
+
+    An outcome's headlines alternate between chosen and rejected.
+    """
     articles = pairs = 0
     for row, outcome in rows:
         articles += 1
@@ -77,10 +89,10 @@ def _table(
         for number, (chosen, rejected) in enumerate(
             zip(outcome.headlines[::2], outcome.headlines[1::2], strict=True), 1
         ):
-            supports = [round(each.support or 0.0, 4) for each in (chosen, rejected)]
+            supports = [round(headline.support or 0.0, 4) for headline in (chosen, rejected)]
             cells: list[Any] = [chosen.text, rejected.text, chosen.keyphrase, *supports]
-            about = {"id": f"{row.id}:{number}", **({"date": row.date} if row.date else {})}
-            yield about | dict(zip(_COLUMNS, cells, strict=True)) | {"article": row.article}
+            id_and_date = {"id": f"{row.id}:{number}", **({"date": row.date} if row.date else {})}
+            yield id_and_date | dict(zip(_COLUMNS, cells, strict=True)) | {"article": row.article}
             pairs += 1
     columns.update(_COLUMNS | {"article": str})
     log.info("%s articles gave %s pairs.", f"{articles:,}", f"{pairs:,}")

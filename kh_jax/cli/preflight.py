@@ -1,4 +1,7 @@
-"""Hands the arguments of a command that is to be launched to the preflight."""
+"""Chooses the preflight checks for the command that `kh-jax launch` is about to start.
+
+The checks themselves are in launch/preflight.py and sweeps/preflight.py.
+"""
 
 import argparse
 import functools
@@ -10,8 +13,8 @@ import jax
 from kh_jax import storage
 from kh_jax.cli.configuring import read_config
 from kh_jax.cli.data_flags import read_data
-from kh_jax.cli.table_files import kind_of
-from kh_jax.cli.train import config_of
+from kh_jax.cli.table_files import format_of
+from kh_jax.cli.train import read_train_config
 from kh_jax.config.gin_files import read_statements
 from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.launch.preflight import LaunchPreflight
@@ -22,10 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> None:
-    # The accelerators are for the job. A variable would be handed on to it.
+    """Raises `UserError` if `command` would fail with the parsed arguments `job`."""
+    # Leave the accelerators free for the job. This is not set through JAX_PLATFORMS, because the job would
+    # inherit that.
     jax.config.update("jax_platforms", "cpu")
-    named = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
-    if not all(checks.at(name, lambda: True) for name in named if name.endswith(".gin")):
+    config_names = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
+    # Nothing can be checked if one of the gin files cannot be read from this machine.
+    if not all(checks.at(name, lambda: True) for name in config_names if name.endswith(".gin")):
         return
     job.imports = import_named(getattr(job, "imports", ()))
     if command in ("train", "sweep", "benchmark") and checks.devices is None:
@@ -35,7 +41,7 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
     if "configs" in job:
         checks.gin_files(read_statements(job.configs, job.gin).files)
     if command == "train":
-        data, config = read_data(job), config_of(job)
+        data, config = read_data(job), read_train_config(job)
         if not checks.run(config, data, job.out, job.init_from, job.teacher, job.imports):
             checks.advise_cache(data)
     elif command == "sweep":
@@ -48,14 +54,13 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
     elif command == "benchmark":
         checks.config(read_config(job))
     else:
-        _other(command, job, checks)
+        _check_other_command(command, job, checks)
 
 
-def _other(command: str, job: Any, checks: LaunchPreflight) -> None:
-    for model in (
-        getattr(job, "run", None),
-        getattr(job, "keyphrases", None) if command != "prepare" else None,
-    ):
+def _check_other_command(command: str, job: Any, checks: LaunchPreflight) -> None:
+    # For `prepare`, --keyphrases names a method and never a model.
+    keyphrases = None if command == "prepare" else getattr(job, "keyphrases", None)
+    for model in (getattr(job, "run", None), keyphrases):
         if model not in (None, "tfidf", "gold"):
             checks.model(model)
     if (
@@ -64,12 +69,12 @@ def _other(command: str, job: Any, checks: LaunchPreflight) -> None:
         and job.split
         and not job.task
     ):
-        corpus.records(job.split)
+        corpus.records(job.split)  # Raises if the corpus has no such split.
     for file in (*getattr(job, "files", ()), getattr(job, "file", None) if command != "show" else None):
         if file and file != "-":
             checks.at(file, functools.partial(find_sources, [file], getattr(job, "file_format", None)))
     if command in ("prepare", "export"):
         checks.at(job.out, lambda: storage.check_new_folder(job.out))
     elif command in ("generate", "check", "pairs") and job.out:
-        kind_of(job.out)
+        format_of(job.out)
         checks.at(job.out, lambda: storage.check_file("--out", job.out))

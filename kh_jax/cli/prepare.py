@@ -1,4 +1,4 @@
-"""`kh-jax prepare`: builds a corpus, and says what became of every row."""
+"""`kh-jax prepare`: builds a corpus, and reports how many rows were kept, merged and dropped."""
 
 import argparse
 import json
@@ -18,45 +18,101 @@ from kh_jax.text.languages import language_name
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="files, folders, patterns, tfds:NAME, or - for stdin")
-    add("--out", required=True, metavar="CORPUS", help="a new folder, local, on gs:// or on s3://")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="the input: files, folders, glob patterns, tfds:NAME, or - for standard input",
+    )
+    add(
+        "--out",
+        required=True,
+        metavar="CORPUS",
+        help="the corpus folder to write, which must be new; local, on gs:// or on s3://",
+    )
     for split in ("validation", "test"):
-        add(f"--{split}", action="append", metavar="FILE", help=f"the {split} split's own file")
-        add(f"--{split}-size", type=int, metavar="N", help=f"draw N {split} articles from FILE..., not 5%%")
-    add("--split-by", choices=SPLIT_BY_CHOICES, default="hash", help="date: hold out the latest articles")
-    add("--date-order", choices=DATE_ORDERS, type=str.upper, help="how to read 03/04/2021 if no row shows")
+        add(
+            f"--{split}",
+            action="append",
+            metavar="FILE",
+            help=f"take the {split} split from this file; may be repeated",
+        )
+        add(
+            f"--{split}-size",
+            type=int,
+            metavar="N",
+            help=f"hold out N of the input's articles as the {split} split (default: 5%%)",
+        )
+    add(
+        "--split-by",
+        choices=SPLIT_BY_CHOICES,
+        default="hash",
+        help="hold out articles by a hash of their text (the default), or hold out the latest by date",
+    )
+    add(
+        "--date-order",
+        choices=DATE_ORDERS,
+        type=str.upper,
+        help="the order of day, month and year in dates such as 03/04/2021, if no row settles it",
+    )
     add(
         "--allow-near-duplicates",
         action="store_true",
-        help="let them fall in different splits, as a published benchmark does",
+        help="allow near-duplicate articles in different splits, to reproduce a published benchmark",
     )
     add(
         "--keyphrases",
         choices=KEYPHRASE_CHOICES,
         default="auto",
-        help="auto: column, else clicks, else headline",
+        help="where the training keyphrases come from; auto (the default) takes a keyphrase column, or "
+        "else a click log's queries, or else phrases of the headline",
     )
-    add("--filter", choices=FILTERS, help="a paper's rules (default: keyaware for a click log, else none)")
-    add("--extracts", action="store_true", help="store each article's seven extracts")
-    add("--weight-column", metavar="NAME", help="each row's weight in the loss; 0 leaves the row out")
-    add("--rejected-column", metavar="NAME", help="a worse headline, for objectives/preference")
     add(
-        "--keep", action="append", default=[], metavar="COLUMN", help="store this column too; may be repeated"
+        "--filter",
+        choices=FILTERS,
+        help="drop rows by a paper's rules on length and content (default: keyaware for a click log, or "
+        "else none)",
     )
-    add("--unlabelled", action="store_true", help="keep articles with no headline, for objectives/denoising")
+    add(
+        "--extracts",
+        action="store_true",
+        help="also store seven extractive summaries of each article, for coarse-to-fine models",
+    )
+    add(
+        "--weight-column",
+        metavar="NAME",
+        help="the column that holds each row's weight in the loss; a weight of 0 drops the row",
+    )
+    add(
+        "--rejected-column",
+        metavar="NAME",
+        help="the column that holds a worse headline, for objectives/preference",
+    )
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also store this input column in the corpus; may be repeated",
+    )
+    add(
+        "--unlabelled",
+        action="store_true",
+        help="keep articles that have no headline, for objectives/denoising",
+    )
     add(
         "--max-bad-share",
         type=float,
         default=MAX_BAD_SHARE,
         metavar="SHARE",
-        help="stop above this share of bad rows (default: %(default)s)",
+        help="fail if more than this fraction of the rows is unusable (default: %(default)s)",
     )
     add(
         "--memory-mb",
         type=int,
         default=Mining.memory_mb,
         metavar="MB",
-        help="cap for mining a click log (default: %(default)s)",
+        help="the memory limit, in megabytes, for mining a click log (default: %(default)s)",
     )
     add(
         "--beam",
@@ -64,9 +120,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=[],
         type=shlex.split,
         metavar="OPTIONS",
-        help="run on Apache Beam, as in --beam='--runner=DataflowRunner ...'",
+        help="run on Apache Beam, with optional pipeline options, as in --beam='--runner=DataflowRunner ...'",
     )
-    add("--json", action="store_true", help="print the corpus's manifest")
+    add("--json", action="store_true", help="print the corpus's manifest as JSON, instead of the summary")
     add_reading_arguments(parser)
     add_language_argument(parser, detected=True)
 
@@ -95,33 +151,30 @@ def run(args: argparse.Namespace) -> None:
         keep=args.keep,
         unlabelled=args.unlabelled,
     )
-    print(json.dumps(corpus.manifest) if args.json else report(corpus.location, corpus.manifest))
+    print(json.dumps(corpus.manifest) if args.json else _summary(corpus.location, corpus.manifest))
 
 
-def report(location: str, manifest: dict[str, Any]) -> str:
-    """A funnel from the rows read to the records kept."""
-    left = manifest["rows"]
-    lines = [f"{left:>11,}  rows read"]
-    steps = {"joined to another row of the same article": manifest["merged"]} if manifest["merged"] else {}
+def _summary(location: str, manifest: dict[str, Any]) -> str:
+    """Returns the row counts at each stage, from rows read to records kept, and the corpus's statistics."""
+    remaining = manifest["rows"]
+    lines = [f"{remaining:>11,}  rows read"]
+    removed = {"joined to another row of the same article": manifest["merged"]} if manifest["merged"] else {}
     for reason in sorted(manifest["dropped"], key=lambda r: FUNNEL.index(r) if r in FUNNEL else len(FUNNEL)):
-        steps[f"dropped: {reason}"] = manifest["dropped"][reason]
-    for step, count in steps.items():
-        left -= count
-        lines.append(f"{-count:>11,}  {step} ({left:,} left)")
+        removed[f"dropped: {reason}"] = manifest["dropped"][reason]
+    for label, count in removed.items():
+        remaining -= count
+        lines.append(f"{-count:>11,}  {label} ({remaining:,} left)")
     splits = ", ".join(f"{count:,} {split}" for split, count in manifest["splits"].items())
-    lines.append(f"{left:>11,}  kept in {location}: {splits}")
+    lines.append(f"{remaining:>11,}  kept in {location}: {splits}")
     lines += [f"{count:>11,}  changed: {change}" for change, count in manifest["changed"].items()]
-    figures = manifest["statistics"]
-    lines.append(
-        f"Articles average {figures['article_words']:.0f} words and headlines "
-        f"{figures['headline_words']:.1f}, of which {figures['first_sentence_overlap']:.1f} are in "
-        "the first sentence."
-    )
-    lines.append(f"Language: {language_name(manifest['language'])}.")
-    leak = (
-        " They leak the answer, so evaluation predicts its own."
-        if manifest["keyphrase_source"] == "headline"
-        else ""
-    )
-    lines.append(f"Keyphrases: {manifest['keyphrase_source']}.{leak}")
+    statistics = manifest["statistics"]
+    source = manifest["keyphrase_source"]
+    leak = " They leak the answer, so evaluation predicts its own." if source == "headline" else ""
+    lines += [
+        f"Articles average {statistics['article_words']:.0f} words and headlines "
+        f"{statistics['headline_words']:.1f}, of which {statistics['first_sentence_overlap']:.1f} are in "
+        "the first sentence.",
+        f"Language: {language_name(manifest['language'])}.",
+        f"Keyphrases: {source}.{leak}",
+    ]
     return without_controls("\n".join(lines))

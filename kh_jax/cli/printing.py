@@ -1,4 +1,4 @@
-"""Headlines on standard output."""
+"""Formats an article's headlines, or its error, as JSON or as text for the terminal."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -20,9 +20,8 @@ def as_object(id_: str, outcome: "Outcome") -> dict[str, Any]:
         | ({"faults": h.faults} if h.faults else {})
         for h in outcome.headlines
     ]
-    row: dict[str, Any] = {"id": id_, "headlines": headlines}
     notes = {"why_fewer": outcome.why_fewer, "error": outcome.error}
-    return row | {name: note for name, note in notes.items() if note}
+    return {"id": id_, "headlines": headlines} | {name: note for name, note in notes.items() if note}
 
 
 def as_text(title: str, outcome: "Outcome") -> str:
@@ -33,7 +32,8 @@ def as_text(title: str, outcome: "Outcome") -> str:
             notes += f"  (not in the article: {for_terminal(', '.join(headline.unsupported))})"
         if headline.support is not None:
             notes += f"  support {headline.support:.2f}"
-        if not headline._tokens:  # The user's own, which was given to be scored.
+        # The user supplied this headline for scoring, so it has no generated tokens.
+        if not headline._tokens:
             notes += f"  score {headline.score:.2f}" + "".join(
                 f"  ({for_terminal(fault)})" for fault in headline.faults
             )

@@ -1,4 +1,4 @@
-"""`kh-jax rate`: makes blind rating sheets, and scores filled ones."""
+"""`kh-jax rate`: makes blind sheets for human raters, and scores the completed sheets."""
 
 import argparse
 import json
@@ -19,41 +19,83 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
-    sheet = actions.add_parser("sheet", help="write a shuffled, blind sheet and its key")
-    sheet.set_defaults(action=_sheet)
-    sheet.add_argument("file", metavar="FILE|CORPUS", help="the articles, with their gold headlines")
+    sheet = actions.add_parser(
+        "sheet",
+        help="Write a shuffled rating sheet that hides which system wrote each headline, and a key to it",
+    )
+    sheet.set_defaults(action=_write_sheet)
     sheet.add_argument(
-        "systems", metavar="SYSTEM", nargs="+", help="output of `generate --json`; the file names the system"
+        "file", metavar="FILE|CORPUS", help="a file or corpus of articles with their reference headlines"
+    )
+    sheet.add_argument(
+        "systems",
+        metavar="SYSTEM",
+        nargs="+",
+        help="one file of `generate --json` output for each system; the file's name is the system's name",
     )
     sheet.add_argument("--out", required=True, metavar="SHEET", help="the CSV file to give to raters")
-    sheet.add_argument("--key", required=True, metavar="KEY", help="the JSON file to keep from raters")
-    sheet.add_argument("--split", choices=SPLITS, help="of a corpus (default: test)")
     sheet.add_argument(
-        "--articles", type=int, default=100, metavar="N", help="how many to draw (default: 100)"
+        "--key",
+        required=True,
+        metavar="KEY",
+        help="the JSON file that records which system wrote each headline; keep it from the raters",
     )
-    sheet.add_argument("-k", type=int, default=3, metavar="N", help="headlines from each system (default: 3)")
-    sheet.add_argument("--seed", type=int, default=0, metavar="N", help="of the draw and the shuffle")
-    sheet.add_argument("--lower-case", action="store_true", help="so that capitals give no system away")
+    sheet.add_argument(
+        "--split", choices=SPLITS, help="the split to use, if the articles come from a corpus (default: test)"
+    )
+    sheet.add_argument(
+        "--articles",
+        type=int,
+        default=100,
+        metavar="N",
+        help="the number of articles to sample (default: 100)",
+    )
+    sheet.add_argument(
+        "-k",
+        type=int,
+        default=3,
+        metavar="N",
+        help="the number of headlines per article from each system (default: 3)",
+    )
+    sheet.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="the random seed for sampling articles and shuffling headlines (default: 0)",
+    )
+    sheet.add_argument(
+        "--lower-case",
+        action="store_true",
+        help="lower-case all headlines, so that capitalisation does not reveal the system",
+    )
     add_reading_arguments(sheet)
 
-    score = actions.add_parser("score", help="qualified rates and agreement from filled sheets")
-    score.set_defaults(action=_score)
+    score = actions.add_parser(
+        "score",
+        help="Compute each system's share of usable headlines, and the raters' agreement, from completed "
+        "sheets",
+    )
+    score.set_defaults(action=_score_sheets)
     score.add_argument("key", metavar="KEY", help="the file that `rate sheet --key` wrote")
     score.add_argument(
-        "sheets", metavar="SHEET", nargs="+", help="one filled copy for each rater, as CSV or xlsx"
+        "sheets", metavar="SHEET", nargs="+", help="one completed sheet for each rater, as CSV or xlsx"
     )
     score.add_argument(
-        "--min-votes", type=int, metavar="N", help="votes that qualify a headline (default: 2)"
+        "--min-votes",
+        type=int,
+        metavar="N",
+        help="the number of yes votes that a headline needs to count as qualified (default: 2)",
     )
     add_encoding_argument(score)
-    score.add_argument("--json", action="store_true", help="print one JSON object")
+    score.add_argument("--json", action="store_true", help="print the scores as one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     args.action(args)
 
 
-def _sheet(args: argparse.Namespace) -> None:
+def _write_sheet(args: argparse.Namespace) -> None:
     systems = rating.read_systems(args.systems)
     items = rating.draw_items(
         _records(args), systems, articles=args.articles, k=args.k, seed=args.seed, lower_case=args.lower_case
@@ -80,7 +122,7 @@ def _records(args: argparse.Namespace) -> Iterator[Record]:
             yield row
 
 
-def _score(args: argparse.Namespace) -> None:
+def _score_sheets(args: argparse.Namespace) -> None:
     result = rating.score_sheets(args.key, args.sheets, args.min_votes, args.encoding)
     if result["unrated"]:
         log.warning("Left out %d headlines that some rater did not rate.", result["unrated"])

@@ -1,4 +1,4 @@
-"""The flags and the reader that every command that takes articles shares."""
+"""The flags and the reader that are shared by all commands that read articles."""
 
 import argparse
 import dataclasses
@@ -12,39 +12,50 @@ from kh_jax.reading.record import Record
 from kh_jax.reading.rows import FORMATS, BadRow, ReadOptions, Tally
 from kh_jax.reading.sources import read_records
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "reading files",
-        "Needed only where a file does not speak for itself. Column flags may be repeated.",
+        "These are needed only if a file's format, encoding or columns are not detected correctly. A "
+        "column flag may be repeated, for files that name the column differently.",
     )
     for field, flag in FLAGS.items():
-        usual = ", ".join(USUAL_NAMES[field][:5])
+        common_names = ", ".join(USUAL_NAMES[field][:5])
         group.add_argument(
-            flag, dest=f"{field}_column", action="append", metavar="NAME", help=f"default: {usual}"
+            flag,
+            dest=f"{field}_column",
+            action="append",
+            metavar="NAME",
+            help=f"the name of the {field} column (default: a common name, such as {common_names})",
         )
     group.add_argument(
         "--format",
         dest="file_format",
         choices=FORMATS,
-        help="text: one article a file; titled: its first line is the headline; lines: one article a line",
+        help="the file format (default: detected); text is one article per file, titled is the same with "
+        "the headline on the first line, and lines is one article per line",
     )
     add_encoding_argument(group)
 
 
 def add_encoding_argument(parser: Any) -> None:
-    parser.add_argument("--encoding", metavar="NAME", help="such as cp1251; by default it is guessed")
+    parser.add_argument(
+        "--encoding",
+        metavar="NAME",
+        help="the text encoding of the input, such as cp1251 (default: detected)",
+    )
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
-    names = {field: given[::-1] for field in FLAGS if (given := getattr(args, f"{field}_column"))}
+    # If a column flag is repeated, its last value is tried first.
+    names = {field: values[::-1] for field in FLAGS if (values := getattr(args, f"{field}_column"))}
     return ReadOptions(
         args.file_format,
         args.encoding,
-        {field: given[0] for field, given in names.items()},
-        other_names={field: tuple(given[1:]) for field, given in names.items()},
+        {field: values[0] for field, values in names.items()},
+        other_names={field: tuple(values[1:]) for field, values in names.items()},
         reported_headers=set(),
     )
 
@@ -62,12 +73,12 @@ def read_articles(
     def rows() -> Iterator[Record | BadRow]:
         yield from read_records(sources, options, tally)
         if not tally.rows:
-            logger.warning("%s holds no articles.", "Standard input" if location == "-" else location)
+            log.warning("%s holds no articles.", "Standard input" if location == "-" else location)
         if tally.merged:
-            logger.info("Joined to the row above, which has the same article: %d.", tally.merged)
+            log.info("Joined to the row above, which has the same article: %d.", tally.merged)
         for reason, count in tally.dropped.items():
-            logger.warning("Left out (%s): %d.", reason, count)
+            log.warning("Left out (%s): %d.", reason, count)
         for change, count in tally.changed.items():
-            logger.info("%s%s: %d.", change[0].upper(), change[1:], count)
+            log.info("%s%s: %d.", change[0].upper(), change[1:], count)
 
     return rows()

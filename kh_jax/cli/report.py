@@ -1,4 +1,4 @@
-"""kh-jax report."""
+"""`kh-jax report`: writes an HTML report on runs or a sweep, or prints its tables."""
 
 import argparse
 import logging
@@ -14,33 +14,50 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folders", nargs="+", metavar="RUN|DIR", help="a sweep's folder, a run, or runs to compare"
-    )
-    parser.add_argument("--out", metavar="FILE", help="default: report.html in the first folder")
-    parser.add_argument(
-        "--tables", choices=("md", "csv", "tex"), help="print the tables in this form, and write no page"
+        "folders", nargs="+", metavar="RUN|DIR", help="a sweep's folder, one run, or several runs to compare"
     )
     parser.add_argument(
-        "--data", metavar="CORPUS", help="score the runs on it now, in place of their stored scores"
+        "--out", metavar="FILE", help="the HTML file to write (default: report.html in the first folder)"
     )
     parser.add_argument(
-        "--split", choices=("validation", "test"), help="of that corpus (default: validation)"
+        "--tables",
+        choices=("md", "csv", "tex"),
+        help="print the tables as Markdown, CSV or LaTeX, instead of writing the HTML page",
     )
-    parser.add_argument("--examples", type=int, default=200, metavar="N", help="of that split (default: 200)")
+    parser.add_argument(
+        "--data",
+        metavar="CORPUS",
+        help="evaluate the runs on this corpus now, instead of using their stored scores",
+    )
+    parser.add_argument(
+        "--split",
+        choices=("validation", "test"),
+        help="the split of --data to evaluate on (default: validation)",
+    )
+    parser.add_argument(
+        "--examples",
+        type=int,
+        default=200,
+        metavar="N",
+        help="the number of articles of --data to evaluate on (default: 200)",
+    )
     parser.add_argument(
         "--baseline",
         default="",
         metavar="NAME",
-        help="the variant, row or run that the others are tested against",
+        help="the variant, sweep row or run that the others are compared with in significance tests",
     )
     parser.add_argument(
         "--metric",
         default="",
         metavar="NAME",
-        help="the score to test, by its name in `evaluate --json`, such as rouge2@1",
+        help="the metric for the significance tests, by its name in `evaluate --json`, such as rouge2@1",
     )
     parser.add_argument(
-        "--by", default="", metavar="length|COLUMN", help="add a table by article length, or by a kept column"
+        "--by",
+        default="",
+        metavar="length|COLUMN",
+        help="add a table of scores by article length, or by a column stored with `prepare --keep`",
     )
     add_import_argument(parser)
 
@@ -58,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     if args.examples < 1:
         raise UserError("--examples must be at least 1.")
     folders = list(map(storage.path, args.folders))
-    folder, question = folders[0], (args.baseline, args.metric, args.by)
+    folder, comparison = folders[0], (args.baseline, args.metric, args.by)
     out = storage.path(args.out) if args.out else folder / "report.html"
     if (
         not args.tables
@@ -72,35 +89,36 @@ def run(args: argparse.Namespace) -> None:
     if len(folders) == 1 and SweepFolder(folder).is_sweep():
         if args.data:
             raise UserError("--data is for runs. A sweep has its scores already.")
-        title, about, results, tables = sweep_results(SweepFolder(folder), *question)
+        title, description, results, tables = sweep_results(SweepFolder(folder), *comparison)
         if unfinished := [result["name"] for result in results if "scores" not in result]:
             log.warning("These rows are not finished, and no table has them: %s", ", ".join(unfinished))
     else:
         from kh_jax.data.dataset import Dataset
         from kh_jax.reports.run_results import RunReport
 
-        for each in folders:
-            if SweepFolder(each).is_sweep():
+        for run_folder in folders:
+            if SweepFolder(run_folder).is_sweep():
                 raise UserError(
-                    f"{each} is a sweep, and has a report of its own. Give it alone, or give its runs."
+                    f"{run_folder} is a sweep, and has a report of its own. Give it alone, or give its runs."
                 )
-            if not (each.is_dir() and (each / RUN_MANIFEST).exists()):
-                raise UserError(f"{each} is neither a run nor a sweep.")
-        report = RunReport(folders, args.imports, *question)
+            if not (run_folder.is_dir() and (run_folder / RUN_MANIFEST).exists()):
+                raise UserError(f"{run_folder} is neither a run nor a sweep.")
+        report = RunReport(folders, args.imports, *comparison)
         if args.data:
-            tables, about = report.scored_on(
+            tables, description = report.scored_on(
                 Dataset(args.data).split([args.split or "validation"], args.examples)
             )
         else:
-            tables, about = report.as_stored()
+            tables, description = report.as_stored()
             advice = "For new scores and samples, and a heat map, add", "--data CORPUS"
-        title, results = ", ".join(each.name for each in folders), report.results
+        title, results = ", ".join(run_folder.name for run_folder in folders), report.results
         if len(folders) > 1 and not tables:
             raise UserError(
-                f"{about} Run `kh-jax evaluate` on each with the same articles and -k, or add --data CORPUS."
+                f"{description} Run `kh-jax evaluate` on each with the same articles and -k, "
+                "or add --data CORPUS."
             )
     if not args.tables:
-        storage.write_output(out, page(title, about, results, tables, advice).encode())
+        storage.write_output(out, page(title, description, results, tables, advice).encode())
         print(without_controls(str(out)))
     elif not tables:
         raise UserError(f"{folder} has no scores yet.")

@@ -1,4 +1,4 @@
-"""`kh-jax score`: ROUGE of line-aligned files."""
+"""`kh-jax score`: computes ROUGE between files in which line n belongs to article n."""
 
 import argparse
 import dataclasses
@@ -19,22 +19,35 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("predictions", metavar="PREDICTIONS", help="one headline a line; - is standard input")
     parser.add_argument(
-        "references", metavar="REFERENCE", nargs="+", help="one reference a line; several files are pooled"
-    )
-    parser.add_argument("--stem", action="store_true", help="apply Porter's stemmer, or the language's")
-    parser.add_argument(
-        "--limit-words", type=int, metavar="N", help="cut predictions and references at N words"
+        "predictions",
+        metavar="PREDICTIONS",
+        help="a file with one predicted headline per line; - reads standard input",
     )
     parser.add_argument(
-        "--limit-bytes", type=int, metavar="N", help="cut predictions and references at N bytes"
+        "references",
+        metavar="REFERENCE",
+        nargs="+",
+        help="a file with one reference per line; give several files for several references per article",
+    )
+    parser.add_argument(
+        "--stem",
+        action="store_true",
+        help="stem words before matching, with Porter's stemmer for English or else the language's stemmer",
+    )
+    parser.add_argument(
+        "--limit-words", type=int, metavar="N", help="truncate predictions and references to N words"
+    )
+    parser.add_argument(
+        "--limit-bytes", type=int, metavar="N", help="truncate predictions and references to N bytes"
     )
     add_unicode_argument(parser)
     parser.add_argument(
-        "--against", metavar="FILE", help="another system's predictions, for paired significance tests"
+        "--against",
+        metavar="FILE",
+        help="another system's predictions, to compare with in paired significance tests",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
     add_encoding_argument(parser)
     add_language_argument(parser, detected=True)
 
@@ -49,15 +62,14 @@ def run(args: argparse.Namespace) -> None:
         for name in (args.predictions, *args.references, args.against)
         if name
     }
-    # Blank lines at the end count only as far as another file has text.
+    # The number of articles is given by the last line that has text in any file. Later lines are ignored.
     count = max((n for lines in files.values() for n, line in enumerate(lines, 1) if line.strip()), default=0)
     for name, lines in files.items():
         if len(lines) < count:
             longest = max(files, key=lambda other: len(files[other]))
             raise UserError(
                 f"{name} has {len(lines)} lines, and {longest} has {count}. Line n of every file must "
-                f"belong to "
-                "the same article."
+                "belong to the same article."
             )
     predictions = files[args.predictions][:count]
     references = list(zip(*(files[name][:count] for name in args.references), strict=True))
@@ -67,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
     if blank := sum(not prediction.strip() for prediction in predictions):
         log.warning("%d of %d predictions are blank, and score 0.", blank, len(predictions))
 
-    # Predictions have no say in the language, so that all systems are scored alike.
+    # The language is detected from the references alone, so that all systems are scored in the same way.
     texts = [text for group in references for text in group]
     if args.language:
         variant = dataclasses.replace(variant, language=args.language)

@@ -1,4 +1,4 @@
-"""`kh-jax show`: prints records as they are understood, as JSON Lines."""
+"""`kh-jax show`: prints the records that are read from a file or a corpus, as JSON Lines."""
 
 import argparse
 import json
@@ -12,12 +12,16 @@ from kh_jax.reading.record import SPLITS, Record
 from kh_jax.reading.rows import BadRow
 from kh_jax.storage.file_names import is_corpus
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE|CORPUS", help="a file, folder, pattern, corpus, or - for stdin")
-    parser.add_argument("--split", choices=SPLITS, help="one split of a corpus (default: all)")
+    parser.add_argument(
+        "file", metavar="FILE|CORPUS", help="a file, folder, glob pattern or corpus, or - for standard input"
+    )
+    parser.add_argument(
+        "--split", choices=SPLITS, help="print only this split of a corpus (default: all splits)"
+    )
     add_reading_arguments(parser)
 
 
@@ -26,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         corpus = Corpus.open(args.file)
         for split in [args.split] if args.split else corpus.splits:
             for record in corpus.records(split):
-                _print(record, **({} if args.split else {"split": split}))
+                _print_record(record, **({} if args.split else {"split": split}))
         return
     location = own_splits(args.file).get(args.split) if args.split else args.file
     if location is None:
@@ -34,19 +38,19 @@ def run(args: argparse.Namespace) -> None:
     good = bad = 0
     for row in read_articles(location, args):
         if isinstance(row, BadRow):
-            logger.warning("Skipped %s: %s.", row.where, row.reason)
+            log.warning("Skipped %s: %s.", row.where, row.reason)
             bad += 1
         else:
-            _print(row)
+            _print_record(row)
             good += 1
     if bad and not good:
         raise UserError("No row could be read. Check the file, or name its --format and columns.")
     if bad:
-        logger.warning("Skipped %d of %d rows.", bad, good + bad)
+        log.warning("Skipped %d of %d rows.", bad, good + bad)
 
 
-def _print(record: Record, **more: str) -> None:
+def _print_record(record: Record, **extra_fields: str) -> None:
     shown = {
         name: value for name, value in vars(record).items() if value or name in ("headline", "keyphrases")
     }
-    print(json.dumps(shown | more, ensure_ascii=False))
+    print(json.dumps(shown | extra_fields, ensure_ascii=False))

@@ -1,4 +1,4 @@
-"""kh-jax status."""
+"""`kh-jax status`: shows the progress of a run or a sweep."""
 
 import argparse
 import dataclasses
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN|DIR", help="a run, or a sweep's folder")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("folder", metavar="RUN|DIR", help="the folder of a run or a sweep")
+    parser.add_argument("--json", action="store_true", help="print the status as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,7 +28,10 @@ def run(args: argparse.Namespace) -> None:
         lines = _sweep_lines(status)
     elif is_begun(args.folder):
         status = run_status(args.folder)
-        lines = _run_lines(status)
+        lines = [
+            for_terminal(status.state),
+            *(f"  {name:<12}{text}" for name, text in _fields(status).items()),
+        ]
     else:
         raise UserError(
             f"There is no run or sweep at {storage.path(args.folder)}. A queued job has made none yet."
@@ -40,13 +43,13 @@ def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "unknown"
     hours, minutes = divmod(round(seconds / 60), 60)
-    return (
-        f"{hours} h {minutes:02} min" if hours else f"{minutes} min" if seconds >= 60 else f"{seconds:.0f} s"
-    )
+    if hours:
+        return f"{hours} h {minutes:02} min"
+    return f"{minutes} min" if seconds >= 60 else f"{seconds:.0f} s"
 
 
 def _fields(run: "RunStatus") -> dict[str, str]:
-    """Those that are known."""
+    """Returns the label and text of each figure that is known for the run."""
     fields = {}
     if run.steps is not None:
         fields["Step"] = f"{run.step:,} of {run.steps:,}"
@@ -75,17 +78,13 @@ def _fields(run: "RunStatus") -> dict[str, str]:
     return fields
 
 
-def _run_lines(run: "RunStatus") -> list[str]:
-    return [for_terminal(run.state), *(f"  {name:<12}{text}" for name, text in _fields(run).items())]
-
-
 def _sweep_lines(sweep: "SweepStatus") -> list[str]:
     columns = ("Step", "Loss", "Best", "Time left", "Restarts", "Error")
     table = [["Row", "State", *columns]]
-    for name, row in sweep.rows.items():
-        table.append(
-            [for_terminal(name), for_terminal(row.state), *(_fields(row).get(c, "") for c in columns)]
-        )
+    table += [
+        [for_terminal(name), for_terminal(row.state), *(_fields(row).get(column, "") for column in columns)]
+        for name, row in sweep.rows.items()
+    ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     finished = sum(row.state == "finished" for row in sweep.rows.values())
     summary = f"{sweep.state}: {finished} of {len(sweep.rows)} rows are finished."

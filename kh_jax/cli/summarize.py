@@ -1,4 +1,4 @@
-"""`kh-jax summarize`: each article's seven extracts."""
+"""`kh-jax summarize`: prints seven extractive summaries of each article, one for each method."""
 
 import argparse
 import json
@@ -14,16 +14,19 @@ from kh_jax.reading.rows import BadRow
 from kh_jax.text.detection import sample_language
 from kh_jax.text.escaping import for_terminal
 
-_DETECTED_ARTICLES = 100
+_LANGUAGE_SAMPLE_SIZE = 100
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="articles; - reads standard input")
+    parser.add_argument("file", metavar="FILE", help="the articles; - reads standard input")
     parser.add_argument("--json", action="store_true", help="print one JSON object per article")
     parser.add_argument(
-        "--backend", choices=BACKENDS, default="native", help="sumy is the slower reference (default: native)"
+        "--backend",
+        choices=BACKENDS,
+        default="native",
+        help="the implementation of the methods; sumy is the slower reference library (default: native)",
     )
     add_reading_arguments(parser)
     add_language_argument(parser, detected=True)
@@ -32,18 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     rows, read_ahead = tee(read_articles(args.file, args))
     articles: Iterator[str] = ("" if isinstance(row, BadRow) else row.article for row in read_ahead)
-    first = list(islice(articles, _DETECTED_ARTICLES))
-    language, articles = sample_language(first, args.language), chain(first, articles)
-    total = unread = 0
+    sample = list(islice(articles, _LANGUAGE_SAMPLE_SIZE))
+    language, articles = sample_language(sample, args.language), chain(sample, articles)
+    total = bad_rows = 0
     for texts, row in zip(extract_all(articles, backend=args.backend, language=language), rows, strict=True):
         total += 1
         extracts = dict(zip(METHODS, texts, strict=True))
         result: dict[str, object] = {"id": row.id, "extracts": extracts}
-        # A bad row keeps its place, so that the output lines up with the input.
+        # A bad row is printed too, so that the output lines up with the input.
         if isinstance(row, BadRow):
-            unread += 1
+            bad_rows += 1
             result["error"] = row.reason
-            _log.warning("%s: %s", row.where, row.reason)
+            log.warning("%s: %s", row.where, row.reason)
         if args.json:
             print(json.dumps(result, ensure_ascii=False))
         else:
@@ -52,5 +55,5 @@ def run(args: argparse.Namespace) -> None:
                 *(f"  {method:<9} {text}".rstrip() for method, text in extracts.items()),
                 sep="\n",
             )
-    if unread:
-        _log.warning("%d of %d rows gave no article, and have empty extracts.", unread, total)
+    if bad_rows:
+        log.warning("%d of %d rows gave no article, and have empty extracts.", bad_rows, total)

@@ -1,4 +1,4 @@
-"""kh-jax sweep."""
+"""`kh-jax sweep`: trains and scores every run of a sweep. Each run is a row of the sweep's table."""
 
 import argparse
 import dataclasses
@@ -15,25 +15,36 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", metavar="SWEEP", help="a name such as sweeps/small_headlines, or a gin file")
+    parser.add_argument(
+        "sweep", metavar="SWEEP", help="a shipped sweep such as sweeps/small_headlines, or a gin file"
+    )
     add_data_arguments(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="a sweep that is there goes on")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="the sweep's folder; an unfinished sweep in it is resumed"
+    )
     parser.add_argument(
         "--gin",
         action="append",
         default=[],
         metavar="BINDING",
-        help="changes the sweep, as in 'Sweep.seeds=[0,1]', or every run, as in 'Training.steps=500'",
+        help="a gin binding for the sweep, such as 'Sweep.seeds=[0,1]', or for every run, such as "
+        "'Training.steps=500'; may be repeated",
     )
     parser.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="runs at a time, for CPUs (default: 1)"
+        "--jobs",
+        type=int,
+        default=1,
+        metavar="N",
+        help="the number of runs to train at once, on a CPU (default: 1)",
     )
     parser.add_argument(
         "--share",
         metavar="NAME",
-        help="share the rows with other jobs that give this name, as `launch --parallel` does",
+        help="divide the runs among all jobs that give this same name; `launch --parallel` sets it for you",
     )
-    parser.add_argument("--dry-run", action="store_true", help="check every config, and list the rows")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check every run's config and list the runs, without training"
+    )
     add_import_argument(parser)
 
 
@@ -63,17 +74,17 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     def report() -> None:
-        title, about, results, tables = sweep_results(folder)
+        title, description, results, tables = sweep_results(folder)
         print("\n".join(map(as_text, tables)), flush=True)
-        if args.share:  # No one may be reading this job's output.
+        if args.share:  # This job's output may go unread, so write the report to a file too.
             storage.write_text(
-                page_file := storage.path(args.out) / "report.html", page(title, about, results, tables)
+                page_file := storage.path(args.out) / "report.html", page(title, description, results, tables)
             )
             log.info("The report is %s.", page_file)
         else:
             log.info("`kh-jax report` on %s gives the curves and samples.", folder.location)
 
-    args.goes_on = True
+    args.resumable = True
     outcome = Scheduler(plan, data, folder, args.jobs, args.share).run(report)
     if outcome.signal:
         log.info("Stopped. Run the same command to go on.")

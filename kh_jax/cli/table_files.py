@@ -1,6 +1,9 @@
-"""Rows as a JSON Lines, CSV or Parquet file, which appears whole or not at all."""
+"""Writes rows to a JSON Lines, CSV or Parquet file, atomically.
 
-import contextlib
+CSV and Parquet need all column names before the first row. So the rows are first spooled to a temporary file,
+in chunks, and the writers read them back from there.
+"""
+
 import csv
 import itertools
 import json
@@ -18,13 +21,15 @@ from kh_jax.errors import UserError
 from kh_jax.text.escaping import for_spreadsheet
 
 Row = dict[str, Any]
-Parts = Callable[[], Iterator[list[Row]]]
-_ROWS_AT_ONCE = 512
-# In the folder of parts, it says that the output file is this job's own, and may be written again.
-_PUBLISHING = "publishing"
+ReadChunks = Callable[[], Iterator[list[Row]]]
+_CHUNK_ROWS = 512
+# This file in `parts_folder` shows that the output file was written by this job, which was then killed before
+# it cleaned up. The output may therefore be overwritten.
+_PUBLISHING_MARKER = "publishing"
 
 
-def kind_of(out: str) -> str:
+def format_of(out: str) -> str:
+    """Returns the file's suffix, or raises `UserError` if it is not a supported format."""
     suffix = Path(out).suffix.lower()
     if suffix not in _WRITERS:
         raise UserError(f"--out {out}: the name must end in one of {', '.join(_WRITERS)}.")
@@ -32,22 +37,25 @@ def kind_of(out: str) -> str:
 
 
 def parts_folder(out: str) -> Any:
-    """Where unfinished work on `out` waits."""
+    """Returns the folder that holds the finished parts of `out` until the whole file is written."""
     return storage.path(f"{storage.path(out)}.unfinished")
 
 
 def check_is_new(out: str) -> None:
-    if storage.path(out).exists() and _PUBLISHING not in storage.names_in(parts_folder(out)):
+    if storage.path(out).exists() and _PUBLISHING_MARKER not in storage.names_in(parts_folder(out)):
         raise UserError(f"{out} already exists. Choose another --out, or remove it.")
 
 
-def write_table(rows: Iterable[Row], out: str, last: dict[str, type]) -> None:
-    """Writes `out`, and removes its `parts_folder`. `last` are the columns that a table ends in, with their
-    types. It is read, and the other columns are known, only once every row has been seen."""
+def write_table(rows: Iterable[Row], out: str, last_columns: dict[str, type]) -> None:
+    """Writes the rows to `out`, and removes its `parts_folder`.
+
+    `last_columns` maps the names of the table's final columns to their types. It is read only after `rows` is
+    exhausted, so a generator of rows may fill it in.
+    """
     parts = parts_folder(out)
     with storage.scratch_folder(parts) as scratch:
-        _write_local(rows, file := scratch / f"whole{kind_of(out)}", last)
-        storage.write_bytes(parts / _PUBLISHING, b"")
+        _write_local(rows, file := scratch / f"whole{format_of(out)}", last_columns)
+        storage.write_bytes(parts / _PUBLISHING_MARKER, b"")
         if storage.is_remote(out):
             storage.copy_file(file, out)
         else:
@@ -55,57 +63,61 @@ def write_table(rows: Iterable[Row], out: str, last: dict[str, type]) -> None:
     storage.remove_folder(parts)
 
 
-def _write_local(rows: Iterable[Row], file: Path, last: dict[str, type]) -> None:
+def _write_local(rows: Iterable[Row], file: Path, last_columns: dict[str, type]) -> None:
     names: dict[str, Any] = {}
-    rows, count = iter(rows), 0
-    with tempfile.TemporaryFile(dir=file.parent) as waiting:
-        while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            names |= dict.fromkeys(name for row in part for name in row)
-            pickle.dump(part, waiting)
-            count += 1
+    rows, chunk_count = iter(rows), 0
+    with tempfile.TemporaryFile(dir=file.parent) as spool:
+        while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
+            names |= dict.fromkeys(name for row in chunk for name in row)
+            pickle.dump(chunk, spool)
+            chunk_count += 1
 
-        def parts() -> Iterator[list[Row]]:
-            waiting.seek(0)
-            return (pickle.load(waiting) for _ in range(count))
+        def read_chunks() -> Iterator[list[Row]]:
+            spool.seek(0)
+            return (pickle.load(spool) for _ in range(chunk_count))
 
         _WRITERS[file.suffix](
-            file, parts, {name: None for name in names or ["id"] if name not in last} | last
+            file,
+            read_chunks,
+            {name: None for name in names or ["id"] if name not in last_columns} | last_columns,
         )
 
 
-def _json(value: Any) -> str:
-    """JSON has no NaN."""
+def _to_json(value: Any) -> str:
+    """Returns the value as JSON. NaN and infinities become null, because JSON does not allow them."""
 
-    def finite(each: Any) -> Any:
+    def without_non_finite(each: Any) -> Any:
         if isinstance(each, dict):
-            return {key: finite(item) for key, item in each.items()}
+            return {key: without_non_finite(item) for key, item in each.items()}
         if isinstance(each, list | tuple):
-            return list(map(finite, each))
+            return list(map(without_non_finite, each))
         return None if isinstance(each, float) and not math.isfinite(each) else each
 
-    return json.dumps(finite(value), ensure_ascii=False, default=str)
+    return json.dumps(without_non_finite(value), ensure_ascii=False, default=str)
 
 
-def _text(value: Any) -> str | None:
-    return None if value is None else _json(value) if isinstance(value, list | tuple | dict) else str(value)
+def _to_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    return _to_json(value) if isinstance(value, list | tuple | dict) else str(value)
 
 
-def _write_json_lines(file: Path, parts: Parts, columns: dict[str, Any]) -> None:
+def _write_json_lines(file: Path, read_chunks: ReadChunks, columns: dict[str, Any]) -> None:
     with file.open("w", encoding="utf-8", errors="backslashreplace") as lines:
-        lines.writelines(_json(row) + "\n" for part in parts() for row in part)
+        lines.writelines(_to_json(row) + "\n" for chunk in read_chunks() for row in chunk)
 
 
-def _write_csv(file: Path, parts: Parts, columns: dict[str, Any]) -> None:
-    """Excel takes a file for UTF-8 only if it begins with the mark."""
+def _write_csv(file: Path, read_chunks: ReadChunks, columns: dict[str, Any]) -> None:
+    """Writes CSV with a byte order mark, without which Excel does not read the file as UTF-8."""
     with file.open("w", encoding="utf-8-sig", errors="replace", newline="") as lines:
         writer = csv.writer(lines)
         writer.writerow(map(for_spreadsheet, columns))
-        for row in itertools.chain.from_iterable(parts()):
-            writer.writerow(for_spreadsheet(_text(row.get(name)) or "") for name in columns)
+        for row in itertools.chain.from_iterable(read_chunks()):
+            writer.writerow(for_spreadsheet(_to_text(row.get(name)) or "") for name in columns)
 
 
-def _write_parquet(file: Path, parts: Parts, columns: dict[str, Any]) -> None:
-    """A column keeps its type, unless its rows disagree. Then it is text."""
+def _write_parquet(file: Path, read_chunks: ReadChunks, columns: dict[str, Any]) -> None:
+    """Writes Parquet. A column whose values have no common type is written as text."""
     import pyarrow
     import pyarrow.parquet
 
@@ -113,19 +125,19 @@ def _write_parquet(file: Path, parts: Parts, columns: dict[str, Any]) -> None:
         name: {str: pyarrow.string(), float: pyarrow.float64()}.get(kind, pyarrow.null())
         for name, kind in columns.items()
     }
-    mixed: set[str] = set()
-    for part in parts():
-        for name in columns.keys() - mixed:
-            mixed.add(name)
-            with contextlib.suppress(pyarrow.ArrowException, OverflowError):
-                both = (types[name], pyarrow.array([row.get(name) for row in part]).type)
+    text_columns: set[str] = set()
+    for chunk in read_chunks():
+        for name in columns.keys() - text_columns:
+            try:
+                both = (types[name], pyarrow.array([row.get(name) for row in chunk]).type)
                 schemas = [pyarrow.schema({name: each}) for each in both]
                 types[name] = pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
-                mixed.remove(name)
-    schema = pyarrow.schema(types | dict.fromkeys(mixed, pyarrow.string()))
+            except (pyarrow.ArrowException, OverflowError):
+                text_columns.add(name)
+    schema = pyarrow.schema(types | dict.fromkeys(text_columns, pyarrow.string()))
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        for part in parts():
-            rows = [row | {name: _text(row.get(name)) for name in mixed} for row in part]
+        for chunk in read_chunks():
+            rows = [row | {name: _to_text(row.get(name)) for name in text_columns} for row in chunk]
             writer.write_table(pyarrow.Table.from_pylist(rows, schema))
 
 

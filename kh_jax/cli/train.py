@@ -1,4 +1,4 @@
-"""kh-jax train."""
+"""`kh-jax train`: trains a model, or resumes a run."""
 
 import argparse
 import os
@@ -17,28 +17,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_data_arguments(parser)
     parser.add_argument(
-        "--out", required=True, metavar="RUN", help="the run's folder; a run there is resumed"
+        "--out",
+        required=True,
+        metavar="RUN",
+        help="the run's folder; if it already holds a run, that run is resumed",
     )
-    parser.add_argument("--steps", type=int, metavar="N", help="the run's length, which shapes its schedule")
+    parser.add_argument(
+        "--steps",
+        type=int,
+        metavar="N",
+        help="the total number of training steps, on which the learning rate schedule may depend",
+    )
     parser.add_argument(
         "--minutes",
         type=float,
         metavar="M",
-        help="save and stop after this long; the schedule stays as it is",
+        help="save a checkpoint and stop after this many minutes; the schedule is not shortened",
     )
-    parser.add_argument("--seed", type=int, metavar="N", help="sets Training.seed")
-    parser.add_argument("--profile", type=int, metavar="STEP", help="trace three steps from this one on")
+    parser.add_argument("--seed", type=int, metavar="N", help="the random seed; sets Training.seed")
+    parser.add_argument(
+        "--profile",
+        type=int,
+        metavar="STEP",
+        help="write a profiler trace of three steps, starting at this step",
+    )
     parser.add_argument(
         "--init-from",
         metavar="RUN",
-        help="start from this run's or export's weights, with a new optimiser; or go on from a Tensor2Tensor "
-        "folder, with its optimiser and step",
+        help="warm-start from the weights of this run or export, with a new optimiser state; or continue "
+        "from a Tensor2Tensor folder, with its optimiser state and step",
     )
     add_teacher_argument(parser)
-    parser.add_argument("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too")
+    parser.add_argument("--wandb", metavar="PROJECT", help="also log to this Weights & Biases project")
 
 
-def config_of(args: argparse.Namespace) -> "Config":
+def read_train_config(args: argparse.Namespace) -> "Config":
     if args.minutes is not None and not args.minutes > 0:
         raise UserError("--minutes must be above 0.")
     return read_config(
@@ -47,7 +60,7 @@ def config_of(args: argparse.Namespace) -> "Config":
 
 
 def run(args: argparse.Namespace) -> int:
-    data, config = read_data(args), config_of(args)
+    data, config = read_data(args), read_train_config(args)
     storage.check_local_folder(args.out)
 
     from kh_jax.training.loop import Ending
@@ -63,5 +76,5 @@ def run(args: argparse.Namespace) -> int:
         minutes=args.minutes,
         profile=args.profile,
     )
-    # The launchers take EX_TEMPFAIL to mean "start me again".
+    # The launchers restart a job that exits with EX_TEMPFAIL.
     return {Ending.TERMINATED: os.EX_TEMPFAIL, Ending.INTERRUPTED: 130}.get(ending, 0)

@@ -1,4 +1,4 @@
-"""What goes wrong around a command: the disk, the pipe, the network, a cache, a stranger's file."""
+"""Failures around a command: a full disk, a closed pipe, the network, a damaged cache, an untrusted file."""
 
 import errno
 import json
@@ -31,8 +31,8 @@ def test_a_closed_pipe_ends_quietly_and_a_full_one_is_named(articles):
         show.stdout.close()
         assert (show.stderr.read(), show.wait()) == (b"", 141)
     with open("/dev/full", "w") as full:
-        done = subprocess.run([*KH, "show", articles], stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, done.stderr) == (2, "kh-jax: error: [Errno 28] No space left on device\n")
+        result = subprocess.run([*KH, "show", articles], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (2, "kh-jax: error: [Errno 28] No space left on device\n")
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_ctrl_c_saves_and_a_spoilt_token_cache_is_made_again(kh, corpus, tiny, t
         assert "Saved at step 5 of 8" in kh(*command, status=130).err
     for file in storage.cache_folder("tokens").glob("*/" + "?" * 64):
         file.unlink()
-    said = kh(*command).err
-    assert "Tokenising" in said and "Resuming after step 5" in said
+    stderr = kh(*command).err
+    assert "Tokenising" in stderr and "Resuming after step 5" in stderr
 
 
 def test_a_missing_model_or_network_is_named_and_leaves_no_run(kh, corpus, tmp_path, monkeypatch):
@@ -115,8 +115,8 @@ def test_a_workbook_cannot_read_another_file(kh, tmp_path):
             target.writestr(
                 name, declaration + data.replace(b"PLACE", b"&outside;") if b"PLACE" in data else data
             )
-    done = kh("show", rigged, status=2)
-    assert "rigged.xlsx" in done.err and "swordfish" not in done.out + done.err
+    result = kh("show", rigged, status=2)
+    assert "rigged.xlsx" in result.err and "swordfish" not in result.out + result.err
 
 
 def test_an_export_cannot_name_code_to_run(kh, articles, tmp_path):

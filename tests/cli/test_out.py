@@ -17,7 +17,7 @@ from tests import toy
 
 DAY = datetime.date(2024, 2, 1)
 ROWS = [
-    {"id": story["id"], "Text": story["article"] * (n != 1), "error": "=1+1", "change": -n, "day": DAY}
+    {"id": story["id"], "Text": "" if n == 1 else story["article"], "error": "=1+1", "change": -n, "day": DAY}
     for n, story in enumerate(toy.stories(5))
 ]
 
@@ -70,12 +70,12 @@ def test_the_same_command_does_only_the_parts_that_are_missing_or_damaged(
     kh, trained_run, articles, tmp_path, monkeypatch
 ):
     kh("generate", trained_run, articles, "--out", tmp_path / "whole.csv")
-    done, stream = [], Pipeline.stream
+    started_chunks, stream = [], Pipeline.stream
 
     def stopping(self, records, *rest):
         records = list(records)
-        done.append(records[0].id)
-        if len(done) == 3:
+        started_chunks.append(records[0].id)
+        if len(started_chunks) == 3:
             raise KeyboardInterrupt
         return stream(self, records, *rest)
 
@@ -87,7 +87,7 @@ def test_the_same_command_does_only_the_parts_that_are_missing_or_damaged(
     part = tmp_path / "a.csv.unfinished/000001"
     part.write_bytes(part.read_bytes().replace(b"score", b"scorn"))
     kh(*command)
-    assert done == ["s0", "s2", "s4", "s2", "s4"]
+    assert started_chunks == ["s0", "s2", "s4", "s2", "s4"]
     assert (tmp_path / "a.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()
     assert "already exists" in kh(*command, status=2).err
 

@@ -76,7 +76,8 @@ def test_a_users_folder_is_left_alone(kh, corpus, tiny, tmp_path):
 
 def test_unwritable_headlines_are_counted(kh, tiny_t5, tmp_path):
     stories = [
-        story | {"headline": story["headline"] + " <KEN>" * (n < 2)} for n, story in enumerate(toy.stories(8))
+        story | {"headline": story["headline"] + (" <KEN>" if n < 2 else "")}
+        for n, story in enumerate(toy.stories(8))
     ]
     kh(
         "prepare",

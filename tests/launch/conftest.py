@@ -22,9 +22,9 @@ class StandIns:
         self.bin.mkdir(parents=True)
         (folder / "calls").mkdir()
         for tool in TOOLS.split():
-            if not (found := shutil.which(tool)):
+            if not (path := shutil.which(tool)):
                 pytest.skip(f"the stand-ins need {tool}")
-            (self.bin / tool).symlink_to(found)
+            (self.bin / tool).symlink_to(path)
         for name in ("python", "gcloud"):
             (self.bin / name).symlink_to(STAND_INS / name)
         for name in ("kubectl", "docker", "sbatch", "scontrol", "python3"):
@@ -68,18 +68,18 @@ def words(file):
 
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch, bucket):
-    made = StandIns(tmp_path / "stand-ins")
-    monkeypatch.setenv("PATH", str(made.bin))
-    monkeypatch.setenv("STAND_INS", str(made.folder))
-    monkeypatch.setattr(sys, "executable", str(made.bin / "python"))
+    programs = StandIns(tmp_path / "stand-ins")
+    monkeypatch.setenv("PATH", str(programs.bin))
+    monkeypatch.setenv("STAND_INS", str(programs.folder))
+    monkeypatch.setattr(sys, "executable", str(programs.bin / "python"))
     monkeypatch.setattr("kh_jax.launch.tpu_watchdog.POLL_SECONDS", 0.3)
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("kh_jax.launch.status.SECONDS_AFTER_FAULT", 0)
+    monkeypatch.setattr("kh_jax.launch.status.RETRY_DELAY_SECONDS", 0)
     (tmp_path / "my work").mkdir()
     monkeypatch.chdir(tmp_path / "my work")
-    yield made
-    shutil.rmtree(made.folder / "hosts", ignore_errors=True)  # Their watchdogs then leave.
+    yield programs
+    shutil.rmtree(programs.folder / "hosts", ignore_errors=True)  # Their watchdogs then leave.
 
 
 @pytest.fixture

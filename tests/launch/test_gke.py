@@ -105,7 +105,7 @@ def test_only_a_crash_uses_up_a_restart(stand_ins, job, failure, action):
     assert next(matching, "RestartJobSet") == action
 
 
-def test_a_passing_fault_counts_as_a_crash_after_twenty_restarts(kh, monkeypatch):
+def test_a_transient_error_counts_as_a_crash_after_twenty_restarts(kh, monkeypatch):
     def fail(_):
         raise TransientError("No route.")
 

@@ -136,7 +136,7 @@ def test_two_real_trainers_save_on_sigterm(corpus, tiny, tmp_path, wait_until):
     assert "Saved at step" in log
 
 
-def test_a_passing_fault_starts_the_job_again_and_a_crash_does_not(stand_ins, job):
+def test_a_transient_error_starts_the_job_again_and_a_crash_does_not(stand_ins, job):
     stand_ins.behave("exit $((attempt < 4 ? 69 : 1))")
     assert main(["launch", "local", "--no-preflight", "--", *job]) == 1
     assert stand_ins.attempts() == 4

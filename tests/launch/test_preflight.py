@@ -42,7 +42,7 @@ def launch(kh, stand_ins, bucket, corpus, tiny_bert, tiny_t5, monkeypatch):
 def test_tokenising_ahead_is_advised_for_a_large_corpus_with_no_shared_cache(launch, monkeypatch):
     job = f"--dry-run -- {BASE} {REMOTE}"
     assert "kh-jax cache" not in launch(f"{TPU} {job}")
-    monkeypatch.setattr("kh_jax.launch.preflight._ROWS_WORTH_CACHING", 48)
+    monkeypatch.setattr("kh_jax.launch.preflight._MIN_ROWS_TO_ADVISE_CACHE", 48)
     assert "kh-jax cache" in launch(f"{TPU} {job}")
     assert "kh-jax cache" not in launch(f"{TPU} --env KH_JAX_CACHE=gs://b/cache {job}")
 
@@ -53,8 +53,8 @@ def test_every_launch_in_the_manual_passes(launch, stand_ins):
     ]
     assert len(found) >= 6
     for _, system, *rest in found:
-        said = launch([system, "--dry-run", *rest])
-        assert "Not checked" not in said or "--volume" in rest, said
+        stderr = launch([system, "--dry-run", *rest])
+        assert "Not checked" not in stderr or "--volume" in rest, stderr
     assert not list((stand_ins.folder / "calls").iterdir())
 
 
@@ -125,17 +125,17 @@ def test_a_job_that_may_not_fit_is_warned_of(launch):
     assert "Training.microbatches" in launch(f"{line} --gin Training.batch_size=65536")
 
 
-def test_what_is_out_of_reach_is_said_and_let_through(launch, monkeypatch):
+def test_what_is_unreachable_is_skipped_with_a_warning(launch, monkeypatch):
     def unreachable(*_):
         raise TransientError("No route.")
 
     answered = threading.Event()
     monkeypatch.setattr(hub, "find_file", unreachable)
     monkeypatch.setattr("kh_jax.training.run_folder.is_run", lambda _: not answered.wait(60))
-    monkeypatch.setattr("kh_jax.launch.preflight.PATIENCE_SECONDS", 1)
-    said = launch(f"{TPU} --dry-run -- {BASE} {REMOTE}")
+    monkeypatch.setattr("kh_jax.launch.preflight.TIMEOUT_SECONDS", 1)
+    stderr = launch(f"{TPU} --dry-run -- {BASE} {REMOTE}")
     answered.set()
-    assert said.count("Not checked") == 2 and "gs://b" in said and "Hugging Face Hub" in said
+    assert stderr.count("Not checked") == 2 and "gs://b" in stderr and "Hugging Face Hub" in stderr
     assert "16 devices" in launch(f"{TPU} -- {BASE} {REMOTE} --gin Training.batch_size=8", status=2)
     mounted = "gke --name job --image i --hardware h100-8 --volume v:/mnt --dry-run"
     mounted += f" -- {BASE} --data /mnt/c --out /mnt/r"

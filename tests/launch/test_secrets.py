@@ -88,4 +88,4 @@ def test_a_value_reaches_the_job_through_its_own_channel_and_no_other(stand_ins,
 def test_a_mistyped_variable_is_not_repeated(capsys, word):
     with pytest.raises(SystemExit):
         main(["launch", "local", "--env", word, *TRAIN])
-    assert "planted" not in (said := capsys.readouterr().err) and "--env" in said
+    assert "planted" not in (stderr := capsys.readouterr().err) and "--env" in stderr

@@ -41,7 +41,7 @@ UNTIL_RELEASED = "until [ -e $here/released ]; do sleep 0.02; done"
 @pytest.fixture
 def cloud(stand_ins, monkeypatch):
     monkeypatch.setattr(tpu, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr(tpu, "PATIENCE", 2)
+    monkeypatch.setattr(tpu, "MAX_MISSED_POLLS", 2)
     monkeypatch.setenv("STAND_IN_HOSTS", "2")
     (stand_ins.folder / "upcoming").write_text("WAITING_FOR_RESOURCES\nACTIVE\n")
     yield stand_ins
@@ -228,13 +228,13 @@ def test_a_short_outage_is_waited_out(cloud, job):
     assert cloud.attempts() == 1
 
 
-def test_a_long_outage_is_a_passing_fault_and_deletes_nothing(cloud, job, capsys):
+def test_a_long_outage_is_a_transient_error_and_deletes_nothing(cloud, job, capsys):
     (cloud.folder / "upcoming").write_text("ACCEPTED\nOFFLINE\n")
     assert main([*LAUNCH, "--", *job]) == 69
     assert "still exists" in capsys.readouterr().err and changes(cloud) == ["create"]
 
 
-def test_a_silent_host_is_noticed_within_a_quarter_of_an_hour(stand_ins, job, monkeypatch):
+def test_an_unresponsive_host_is_noticed_within_a_quarter_of_an_hour(stand_ins, job, monkeypatch):
     monkeypatch.setenv("STAND_IN_HOSTS", "2")
     (stand_ins.folder / "upcoming").write_text("ACTIVE\n")
     clock = stand_ins.folder / "clock"
@@ -244,19 +244,19 @@ def test_a_silent_host_is_noticed_within_a_quarter_of_an_hour(stand_ins, job, mo
         return sum(map(float, clock.read_text().split()))
 
     def sleep(seconds):
-        if stand_ins.attempts(1) and not went_silent:
+        if stand_ins.attempts(1) and not unreachable_at:
             (stand_ins.folder / "hosts/1/unreachable").touch()
-            went_silent.append(now())
+            unreachable_at.append(now())
         clock.write_text(f"{clock.read_text()}{seconds}\n")
 
-    went_silent = []
+    unreachable_at = []
     monkeypatch.setattr(tpu, "time", types.SimpleNamespace(monotonic=now, sleep=sleep))
     stand_ins.behave(UNTIL_RELEASED)
     try:
         assert main([*LAUNCH, "--restarts", "0", "--", *job]) == 1
     finally:
         (stand_ins.folder / "released").touch()
-    assert changes(stand_ins) == ["create", "delete"] and 8 * 60 < now() - went_silent[0] < 15 * 60
+    assert changes(stand_ins) == ["create", "delete"] and 8 * 60 < now() - unreachable_at[0] < 15 * 60
 
 
 def is_gone(cloud):
@@ -277,7 +277,7 @@ def test_without_its_launcher_a_tpu_deletes_itself_once_the_job_has_ended(
 
 def test_a_tpu_that_arrives_after_its_launcher_was_killed_deletes_itself(cloud, job, monkeypatch, wait_until):
     monkeypatch.setattr(tpu_watchdog, "FIRST_IDLE_SECONDS", 1)
-    monkeypatch.setattr(tpu.TpuLauncher, "_account_for_resource", lambda _: None)
+    monkeypatch.setattr(tpu.TpuLauncher, "_release_or_report_resource", lambda _: None)
     on_sleep(monkeypatch, lambda _: signal.default_int_handler(signal.SIGINT, None))
     assert main([*LAUNCH, "--", *job]) == 130
     wait_until(lambda: is_gone(cloud), 20)
@@ -324,8 +324,8 @@ def test_a_signal_while_it_is_queued_withdraws_the_request(cloud, job, monkeypat
 def test_no_job_starts_on_a_tpu_that_could_not_delete_itself(cloud, job, capfd):
     (cloud.folder / "forbidden").touch()
     assert main([*LAUNCH, "--keep", "--", *job]) == 2
-    said = capfd.readouterr().err
-    assert "PERMISSION_DENIED" in said and "roles/tpu.admin" in said
+    stderr = capfd.readouterr().err
+    assert "PERMISSION_DENIED" in stderr and "roles/tpu.admin" in stderr
     assert changes(cloud) == ["create", "delete"] and not cloud.attempts()
     assert main([*LAUNCH, "--no-watchdog", "--", *job]) == 0
 
