@@ -1,5 +1,5 @@
-"""seqio Tasks, the token cache's writer and the reader of TensorFlow's checkpoints: the only code that
-imports TensorFlow."""
+"""The only code that imports TensorFlow: reading and scoring seqio Tasks, and reading TensorFlow
+checkpoints."""
 
 import os
 

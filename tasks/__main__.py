@@ -1,4 +1,8 @@
-"""The far end of `kh_jax.devices.task_process`."""
+"""The subprocess that `kh_jax.devices.task_process` starts.
+
+It calls one function of this package with the arguments pickled on stdin, and pickles the result, or a user
+error or transient error, to a file.
+"""
 
 import pickle
 import pkgutil
@@ -10,13 +14,13 @@ import tensorflow as tf
 from kh_jax.errors import UNAVAILABLE, UserError, of_status, status_of
 
 if __name__ == "__main__":
-    for kind in ("GPU", "TPU"):
-        tf.config.set_visible_devices([], kind)
-    function, answer = sys.argv[1:]
+    for device_type in ("GPU", "TPU"):
+        tf.config.set_visible_devices([], device_type)
+    function, result_file = sys.argv[1:]
     try:
         result = pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*pickle.load(sys.stdin.buffer))
     except Exception as error:
         if not isinstance(error, UserError) and status_of(error) != UNAVAILABLE:
             raise
         result = of_status(status_of(error), str(error))
-    Path(answer).write_bytes(pickle.dumps(result))
+    Path(result_file).write_bytes(pickle.dumps(result))

@@ -9,7 +9,8 @@ from kh_jax.errors import UserError
 
 
 def read(prefix: str, pattern: str) -> dict[str, np.ndarray]:
-    """The tensors whose names match `pattern`, of the checkpoint whose files begin with `prefix`."""
+    """Returns the tensors whose names match `pattern`, from the checkpoint whose files start with
+    `prefix`."""
     try:
         reader = tf.train.load_checkpoint(prefix)
         names = [name for name in reader.get_variable_to_shape_map() if re.fullmatch(pattern, name)]

@@ -1,4 +1,4 @@
-"""The seqio Task over a prepared corpus."""
+"""Exposes a prepared corpus as a seqio Task, so that a user's Mixture can include it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus, from_fields, t
 from kh_jax.data.features import Featurizer
 from kh_jax.data.shards import FEATURES, in_batches
 from kh_jax.reading.record import Record
-from kh_jax.tasks.metrics import metric_functions, postprocess, scored_against
+from kh_jax.tasks.metrics import metric_functions, postprocess, references_json
 from kh_jax.tasks.vocabulary import TokenizerVocabulary
 
 
 def corpus_source(corpus: Corpus) -> seqio.DataSource:
-    """Yields records as they are stored. seqio's own TFDS source cannot read ArrayRecord files."""
+    """Returns a source of the corpus's stored records. seqio's TFDS source cannot read ArrayRecord files."""
     signature = {name: tf.TensorSpec((), tf.string) for name in TEXT_FIELDS}
     signature |= {name: tf.TensorSpec((None,), tf.string) for name in LIST_FIELDS}
 
@@ -31,16 +31,16 @@ def corpus_source(corpus: Corpus) -> seqio.DataSource:
     return seqio.FunctionDataSource(read, splits=list(corpus.splits), num_input_examples=corpus.splits)
 
 
-def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer, counts: Counter[str]) -> seqio.Task:
-    """Registers the Task. As it is read, what it cuts or leaves out is added to `counts`."""
+def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer) -> seqio.Task:
+    """Registers the corpus as the Task `name`, replacing any Task of that name, and returns it."""
 
     def tokenize(dataset: tf.data.Dataset) -> tf.data.Dataset:
         def examples() -> Iterator[dict[str, Any]]:
-            # In batches, because the tokenizer is several times as fast on those.
+            # The tokenizer is several times as fast on batches.
             for rows in in_batches(dataset.as_numpy_iterator()):
-                for record, example in featurizer.with_examples([_record(row) for row in rows], counts):
+                for record, example in featurizer.records_with_examples(list(map(_record, rows)), Counter()):
                     yield {name: example[name] for name in FEATURES} | {
-                        "scored_against": scored_against(record)
+                        "scored_against": references_json(record)
                     }
 
         signature = {feature: tf.TensorSpec((None,), tf.int32) for feature in FEATURES}
@@ -53,7 +53,7 @@ def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer, counts: C
         name,
         source=corpus_source(corpus),
         preprocessors=[tokenize],
-        # The keyphrases pass undeclared, since seqio mixes only Tasks that declare the same features.
+        # "keyphrases" is not declared, since seqio mixes only Tasks that declare the same features.
         output_features={"inputs": feature, "targets": feature},
         postprocess_fn=postprocess,
         metric_fns=metric_functions(featurizer.features, corpus),

@@ -21,24 +21,27 @@ Predictions = Sequence[str | Sequence[str]]
 KS = (1, 3, 5)
 
 
-def scored_against(record: Record) -> str:
+def references_json(record: Record) -> str:
+    """Returns what a prediction for this record is scored against, as JSON, to travel with its example."""
     references = [record.headline, *record.references]
     return json.dumps({"references": references, "keyphrases": record.keyphrases, "queries": record.queries})
 
 
 def postprocess(output: Any, example: Any = None, is_target: bool = False) -> Any:
-    """Scoring needs a record's own texts, where seqio would give it the decoded target."""
+    """Replaces seqio's decoded target by the record's original texts, which the metrics need."""
     return json.loads(example["scored_against"]) if is_target else output
 
 
-def _ranked(predictions: Predictions) -> list[list[str]]:
-    return [[each] if isinstance(each, str) else list(each) for each in predictions]
+def _as_lists(predictions: Predictions) -> list[list[str]]:
+    return [[prediction] if isinstance(prediction, str) else list(prediction) for prediction in predictions]
 
 
 def rouge_and_distinct(
     targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
 ) -> dict[str, float]:
-    return headline_metrics(_ranked(predictions), [target["references"] for target in targets], KS, language)
+    return headline_metrics(
+        _as_lists(predictions), [target["references"] for target in targets], KS, language
+    )
 
 
 def retrieval(
@@ -48,7 +51,7 @@ def retrieval(
     return {
         f"k={k}/{name}": value
         for k in KS
-        for name, value in retrieval_metrics(_ranked(predictions), queries, k, language=language).items()
+        for name, value in retrieval_metrics(_as_lists(predictions), queries, k, language=language).items()
     }
 
 
@@ -56,7 +59,7 @@ def exact_match_and_recall(
     targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
 ) -> dict[str, float]:
     return keyphrase_metrics(
-        _ranked(predictions), [next(iter(target["keyphrases"]), "") for target in targets], KS, language
+        _as_lists(predictions), [next(iter(target["keyphrases"]), "") for target in targets], KS, language
     )
 
 

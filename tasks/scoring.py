@@ -1,10 +1,12 @@
-"""A user's Task as something to score against: its records, and its own metrics."""
+"""Evaluation on a user's Task or Mixture: reads its records, and calls its `metric_fns`.
+
+`data.dataset.Dataset` calls these functions in a subprocess.
+"""
 
 import contextlib
 import hashlib
 import itertools
 import numbers
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,9 +25,10 @@ from kh_jax.text.word_vocabulary import build_word_tokenizer
 
 
 def _tasks(data: Dataset) -> list[tuple[seqio.Task, float]]:
-    # A Mixture may name the corpus's Task. Its records are read directly here, so any tokenizer will do.
+    # A Mixture may include the corpus's Task, so that must be registered. Its records are read directly from
+    # the corpus here, so any tokenizer will do.
     featurizer = Featurizer(Features(), Tokenizer(build_word_tokenizer(["a"], 4, False).to_str()))
-    return user_task.open_tasks(data.task, data.task_module, data.corpus, featurizer, Counter())
+    return user_task.open_tasks(data.task, data.task_module, data.corpus, featurizer)
 
 
 def _examples(data: Dataset, task: seqio.Task, split: str, limit: int | None) -> Iterator[tuple[Record, Any]]:
@@ -42,6 +45,7 @@ def _digest(records: Any) -> str:
 
 
 def fingerprint(data: Dataset) -> str:
+    """Returns a hash of the names, rates and texts of the user's Tasks, over all splits."""
     parts = [
         (task.name, rate, split, _digest(record for record, _ in _examples(data, task, split, None)))
         for task, rate in _tasks(data)
@@ -51,25 +55,27 @@ def fingerprint(data: Dataset) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def read_split(data: Dataset, wanted: Sequence[str], limit: int | None) -> Split:
+def read_split(data: Dataset, names: Sequence[str], limit: int | None) -> Split:
+    """Returns the first split in `names` that any Task has, with at most `limit` records from each Task."""
     tasks = [task for task, _ in _tasks(data)]
-    present = sorted({split for task in tasks for split in task.splits})
-    name = next((split for split in wanted if split in present), None)
+    available = sorted({split for task in tasks for split in task.splits})
+    name = next((split for split in names if split in available), None)
     tasks = [task for task in tasks if name in task.splits]
     records = [record for task in tasks for record, _ in _examples(data, task, name or "", limit)]
     if name is None or not records:
         raise UserError(
-            f"The Task {data.task!r} has no {' or '.join(wanted)} examples. Its splits: {', '.join(present)}."
+            f"The Task {data.task!r} has no {' or '.join(names)} examples. "
+            f"Its splits: {', '.join(available)}."
         )
-    own = [task for task in tasks if task.name != CORPUS_TASK]
+    user_tasks = [task for task in tasks if task.name != CORPUS_TASK]
     return Split(
         data,
         name,
         limit,
         records,
         _digest(records),
-        has_metrics=any(task.metric_fns for task in own),
-        needs_likelihoods=any(task.score_metric_fns for task in own),
+        has_metrics=any(task.metric_fns for task in user_tasks),
+        needs_likelihoods=any(task.score_metric_fns for task in user_tasks),
     )
 
 
@@ -78,42 +84,47 @@ def task_metrics(
     split: str,
     limit: int | None,
     left_out: Sequence[int],
-    found: Predictions,
+    predictions: Predictions,
     parts: Sequence[slice],
 ) -> list[dict[str, float]]:
-    """The scores of each part of the examples. In a Mixture, each name begins with its Task's."""
-    tasks, first = [task for task, _ in _tasks(data)], 0
-    places, dropped = itertools.count(), set(left_out)
+    """Returns the scores of the Tasks' metrics on each slice of the examples in `parts`.
+
+    The first slice covers all examples. On the others, a metric may be undefined, and that slice then lacks
+    the Task's scores. In a Mixture, each score's name starts with its Task's name. `left_out` are the indices
+    of the examples that have no prediction.
+    """
+    tasks, task_rows = [task for task, _ in _tasks(data)], slice(0, 0)
+    indices, dropped = itertools.count(), set(left_out)
     scores: list[dict[str, float]] = [{} for _ in parts]
     for task in (task for task in tasks if split in task.splits):
-        examples = [each for each in _examples(data, task, split, limit) if next(places) not in dropped]
-        of_task = slice(first, first := first + len(examples))
+        examples = [pair for pair in _examples(data, task, split, limit) if next(indices) not in dropped]
+        task_rows = slice(task_rows.stop, task_rows.stop + len(examples))
         prefix = f"{task.name}/" if len(tasks) > 1 else ""
-        for number, part in enumerate(parts):
+        for part_index, part in enumerate(parts):
             if task.name == CORPUS_TASK or not examples[part]:
                 continue
-            with contextlib.suppress(*(UNDEFINED_ON_A_BLOCK if number else ())):
-                values = _values(
-                    task, examples[part], Predictions._make(each[of_task][part] for each in found)
+            with contextlib.suppress(*(UNDEFINED_ON_A_BLOCK if part_index > 0 else ())):
+                values = _metric_values(
+                    task, examples[part], Predictions._make(column[task_rows][part] for column in predictions)
                 )
-                scores[number] |= {prefix + name: value for name, value in values}
+                scores[part_index] |= {prefix + name: value for name, value in values}
     return scores
 
 
-def _values(
-    task: seqio.Task, examples: Sequence[tuple[Record, Any]], found: Predictions
+def _metric_values(
+    task: seqio.Task, examples: Sequence[tuple[Record, Any]], outputs: Predictions
 ) -> Iterator[tuple[str, float]]:
-    """Calls the Task's metrics as seqio's Evaluator does."""
+    """Calls the Task's metrics as seqio's Evaluator does, and yields the names and values of the scalars."""
     targets = [task.postprocess_fn(record.headline, example=row, is_target=True) for record, row in examples]
     predictions = [
         task.postprocess_fn(text, example=row, is_target=False)
-        for text, (_, row) in zip(found.texts, examples, strict=True)
+        for text, (_, row) in zip(outputs.texts, examples, strict=True)
     ]
     results = [
         *(metric(targets, predictions) for metric in task.predict_metric_fns),
-        *(metric(targets, np.array(found.likelihoods)) for metric in task.score_metric_fns),
+        *(metric(targets, np.array(outputs.likelihoods)) for metric in task.score_metric_fns),
         *(
-            metric(targets, predictions, {"scores": found.scores})
+            metric(targets, predictions, {"scores": outputs.scores})
             for metric in task.predict_with_aux_metric_fns
         ),
     ]

@@ -1,13 +1,12 @@
-"""Reads a user's own Task or Mixture.
+"""Reads a user's own seqio Task or Mixture.
 
-Its examples are taken back to text and tokenised like a corpus's, so it may use any vocabulary.
+Its examples are decoded back to text and then tokenised like a corpus's, so the Task may use any vocabulary.
 """
 
 import hashlib
 import math
 import os
 import runpy
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,32 +26,37 @@ from kh_jax.reading.tfds import import_tfds
 from kh_jax.tasks.corpus_task import add_corpus_task
 from kh_jax.text.languages import ENGLISH
 
-# A function's dataset of unknown length counts as endless once it has given this many examples, each so many
-# times on average; or this many in all.
-_LEAST_ENDLESS, _MOST_REPEATS, _MOST_UNDECLARED = 20_000, 50, 20_000_000
+# A FunctionDataSource of unknown length is taken to be endless once it has yielded more than
+# _MIN_ENDLESS_EXAMPLES and its examples have come more than _MAX_REPEATS times each on average, or once it
+# has yielded more than _MAX_UNDECLARED_EXAMPLES.
+_MIN_ENDLESS_EXAMPLES, _MAX_REPEATS, _MAX_UNDECLARED_EXAMPLES = 20_000, 50, 20_000_000
 
 
 def open_tasks(
-    name: str, module: str | None, corpus: str | None, featurizer: Featurizer, counts: Counter[str]
+    name: str, module: str | None, corpus: str | None, featurizer: Featurizer
 ) -> list[tuple[seqio.Task, float]]:
-    """The Task of that name, or a Mixture's, with their rates. The last two arguments are the corpus's."""
+    """Returns the Task `name`, or the Tasks of the Mixture `name`, each with its rate.
+
+    It first registers the `corpus`, if there is one, as a Task that tokenises with `featurizer`, and then
+    runs the user's `module`.
+    """
     import_tfds()
     if corpus:
-        add_corpus_task(CORPUS_TASK, Corpus.open(corpus), featurizer, counts)
+        add_corpus_task(CORPUS_TASK, Corpus.open(corpus), featurizer)
     if module and module.endswith(".py"):
         if not os.path.isfile(module):
             raise UserError(f"The task module {module} does not exist.")
-        custom_code.search_also(os.path.dirname(module))
+        custom_code.append_to_sys_path(os.path.dirname(module))
         runpy.run_path(module)
     elif module:
         custom_code.import_module(module)
-    known = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
-    if name not in known:
-        raise UserError(f"No Task or Mixture named {name!r} is registered.{suggestion(name, known)}")
-    found = seqio.get_mixture_or_task(name)
-    if not isinstance(found, seqio.Mixture):
-        return [(found, 1.0)]
-    rates = [(task, float(found.get_rate(task))) for task in found.tasks]
+    registered = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
+    if name not in registered:
+        raise UserError(f"No Task or Mixture named {name!r} is registered.{suggestion(name, registered)}")
+    mixture_or_task = seqio.get_mixture_or_task(name)
+    if not isinstance(mixture_or_task, seqio.Mixture):
+        return [(mixture_or_task, 1.0)]
+    rates = [(task, float(mixture_or_task.get_rate(task))) for task in mixture_or_task.tasks]
     for task, rate in rates:
         if not 0 <= rate < math.inf:
             raise UserError(f"The Mixture {name!r} gives the Task {task.name!r} the rate {rate}.")
@@ -60,11 +64,16 @@ def open_tasks(
 
 
 class Reader:
-    """One pass over a split, from seqio's own cache if the Task has one. It yields each example as a record,
-    and as seqio gave it. `digest` follows the features that are read.
+    """Iterates once over a Task's split, from seqio's own cache if the Task has one.
 
-    For training, `extra` are the features that the objective asks for. `unread` then lists those that the
-    examples have besides, and it is an error if the Task declares one of them."""
+    It yields each example both as a `Record` and as seqio returned it. For training, pass the features that
+    the objective needs as `extra`.
+
+    Attributes:
+        digest: a running hash of the features read so far.
+        unread: with `extra`, the examples' features that training does not read. It is an error if the Task
+            declares one of them in `output_features`.
+    """
 
     def __init__(
         self, task: seqio.Task, split: str, language: str = ENGLISH, extra: ExtraFeatures | None = None
@@ -80,20 +89,21 @@ class Reader:
             )
 
     @property
-    def is_watched(self) -> bool:
-        """Whether `files` are all that the data comes from. A version of a TFDS dataset never changes."""
+    def tracks_changes(self) -> bool:
+        """Whether any change of the data would show in `files`. A version of a TFDS dataset never changes."""
         source = self.task.source
         if self.cached or isinstance(source, seqio.TfdsDataSource):
             return True
-        is_of_files = isinstance(source, seqio.FileDataSource)
-        return is_of_files and all(map(os.path.isfile, source.list_shards(self.split)))
+        reads_files = isinstance(source, seqio.FileDataSource)
+        return reads_files and all(map(os.path.isfile, source.list_shards(self.split)))
 
     def files(self) -> list[str]:
-        """The local files whose change calls for a new pass. Some may not exist yet."""
-        task, places = self.task, seqio.utils.get_global_cache_dirs() * self.task.supports_caching
+        """Returns the local files whose change makes the token cache stale. Some may not exist yet."""
+        task = self.task
+        cache_dirs = seqio.utils.get_global_cache_dirs() if task.supports_caching else []
         files = [
-            os.path.join(place, seqio.utils.get_task_dir_from_name(task.name), "COMPLETED")
-            for place in places
+            os.path.join(cache_dir, seqio.utils.get_task_dir_from_name(task.name), "COMPLETED")
+            for cache_dir in cache_dirs
         ]
         if not self.cached:
             files += filter(os.path.isfile, task.source.list_shards(self.split))
@@ -102,32 +112,30 @@ class Reader:
     def __iter__(self) -> Iterator[tuple[Record, dict[str, Any]]]:
         task = self.task
         dataset = task.get_dataset(None, self.split, use_cached=self.cached, shuffle=False, seed=0)
-        size, of_function = (
-            dataset.cardinality(),
-            not self.cached and isinstance(task.source, seqio.FunctionDataSource),
-        )
-        if size == tf.data.INFINITE_CARDINALITY or (size < 0 and _repeats_for_ever(dataset)):
-            raise self._endless("never ends")
-        watched = of_function and size < 0 and not task.source.num_input_examples(self.split)
+        size = dataset.cardinality()
+        from_function = not self.cached and isinstance(task.source, seqio.FunctionDataSource)
+        if size == tf.data.INFINITE_CARDINALITY or (size < 0 and _repeats_forever(dataset)):
+            raise self._endless_error("never ends")
+        may_be_endless = from_function and size < 0 and not task.source.num_input_examples(self.split)
         seen: set[int] = set()
-        for number, row in enumerate(dataset.as_numpy_iterator(), 1):
+        for count, row in enumerate(dataset.as_numpy_iterator(), 1):
             article = _text(task, row, "inputs")
             headline = _text(task, row, "targets") if "targets" in row else ""
-            given = _text(task, row, "keyphrases") if "keyphrases" in row else ""
-            if number == 1:
-                further = self._further_features(row)
-            columns = {name: _column(task, row, name) for name in further}
-            self.digest.update(ascii((article, headline, given, *columns.values())).encode())
-            if watched:
-                if len(seen) * _MOST_REPEATS < _MOST_UNDECLARED:
+            keyphrase = _text(task, row, "keyphrases") if "keyphrases" in row else ""
+            if count == 1:
+                extra_names = self._extra_feature_names(row)
+            columns = {name: _column(task, row, name) for name in extra_names}
+            self.digest.update(ascii((article, headline, keyphrase, *columns.values())).encode())
+            if may_be_endless:
+                if len(seen) * _MAX_REPEATS < _MAX_UNDECLARED_EXAMPLES:
                     seen.add(hash((article, headline)))
-                if number > max(_LEAST_ENDLESS, _MOST_REPEATS * len(seen)):
-                    raise self._endless(f"seems endless: it has given {number:,} examples, and goes on")
-            phrases = (given,) if given else tuple(from_headline(headline, article, self._language))
-            yield Record(f"{task.name}:{number}", article, headline, keyphrases=phrases, columns=columns), row
+                if count > max(_MIN_ENDLESS_EXAMPLES, _MAX_REPEATS * len(seen)):
+                    raise self._endless_error(f"seems endless: it has given {count:,} examples, and goes on")
+            phrases = (keyphrase,) if keyphrase else tuple(from_headline(headline, article, self._language))
+            yield Record(f"{task.name}:{count}", article, headline, keyphrases=phrases, columns=columns), row
 
-    def _further_features(self, row: dict[str, Any]) -> list[str]:
-        """The names of the features to read besides the article, the headline and the keyphrase."""
+    def _extra_feature_names(self, row: dict[str, Any]) -> list[str]:
+        """Returns the names of the features to read besides the article, the headline and the keyphrase."""
         if self._extra is None:
             return []
         present = {name.removesuffix("_pretokenized") for name in row} - {"inputs", "targets", "keyphrases"}
@@ -146,25 +154,27 @@ class Reader:
             )
         return sorted(present - set(self.unread))
 
-    def _endless(self, fault: str) -> UserError:
+    def _endless_error(self, problem: str) -> UserError:
         return UserError(
-            f"The {self.split} split of the Task {self.task.name!r} {fault}. A Task is read once, and the "
+            f"The {self.split} split of the Task {self.task.name!r} {problem}. A Task is read once, and the "
             "trainer repeats it. Leave out `.repeat()`, or bound it with `.take(N)`. If it does end, give "
             "its source `num_input_examples`."
         )
 
 
-def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
-    """Behind a filter, TensorFlow no longer knows the length. Only a `take` can end what never ended."""
+def _repeats_forever(dataset: tf.data.Dataset) -> bool:
+    """Returns whether the dataset is built on an infinite one, with no `take` or `zip` that could end it.
+    `cardinality()` alone cannot tell, since it is unknown after a filter."""
     if "Take" in type(dataset).__name__ or "Zip" in type(dataset).__name__:
         return False
     return dataset.cardinality() == tf.data.INFINITE_CARDINALITY or any(
-        map(_repeats_for_ever, dataset._inputs())
+        map(_repeats_forever, dataset._inputs())
     )
 
 
 def _column(task: seqio.Task, row: dict[str, Any], name: str) -> str:
-    """A further feature is one number, or text."""
+    """Returns a further feature, which is one number or text, as the string that a corpus column would
+    hold."""
     value: Any = row.get(name)
     declared = task.output_features.get(name)
     is_number = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiub"
@@ -178,6 +188,7 @@ def _column(task: seqio.Task, row: dict[str, Any], name: str) -> str:
 
 
 def _text(task: seqio.Task, row: dict[str, Any], name: str) -> str:
+    """Returns a feature's text: its pretokenized form if there is one, and otherwise its decoded ids."""
     value = row.get(f"{name}_pretokenized", row.get(name))
     if isinstance(value, bytes):
         return value.decode(errors="replace")

@@ -1,7 +1,7 @@
 """Reads and writes gin files.
 
-Gin parses them, but its global registry stays out of it: the result is one frozen `Config`, so that a process
-can hold many, and a binding that nothing uses can be refused.
+Only gin's parser is used, and not its global registry. The result is one frozen `Config`, so a process can
+hold many configs, and a binding that nothing uses can be reported as an error.
 """
 
 import dataclasses
@@ -24,11 +24,11 @@ from kh_jax.config.sections import Config, Evaluation
 from kh_jax.errors import UserError, suggestion
 from kh_jax.models.custom_code import (
     Reference,
+    append_to_sys_path,
     import_module,
     is_within,
     modules_of,
     references_in,
-    search_also,
 )
 from kh_jax.reading.formats import text_lines
 from kh_jax.storage import migrations
@@ -42,22 +42,24 @@ class _Macro:
 
 
 @dataclass(frozen=True)
-class _Written:
-    """A reference as it is written, before the imports say what it means."""
+class _UnresolvedReference:
+    """A `@reference` as it appears in the file, before its name is resolved against the imports."""
 
     name: str
     called: bool
 
 
 class _Delegate(config_parser.ParserDelegate):
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> _Written:
-        return _Written(scoped_configurable_name, evaluate)
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> _UnresolvedReference:
+        return _UnresolvedReference(scoped_configurable_name, evaluate)
 
     def macro(self, macro_name: str) -> _Macro:
         return _Macro(macro_name)
 
 
 class _Binding(NamedTuple):
+    """One binding. `source` names its config or flag, and `where` adds the line, for error messages."""
+
     name: str
     value: Any
     source: str
@@ -65,7 +67,7 @@ class _Binding(NamedTuple):
 
 
 class Import(NamedTuple):
-    """`file` is the gin file that holds the statement, if one does."""
+    """An import statement. `file` is its gin file, or None if it came from a flag."""
 
     statement: config_parser.ImportStatement
     file: str | None
@@ -73,7 +75,8 @@ class Import(NamedTuple):
 
 
 class Statements(NamedTuple):
-    """Names are in full. Nothing has been imported. `files` are those read."""
+    """Parsed gin, before any module is imported. Names are fully qualified, and `files` lists the gin files
+    that were read."""
 
     bindings: list[_Binding]
     imports: list[Import]
@@ -87,57 +90,61 @@ def shipped_configs() -> list[str]:
 def read_statements(
     configs: Sequence[str], bindings: Sequence[str], allowed: Collection[str] | None = None
 ) -> Statements:
-    """An import holds for all the files and bindings. `allowed` is as in `read_stored_config`."""
-    read = [each for name in configs for each in _read(name, ())]
-    read += [each for text in bindings for each in _parse(text, f"--gin {text!r}", ())]
-    imports = [each for each in read if isinstance(each, Import)]
-    meanings: dict[str, str] = {}
+    """Parses configs and bindings, without importing anything.
+
+    An import statement applies to all the files and bindings. References may import only the modules in
+    `allowed`, or any module if that is None.
+    """
+    parsed = [each for name in configs for each in _read_file(name, ())]
+    parsed += [each for text in bindings for each in _parse(text, f"--gin {text!r}", ())]
+    imports = [each for each in parsed if isinstance(each, Import)]
+    aliases: dict[str, str] = {}
     for statement, _, where in imports:
-        short = statement.bound_name()
-        meant = statement.module if statement.alias or statement.is_from else short
-        if meanings.setdefault(short, meant) != meant:
+        alias = statement.bound_name()
+        full_name = statement.module if statement.alias or statement.is_from else alias
+        if aliases.setdefault(alias, full_name) != full_name:
             raise UserError(
-                f"{where}: {short} already stands for {meanings[short]}. Import it `as` another name."
+                f"{where}: {alias} already stands for {aliases[alias]}. Import it `as` another name."
             )
 
-    def in_full(name: str) -> str:
+    def qualify(name: str) -> str:
         first, dot, rest = name.partition(".")
-        return meanings.get(first, first) + dot + rest if dot else name
+        return aliases.get(first, first) + dot + rest if dot else name
 
-    def meaning(value: Any, where: str) -> Any:
+    def resolve_references(value: Any, where: str) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(meaning(item, where) for item in value)
+            return type(value)(resolve_references(item, where) for item in value)
         if isinstance(value, dict):
-            return {key: meaning(item, where) for key, item in value.items()}
-        if not isinstance(value, _Written):
+            return {key: resolve_references(item, where) for key, item in value.items()}
+        if not isinstance(value, _UnresolvedReference):
             return value
         if "/" in value.name:
             raise UserError(
                 f"{where}: scopes do not work. For other bindings, wrap it in a function of its own."
             )
-        if "." not in value.name:  # One of the package's own models.
+        if "." not in value.name:  # A built-in model, such as @Transformer().
             return value.name
-        name = in_full(value.name)
-        holders = [each.statement.module for each in imports if is_within(name, each.statement.module)]
-        if not holders:
+        name = qualify(value.name)
+        modules = [each.statement.module for each in imports if is_within(name, each.statement.module)]
+        if not modules:
             raise UserError(f"{where}: @{value.name} needs `import {name.rpartition('.')[0]}`.")
-        module = max(holders, key=len)
-        named = allowed is None or any(is_within(module, each) for each in allowed)
-        return Reference(module, name, value.called, allowed=named)
+        module = max(modules, key=len)
+        is_allowed = allowed is None or any(is_within(module, each) for each in allowed)
+        return Reference(module, name, value.called, allowed=is_allowed)
 
-    found = [
-        each._replace(name=in_full(each.name), value=meaning(each.value, each.where))
-        for each in read
+    resolved = [
+        each._replace(name=qualify(each.name), value=resolve_references(each.value, each.where))
+        for each in parsed
         if isinstance(each, _Binding)
     ]
-    return Statements(found, imports, [each for each in read if isinstance(each, str)])
+    return Statements(resolved, imports, [each for each in parsed if isinstance(each, str)])
 
 
 def import_modules(imports: Iterable[Import]) -> None:
-    """A module may also lie beside the gin file that imports it."""
+    """Imports each module. The folder of the gin file that imports it is searched too."""
     for statement, file, where in imports:
         if file and not storage.is_remote(file):
-            search_also(Path(file).parent)
+            append_to_sys_path(Path(file).parent)
         try:
             import_module(statement.module)
         except UserError as error:
@@ -145,8 +152,11 @@ def import_modules(imports: Iterable[Import]) -> None:
 
 
 def load_config(configs: Sequence[str], bindings: Sequence[str] = ()) -> Config:
-    """`configs` are names under gin_configs/, or files. Later ones override earlier, and `bindings` all. The
-    user named them, so what they import is imported."""
+    """Returns the config that these gin files and bindings describe.
+
+    Each of `configs` is a name under gin_configs/ or a file. Later configs override earlier ones, and
+    `bindings` override all of them. The user chose these configs, so their imports are trusted and run.
+    """
     statements = read_statements(configs, bindings)
     import_modules(statements.imports)
     config = _to_config(statements)
@@ -156,7 +166,7 @@ def load_config(configs: Sequence[str], bindings: Sequence[str] = ()) -> Config:
 
 
 def load_evaluation(bindings: Sequence[str]) -> Evaluation:
-    """For a model that is already trained."""
+    """Returns the `Evaluation` section for scoring a trained model. Any other binding is an error."""
     model = f"{MODEL} = @{next(iter(MODELS))}()"
     config = load_config([], [model, *bindings])
     if dataclasses.replace(config, evaluation=Evaluation()) != load_config([], [model]):
@@ -165,37 +175,40 @@ def load_evaluation(bindings: Sequence[str]) -> Evaluation:
 
 
 def read_stored_config(file: str, imports: Collection[str] = ()) -> Config:
-    """Only references into the modules of `imports` can be followed."""
+    """Reads a run's stored config. Only references into the modules in `imports` may import them."""
     return _to_config(read_statements([file], [], imports))
 
 
-def _to_config(read: Statements) -> Config:
-    macros = {binding.name: binding.value for binding in read.bindings if "." not in binding.name}
-    statements = [binding for binding in read.bindings if binding.name not in macros]
-    used: set[str] = set()
-    values = [(binding, _expand(binding.value, macros, used, ())) for binding in statements]
+def _to_config(parsed: Statements) -> Config:
+    macros = {binding.name: binding.value for binding in parsed.bindings if "." not in binding.name}
+    statements = [binding for binding in parsed.bindings if binding.name not in macros]
+    used_macros: set[str] = set()
+    values = [(binding, _expand_macros(binding.value, macros, used_macros, ())) for binding in statements]
     model = {binding.name: value for binding, value in values}.get(MODEL)
     own_model = model if isinstance(model, Reference) else None
     for binding in statements:
         if binding.name.startswith("Sweep."):
             raise UserError(f"{binding.where}: this belongs to a sweep. Run it with `kh-jax sweep`.")
-        if not any(is_within(binding.name, each.statement.module) for each in read.imports):
+        if not any(is_within(binding.name, each.statement.module) for each in parsed.imports):
             check_name(binding.name, binding.where, own_model)
-    for name in sorted(macros.keys() - used):
+    for name in sorted(macros.keys() - used_macros):
         check_name(name, "Nothing uses this macro, and")
 
-    rates = [binding.source for binding in statements if binding.name == "Schedule.learning_rate"]
-    for earlier, later in itertools.pairwise(rates):
+    rate_sources = [binding.source for binding in statements if binding.name == "Schedule.learning_rate"]
+    for earlier, later in itertools.pairwise(rate_sources):
         if earlier.startswith("schedules/") and later.startswith("sizes/"):
             raise UserError(f"{later} would replace the learning rate of {earlier}. Name the size first.")
 
-    # One file may give sizes for several models. Only the chosen model's then apply.
-    serving = {binding.source for binding in statements if binding.name.startswith(f"{model}.")}
+    # A file may set sizes for several models. If one is the chosen model, the others' are ignored.
+    sources_for_model = {binding.source for binding in statements if binding.name.startswith(f"{model}.")}
     return from_bindings(
         {
             binding.name: value
             for binding, value in values
-            if not (binding.source in serving and binding.name.split(".")[0] in MODELS.keys() - {str(model)})
+            if not (
+                binding.source in sources_for_model
+                and binding.name.split(".")[0] in MODELS.keys() - {str(model)}
+            )
         }
     )
 
@@ -204,7 +217,8 @@ def to_gin(config: Config) -> str:
     bindings = to_bindings(config)
     model = bindings.pop(MODEL)
     imports = [f"import {module}" for module in modules_of(config)]
-    lines = [*imports, *[""] * bool(imports), f"{MODEL} = {model if config.own_model else f'@{model}()'}"]
+    model_line = f"{MODEL} = {model}" if config.own_model else f"{MODEL} = @{model}()"
+    lines = [*imports, "", model_line] if imports else [model_line]
     for name in sorted(bindings, key=lambda name: name.rpartition(".")[0]):
         if not lines[-1].startswith(name.rpartition(".")[0] + "."):
             lines.append("")
@@ -212,7 +226,9 @@ def to_gin(config: Config) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _read(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import | str]:
+def _read_file(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Import | str]:
+    """Yields the paths, bindings and imports of a config and of the files that it includes. `including` is
+    the chain of files that led to it."""
     beside = [storage.path(including[-1]).parent / name] if including and not storage.is_remote(name) else []
     for file in (*beside, storage.path(name), SHIPPED / name, SHIPPED / f"{name}.gin"):
         if file.exists() and not file.is_dir():
@@ -241,7 +257,7 @@ def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Bind
     for statement in statements:
         where = f"{source}, line {statement.location.line_num}" if including else source
         if isinstance(statement, config_parser.IncludeStatement):
-            yield from _read(statement.filename, including)
+            yield from _read_file(statement.filename, including)
         elif isinstance(statement, config_parser.ImportStatement):
             if not is_within(statement.module, "__gin__"):  # Registration is always dynamic here.
                 yield Import(statement, including[-1] if including else None, where)
@@ -251,7 +267,8 @@ def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Bind
 
 
 def _refuse_repeated_keys(text: str, source: str) -> None:
-    """Gin would keep the last of them, and so lose a variant whose line was copied and not renamed."""
+    """Raises an error if a dictionary has a key twice. Gin would keep only the last value, and so silently
+    drop a sweep variant whose line was copied but not renamed."""
     keys: list[set[str]] = []
     for token, following in itertools.pairwise(tokenize.generate_tokens(io.StringIO(text).readline)):
         if token.string == "{":
@@ -264,14 +281,15 @@ def _refuse_repeated_keys(text: str, source: str) -> None:
             keys[-1].add(token.string[1:-1])
 
 
-def _expand(value: Any, macros: dict[str, Any], used: set[str], within: tuple[str, ...]) -> Any:
+def _expand_macros(value: Any, macros: dict[str, Any], used: set[str], enclosing: tuple[str, ...]) -> Any:
+    """Returns `value` with each %macro replaced by its value, and adds those macros' names to `used`."""
     if isinstance(value, list | tuple):
-        return tuple(_expand(item, macros, used, within) for item in value)
+        return tuple(_expand_macros(item, macros, used, enclosing) for item in value)
     if isinstance(value, dict):
-        return {key: _expand(item, macros, used, within) for key, item in value.items()}
+        return {key: _expand_macros(item, macros, used, enclosing) for key, item in value.items()}
     if not isinstance(value, _Macro):
         return value
-    if value.name not in macros or value.name in within:
+    if value.name not in macros or value.name in enclosing:
         raise UserError(f"The macro %{value.name} has no value.{suggestion(value.name, macros)}")
     used.add(value.name)
-    return _expand(macros[value.name], macros, used, (*within, value.name))
+    return _expand_macros(macros[value.name], macros, used, (*enclosing, value.name))

@@ -1,4 +1,8 @@
-"""Length-bucketed batches. Batch n is a pure function of the seed and n, whatever the number of hosts."""
+"""The training and validation batches, as NumPy arrays on the host.
+
+Training batches are bucketed by length. Batch n is a pure function of the seed and n, whatever the number of
+hosts, so a run can resume exactly on any mesh.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,20 +13,30 @@ from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.buckets import choose_shapes
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.data.collate import Collator, HostBatch, Shape, target_length
-from kh_jax.data.sampler import ALTERNATIVE, KEYPHRASE, NOISE, Sampler, batch_rows, padded_batches
+from kh_jax.data.sampler import (
+    ALTERNATIVE_STREAM,
+    KEYPHRASE_STREAM,
+    NOISE_STREAM,
+    Sampler,
+    batch_size_for,
+    padded_batches,
+)
 from kh_jax.data.shards import Examples
 from kh_jax.data.trained_articles import is_trained
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Shapes
 from kh_jax.text.tokenizer import Tokenizer
 
-# Batches that are made, and sent to the devices, before their step.
+# The number of batches that are built and sent to the devices ahead of their step.
 PREFETCH = 3
 
 
 class Batches:
-    """An epoch shows each example of a Task once. A batch that it cannot fill gets empty rows.
-    Denoising needs the `tokenizer`."""
+    """The training batches of a Task or Mixture, by step.
+
+    An epoch holds each example of a Task once. A batch that cannot be filled is completed with rows of
+    padding. Only denoising needs the `tokenizer`.
+    """
 
     def __init__(
         self, tasks: Sequence[CachedSplit], config: Config, tokenizer: Tokenizer | None = None
@@ -35,7 +49,7 @@ class Batches:
                 "other model one with headlines, in a split named train. Articles that have no headline are "
                 "for objectives/denoising."
             )
-        if config.model.reads_keyphrase and not any(task.largest[2] for task in self._tasks):
+        if config.model.reads_keyphrase and not any(task.max_lengths[2] for task in self._tasks):
             raise UserError(
                 "This model reads a keyphrase, and the data has none. Prepare the corpus with "
                 "`--keyphrases headline`, or train models/base."
@@ -45,47 +59,58 @@ class Batches:
         self.examples, self.epoch_steps = sum(map(len, self._tasks)), self._sampler.epoch_steps
 
     def describe_shares(self) -> str:
+        """Returns each Task's name with its fraction of the steps, for the log."""
         shares = self._sampler.shares / self._sampler.shares.sum()
         return ", ".join(f"{task.name} {share:.3g}" for task, share in zip(self._tasks, shares, strict=True))
 
     def array_shapes(self, steps: range) -> list[Shapes]:
-        """The different shapes of these steps' whole batches."""
-        one_each = {(draw.task, draw.shape): step for step in steps for draw in [self._sampler.draw(step)]}
+        """Returns the distinct shapes of the global batches at these steps."""
+        step_by_shape = {
+            (draw.task, draw.shape): step for step in steps for draw in [self._sampler.draw(step)]
+        }
         return [
             {
-                name: (batch_rows(shape, self._config), *ids.shape[1:])
+                name: (batch_size_for(shape, self._config), *ids.shape[1:])
                 for name, ids in self.batch(step, lambda _: slice(0)).items()
             }
-            for (_, shape), step in one_each.items()
+            for (_, shape), step in step_by_shape.items()
         ]
 
-    def batch(self, step: int, own_rows: Callable[[int], np.ndarray | slice] = np.arange) -> HostBatch:
-        """The batch of the update that follows `step` earlier ones. Only `own_rows(its size)` are read."""
+    def batch(self, step: int, local_rows: Callable[[int], np.ndarray | slice] = np.arange) -> HostBatch:
+        """Returns this host's rows of one batch.
+
+        Args:
+            step: the number of updates before this batch.
+            local_rows: takes the global batch size, and returns the indices of the rows to read.
+        """
         _, examples, rows, shape = self._sampler.draw(step)
-        draws = np.stack(
+        keyphrase_draws = np.stack(
             [
-                np.random.default_rng([self._seed, use, step]).random(len(rows))
-                for use in (KEYPHRASE, ALTERNATIVE)
+                np.random.default_rng([self._seed, stream, step]).random(len(rows))
+                for stream in (KEYPHRASE_STREAM, ALTERNATIVE_STREAM)
             ],
             1,
         )
-        own = own_rows(len(rows))
-        noise_seeds = np.random.SeedSequence([self._seed, NOISE, step]).generate_state(len(rows), np.uint64)
-        return self._collate(examples, rows[own], shape, draws[own], noise_seeds[own])
+        local = local_rows(len(rows))
+        noise_seeds = np.random.SeedSequence([self._seed, NOISE_STREAM, step]).generate_state(
+            len(rows), np.uint64
+        )
+        return self._collate(examples, rows[local], shape, keyphrase_draws[local], noise_seeds[local])
 
 
 def full_rows(config: Config) -> int:
-    """The rows of a batch at `Features`' full lengths."""
+    """Returns the global batch size when examples are padded to the maximum lengths in `Features`."""
     features = config.features
     source = features.source_length * (features.segments if features.hierarchical else 1)
     return config.training.rows(max(source, target_length(config)))
 
 
 def full_shapes(config: Config, extra: ExtraFeatures) -> dict[str, tuple[int, ...]]:
-    """The shapes of a whole batch at `Features`' full lengths."""
+    """Returns the shapes of a global batch that is padded to the maximum lengths in `Features`."""
     features, rows = config.features, full_rows(config)
+    segment_axis = (features.segments,) if features.hierarchical else ()
     shapes = {
-        "inputs": (rows, *[features.segments] * features.hierarchical, features.source_length),
+        "inputs": (rows, *segment_axis, features.source_length),
         **dict.fromkeys(
             ("targets", *extra.tokens), (rows, 2 if features.target == "span" else target_length(config))
         ),
@@ -101,9 +126,15 @@ def validation_rows(config: Config) -> int:
 
 
 class ValidationBatches:
-    """Each example once, with its first keyphrase and always the same masks, in batches of one shape.
-    Examples whose articles are in the digest `trained` are left out. `limit` stands in for
-    `Training.validation_examples` where that is None."""
+    """The validation batches, which all have one shape and are the same at every validation.
+
+    Each example appears once, with its first keyphrase and, for denoising, with fixed masks.
+
+    Args:
+        trained: the sorted hashes of the training articles. Examples with one of these articles are left out,
+            and counted in `left_out`.
+        limit: the maximum number of examples from each Task, if `Training.validation_examples` is None.
+    """
 
     def __init__(
         self,
@@ -113,28 +144,29 @@ class ValidationBatches:
         trained: np.ndarray | None = None,
         limit: int | None = None,
     ) -> None:
-        self._collate, self._size = Collator(config, tokenizer), validation_rows(config)
+        self._collate, self._batch_size = Collator(config, tokenizer), validation_rows(config)
         limit = config.training.validation_examples or limit
-        chosen = [(task.load_first(limit), np.arange(len(task))[:limit]) for task in tasks if len(task)]
-        offered = sum(len(rows) for _, rows in chosen)
+        selected = [(task.load_first(limit), np.arange(len(task))[:limit]) for task in tasks if len(task)]
+        available = sum(len(rows) for _, rows in selected)
         if trained is not None:
-            chosen = [(task, rows[~is_trained(task.articles[rows], trained)]) for task, rows in chosen]
-        self._chosen = [(task, rows) for task, rows in chosen if len(rows)]
-        self.examples = sum(len(rows) for _, rows in chosen)
-        self.left_out = offered - self.examples
+            selected = [(task, rows[~is_trained(task.articles[rows], trained)]) for task, rows in selected]
+        self._selected = [(task, rows) for task, rows in selected if len(rows)]
+        self.examples = sum(len(rows) for _, rows in selected)
+        self.left_out = available - self.examples
         if self.examples:
-            lengths = np.concatenate([task.lengths[rows] for task, rows in chosen])
+            lengths = np.concatenate([task.lengths[rows] for task, rows in selected])
             self._shape = Shape(*choose_shapes(lengths, 1, config)[0].tolist())
 
     def array_shapes(self) -> list[Shapes]:
-        """The shapes of a whole batch of each Task."""
-        empty = (self._batch(task, rows[:0]) for task, rows in self._chosen)
-        return [{name: (self._size, *ids.shape[1:]) for name, ids in batch.items()} for batch in empty]
+        """Returns the shapes of a global batch, for each Task."""
+        empty = (self._batch(task, rows[:0]) for task, rows in self._selected)
+        return [{name: (self._batch_size, *ids.shape[1:]) for name, ids in batch.items()} for batch in empty]
 
-    def batches(self, own_rows: np.ndarray) -> Iterator[HostBatch]:
-        for task, chosen in self._chosen:
-            for rows in padded_batches(chosen, self._size):
-                yield self._batch(task, rows[own_rows])
+    def batches(self, local_rows: np.ndarray) -> Iterator[HostBatch]:
+        """Yields the rows `local_rows` of each global batch."""
+        for task, selected in self._selected:
+            for rows in padded_batches(selected, self._batch_size):
+                yield self._batch(task, rows[local_rows])
 
     def _batch(self, task: Examples, rows: np.ndarray) -> HostBatch:
         return self._collate(task, rows, self._shape, np.zeros((len(rows), 2)), rows)

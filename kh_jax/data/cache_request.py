@@ -1,4 +1,4 @@
-"""What decides the ids in a token cache, and the key that names the cache by it."""
+"""The inputs that determine a token cache's contents, and the key that is hashed from them."""
 
 import hashlib
 import importlib.machinery
@@ -15,16 +15,21 @@ from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError
 from kh_jax.text.tokenizer import Tokenizer
 
-# Raise this whenever the same records and settings come to give other ids, or a cache's files change their
-# form. tests/data/test_featurizer_version.py fails until you do.
+# Increase this whenever a change to the code gives other ids for the same records and settings, or changes
+# the format of a cache's files. tests/data/test_featurizer_version.py fails until you do.
 FEATURIZER_VERSION = 3
 CACHED_SPLITS = ("train", "validation")
 
 
 @dataclass(frozen=True)
 class CacheRequest:
-    """`task_module` is a module's name or a Python file. `revision` tells apart the caches of a Task whose
-    data changes with no file to show it."""
+    """Describes one token cache.
+
+    Attributes:
+        task_module: the module name or Python file that registers the user's Task.
+        revision: distinguishes the caches of a Task whose data can change without a change in any local file.
+            See `loading.up_to_date`.
+    """
 
     features: Features
     tokenizer: Tokenizer
@@ -36,11 +41,11 @@ class CacheRequest:
     revision: str | None = None
 
     def featurizer(self) -> Featurizer:
-        wanted = self.corpus and self.features.found_share
-        idf = Corpus.open(self.corpus or "").idf() if wanted else None
+        idf = Corpus.open(self.corpus).idf() if self.corpus and self.features.found_share else None
         return Featurizer(self.features, self.tokenizer, idf, self.extra, self.denoising)
 
     def key(self) -> str:
+        """Returns the name of the cache's folder: a hash of the request and of the Task's source code."""
         corpus = Corpus.open(self.corpus).fingerprint if self.corpus else None
         digest = hashlib.sha256(
             repr(
@@ -63,7 +68,8 @@ class CacheRequest:
 
 
 def file_stamp(file: str) -> list[int] | None:
-    """Tells whether a file that a user's Task reads has changed."""
+    """Returns a file's size and modification time, or None if it is missing. Comparing stamps shows whether a
+    file that a user's Task reads has changed."""
     try:
         status = os.stat(file)
     except OSError:
@@ -72,18 +78,20 @@ def file_stamp(file: str) -> list[int] | None:
 
 
 def _source_files(module: str) -> list[Path]:
-    """A module's file or a package's files, found without running them."""
+    """Returns a module's file, or all Python files of a package, without importing it."""
     if module.endswith(".py"):
         if not Path(module).is_file():
             raise UserError(f"The task module {module} does not exist.")
         return [Path(module)]
-    top, *rest = module.split(".")
-    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
+    package, *submodules = module.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()]) or importlib.util.find_spec(
+        package
+    )
     if spec and spec.submodule_search_locations:
-        place = Path(next(iter(spec.submodule_search_locations)), *rest)
-        files = sorted(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
+        path = Path(next(iter(spec.submodule_search_locations)), *submodules)
+        files = sorted(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
     else:
-        files = [Path(spec.origin)] if spec and spec.origin and not rest else []
+        files = [Path(spec.origin)] if spec and spec.origin and not submodules else []
     if not files or not files[0].is_file():
         raise UserError(
             f"There is no module {module!r} here or on Python's path. A path to a .py file works too."

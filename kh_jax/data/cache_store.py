@@ -1,7 +1,8 @@
-"""The files of one token cache, on this machine and in a folder that machines share.
+"""Stores the files of one token cache, in a local folder and optionally in a folder that machines share.
 
-A data file is named by its SHA-256, so it never changes, and it is checked when a process first uses it. A
-note is a small JSON file that carries its own checksum: the manifest, or the summary of a finished shard.
+There are two kinds of file. A data file is named by its SHA-256, so it never changes, and a process verifies
+it on first use. A "note" (NAME.note) is a small JSON file that includes its own checksum: either the
+manifest, or the summary of a finished shard.
 """
 
 import concurrent.futures
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 from kh_jax import storage
 from kh_jax.storage import checksums
 
-_TRANSFERS = 16
+_THREADS = 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,7 +26,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Store:
-    """What is written goes to both folders. `local` is None on a worker that only writes."""
+    """Writes each file to both folders. `local` is None on a Beam worker, which only writes."""
 
     local: Path | None
     shared: str | None = None
@@ -40,11 +41,12 @@ class Store:
             storage.write_bytes(folder / name, data)
 
     def put(self, data: bytes) -> str:
+        """Stores a data file, and returns its name."""
         self._write(name := hashlib.sha256(data).hexdigest(), data)
         return name
 
     def get(self, name: str) -> Path | None:
-        """The file on this machine, fetched if need be, or None if no sound copy is left."""
+        """Returns the verified local file, downloading it if needed, or None if no copy is intact."""
         assert self.local
         if checksums.matches(file := self.local / name, name):
             return file
@@ -60,19 +62,18 @@ class Store:
         self._write(f"{name}.note", checksums.sealed(json.dumps(value, sort_keys=True).encode()))
 
     def read_note(self, name: str) -> Any:
-        """From the shared folder if there is one, since only what is there reaches other machines. None, if
-        the note is missing or damaged."""
+        """Returns a note's value, or None if the note is missing or damaged.
+
+        If there is a shared folder, only that is read, since other machines cannot see the local one.
+        """
         try:
             content = checksums.unsealed((self._folders()[-1] / f"{name}.note").read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return content and json.loads(content)
+        return json.loads(content) if content else None
 
 
-def in_parallel(transfer: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`map` in threads, which suits copying and hashing files."""
-    pool = concurrent.futures.ThreadPoolExecutor(_TRANSFERS)
-    try:
-        return list(pool.map(transfer, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Maps `function` over `items` in a thread pool, which suits copying and hashing files."""
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(function, items))

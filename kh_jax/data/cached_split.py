@@ -1,4 +1,4 @@
-"""One split of one Task in a token cache. Its manifest entry is read at once, and each shard when needed."""
+"""Reads one split of one Task from a token cache. Shards are fetched only when they are needed."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,20 +12,21 @@ from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.shards import Examples, Summary
 from kh_jax.data.trained_articles import HASH, union
 
-# Gives a sound local copy of the cache's file of that name.
+# Takes the name of a file in the cache, and returns the path of a verified local copy.
 Fetch = Callable[[str], Path]
 
 
 def manifest_entry(summaries: Sequence[Summary], fetch: Fetch, put: Callable[[bytes], str]) -> dict[str, Any]:
-    """Adds up the summaries of a split's shards, and stores the digest of its articles."""
-    filled = [summary for summary in summaries if summary["examples"]]
-    weights = [weight for summary in filled for weight in summary["weights"]]
+    """Merges the summaries of a split's shards into its entry in the manifest. It also stores the split's
+    digest, the sorted hashes of its articles, with `put`."""
+    nonempty = [summary for summary in summaries if summary["examples"]]
+    weights = [weight for summary in nonempty for weight in summary["weights"]]
     hashes = in_parallel(lambda summary: np.fromfile(fetch(summary["articles"]), HASH), summaries)
     return {
-        "files": [summary["file"] for summary in filled],
-        "records": [summary.get("records") for summary in filled],
-        "sizes": [summary["examples"] for summary in filled],
-        "largest": np.max([[0] * 4, *(summary["largest"] for summary in filled)], 0).tolist(),
+        "files": [summary["file"] for summary in nonempty],
+        "records": [summary.get("records") for summary in nonempty],
+        "sizes": [summary["examples"] for summary in nonempty],
+        "largest": np.max([[0] * 4, *(summary["largest"] for summary in nonempty)], 0).tolist(),
         "weights": weights and [min(weights), max(weights)],
         "counts": dict(sum((Counter(summary["counts"]) for summary in summaries), Counter[str]())),
         "digest": put(union(hashes).tobytes()),
@@ -33,13 +34,18 @@ def manifest_entry(summaries: Sequence[Summary], fetch: Fetch, put: Callable[[by
 
 
 class CachedSplit:
-    """Attributes:
-    sizes: [shard], the examples in each.
-    largest: the maxima of the examples' `lengths`.
-    weights: the least and the greatest example weight, or nothing if there are no weights.
-    counts: what was cut or left out.
-    unread: the features of a user's Task that nothing reads.
-    is_watched: whether a change of the data would show in the files whose stamps the cache holds.
+    """One split of one Task, as its entry in the manifest describes it.
+
+    Attributes:
+        name: the Task's name.
+        fingerprint: a hash of the texts of a user's Task, or "" for a corpus.
+        rate: the Task's rate in its Mixture.
+        sizes: [shard], the number of examples in each shard.
+        max_lengths: [4], the maximum of each column of `Examples.lengths`.
+        weights: the minimum and maximum example weight, or an empty list if there are no weights.
+        counts: how many rows were read, truncated or dropped, by reason.
+        unread: the features of a user's Task that training does not read.
+        tracks_changes: whether any change of the data would show in the manifest's file stamps.
     """
 
     def __init__(self, entry: Mapping[str, Any], fetch: Fetch) -> None:
@@ -47,11 +53,11 @@ class CachedSplit:
         self.name: str = entry.get("task", CORPUS_TASK)
         self.fingerprint: str = entry.get("fingerprint", "")
         self.rate: float = entry.get("rate", 1.0)
-        self.sizes, self.largest = np.array(entry["sizes"], int), np.array(entry["largest"])
+        self.sizes, self.max_lengths = np.array(entry["sizes"], int), np.array(entry["largest"])
         self.weights: list[float] = entry["weights"]
         self.counts: dict[str, int] = entry["counts"]
         self.unread: list[str] = entry.get("unread", [])
-        self.is_watched: bool = entry.get("is_watched", True)
+        self.tracks_changes: bool = entry.get("is_watched", True)
 
     def __len__(self) -> int:
         return int(self.sizes.sum())
@@ -63,10 +69,10 @@ class CachedSplit:
         return Examples(in_parallel(self.fetch, shards))
 
     def load_first(self, count: int | None) -> Examples:
-        """At least the first `count` examples, or all."""
+        """Loads enough shards to hold the first `count` examples, or all shards if `count` is None."""
         needed = np.searchsorted(self.sizes.cumsum(), count or len(self)) + 1
         return self.load(range(len(self.sizes))[:needed])
 
     def digest(self) -> np.ndarray:
-        """The sorted hashes of its articles."""
+        """Returns the sorted hashes of the split's articles."""
         return np.fromfile(self._fetch(self._entry["digest"]), HASH)

@@ -1,4 +1,4 @@
-"""From example numbers to the padded arrays of a batch."""
+"""Builds the padded arrays of a batch from the indices of its examples."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ HostBatch = dict[str, np.ndarray]
 
 
 class Shape(NamedTuple):
+    """The lengths to which a batch is padded. `source` is the length of one segment."""
+
     segments: int
     source: int
     keyphrase: int
@@ -21,7 +23,7 @@ class Shape(NamedTuple):
 
 
 def target_length(config: Config) -> int:
-    """The most tokens that a training target has."""
+    """Returns the maximum length of a training target, which span corruption may increase."""
     features = config.features
     if config.denoising.method != "spans":
         return features.target_length
@@ -31,24 +33,32 @@ def target_length(config: Config) -> int:
 
 
 class Collator:
-    """Denoising needs the `tokenizer`."""
+    """Pads examples, picks each one's keyphrase and applies denoising masks. Only denoising needs the
+    `tokenizer`."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None = None) -> None:
         self._config = config
-        self._mask = denoising.Masker(config, tokenizer) if tokenizer and config.denoising.enabled else None
+        self._masker = denoising.Masker(config, tokenizer) if tokenizer and config.denoising.enabled else None
 
     def __call__(
-        self, examples: Examples, rows: np.ndarray, shape: Shape, draws: np.ndarray, noise_seeds: np.ndarray
+        self,
+        examples: Examples,
+        rows: np.ndarray,
+        shape: Shape,
+        keyphrase_draws: np.ndarray,
+        noise_seeds: np.ndarray,
     ) -> HostBatch:
-        """Args:
-        rows: [row], the examples' numbers. Rows of -1 come last, and are all padding.
-        draws: [row, 2] in [0, 1), which pick each row's keyphrase.
-        noise_seeds: [row], from which denoising draws each row's masks.
+        """Returns the batch's arrays by feature name.
+
+        Args:
+            rows: [batch], indices into `examples`. An index of -1 gives a row of padding, and comes last.
+            keyphrase_draws: [batch, 2], uniform in [0, 1). They pick each row's keyphrase.
+            noise_seeds: [batch], the seeds of each row's denoising masks.
         """
         size, rows, config = len(rows), rows[rows >= 0], self._config
         inputs, targets = examples.rows("inputs", rows), examples.rows("targets", rows)
-        if self._mask:
-            masked = list(map(self._mask, inputs, examples.rows(denoising.MASKABLE, rows), noise_seeds))
+        if self._masker:
+            masked = list(map(self._masker, inputs, examples.rows(denoising.MASKABLE, rows), noise_seeds))
             inputs, targets = [pair[0] for pair in masked], [pair[1] for pair in masked]
         source = (shape.segments, shape.source) if config.features.hierarchical else (shape.source,)
         batch = {
@@ -57,21 +67,29 @@ class Collator:
         }
         if config.model.reads_keyphrase:
             choices = map(split_segments, examples.rows("keyphrases", rows))
-            picked = [self._keyphrase(phrases, draw) for phrases, draw in zip(choices, draws, strict=False)]
+            picked = [
+                self._pick_keyphrase(phrases, draw)
+                for phrases, draw in zip(choices, keyphrase_draws, strict=False)
+            ]
             batch["keyphrases"] = pad_rows(picked, (size, shape.keyphrase))
         for name in examples.extra_tokens:
             batch[name] = pad_rows(examples.rows(name, rows), (size, shape.target))
         return batch | {name: np.pad(x[rows], (0, size - len(rows))) for name, x in examples.floats.items()}
 
-    def _keyphrase(self, phrases: list[np.ndarray], draw: np.ndarray) -> np.ndarray:
-        """Draws of zero give the record's first keyphrase. `Featurizer` lays the alternatives out."""
-        features, (which, kind) = self._config.features, draw
-        if features.found_share + features.absent_share and not self._mask:
-            gap = next(place for place, ids in enumerate(phrases) if not len(ids))
-            phrases, (absent, *found) = phrases[:gap], phrases[gap + 1 :]
-            if not phrases or kind > 1 - features.absent_share:
-                return absent
-            if found and kind > 1 - features.absent_share - features.found_share:
-                return found[int(which * len(found))]
+    def _pick_keyphrase(self, phrases: list[np.ndarray], draw: np.ndarray) -> np.ndarray:
+        """Returns the ids of the keyphrase that one example is trained with.
+
+        `phrases` holds the record's keyphrases, followed by any `Featurizer._alternative_keyphrases`.
+        `draw[1]` chooses between a record's keyphrase, a TF-IDF one and the empty one, and `draw[0]` chooses
+        among those of that kind. Draws of zero give the record's first keyphrase.
+        """
+        features, (index_draw, kind_draw) = self._config.features, draw
+        if (features.found_share or features.absent_share) and not self._masker:
+            divider = next(index for index, ids in enumerate(phrases) if not len(ids))
+            phrases, (empty_phrase, *tfidf_phrases) = phrases[:divider], phrases[divider + 1 :]
+            if not phrases or kind_draw > 1 - features.absent_share:
+                return empty_phrase
+            if tfidf_phrases and kind_draw > 1 - features.absent_share - features.found_share:
+                return tfidf_phrases[int(index_draw * len(tfidf_phrases))]
         is_random = self._config.training.keyphrase_choice == "random"
-        return phrases[int(which * len(phrases)) if is_random else 0]
+        return phrases[int(index_draw * len(phrases)) if is_random else 0]

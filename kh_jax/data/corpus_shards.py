@@ -1,6 +1,6 @@
-"""Tokenises a corpus shard by shard: on all cores, on all hosts of a job, or on Apache Beam.
+"""Distributes the tokenising of a corpus, shard by shard: over cores, over a job's hosts, or on Apache Beam.
 
-A finished shard leaves a note, so work that was stopped goes on with the shards that are missing.
+Each finished shard's summary is stored as a note, so an interrupted job resumes with the missing shards.
 """
 
 import contextlib
@@ -26,6 +26,8 @@ from kh_jax.reading.record import Record
 
 
 class Shard(NamedTuple):
+    """The range of a split's records that one shard is made from."""
+
     split: str
     records: range
 
@@ -48,41 +50,53 @@ def beam_options() -> list[str]:
 
 
 def write_on_cores(request: CacheRequest, store: Store, all_hosts: bool) -> list[shards.Summary]:
-    """The summaries of all shards. With `all_hosts`, each host of the job takes a run of neighbouring shards,
-    so that it fetches only a part of the corpus."""
+    """Writes the shards in worker processes, and returns the summaries of all of them.
+
+    With `all_hosts`, each host of the job takes a contiguous range of shards, so that it downloads only a
+    part of the corpus.
+    """
     import loky
 
-    every = shards_of(request)
-    machines, index = (hosts.gather(socket.gethostname()), jax.process_index()) if all_hosts else ([""], 0)
-    own = every[len(every) * index // len(machines) : len(every) * (index + 1) // len(machines)]
-    # The hosts of one machine divide its cores. Starting a worker takes as long as a small shard does.
-    workers = min(loky.cpu_count() // machines.count(machines[index]), len(own) // 2)
+    all_shards = shards_of(request)
+    hostnames, index = (hosts.gather(socket.gethostname()), jax.process_index()) if all_hosts else ([""], 0)
+    local_shards = all_shards[
+        len(all_shards) * index // len(hostnames) : len(all_shards) * (index + 1) // len(hostnames)
+    ]
+    # Hosts on the same machine share its cores. Each worker gets at least two shards, since starting it takes
+    # as long as tokenising a small shard.
+    workers = min(loky.cpu_count() // hostnames.count(hostnames[index]), len(local_shards) // 2)
 
     def write() -> list[shards.Summary]:
-        done = runners.stream_on_cores(functools.partial(write_shard, request, store), own, workers)
+        summaries = runners.stream_on_cores(
+            functools.partial(write_shard, request, store), local_shards, workers
+        )
         try:
-            return list(with_progress(done, "shards", len(own)))
+            return list(with_progress(summaries, "shards", len(local_shards)))
         finally:
-            _opened.cache_clear()
+            _open_split.cache_clear()
 
     return [summary for part in hosts.together(write) for summary in part] if all_hosts else write()
 
 
 def write_on_beam(request: CacheRequest, shared: str) -> list[shards.Summary]:
-    """`shared` is a folder that the workers can reach."""
+    """Writes the shards into `shared`, which Beam's workers can reach, and returns their summaries."""
     write = functools.partial(write_shard, request, Store(None, shared))
     try:
         return runners.map_on_beam(write, shards_of(request), beam_options(), f"{shared}/job")
     finally:
-        _opened.cache_clear()
+        _open_split.cache_clear()
 
 
-def write_shard(request: CacheRequest, store: Store, shard: Shard, again: bool = False) -> shards.Summary:
-    """Jobs that share a disk take turns at a shard, and the second finds it done."""
+def write_shard(request: CacheRequest, store: Store, shard: Shard, overwrite: bool = False) -> shards.Summary:
+    """Writes one shard unless it is already finished, and returns its summary.
+
+    The shard is locked, so of two jobs that share a disk, the second waits and then reuses the first's
+    result.
+    """
     with filelock.FileLock(store.local / f"{shard.name}.lock") if store.local else contextlib.nullcontext():
-        if not again and (summary := store.read_note(shard.name)):
+        if not overwrite and (summary := store.read_note(shard.name)):
             return summary
-        records, featurizer = _opened(request, shard.split)
+        records, featurizer = _open_split(request, shard.split)
         summary = shards.write_shard(records[shard.records.start : shard.records.stop], featurizer, store.put)
         summary["records"] = [shard.records.start, shard.records.stop]
         store.write_note(shard.name, summary)
@@ -90,6 +104,6 @@ def write_shard(request: CacheRequest, store: Store, shard: Shard, again: bool =
 
 
 @functools.lru_cache(1)
-def _opened(request: CacheRequest, split: str) -> tuple[Sequence[Record], Featurizer]:
-    """Opening a file of the corpus hashes it, and one file holds many shards' records."""
+def _open_split(request: CacheRequest, split: str) -> tuple[Sequence[Record], Featurizer]:
+    """Cached because opening a corpus file verifies its hash, and one file holds many shards' records."""
     return Corpus.open(request.corpus or "").records(split), request.featurizer()

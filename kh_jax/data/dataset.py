@@ -1,4 +1,5 @@
-"""What `--data` and `--task` name: a corpus, a seqio Task or Mixture, or both."""
+"""The data that `--data` and `--task` name (a corpus, a seqio Task or Mixture, or both), and its splits for
+evaluation."""
 
 import dataclasses
 import itertools
@@ -16,12 +17,13 @@ from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 
 CORPUS_TASK = "kh_jax_corpus"
-# A user's metric that works on a whole split may raise these on a few examples, as a correlation does.
+# A user's metric that works on a whole split may raise these on a small block of its examples, as a
+# correlation does.
 UNDEFINED_ON_A_BLOCK = (ArithmeticError, LookupError, ValueError)
 
 
 class Predictions(NamedTuple):
-    """For each record: the first headline, its score in the search, and the reference's log probability."""
+    """For each record: the best headline, its search score, and the reference headline's log probability."""
 
     texts: Sequence[str]
     scores: Sequence[float]
@@ -30,6 +32,8 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
+    """A corpus, a seqio Task or Mixture, or both. `task_module` registers the user's Task."""
+
     corpus: str | None
     task: str = CORPUS_TASK
     task_module: str | None = None
@@ -43,50 +47,61 @@ class Dataset:
         return self.task if self.is_task else storage.path(self.corpus or "").name
 
     def fingerprint(self) -> str:
-        """A Task's takes one pass over its examples."""
-        of_corpus = Corpus.open(self.corpus).fingerprint if self.corpus else ""
-        return of_corpus + self.in_tasks("fingerprint") if self.is_task else of_corpus
+        """Returns a hash of the data. For a Task, this reads all of its examples."""
+        corpus_hash = Corpus.open(self.corpus).fingerprint if self.corpus else ""
+        return corpus_hash + self.call_scoring("fingerprint") if self.is_task else corpus_hash
 
-    def split(self, wanted: Sequence[str], limit: int | None = None) -> "Split":
-        """The first of the `wanted` splits that there is. `limit` counts the articles of each Task."""
+    def split(self, names: Sequence[str], limit: int | None = None) -> "Split":
+        """Returns the first split in `names` that exists, with at most `limit` articles from each Task."""
         if self.is_task:
-            return self.in_tasks("read_split", wanted, limit)
+            return self.call_scoring("read_split", names, limit)
         corpus = Corpus.open(self.corpus or "")
-        name = next((split for split in wanted if split in corpus.splits), wanted[0])
+        name = next((split for split in names if split in corpus.splits), names[0])
         limit = limit or corpus.evaluation_limit(name)
         # A corpus for denoising may have articles with no headline to score against.
-        if not (records := one_per_article((each for each in corpus.records(name) if each.headline), limit)):
+        if not (
+            records := one_per_article((record for record in corpus.records(name) if record.headline), limit)
+        ):
             raise UserError(f"No {name} article of {self.name} has a headline to score against.")
         return Split(self, name, limit, records, corpus.fingerprint)
 
-    def in_tasks(self, function: str, *arguments: Any) -> Any:
+    def call_scoring(self, function: str, *arguments: Any) -> Any:
+        """Calls a function of `kh_jax.tasks.scoring` on this dataset, in a subprocess."""
         return task_process.call(f"scoring.{function}", self.task, self.corpus, self, *arguments)
 
 
 def one_per_article(records: Iterable[Record], limit: int | None) -> list[Record]:
-    """The first `limit` articles. An article with several headlines is scored once, against all of them, and
-    the best keyphrase of each comes before the others."""
+    """Merges the records that share an article, and returns those of the first `limit` articles.
+
+    An article with several headlines is thus scored once, against all of them. The records' keyphrases are
+    interleaved, so that each record's best one comes before the others.
+    """
     groups: dict[str, list[Record]] = {}
     for record in records:
         if record.article in groups or limit is None or len(groups) < limit:
             groups.setdefault(record.article, []).append(record)
 
-    def joined(first: Record, *others: Record) -> Record:
-        headlines = dict.fromkeys(text for each in others for text in (each.headline, *each.references))
-        by_rank = itertools.zip_longest(first.keyphrases, *(each.keyphrases for each in others))
+    def merge(first: Record, *others: Record) -> Record:
+        headlines = dict.fromkeys(text for other in others for text in (other.headline, *other.references))
+        by_rank = itertools.zip_longest(first.keyphrases, *(other.keyphrases for other in others))
         return dataclasses.replace(
             first,
             references=(*first.references, *(text for text in headlines if text and text != first.headline)),
             keyphrases=tuple(dict.fromkeys(filter(None, itertools.chain(*by_rank)))),
         )
 
-    return [joined(*group) for group in groups.values()]
+    return [merge(*group) for group in groups.values()]
 
 
 @dataclass(frozen=True)
 class Split:
-    """`has_metrics` says that a user's Task brings `metric_fns`. `left_out` are the places, among the first
-    `limit`, of the records that `without` took away."""
+    """The records of one split, for evaluation.
+
+    Attributes:
+        has_metrics: whether a user's Task has `metric_fns`.
+        needs_likelihoods: whether one of those is a score metric, which takes the targets' log probabilities.
+        left_out: the original indices of the records that `without` removed.
+    """
 
     data: Dataset
     name: str
@@ -98,7 +113,8 @@ class Split:
     left_out: tuple[int, ...] = ()
 
     def without(self, digest: np.ndarray) -> "Split":
-        """A held-out split less the articles that a model was trained on. The training split stays whole."""
+        """Returns the split without the articles whose hashes are in `digest`, a model's training articles.
+        The training split is returned unchanged."""
         if self.name == "train":
             return self
         trained = is_trained(article_hashes(record.article for record in self.records), digest)
@@ -110,8 +126,11 @@ class Split:
         records = list(itertools.compress(self.records, ~trained))
         return dataclasses.replace(self, records=records, left_out=tuple(np.flatnonzero(trained).tolist()))
 
-    def task_metrics(self, found: Predictions, parts: Sequence[slice]) -> list[dict[str, float]]:
-        """The Task's own scores for each of these `parts` of its records. The first is all of them."""
+    def task_metrics(self, predictions: Predictions, parts: Sequence[slice]) -> list[dict[str, float]]:
+        """Returns the scores of the Task's `metric_fns` on each slice of the records in `parts`. The first
+        slice must cover all records."""
         if not self.has_metrics:
             return [{} for _ in parts]
-        return self.data.in_tasks("task_metrics", self.name, self.limit, self.left_out, found, parts)
+        return self.data.call_scoring(
+            "task_metrics", self.name, self.limit, self.left_out, predictions, parts
+        )

@@ -1,4 +1,4 @@
-"""From a corpus or a Task to the tokenizer and the cached examples that a run trains on."""
+"""Sets up a run's data: checks the corpus, makes the tokenizer, and opens the token cache on all hosts."""
 
 import dataclasses
 import logging
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def check_corpus(config: Config, corpus: Corpus | None) -> None:
+    """Raises an error if the corpus has no training split, and logs where it suits the model poorly."""
     if corpus is None:
         return
     corpus.records("train")
@@ -52,6 +53,8 @@ def check_columns(extra: ExtraFeatures, corpus: Corpus) -> None:
 
 
 def new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
+    """Returns the backbone's tokenizer, or builds a word vocabulary from the corpus if there is no
+    backbone."""
     if config.words is None:
         return read_tokenizer(config.backbone.name, special_tokens(config))  # type: ignore[union-attr]
     if corpus is None:
@@ -66,22 +69,27 @@ def new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
 
 
 def up_to_date(request: CacheRequest) -> CacheRequest:
-    """For a new run. A Task that reads through a function or from a bucket has no file whose change would
-    show, so if it has a cache, it is read once more and compared."""
+    """Returns the request that a new run should use, with a `revision` if the cached Task is out of date.
+
+    A Task that reads through a function or from a bucket has no local file that would show a change. If such
+    a Task is already cached, it is read again, and its fingerprints are compared with the cache's.
+    """
 
     def revision() -> str | None:
         if not is_cached(request):
             return None
         splits = open_cache(request)
-        unwatched = [(part, split) for split in splits for part in splits[split] if not part.is_watched]
-        if not unwatched:
+        untracked = [(task, split) for split in splits for task in splits[split] if not task.tracks_changes]
+        if not untracked:
             return None
-        wanted = [(part.name, split) for part, split in unwatched]
-        now = task_process.call("write_cache.fingerprints", request.task, request.corpus, request, wanted)
+        task_splits = [(task.name, split) for task, split in untracked]
+        current = task_process.call(
+            "write_cache.fingerprints", request.task, request.corpus, request, task_splits
+        )
         return (
             None
-            if now == [part.fingerprint for part, _ in unwatched]
-            else "-".join(each[:16] for each in now)
+            if current == [task.fingerprint for task, _ in untracked]
+            else "-".join(fingerprint[:16] for fingerprint in current)
         )
 
     return (
@@ -92,18 +100,21 @@ def up_to_date(request: CacheRequest) -> CacheRequest:
 
 
 def shared_examples(request: CacheRequest, out: storage.PathLike) -> Splits:
-    """Every host calls this."""
+    """Opens the token cache of the run in the folder `out`. Every host must call this."""
     return open_cache(request, storage.path(out) / "tokens" if keeps_caches(out) else None, all_hosts=True)
 
 
 def keeps_caches(out: storage.PathLike) -> bool:
-    """Whether the run keeps a copy of its caches. It does if its hosts have separate disks, and always in an
-    object store, since the machines that resume it may be new."""
+    """Returns whether the run in the folder `out` keeps a copy of its caches there.
+
+    It does if its hosts have separate disks. It always does in an object store, since the run may be resumed
+    on new machines.
+    """
     return storage.is_remote(out) or not hosts_share_cache()
 
 
 def hosts_share_cache() -> bool:
-    """Whether all hosts see a file that the first one puts in its cache folder."""
+    """Returns whether all hosts can see a file that the first host creates in its cache folder."""
     if jax.process_count() == 1:
         return True
     with tempfile.NamedTemporaryFile(dir=storage.cache_folder("tokens")) as probe:
@@ -112,7 +123,7 @@ def hosts_share_cache() -> bool:
 
 
 def cache_request(config: Config, tokenizer: Tokenizer, data: Dataset, extra: ExtraFeatures) -> CacheRequest:
-    """`extra` are the features that the objective asks for."""
+    """Returns the request for a run's token cache. `extra` are the features that the objective needs."""
     corpus = data.corpus and str(storage.path(data.corpus))
     return CacheRequest(
         config.features, tokenizer, corpus, data.task, data.task_module, extra, config.denoising

@@ -1,4 +1,4 @@
-"""Shows how far a long task has come."""
+"""Shows the progress of a long loop."""
 
 import logging
 import sys
@@ -16,12 +16,13 @@ log = logging.getLogger(__name__)
 
 
 def with_progress(items: Iterable[Item], unit: str, total: int | None = None) -> Iterator[Item]:
-    """Where there is no terminal to redraw a bar in, a line is logged now and then."""
-    last = time.monotonic()
+    """Yields `items` while showing a progress bar. Without a terminal, it logs a line periodically
+    instead."""
+    logged_at = time.monotonic()
     for count, item in enumerate(
         tqdm.tqdm(items, total=total, unit=f" {unit}", leave=False, disable=None), 1
     ):
-        if not sys.stderr.isatty() and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
+        if not sys.stderr.isatty() and time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES:
+            logged_at = time.monotonic()
             log.info("%s %s are done.", f"{count:,} of {total:,}" if total else f"{count:,}", unit)
         yield item

@@ -1,7 +1,7 @@
-"""The digest of a model's training articles, by which evaluation leaves out what the model has seen.
+"""Records which articles a model was trained on, so that evaluation can leave them out.
 
-It is a sorted array of 64-bit hashes, one for each article, in a file of the run or export. A run's digest
-includes those of the model that it started from and of its teacher.
+The record is called a digest: a sorted array of 64-bit hashes, one for each article, in a file of the run or
+export. A run's digest includes the digests of the model that it started from and of its teacher.
 """
 
 import hashlib
@@ -15,16 +15,16 @@ from kh_jax.storage import checksums
 from kh_jax.storage.file_names import KEYPHRASE_MODEL, TRAINED_ARTICLES
 
 HASH = np.dtype("<u8")
-_ASCII_GAPS = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+_ASCII_NON_ALPHANUMERIC = bytes(byte for byte in range(128) if not chr(byte).isalnum())
 
 
 def article_hashes(articles: Iterable[str]) -> np.ndarray:
-    """Letter case, spacing and punctuation do not count, since two exports of one story often differ in
-    them."""
+    """Returns a 64-bit hash of each article. Case, spacing and punctuation are ignored, since two exports of
+    the same story often differ in them."""
 
     def letters(text: str) -> bytes:
         # Bytes translate many times faster than text, and most characters are ASCII.
-        kept = text.casefold().encode(errors="replace").translate(None, _ASCII_GAPS)
+        kept = text.casefold().encode(errors="replace").translate(None, _ASCII_NON_ALPHANUMERIC)
         return kept if kept.isascii() else re.sub(r"\W+", "", kept.decode()).encode()
 
     return np.frombuffer(b"".join(hashlib.sha256(letters(text)).digest()[:8] for text in articles), HASH)
@@ -35,12 +35,12 @@ def union(digests: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def is_trained(hashes: np.ndarray, digest: np.ndarray) -> np.ndarray:
-    """Whether each of the `hashes` is in the `digest`."""
+    """Returns a bool array that says whether each of the `hashes` is in the `digest`."""
     return np.searchsorted(digest, hashes, "right") > np.searchsorted(digest, hashes, "left")
 
 
 def read_digest(location: storage.PathLike) -> np.ndarray:
-    """Of a run or an export. It is empty if the folder has none."""
+    """Returns the digest of a run or an export, which is empty if the folder has none."""
     file = storage.path(location) / TRAINED_ARTICLES
     if not checksums.matches(file, checksums.read(location).get(TRAINED_ARTICLES)):
         raise checksums.damaged(location, TRAINED_ARTICLES)
@@ -48,5 +48,6 @@ def read_digest(location: storage.PathLike) -> np.ndarray:
 
 
 def read_with_keyphrase_model(location: storage.PathLike) -> np.ndarray:
-    """A keyphrase model that has seen an article has seen words of its headline."""
-    return union(read_digest(place) for place in (location, storage.path(location) / KEYPHRASE_MODEL))
+    """Returns a model's digest joined with that of its keyphrase model. A keyphrase model that was trained on
+    an article has seen words of its headline."""
+    return union(read_digest(folder) for folder in (location, storage.path(location) / KEYPHRASE_MODEL))

@@ -1,7 +1,8 @@
-"""A user's own functions and classes, which a config names and does not hold.
+"""References from a config to a user's own functions and classes, and the importing of their modules.
 
-A stored run or export may come from anyone, so the code that it names is imported only if the user names that
-module too, and only when it is needed: to write headlines, a model needs no optimiser.
+A config stores only the names of such code. A stored run or export may come from anyone, so a module that it
+refers to is imported only if the user also names that module, with `--import`. It is imported only when it is
+needed: generating headlines does not import a custom optimiser.
 """
 
 import dataclasses
@@ -20,13 +21,20 @@ from kh_jax.errors import UserError, suggestion
 
 
 class NotNamed(UserError):
-    """A stored config needs a module that the user has not named."""
+    """A stored config refers to a module that the user has not allowed with `--import`."""
 
 
 @dataclass(frozen=True, repr=False)
 class Reference:
-    """Gin's `@name`, or `@name()` if it is `called`, with the `bindings` of its parameters. `name` is in
-    full, and starts with `module`. Calling the reference calls what it stands for."""
+    """Gin's `@name` or `@name()`. Calling a reference calls its `value()`.
+
+    Attributes:
+        module: the module to import.
+        name: the fully qualified name, which starts with `module`.
+        called: whether it was written `@name()`.
+        bindings: the names and values of its bound parameters.
+        allowed: whether the module may be imported.
+    """
 
     module: str
     name: str
@@ -35,66 +43,61 @@ class Reference:
     allowed: bool = field(default=True, compare=False)
 
     def __repr__(self) -> str:
-        return f"@{self.name}{'()' * self.called}"
+        return f"@{self.name}()" if self.called else f"@{self.name}"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.value()(*arguments, **keywords)
 
     def target(self) -> Any:
-        """The function or class itself, without its bindings."""
+        """Imports and returns the function or class itself, without its bindings."""
         if not self.allowed:
             raise NotNamed(
                 f"This model was stored with {self!r}, and importing {self.module} would run its code. If "
                 f"you trust that module, add `--import {self.module}`, or in Python "
                 f"`imports=[{self.module!r}]`."
             )
-        found: Any = import_module(self.module)
+        target: Any = import_module(self.module)
         for part in self.name.removeprefix(self.module).split(".")[1:]:
-            if part.startswith("__") or not hasattr(found, part):
-                where = f" in {found.__file__}" if getattr(found, "__file__", None) else ""
-                raise UserError(f"{self!r}: there is no {part!r}{where}.{suggestion(part, dir(found))}")
-            found = getattr(found, part)
-            # Else naming one module would open every module that it imports.
-            if isinstance(found, ModuleType) and not is_within(found.__name__, self.module):
-                raise UserError(f"{self!r} leads out of {self.module}. Import {found.__name__} itself.")
-        if not callable(found):
+            if part.startswith("__") or not hasattr(target, part):
+                location = f" in {target.__file__}" if getattr(target, "__file__", None) else ""
+                raise UserError(f"{self!r}: there is no {part!r}{location}.{suggestion(part, dir(target))}")
+            target = getattr(target, part)
+            # Without this check, allowing one module would allow every module that it imports.
+            if isinstance(target, ModuleType) and not is_within(target.__name__, self.module):
+                raise UserError(f"{self!r} leads out of {self.module}. Import {target.__name__} itself.")
+        if not callable(target):
             raise UserError(f"{self!r} is not a function or a class.")
-        return found
+        return target
 
     def value(self) -> Any:
+        """Returns the target with its bindings applied, or for `@name()` the result of calling that."""
         return _value(self, self.allowed)
 
-    def takes(self, parameter: str) -> bool:
-        parameters = self._parameters()
-        return parameter in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-    def _parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(inspect.signature(self.target()).parameters)
-
     def check(self) -> None:
-        self.target()
+        """Raises a UserError unless the target exists and accepts every bound parameter."""
+        target = self.target()
         for name, _ in self.bindings:
-            if not self.takes(name):
-                raise UserError(
-                    f"{self.name} has no parameter {name!r}.{suggestion(name, self._parameters())}"
-                )
+            parameters = inspect.signature(target).parameters
+            if name not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                raise UserError(f"{self.name} has no parameter {name!r}.{suggestion(name, parameters)}")
 
     def require(self, setting: str, *arguments: Any, **keywords: Any) -> None:
-        """Checks that the call which `setting` will get fits, so that a misfit is not a traceback."""
+        """Raises a UserError that names `setting` unless the value can be called with these arguments. A
+        wrong signature thus gives a message instead of a traceback."""
         try:
             inspect.signature(self.value()).bind(*arguments, **keywords)
         except (TypeError, ValueError) as error:
             if isinstance(error, UserError):
                 raise
-            given = ", ".join([*map(str, arguments), *keywords])
+            argument_names = ", ".join([*map(str, arguments), *keywords])
             raise UserError(
-                f"{setting} is called with ({given}), which {self!r} cannot take: {error}."
+                f"{setting} is called with ({argument_names}), which {self!r} cannot take: {error}."
             ) from None
 
 
 @functools.cache
 def _value(reference: Reference, allowed: bool) -> Any:
-    """`allowed` is in the key, since equality leaves it out."""
+    """`allowed` is an argument so that it is part of the cache key, since `Reference` equality ignores it."""
     keywords = {name: replace_references(value, Reference.value) for name, value in reference.bindings}
     bound = functools.partial(reference.target(), **keywords)
     if not reference.called:
@@ -107,7 +110,8 @@ def _value(reference: Reference, allowed: bool) -> Any:
 
 
 def replace_references(value: Any, replace: Callable[[Reference], Any]) -> Any:
-    """Of a binding's value, which may be a list or a dictionary."""
+    """Applies `replace` to each reference in a binding's value, which may nest lists and dictionaries. Lists
+    become tuples."""
     if isinstance(value, Reference):
         return replace(value)
     if isinstance(value, list | tuple):
@@ -118,7 +122,7 @@ def replace_references(value: Any, replace: Callable[[Reference], Any]) -> Any:
 
 
 def references_in(value: Any) -> Iterator[Reference]:
-    """All of them, at any depth: in a config, a binding's value, or another reference's bindings."""
+    """Yields every reference in a config or a binding's value, including those in references' bindings."""
     if isinstance(value, Reference):
         yield value
         value = value.bindings
@@ -131,23 +135,25 @@ def references_in(value: Any) -> Iterator[Reference]:
 
 
 def modules_of(value: Any) -> list[str]:
+    """Returns the modules that the references in `value` need."""
     return sorted({reference.module for reference in references_in(value)})
 
 
 def is_within(name: str, module: str) -> bool:
+    """Returns whether the dotted `name` is `module` or lies inside it."""
     return f"{name}.".startswith(f"{module}.")
 
 
-def search_also(folder: str | os.PathLike[str]) -> None:
-    """Last, so that a file there hides no installed package."""
-    if (place := os.path.abspath(folder)) not in sys.path:
-        sys.path.append(place)
+def append_to_sys_path(folder: str | os.PathLike[str]) -> None:
+    """Adds `folder` at the end of `sys.path`, so that its files cannot shadow an installed package."""
+    if (path := os.path.abspath(folder)) not in sys.path:
+        sys.path.append(path)
     importlib.invalidate_caches()
 
 
 def import_module(name: str) -> ModuleType:
-    """An installed module, or one in the working folder."""
-    search_also(".")
+    """Imports an installed module, or one in the working directory."""
+    append_to_sys_path(".")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -160,19 +166,21 @@ def import_module(name: str) -> ModuleType:
 
 
 def import_named(names: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Imports the modules or Python files that the user named, and returns their names as modules."""
+    """Imports the modules or Python files that the user named, and returns their module names."""
     modules = []
     for name in map(str, [names] if isinstance(names, str | os.PathLike) else names):
         file = Path(name) if name.endswith(".py") else None
         if file:
             if not file.is_file():
                 raise UserError(f"There is no file {name} to import.")
-            search_also(file.parent)
+            append_to_sys_path(file.parent)
             name = file.stem
         if not all(part.isidentifier() for part in name.split(".")):
             raise UserError(f"{name!r} cannot be the name of a Python module.")
-        found = getattr(import_module(name), "__file__", None)
-        if file and not (found and file.samefile(found)):
-            raise UserError(f"{file} cannot be imported, since {name} is already {found}. Rename the file.")
+        module_file = getattr(import_module(name), "__file__", None)
+        if file and not (module_file and file.samefile(module_file)):
+            raise UserError(
+                f"{file} cannot be imported, since {name} is already {module_file}. Rename the file."
+            )
         modules.append(name)
     return modules

@@ -1,4 +1,4 @@
-"""Token caches made straight from examples."""
+"""Builds a cached split directly from examples, with no corpus."""
 
 import numpy as np
 

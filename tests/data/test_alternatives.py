@@ -40,5 +40,5 @@ def test_a_pair_is_left_out_unless_what_is_read_supports_it(tiny_bert):
         Featurizer(Features(source_length=16, least_support=0.6), read_tokenizer(tiny_bert)),
         Counter(),
     )
-    kept = featurizer.with_examples([Record("", article, headline) for headline in headlines], counts)
+    kept = featurizer.records_with_examples([Record("", article, headline) for headline in headlines], counts)
     assert [record.headline for record, _ in kept] == headlines[:1] and counts["unsupported"] == 3

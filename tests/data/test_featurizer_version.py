@@ -1,4 +1,4 @@
-"""A token cache outlives changes of the code. So a change of the ids must change its key."""
+"""A token cache survives changes to the code, so any change of the ids must also change the cache's key."""
 
 import hashlib
 import json

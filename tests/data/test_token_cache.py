@@ -35,12 +35,16 @@ def written(monkeypatch):
 
 
 def contents(splits):
-    found = {}
+    by_split = {}
     for name, (split,) in splits.items():
         examples = split.load_first(None)
         rows = [examples.rows(feature, np.arange(len(split))) for feature in shards.FEATURES]
-        found[name] = [[ids.tolist() for ids in each] for each in rows], split.digest().tolist(), split.counts
-    return found
+        by_split[name] = (
+            [[ids.tolist() for ids in each] for each in rows],
+            split.digest().tolist(),
+            split.counts,
+        )
+    return by_split
 
 
 def folder_of(request):
@@ -88,12 +92,12 @@ def test_another_machine_fetches_and_hashes_only_the_shards_that_it_reads(
 def test_whichever_file_is_damaged_the_examples_are_the_same(request_, written):
     expected, folder = contents(open_cache(request_)), folder_of(request_)
     for file in [file for file in folder.iterdir() if file.suffix != ".lock"]:
-        data = bytearray(sound := file.read_bytes())
+        data = bytearray(original := file.read_bytes())
         data[-1] ^= 1
         file.write_bytes(data)
         written.clear()
         assert contents(open_cache(request_)) == expected and len(written) <= 1
-        file.write_bytes(sound)
+        file.write_bytes(original)
 
 
 def test_a_shard_that_the_shared_folder_has_lost_is_the_only_one_made_again(

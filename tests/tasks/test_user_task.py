@@ -83,8 +83,8 @@ def train(kh, tiny, task, tmp_path):
 
 
 def test_a_mixture_trains_and_does_not_resume_on_other_data(train, corpus, tmp_path):
-    said = train("both", "--data", corpus)
-    assert "on 58 examples" in said and "kh_jax_corpus 0.667, mine 0.333" in said
+    stderr = train("both", "--data", corpus)
+    assert "on 58 examples" in stderr and "kh_jax_corpus 0.667, mine 0.333" in stderr
     write_lines(tmp_path / "a.tsv", toy.stories(10, 1))
     assert "Resuming" in train("both", "--data", corpus)
     write_lines(tmp_path / "a.tsv", toy.stories(10, 2))
@@ -92,7 +92,7 @@ def test_a_mixture_trains_and_does_not_resume_on_other_data(train, corpus, tmp_p
 
 
 def test_mistakes_are_named(train, corpus, monkeypatch):
-    monkeypatch.setattr("kh_jax.tasks.user_task._LEAST_ENDLESS", 1000)
+    monkeypatch.setattr("kh_jax.tasks.user_task._MIN_ENDLESS_EXAMPLES", 1000)
     assert "Did you mean 'mine'" in train("mien", status=2)
     assert "'mine' 1.0e-09 of the steps" in train("lopsided", "--data", corpus, status=2)
     assert "add_global_cache_dirs" in train("cached", status=2)
@@ -137,12 +137,12 @@ def test_a_sweep_runs_on_a_task_and_starts_from_a_run(kh, task, tiny, trained_ru
 def test_a_task_that_seqio_has_cached_is_read_from_there(train, tmp_path):
     pytest.importorskip("apache_beam")
     flags = ["--tasks=cached", "--module_import=my_tasks", f"--output_cache_dir={tmp_path / 'seqio'}"]
-    done = subprocess.run(
+    result = subprocess.run(
         [sys.executable, "-m", "seqio.scripts.cache_tasks_main", *flags],
         cwd=tmp_path,
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert result.returncode == 0, result.stderr[-3000:]
     (tmp_path / "a.tsv").unlink()
     assert "on 10 examples" in train("cached")
