@@ -1,1 +1,1 @@
-"""An experiment's settings, and their gin form."""
+"""An experiment's settings, and their conversion to and from gin."""

@@ -1,6 +1,7 @@
-"""Between a `Config` and its flat form, {"Section.setting": value}, which gin files and exports both hold.
+"""Converts between a `Config` and its flat bindings, {"Section.setting": value}.
 
-There, the parameters of a reference stand beside the settings, as {"optax.lion.b1": 0.95}.
+Gin files and exports both store the flat form. In it, the bound parameters of a `@reference` are listed
+beside the settings, as in {"optax.lion.b1": 0.95}.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from kh_jax.models.transformer.tagger import Slot
 MODEL = "Config.model"
 MODELS: dict[str, type] = {model.__name__: model for model in (Transformer, Slot, *CONFIGS)}
 
-_KINDS: dict[Any, str] = {
+_TYPE_DESCRIPTIONS: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
     bool: "True or False",
@@ -37,7 +38,7 @@ Bindings = Mapping[str, Any]
 
 
 @functools.cache
-def _fields(section: type) -> dict[str, Any]:
+def _field_types(section: type) -> dict[str, Any]:
     hints = typing.get_type_hints(section)
     return {field.name: hints[field.name] for field in dataclasses.fields(section)}
 
@@ -47,148 +48,157 @@ def _is_section(hint: Any) -> bool:
 
 
 @functools.cache
-def _settings(section: type, prefix: str = "") -> dict[str, Any]:
-    """The types of a section's settings, and of those of the sections inside it."""
-    found: dict[str, Any] = {}
-    for name, hint in _fields(section).items():
-        found |= _settings(hint) if _is_section(hint) else {f"{prefix or section.__name__}.{name}": hint}
-    return found
+def _setting_types(section: type, prefix: str = "") -> dict[str, Any]:
+    """Returns the type of each setting of a section and of its nested sections, by the setting's gin name."""
+    hints: dict[str, Any] = {}
+    for name, hint in _field_types(section).items():
+        hints |= _setting_types(hint) if _is_section(hint) else {f"{prefix or section.__name__}.{name}": hint}
+    return hints
 
 
 def _model_class(model: Any) -> tuple[type, str]:
-    """The class, and the name that its settings begin with."""
+    """Returns the model's config class, and the prefix of its settings' gin names."""
     if isinstance(model, Reference):
-        found = model.target()
-        if not (isinstance(found, type) and issubclass(found, ModelConfig) and _is_frozen(found)):
+        target = model.target()
+        is_frozen = getattr(getattr(target, "__dataclass_params__", None), "frozen", False)
+        if not (isinstance(target, type) and issubclass(target, ModelConfig) and is_frozen):
             raise UserError(f"{model!r} must be a frozen dataclass that extends kh_jax.extend.ModelConfig.")
-        return found, model.name
+        return target, model.name
     if not isinstance(model, str) or model not in MODELS:
         raise UserError(f"There is no model {model!r}.{suggestion(str(model), MODELS)}")
     return MODELS[model], model
 
 
-def _is_frozen(section: Any) -> bool:
-    return dataclasses.is_dataclass(section) and section.__dataclass_params__.frozen  # type: ignore[union-attr]
-
-
 def settings_of(model: str | Reference) -> dict[str, Any]:
-    """The type of each setting that has an effect with this model."""
-    chosen, prefix = _model_class(model)
-    words = {} if "backbone" in _fields(chosen) else _settings(WordVocabulary)
-    common = {name: hint for name, hint in _settings(Config).items() if not name.startswith("Config.")}
-    return {MODEL: str, **_settings(chosen, prefix), **words, **common}
+    """Returns the type of each setting that has an effect with this model, by the setting's gin name."""
+    model_class, prefix = _model_class(model)
+    words = {} if "backbone" in _field_types(model_class) else _setting_types(WordVocabulary)
+    common = {name: hint for name, hint in _setting_types(Config).items() if not name.startswith("Config.")}
+    return {MODEL: str, **_setting_types(model_class, prefix), **words, **common}
 
 
 def check_name(name: str, where: str, own_model: Reference | None = None) -> None:
+    """Raises a UserError that starts with `where` unless `name` is a setting of some model."""
     models: list[Any] = [*MODELS, *filter(None, [own_model])]
     known = {setting for model in models for setting in settings_of(model)}
     if name not in known:
-        same = sorted(other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2])
-        hint = f" Did you mean {' or '.join(map(repr, same))}?" if same else suggestion(name, sorted(known))
+        same_field = sorted(other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2])
+        hint = (
+            f" Did you mean {' or '.join(map(repr, same_field))}?"
+            if same_field
+            else suggestion(name, sorted(known))
+        )
         if name[:1].islower() and "." in name:
             hint = f" To bind a function's parameter, begin with `import {name.partition('.')[0]}`.{hint}"
         raise UserError(f"{where}: there is no setting {name!r}.{hint}")
 
 
 def from_bindings(bindings: Bindings) -> Config:
+    """Builds a `Config`. A binding that has the wrong type, or that nothing uses, is an error."""
     model = bindings.get(MODEL)
     if model is None:
         raise UserError("No model was chosen. Begin with one, such as models/add_fuse_key.")
-    (chosen, prefix), used = _model_class(model), settings_of(model)
-    parameters = {name: value for name, value in bindings.items() if name not in used}
+    (model_class, prefix), settings = _model_class(model), settings_of(model)
+    parameters = {name: value for name, value in bindings.items() if name not in settings}
     unused = set(parameters)
 
-    def with_parameters(reference: Reference, within: tuple[str, ...] = ()) -> Reference:
-        if reference.name in within:
+    def with_parameters(reference: Reference, enclosing: tuple[str, ...] = ()) -> Reference:
+        if reference.name in enclosing:
             raise UserError(f"{reference!r} is bound to one of its own parameters.")
-        own = sorted(name for name in parameters if name.rpartition(".")[0] == reference.name)
-        unused.difference_update(own)
-        nested = functools.partial(with_parameters, within=(*within, reference.name))
-        bound = ((name.rpartition(".")[2], replace_references(parameters[name], nested)) for name in own)
+        bound_names = sorted(name for name in parameters if name.rpartition(".")[0] == reference.name)
+        unused.difference_update(bound_names)
+        nested = functools.partial(with_parameters, enclosing=(*enclosing, reference.name))
+        bound = (
+            (name.rpartition(".")[2], replace_references(parameters[name], nested)) for name in bound_names
+        )
         return dataclasses.replace(reference, bindings=tuple(bound))
 
-    values = {name: replace_references(bindings[name], with_parameters) for name in used if name in bindings}
+    values = {
+        name: replace_references(bindings[name], with_parameters) for name in settings if name in bindings
+    }
     for name in sorted(unused):
         if (owner := name.rpartition(".")[0]) != prefix and "." in owner:
             raise UserError(f"{name} is bound, but no setting refers to @{owner}.")
-        raise UserError(f"{name} is bound, but a {prefix} does not use it.{suggestion(name, used)}")
+        raise UserError(f"{name} is bound, but a {prefix} does not use it.{suggestion(name, settings)}")
 
-    def build(section: Any, prefix: str = "", **given: Any) -> Any:
+    def build(section: Any, prefix: str = "", **fields: Any) -> Any:
         for field in dataclasses.fields(section):
-            setting, hint = f"{prefix or section.__name__}.{field.name}", _fields(section)[field.name]
+            setting, hint = f"{prefix or section.__name__}.{field.name}", _field_types(section)[field.name]
             if _is_section(hint):
-                given[field.name] = build(hint)
-            elif setting in values and field.name not in given:
-                given[field.name] = checked(setting, values[setting], hint)
-            elif field.default is field.default_factory is dataclasses.MISSING and field.name not in given:
+                fields[field.name] = build(hint)
+            elif setting in values and field.name not in fields:
+                fields[field.name] = convert_setting(setting, values[setting], hint)
+            elif field.default is field.default_factory is dataclasses.MISSING and field.name not in fields:
                 raise UserError(f"{setting} has no default, so it must be bound.")
-        return section(**given)
+        return section(**fields)
 
     return build(
         Config,
-        model=build(chosen, prefix),
-        words=build(WordVocabulary) if "WordVocabulary.size" in used else None,
+        model=build(model_class, prefix),
+        words=build(WordVocabulary) if "WordVocabulary.size" in settings else None,
         own_model=dataclasses.replace(model, called=True) if isinstance(model, Reference) else None,
     )
 
 
 def to_bindings(config: Config) -> dict[str, Any]:
-    """Every setting, defaults included, so that a later change of a default cannot alter a stored run."""
-    found: dict[str, Any] = {MODEL: config.own_model or type(config.model).__name__}
+    """Returns every setting, including defaults, so that changing a default cannot alter a stored run."""
+    bindings: dict[str, Any] = {MODEL: config.own_model or type(config.model).__name__}
 
-    def bare(reference: Reference) -> Reference:
+    def flatten_reference(reference: Reference) -> Reference:
         for name, value in reference.bindings:
-            found[f"{reference.name}.{name}"] = replace_references(value, bare)
+            bindings[f"{reference.name}.{name}"] = replace_references(value, flatten_reference)
         return dataclasses.replace(reference, bindings=())
 
     def flatten(section: Any) -> None:
-        own = config.own_model if section is config.model else None
-        for name in _fields(type(section)):  # type: ignore[arg-type]
+        prefix = (
+            config.own_model.name if config.own_model and section is config.model else type(section).__name__
+        )
+        for name in _field_types(type(section)):  # type: ignore[arg-type]
             value = getattr(section, name)
             value = value.name if isinstance(value, Family) else value
             if _is_section(type(value)):
                 flatten(value)
             elif section is not config:
-                found[f"{own.name if own else type(section).__name__}.{name}"] = replace_references(
-                    value, bare
-                )
+                bindings[f"{prefix}.{name}"] = replace_references(value, flatten_reference)
 
     flatten(config)
-    return found
+    return bindings
 
 
 def to_json(config: Config) -> dict[str, Any]:
-    """A dictionary goes as pairs, since its keys may be numbers."""
+    """Returns the config's bindings as JSON values. A dictionary becomes a list of pairs, since its keys may
+    be numbers."""
 
-    def plain(value: Any) -> Any:
+    def encode(value: Any) -> Any:
         if isinstance(value, Reference):
             return {"reference": value.name, "module": value.module, "called": value.called}
         if isinstance(value, dict):
-            return {"pairs": plain(tuple(value.items()))}
-        return list(map(plain, value)) if isinstance(value, tuple) else value
+            return {"pairs": encode(tuple(value.items()))}
+        return list(map(encode, value)) if isinstance(value, tuple) else value
 
-    return {name: plain(value) for name, value in to_bindings(config).items()}
+    return {name: encode(value) for name, value in to_bindings(config).items()}
 
 
 def from_json(stored: Bindings, imports: Collection[str] = ()) -> Config:
-    """Only references into the modules of `imports` can be followed."""
+    """The inverse of `to_json`. Only references into the modules in `imports` are allowed to import them."""
 
-    def rich(value: Any) -> Any:
+    def decode(value: Any) -> Any:
         if isinstance(value, dict) and "pairs" in value:
-            return dict(rich(value["pairs"]))
+            return dict(decode(value["pairs"]))
         if isinstance(value, dict):
             allowed = any(is_within(value["module"], module) for module in imports)
             return Reference(value["module"], value["reference"], value["called"], allowed=allowed)
-        return tuple(map(rich, value)) if isinstance(value, list) else value
+        return tuple(map(decode, value)) if isinstance(value, list) else value
 
-    return from_bindings({name: rich(value) for name, value in stored.items()})
+    return from_bindings({name: decode(value) for name, value in stored.items()})
 
 
 def override(config: Config, bindings: Bindings) -> Config:
     return from_bindings({**to_bindings(config), **bindings})
 
 
-def checked(setting: str, value: Any, hint: Any) -> Any:
+def convert_setting(setting: str, value: Any, hint: Any) -> Any:
+    """Returns `value` as the type `hint`, or raises a UserError that says what `setting` must be."""
     try:
         return _convert(value, hint)
     except TypeError:
@@ -196,6 +206,7 @@ def checked(setting: str, value: Any, hint: Any) -> Any:
 
 
 def _convert(value: Any, hint: Any) -> Any:
+    """Returns `value` as the type `hint`, or raises a TypeError."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint == Family | None and value in (None, "", *FAMILIES):
         return FAMILIES.get(value)
@@ -230,4 +241,4 @@ def _describe(hint: Any) -> str:
         return f"a dictionary that gives each name {_describe(arguments[1])}"
     if origin is Literal:
         return "one of " + ", ".join(map(repr, arguments))
-    return _KINDS.get(origin or hint, "a value")
+    return _TYPE_DESCRIPTIONS.get(origin or hint, "a value")

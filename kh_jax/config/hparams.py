@@ -1,4 +1,4 @@
-"""Tensor2Tensor's hyperparameters as gin bindings, from an `--hparams` string or from a training folder."""
+"""Converts Tensor2Tensor's hyperparameters to gin bindings, from `--hparams` or from a training folder."""
 
 import ast
 import logging
@@ -9,6 +9,7 @@ from kh_jax.backbones.tensor2tensor_folder import read_flags, read_hparams, refu
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError, suggestion
 
+# Maps each hyperparameter to its gin settings, separated by spaces.
 SETTINGS = {
     "learning_rate_schedule": "Schedule.factors",
     "learning_rate_constant": "Schedule.learning_rate",
@@ -43,11 +44,11 @@ SETTINGS = {
     "beam_size": "Decoding.beam",
     "alpha": "Decoding.length_penalty",
 }
-# In Tensor2Tensor, 0 leaves these to num_hidden_layers and max_length.
+# In Tensor2Tensor, a 0 for one of these means that num_hidden_layers or max_length applies.
 _UNSET_BY_ZERO = ("num_encoder_layers", "num_decoder_layers", "max_input_seq_length", "max_target_seq_length")
 _OPTIMIZERS = {"adam": "adamw", "adafactor": "adafactor", "adagrad": "adagrad", "rmsprop": "rmsprop"}
-# Ways of training that kh_jax does not have, each with the value that turns it off.
-_PLAIN_TRAINING = {
+# Training options that kh_jax does not support, each with the only value that it accepts.
+_REQUIRED_VALUES = {
     "optimizer": "adam",
     "grad_noise_scale": 0,
     "weight_noise": 0,
@@ -61,45 +62,51 @@ log = logging.getLogger(__name__)
 
 
 def hparams_bindings(text: str, config: Config) -> list[str]:
-    """`config` is what they will change."""
-    given = dict(map(_pair, filter(str.strip, text.split(","))))
-    given = {name: value for name, value in given.items() if value != 0 or name not in _UNSET_BY_ZERO}
-    if isinstance(longest := given.get("max_length"), int) and 0 < longest < config.features.target_length:
-        given.setdefault("max_target_seq_length", longest)
-    factors = re.findall(r"\w+", str(given.get("learning_rate_schedule", config.schedule.factors)))
-    # Tensor2Tensor would ignore the one that its schedule does not read.
-    read = "learning_rate_constant" if factors and "legacy" not in factors else "learning_rate"
-    for name in given.keys() & {"learning_rate", "learning_rate_constant"} - {read}:
-        raise UserError(f"--hparams: this schedule does not read {name}. Set {read}.")
-    if ("legacy" in factors) != ("legacy" in config.schedule.factor_names) and read not in given:
-        raise UserError(f"--hparams: legacy and the other schedules have rates of their own. Set {read} too.")
-    # The general names come first, so that the particular ones win.
+    """Returns the gin bindings for an `--hparams` string. `config` is the config that they will override."""
+    hparams = dict(map(_parse_item, filter(str.strip, text.split(","))))
+    hparams = {name: value for name, value in hparams.items() if value != 0 or name not in _UNSET_BY_ZERO}
+    if (
+        isinstance(max_length := hparams.get("max_length"), int)
+        and 0 < max_length < config.features.target_length
+    ):
+        hparams.setdefault("max_target_seq_length", max_length)
+    factors = re.findall(r"\w+", str(hparams.get("learning_rate_schedule", config.schedule.factors)))
+    # Each schedule reads only one of the two rates. Tensor2Tensor would silently ignore the other.
+    rate_name = "learning_rate_constant" if factors and "legacy" not in factors else "learning_rate"
+    for name in hparams.keys() & {"learning_rate", "learning_rate_constant"} - {rate_name}:
+        raise UserError(f"--hparams: this schedule does not read {name}. Set {rate_name}.")
+    if ("legacy" in factors) != ("legacy" in config.schedule.factor_names) and rate_name not in hparams:
+        raise UserError(
+            f"--hparams: legacy and the other schedules have rates of their own. Set {rate_name} too."
+        )
+    # `SETTINGS` lists general names before specific ones, so the specific ones override them.
     return [
-        f"{setting} = {_converted(name, given[name], config)!r}"
+        f"{setting} = {_setting_value(name, hparams[name], config)!r}"
         for name, settings in SETTINGS.items()
-        if name in given
+        if name in hparams
         for setting in settings.split()
     ]
 
 
 def folder_as_gin(name: str) -> str:
-    """The config of the run that `t2t-trainer` made in this folder. The backbone reads its own sizes."""
+    """Returns gin text for the run that `t2t-trainer` made in the folder `name`. The model's sizes are left
+    out, since the backbone reads them from the folder itself."""
     hparams, flags = read_hparams(name), read_flags(name)
     hparams["optimizer"] = str(hparams.get("optimizer", "adam")).lower()
     is_legacy = "legacy" in hparams.setdefault("learning_rate_schedule", "legacy")
     refuse_other_values(
-        name, hparams, _PLAIN_TRAINING | ({"learning_rate_decay_scheme": "noam"} if is_legacy else {})
+        name, hparams, _REQUIRED_VALUES | ({"learning_rate_decay_scheme": "noam"} if is_legacy else {})
     )
     hparams.pop("learning_rate_constant" if is_legacy else "learning_rate", None)
     devices = max(1, int(flags.get("worker_gpu", 1)))
-    longest = hparams.get("max_length") or hparams["batch_size"]
+    max_length = hparams.get("max_length") or hparams["batch_size"]
     hparams |= {
         "optimizer": "adamw",
         "batch_size": devices * hparams["batch_size"],
         "train_steps": int(flags.get("train_steps", 250_000)),
         "clip_grad_norm": hparams.get("clip_grad_norm") or None,
-        "max_length": longest,
-        "max_target_seq_length": hparams.get("max_target_seq_length") or longest,
+        "max_length": max_length,
+        "max_target_seq_length": hparams.get("max_target_seq_length") or max_length,
     }
     bindings = {
         setting: hparams[key]
@@ -119,7 +126,7 @@ def folder_as_gin(name: str) -> str:
     return includes + "".join(f"{setting} = {value!r}\n" for setting, value in bindings.items())
 
 
-def _pair(item: str) -> tuple[str, Any]:
+def _parse_item(item: str) -> tuple[str, Any]:
     name, equals, text = (part.strip() for part in item.partition("="))
     if not equals:
         raise UserError(f"--hparams: {item.strip()!r} is not NAME=VALUE.")
@@ -131,13 +138,15 @@ def _pair(item: str) -> tuple[str, Any]:
         return name, text
 
 
-def _converted(name: str, value: Any, config: Config) -> Any:
+def _setting_value(name: str, value: Any, config: Config) -> Any:
     if name == "optimizer":
-        if (plain := str(value).lower().replace("_", "")) not in _OPTIMIZERS:
+        if (optimizer := str(value).lower().replace("_", "")) not in _OPTIMIZERS:
             raise UserError(f"--hparams: the optimizer {value} is not one of {', '.join(_OPTIMIZERS)}.")
-        return _OPTIMIZERS[plain]
+        return _OPTIMIZERS[optimizer]
     if name == "batch_size" and isinstance(value, int):
-        count = config.training.stands_for_devices
-        log.info("batch_size=%d on each of %d devices makes %d tokens a step.", value, count, value * count)
-        return value * count
-    return value or None if name == "clip_grad_norm" else value
+        devices = config.training.stands_for_devices
+        log.info(
+            "batch_size=%d on each of %d devices makes %d tokens a step.", value, devices, value * devices
+        )
+        return value * devices
+    return (value or None) if name == "clip_grad_norm" else value

@@ -16,23 +16,24 @@ from kh_jax.text.tokenizer import SpecialTokens, Tokenizer
 log = logging.getLogger(__name__)
 
 
-def resolve(config: Config, before: Config | None = None) -> Config:
-    """`before` is the config of the run that this one resumes."""
+def resolve(config: Config, resumed: Config | None = None) -> Config:
+    """Returns the config with its backbone's sizes filled in, after checking that its sections agree.
+    `resumed` is the stored config of the run that is being resumed, if any."""
     features = config.features
     if isinstance(config.model, Slot) != (features.target == "span"):
         raise UserError("Features.target is 'span' for the Slot model, and for no other.")
-    _check_methods(config)
+    _check_lora_and_denoising(config)
     if config.backbone is None:
         _check_recurrent(config)
         return config
-    backbone = families.resolve(config.backbone, before.backbone if before else None)
+    backbone = families.resolve(config.backbone, resumed.backbone if resumed else None)
     if features.hierarchical or features.extended_vocabulary:
         raise UserError(
             "A Transformer reads one sequence, in its own vocabulary. Check the Features section."
         )
-    source = features.source_length + features.keyphrase_length * getattr(config.model, "prompt", False)
+    prompt_length = features.keyphrase_length if getattr(config.model, "prompt", False) else 0
     longest = max(
-        source,
+        features.source_length + prompt_length,
         max(features.target_length, config.decoding.max_tokens) + backbone.resolved_family.decoder_lead,
     )
     if longest > (positions := backbone.resolved_family.longest(backbone) or longest):
@@ -43,7 +44,7 @@ def resolve(config: Config, before: Config | None = None) -> Config:
     return dataclasses.replace(config, model=dataclasses.replace(config.model, backbone=backbone))  # type: ignore[type-var]
 
 
-def _check_methods(config: Config) -> None:
+def _check_lora_and_denoising(config: Config) -> None:
     features, denoising, lora = config.features, config.denoising, config.lora
     if lora.rank and config.backbone is None:
         raise UserError(
@@ -79,7 +80,8 @@ def _check_recurrent(config: Config) -> None:
 
 
 def in_language(config: Config, language: str) -> Config:
-    """The usual checkers read only English."""
+    """Returns the config with `Features.language` set. For a language other than English, it turns off the
+    entailment check if the checker reads only English."""
     decoding = config.decoding
     if language != ENGLISH and decoding.check and decoding.checker in ENGLISH_CHECKERS:
         log.info(
@@ -97,7 +99,8 @@ def special_tokens(config: Config) -> SpecialTokens | None:
 
 
 def vocabulary_of(config: Config, tokenizer: Tokenizer) -> Vocabulary:
-    """T5's tables have a few more rows than its tokenizer has tokens."""
+    """Returns the model's vocabulary. Its size is that of the embedding table, which in T5 has a few more
+    rows than the tokenizer has tokens."""
     size = config.backbone.vocabulary_size if config.backbone else tokenizer.size
     if size < tokenizer.size:
         raise UserError(f"The tokenizer has {tokenizer.size} tokens, and the model's table only {size} rows.")

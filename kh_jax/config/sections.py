@@ -1,4 +1,4 @@
-"""Every setting of a run, as frozen dataclasses. A class's name is its name in gin."""
+"""The settings of a run, as frozen dataclasses called sections. Gin binds a field as `Class.field`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -28,22 +28,15 @@ FACTORS = (
 
 @dataclass(frozen=True)
 class Features:
-    """What a model reads and writes. Lengths count tokens, opening and closing ones included, and `train`
-    counts what they cut. `source_prefix` and `keyphrase_template` are text around the article and the
-    keyphrase.
+    """What a model reads and writes. Lengths are in tokens, including opening and end tokens. `train` reports
+    how many examples they truncate."""
 
-    The sources `sentences` and `extracts` are up to `segments` sequences of `source_length` each.
-    `chosen_sentences` is the article if it fits, and else the sentences that the summarisers pick.
-    `lead_and_passage` is the article's start if that holds the keyphrase's sentence. Otherwise up to half of
-    it is the lead, and the rest is the passage around the keyphrase. Each keyphrase is then encoded apart.
-
-    A BERT reads the keyphrase between [CLS] and [SEP], which gives attention somewhere to rest.
-    `first_pieces_only` reads it bare, and by its words' first pieces, as the authors' code does.
-
-    In training, `found_share` of the keyphrases give way to one that TF-IDF finds, and `absent_share` to
-    none. A pair is left out unless the source holds `least_support` of its headline's content words, and
-    then also its numbers and quotations. `language` is the corpus's, unless it is bound."""
-
+    #: What the encoder reads. "article" is the article from its start. "lead_and_passage" is the same if that
+    #: includes the keyphrase's sentence; otherwise up to half of it is the lead and the rest is the passage
+    #: around the keyphrase, so each keyphrase is encoded separately. "chosen_sentences" is the article if it
+    #: fits, and otherwise the sentences that the extractive summarisers pick. "first_sentence" is that
+    #: sentence alone. "sentences" and "extracts" give a hierarchical model one segment for each sentence, or
+    #: for each extractive summary. "joined_extracts" is those summaries as one sequence.
     source: Literal[
         "article",
         "lead_and_passage",
@@ -53,26 +46,45 @@ class Features:
         "extracts",
         "joined_extracts",
     ] = "article"
+    #: What the model predicts: the headline, the text of the first keyphrase, or with "span" that keyphrase's
+    #: first and last token in the article, which is for the `Slot` model.
     target: Literal["headline", "keyphrase", "span"] = "headline"
+    #: The maximum length of the source, or of each of its segments.
     source_length: int = 512
+    #: The maximum length of a training target.
     target_length: int = 48
+    #: The maximum length of a keyphrase, including its template.
     keyphrase_length: int = 16
+    #: The maximum number of segments, when `source` is "sentences" or "extracts".
     segments: int = 7
+    #: Text that is put before the source, such as "summarize: ".
     source_prefix: str = ""
+    #: The text that the model reads for a keyphrase, with `{}` where the keyphrase goes.
     keyphrase_template: str = "{}"
+    #: Whether to keep only the first subword piece of each word of a keyphrase, with no special tokens, as
+    #: the authors' code does. Otherwise a BERT reads the keyphrase between [CLS] and [SEP], which serve as
+    #: attention sinks.
     first_pieces_only: bool = False
+    #: Whether each article's out-of-vocabulary words get temporary ids, so that a `PointerGenerator` can copy
+    #: them.
     extended_vocabulary: bool = False
+    #: The language code, for stop words, sentence ends and stems. If it is left at English, a run takes the
+    #: corpus's language.
     language: str = ENGLISH
+    #: The fraction of training examples whose keyphrase is replaced by one that TF-IDF finds in the article.
     found_share: float = 0.0
+    #: The fraction of training examples whose keyphrase is replaced by the empty one.
     absent_share: float = 0.0
+    #: A training example is dropped unless the text that the model sees has this fraction of the headline's
+    #: content words, and also its numbers and quotations. 0 keeps every example.
     least_support: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "language", language_code(self.language))
-        least = {"source_length": 4, "target_length": 2, "keyphrase_length": 1, "segments": 1}
-        for name, value in least.items():
-            if getattr(self, name) < value:
-                raise UserError(f"Features.{name} must be at least {value}.")
+        minimums = {"source_length": 4, "target_length": 2, "keyphrase_length": 1, "segments": 1}
+        for name, minimum in minimums.items():
+            if getattr(self, name) < minimum:
+                raise UserError(f"Features.{name} must be at least {minimum}.")
         require_between(self, "found_share absent_share least_support", 0, 1)
         if self.found_share + self.absent_share > 1:
             raise UserError("Features.found_share and Features.absent_share add up to more than 1.")
@@ -97,15 +109,17 @@ class Features:
 
 @dataclass(frozen=True)
 class Denoising:
-    """With a `method`, the target is a masked part of the article, and headlines are not read.
+    """Pretraining on articles without headlines: a part of the article is masked and becomes the target. The
+    masks are drawn from the seed and the step."""
 
-    "spans" is T5's span corruption: `noise_density` of the tokens are masked, in spans of `mean_span_length`
-    on average. The target is as long as that takes, whatever `Features.target_length` is. "lead_sentence"
-    masks one of the first `lead_sentences` sentences. Masks are drawn from the seed and the step."""
-
+    #: "none" turns denoising off. "spans" is T5's span corruption, whose target may be longer than
+    #: `Features.target_length`. "lead_sentence" masks one of the article's first sentences.
     method: Literal["none", "spans", "lead_sentence"] = "none"
+    #: The fraction of the tokens that "spans" masks.
     noise_density: float = 0.15
+    #: The mean length in tokens of a span that "spans" masks.
     mean_span_length: float = 3.0
+    #: "lead_sentence" masks one of this many sentences at the start of the article.
     lead_sentences: int = 3
 
     def __post_init__(self) -> None:
@@ -119,15 +133,16 @@ class Denoising:
 
 @dataclass(frozen=True)
 class Lora:
-    """Low-rank adaptation (Hu et al., 2021), which a `rank` above 0 turns on. The backbone's weights are
-    frozen, and `alpha` / `rank` times the product of two trained matrices is added to each adapted kernel.
-    Weights that the backbone lacks, such as the decoder under a BERT, are trained in full.
+    """Low-rank adaptation (Hu et al., 2021). The backbone's weights are frozen, and the product of two
+    trained matrices is added to each adapted kernel. Weights that the backbone lacks, such as the decoder of
+    a BERT model, are trained in full."""
 
-    `targets` holds patterns of the kernels to adapt, such as "*/query/kernel". By default they are all of the
-    backbone's attention and feed-forward kernels. What `Optimizer.frozen` matches gets no adapter."""
-
+    #: The rank of each adapter. 0 turns LoRA off.
     rank: int = 0
+    #: Each adapter's product is scaled by `alpha` / `rank`.
     alpha: float = 16.0
+    #: Glob patterns of the kernels to adapt, such as `"*/query/kernel"`. Empty means all of the backbone's
+    #: attention and feed-forward kernels. A kernel that `Optimizer.frozen` matches gets no adapter.
     targets: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -137,14 +152,15 @@ class Lora:
 
 @dataclass(frozen=True)
 class WordVocabulary:
-    """For models with no backbone: the corpus's `size` most frequent words. `mask_digits` writes each
-    digit as #.
+    """The vocabulary of a model that has no backbone. It is built from the corpus's training split."""
 
-    `glove` is a text file of word vectors, plain or gzipped, as wide as every word table of the model.
-    They start those tables unscaled, and words that it lacks get random vectors of the same variance."""
-
+    #: The maximum size of the vocabulary: the special tokens, and then the most frequent words.
     size: int = 40_000
+    #: Whether each digit is replaced by #.
     mask_digits: bool = False
+    #: A text file of word vectors, plain or gzipped, that initialises the word embeddings unscaled. The
+    #: vectors must be as wide as every embedding table of the model. Words that the file lacks get random
+    #: vectors of the same variance. "" initialises all of them randomly.
     glove: str = ""
 
     def __post_init__(self) -> None:
@@ -153,24 +169,35 @@ class WordVocabulary:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`beta1` is also momentum, and `beta2` the decay of any squared-gradient average. Weight decay spares
-    biases and norms. `frozen` holds patterns of weights that are not trained, such as "encoder/*".
-    `l2` is Tensor2Tensor's weight decay: a term of the loss, which spares only biases.
+    """How gradients update the weights. The learning rate is set in `Schedule`."""
 
-    `factory` makes an Optax optimiser of `learning_rate`. It takes the place of `name`, and of the settings
-    down to `centered`."""
-
+    #: The optimiser. "bert_adam" is Adam without bias correction, as in BERT's code.
     name: Literal["adamw", "bert_adam", "adafactor", "adagrad", "adadelta", "rmsprop", "sgd"] = "adamw"
+    #: The decay rate of Adam's first moment, and the momentum of SGD and RMSProp.
     beta1: float = 0.9
+    #: The decay rate of the average of squared gradients, in Adam, Adadelta and RMSProp.
     beta2: float = 0.999
+    #: The constant that keeps the denominator above zero, in Adam, Adagrad, Adadelta and RMSProp.
     epsilon: float = 1e-8
+    #: Decoupled weight decay, as in AdamW. Biases and norms are not decayed.
     weight_decay: float = 0.01
+    #: The initial value of the squared-gradient accumulator, in Adagrad and RMSProp.
     initial_accumulator: float = 0.0
+    #: Whether RMSProp normalises by the gradient's variance instead of its mean square.
     centered: bool = False
+    #: The global norm to which the gradient is clipped. None turns clipping off.
     clip_norm: float | None = 1.0
+    #: Whether each microbatch's gradient is also clipped before it is accumulated, as in the code of Liu et
+    #: al. (2020).
     clip_each_microbatch: bool = False
+    #: Glob patterns of the weights that are not trained, such as `"encoder/*"`.
     frozen: tuple[str, ...] = ()
+    #: The coefficient of an L2 penalty in the loss, on all weights but biases. This is Tensor2Tensor's
+    #: `weight_decay`.
     l2: float = 0.0
+    #: A function that takes `learning_rate` and returns an Optax optimiser, such as `@optax.lion`. It
+    #: replaces `name`, `beta1`, `beta2`, `epsilon`, `weight_decay`, `initial_accumulator` and `centered`.
+    #: None uses `name`.
     factory: Reference | None = None
 
     def __post_init__(self) -> None:
@@ -181,24 +208,33 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up to `learning_rate`, over `warmup_steps` if given and else over `warmup_share` of the
-    run, then a decay. `halve_after` halves the rate after that many validations without a new best.
+    """The learning rate at each step. By default it is a linear warm-up followed by `decay`. Either `factors`
+    or `function` can replace that."""
 
-    `factors` is a Tensor2Tensor schedule string, which takes the place of `decay`; `learning_rate` is
-    then its constant. Pretrained weights get `pretrained_scale` times the rate.
-
-    `function` takes the number of updates done, and gives the rate, in place of the warm-up and the decay."""
-
+    #: The peak learning rate. With `factors`, it is the value of the factor "constant", and scales "legacy".
     learning_rate: float = 3e-4
+    #: The number of warm-up steps. None uses `warmup_share`.
     warmup_steps: int | None = None
+    #: The fraction of the run's steps that are warm-up, if `warmup_steps` is None.
     warmup_share: float = 0.1
+    #: How the rate falls after the warm-up. "linear" and "cosine" reach 0 at the end of the run.
     decay: Literal["linear", "cosine", "rsqrt", "constant"] = "linear"
+    #: The rate is halved after every this many validations in a row without a new best. None never halves it.
     halve_after: int | None = None
+    #: A Tensor2Tensor schedule string, such as `"constant*linear_warmup*rsqrt_decay"`. The rate is the
+    #: product of its factors. "" uses the warm-up and `decay`.
     factors: str = ""
+    #: The number of steps over which the factors "linear_decay", "cosdecay", "multi_cycle_cos_decay" and
+    #: "exp_decay" decay.
     decay_steps: int = 5000
+    #: The factor "exp_decay" multiplies the rate by this every `decay_steps` steps.
     decay_rate: float = 1.0
+    #: Whether the factor "exp_decay" falls in discrete jumps instead of continuously.
     staircase: bool = False
+    #: The learning rate of pretrained weights is multiplied by this.
     pretrained_scale: float = 1.0
+    #: A function from the number of completed updates to the learning rate, such as an Optax schedule. It
+    #: replaces `learning_rate`, the warm-up and `decay`. None uses those.
     function: Reference | None = None
 
     @property
@@ -218,47 +254,64 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Training:
-    """`batch_size` counts the examples of one update, over all devices and microbatches. `batch_tokens`
-    takes its place, and gives short examples more rows, in multiples of `row_multiple`. Tensor2Tensor counts
-    tokens per device, so `--hparams` multiplies its batch size by `stands_for_devices`. `epochs` sets the
-    run's length if `steps` is None. Batches take at most `length_buckets` shapes, each compiled
-    once. A checkpoint is also saved `save_minutes` after the last, which bounds the work that a lost machine
-    costs. `keep_checkpoints` are kept besides the best.
+    """The length of a run, its batches and objective, and when it validates and saves."""
 
-    `objective` is the function that training minimises, and None is cross-entropy.
-
-    The logged `loss` is less the constant entropy of `label_smoothing`, and `nll` is unsmoothed. A step that
-    is not finite is skipped, and `max_bad_steps` in a row stop the run. The `dtype` "auto" is bfloat16 on
-    TPUs, on GPUs from Ampere on and on CPUs with AVX-512 BF16.
-
-    A validation takes the loss on its first `validation_examples`, and decodes its first `decode_examples`.
-    The best checkpoint, `patience` and the halving of the rate follow `best_metric`, which is any logged
-    loss or score, and under "auto" should fall if it is a loss and else rise."""
-
+    #: The number of updates. None derives it from `epochs`.
     steps: int | None = None
+    #: The number of passes over the training data, if `steps` is None.
     epochs: float = 3.0
+    #: The number of examples in one update, over all devices and microbatches.
     batch_size: int = 32
+    #: The number of tokens in one update, counting the padded source or target, whichever is longer. It
+    #: replaces `batch_size`, so batches of short examples have more rows. None uses `batch_size`.
     batch_tokens: int | None = None
+    #: With `batch_tokens`, the number of examples in a batch is a multiple of this.
     row_multiple: int = 8
+    #: The number of devices that a Tensor2Tensor recipe assumes. Tensor2Tensor's `batch_size` counts tokens
+    #: per device, so `--hparams` multiplies it by this.
     stands_for_devices: int = 1
+    #: The number of microbatches over which each update's gradient is accumulated.
     microbatches: int = 1
+    #: The maximum number of shapes to which batches are padded. The step is compiled once for each.
     length_buckets: int = 4
+    #: The seed of the initial weights, the order of examples, dropout and denoising masks.
     seed: int = 0
+    #: The function that training minimises. None is cross-entropy.
     objective: Reference | None = None
+    #: The amount of label smoothing. Its constant entropy is subtracted from the logged `loss`, and the
+    #: logged `nll` is unsmoothed.
     label_smoothing: float = 0.1
+    #: Which of a record's keyphrases an example is trained with: the first, or a random one each time.
     keyphrase_choice: Literal["first", "random"] = "first"
+    #: The dtype of the computation. "auto" is bfloat16 on TPUs, on GPUs from Ampere on and on CPUs with
+    #: AVX-512 BF16, and float32 elsewhere.
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    #: The number of steps between the training metrics sent to TensorBoard and Weights & Biases.
     log_every: int = 10
+    #: The number of steps between checkpoints. One is also saved at each validation.
     save_every: int = 500
+    #: A checkpoint is also saved this many minutes after the last one, which bounds the work lost with a
+    #: machine. None turns this off.
     save_minutes: float | None = 10.0
+    #: The number of latest checkpoints that are kept, besides the best one.
     keep_checkpoints: int = 2
+    #: The number of steps between validations. The last step is always validated.
     validate_every: int = 500
+    #: The validation loss is computed on this many examples from the start of the split. None uses all of
+    #: them, up to the corpus's own limit for evaluation if it has one.
     validation_examples: int | None = None
+    #: Each validation also decodes and scores this many articles from the start of the split. 0 decodes none.
     decode_examples: int = 0
+    #: The logged loss or score that decides the best checkpoint, `patience` and `Schedule.halve_after`.
     best_metric: str = "validation_loss"
+    #: Whether the lowest or the highest `best_metric` is best. "auto" means the lowest if its name ends in
+    #: "loss" or "nll", and otherwise the highest.
     best_mode: Literal["auto", "min", "max"] = "auto"
+    #: Training stops early after this many validations in a row without a new best. None never stops early.
     patience: int | None = None
+    #: A step whose loss or gradient is not finite is skipped, and this many in a row stop the run.
     max_bad_steps: int = 10
+    #: The Weights & Biases project to log to. "" turns that off.
     wandb_project: str = ""
 
     def __post_init__(self) -> None:
@@ -277,16 +330,16 @@ class Training:
 
     @property
     def best_sign(self) -> int:
-        """Times this, `best_metric` is best when lowest."""
-        falls = (
+        """1 if the lowest `best_metric` is best, and -1 if the highest is."""
+        lower_is_better = (
             self.best_metric.endswith(("loss", "nll"))
             if self.best_mode == "auto"
             else self.best_mode == "min"
         )
-        return 1 if falls else -1
+        return 1 if lower_is_better else -1
 
     def rows(self, length: int) -> int:
-        """The size of a batch whose longer side, source or target, is padded to `length`."""
+        """Returns the batch size when the longer of the source and the target is padded to `length`."""
         if self.batch_tokens is None:
             return self.batch_size
         return self.row_multiple * max(1, self.batch_tokens // length // self.row_multiple)
@@ -294,17 +347,19 @@ class Training:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each of `metrics` takes `targets` and `predictions`, as in seqio, and gives numbers by name."""
+    """Custom metrics that are computed besides the built-in ones."""
 
+    #: Metric functions. As in seqio, each takes `targets` and `predictions`, and returns a dictionary of
+    #: numbers.
     metrics: tuple[Reference, ...] = ()
 
 
 @dataclass(frozen=True)
 class Config:
-    """`words` is None for a model with a backbone, whose tokenizer it uses. `own_model` names the class of a
-    `model` from outside the package."""
+    """All the settings of one run."""
 
     model: ModelConfig
+    #: None for a model with a backbone, which uses the backbone's tokenizer.
     words: WordVocabulary | None = None
     features: Features = field(default_factory=Features)
     denoising: Denoising = field(default_factory=Denoising)
@@ -315,6 +370,7 @@ class Config:
     mesh: Mesh = field(default_factory=Mesh)
     decoding: Decoding = field(default_factory=Decoding)
     evaluation: Evaluation = field(default_factory=Evaluation)
+    #: The class of `model` if it is the user's own, and None for a built-in model.
     own_model: Reference | None = None
 
     @property
@@ -323,5 +379,5 @@ class Config:
 
     @property
     def width(self) -> int:
-        """The model's hidden size. It is 0 while a backbone is unresolved."""
+        """The model's hidden size. It is 0 until `resolve` has read a backbone's sizes."""
         return getattr(self.backbone or self.model, "width", 0)

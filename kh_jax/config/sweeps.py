@@ -8,54 +8,68 @@ from typing import Any, Literal
 from kh_jax.config.search_space import Space, count_candidates, ranges_in, read_space
 from kh_jax.errors import UserError, suggestion
 
-_MOST_ROWS = 1000
-_USUAL_TRIALS = 9
+_MAX_ROWS = 1000
+_DEFAULT_TRIALS = 9
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """A recipe is a list of configs and bindings. Each of the `variants` is trained with `common`, at each
-    point of `grid` and each of `seeds`, or of its own in `seeds_of`. They are tested against `baseline`,
-    which names a variant or one row of the table, and is by default the first variant. Every variant starts
-    from the weights of `init_from`, if that names a run or export, and those whose objective needs a teacher
-    get `teacher`.
+    """Trains several variants of a model, scores them, and compares them in one table. Each variant is
+    trained at each point of `grid` with each seed. A recipe is a list of configs and bindings."""
 
-    `tune` gives settings a list of values or a range, such as `{"low": 1e-4, "high": 1e-2, "log": True}`.
-    Each variant gets those that score best on the validation split. `tune_of` adds or replaces such settings
-    for single variants. With a range, each variant has `trials` trials, by default 9.
-
-    `metric` is what tuning chooses by and the table tests. It is a score's name in `evaluate --json`, such as
-    "rouge2@1" or "rougeL.recall"; by default, the table's ROUGE-1 at `k`. `mode` says whether its lowest or
-    highest value is best. With "auto", lower is better for names with "unsupported", "loss" or "nll".
-
-    `k` headlines are scored for the first `examples` of `split`, among articles of `least_words` or more.
-    A sweep that tunes defaults to "test"; otherwise keep that for settings that are already chosen.
-    `limit_words` or `limit_bytes` gives length-limited recall in place of best-of-K F1. `keyphrases` is
-    "tfidf", "gold", a run, or "model" for the run of `keyphrase_model`. `unicode = False` scores English with
-    the tokens of the Perl ROUGE script, which keep only a to z and digits."""
-
+    #: The title of the report. "" uses the name of the sweep's folder.
     title: str = ""
+    #: The recipe of each variant, by the variant's name. There must be at least one.
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: A recipe that is applied before each variant's own.
     common: tuple[str, ...] = ()
+    #: A list of values for each setting. Every combination gets its own row in the table.
     grid: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    #: A list of values, or a range such as `{"low": 1e-4, "high": 1e-2, "log": True}`, for each setting to
+    #: tune. Each variant gets the values that score best on the validation split.
     tune: dict[str, Any] = field(default_factory=dict)
+    #: For single variants, by name, settings that add to or replace those of `tune`.
     tune_of: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The number of trials for each variant when a range is tuned. None means 9.
     trials: int | None = None
+    #: The score that tuning optimises and the table tests, named as in `evaluate --json`, such as "rouge2@1"
+    #: or "rougeL.recall". "" means the table's ROUGE-1 at `k`.
     metric: str = ""
+    #: Whether the lowest or the highest `metric` is best. "auto" means the lowest if its name contains
+    #: "unsupported" or ends in "loss" or "nll", and otherwise the highest.
     mode: Literal["auto", "min", "max"] = "auto"
+    #: The seeds with which each variant is trained.
     seeds: tuple[int, ...] = (0,)
+    #: For single variants, by name, seeds that replace `seeds`.
     seeds_of: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: The variant, or the single row of the table, that the others are tested against. "" means the first
+    #: variant.
     baseline: str = ""
+    #: Where the keyphrases for scoring come from: "tfidf", "gold", the path of a keyphrase model's run, or
+    #: "model" for the run that the sweep trains from `keyphrase_model`.
     keyphrases: str = "tfidf"
+    #: The recipe of the keyphrase model, if `keyphrases` is "model".
     keyphrase_model: tuple[str, ...] = ()
+    #: A run or export whose weights every variant starts from. "" means none.
     init_from: str = ""
+    #: The run or export that is the teacher of the variants whose objective needs one. "" means none.
     teacher: str = ""
+    #: The split that the table is scored on. A sweep that tunes defaults to "test". Otherwise, use "test"
+    #: only for settings that are already chosen.
     split: Literal["validation", "test"] = "validation"
+    #: The number of articles that are scored, from the start of the split. None scores all of them, up to the
+    #: corpus's own limit for evaluation if it has one.
     examples: int | None = None
+    #: The number of headlines that are generated and scored for each article.
     k: int = 5
+    #: Scores ROUGE recall on headlines cut to this many words, instead of best-of-K F1. None sets no limit.
     limit_words: int | None = None
+    #: Scores ROUGE recall on headlines cut to this many bytes, instead of best-of-K F1. None sets no limit.
     limit_bytes: int | None = None
+    #: Only articles with at least this many words are scored. 0 scores articles of any length.
     least_words: int = 0
+    #: Whether ROUGE's tokens keep all letters. False scores English with the Perl ROUGE script's tokens,
+    #: which keep only a to z and digits.
     unicode: bool = True
 
     def __post_init__(self) -> None:
@@ -74,18 +88,19 @@ class Sweep:
             raise UserError(
                 "Sweep.trials is for a range in Sweep.tune. Lists are tried in every combination."
             )
-        if self.budget < 2:
+        if self.trial_count < 2:
             raise UserError("Sweep.trials must be at least 2.")
         rows = sum(
-            len(self.seeds_for(v)) * count_candidates(space, self.budget) for v, space in spaces.items()
+            len(self.seeds_for(variant)) * count_candidates(space, self.trial_count)
+            for variant, space in spaces.items()
         )
-        if rows * math.prod(map(len, self.grid.values())) > _MOST_ROWS:
+        if rows * math.prod(map(len, self.grid.values())) > _MAX_ROWS:
             raise UserError(
-                f"This sweep has over {_MOST_ROWS} runs to train or to choose from. Thin out Sweep.grid or "
+                f"This sweep has over {_MAX_ROWS} runs to train or to choose from. Thin out Sweep.grid or "
                 "Sweep.tune, or split the sweep."
             )
         for name, values in self.grid.items():
-            if any(value in values[:place] for place, value in enumerate(values)):
+            if any(value in values[:index] for index, value in enumerate(values)):
                 raise UserError(f"Sweep.grid has the same value twice for {name}.")
         if (self.keyphrases == "model") and not self.keyphrase_model:
             raise UserError('Sweep.keyphrases = "model" needs a recipe in Sweep.keyphrase_model.')
@@ -94,16 +109,18 @@ class Sweep:
             raise UserError("Sweep.k and the limits must be at least 1, and Sweep.examples at least 2.")
 
     @property
-    def budget(self) -> int:
-        return _USUAL_TRIALS if self.trials is None else self.trials
+    def trial_count(self) -> int:
+        return _DEFAULT_TRIALS if self.trials is None else self.trials
 
     @property
     def prefers_low(self) -> bool:
+        """Whether the lowest value of `metric` is best."""
         if self.mode == "auto":
             return "unsupported" in self.metric or self.metric.endswith(("loss", "nll"))
         return self.mode == "min"
 
     def space_of(self, variant: str) -> Space:
+        """Returns the search space of a variant's tuned settings."""
         return read_space(self.tune | self.tune_of.get(variant, {}))
 
     def seeds_for(self, variant: str) -> list[int]:
@@ -111,12 +128,13 @@ class Sweep:
 
 
 def baselines_of(systems: Sequence[Mapping[str, Any]], baseline: str) -> dict[str, str]:
-    """The row of the table that each other row is tested against.
+    """Returns the name of the baseline row that each other row of the table is tested against.
 
     Args:
         systems: the table's rows, each with its "name", its "variant" and its "point" of the grid.
-        baseline: a row's name, or a variant's, which stands for its row at the same point. "" is the first
-            variant. If the sweep has only one, that stands for its first row.
+        baseline: the name of a row or of a variant. "" means the first variant. With a variant, each row is
+            tested against that variant's row at the same point of the grid, or against its first row if the
+            sweep has no other variant.
     """
     names = [system["name"] for system in systems]
     variants = list(dict.fromkeys(system["variant"] for system in systems))
@@ -125,7 +143,13 @@ def baselines_of(systems: Sequence[Mapping[str, Any]], baseline: str) -> dict[st
         known = ", ".join(map(repr, dict.fromkeys([*variants, *names])))
         raise UserError(f"There is no variant or row {baseline!r} to be the baseline. Choose from {known}.")
     if baseline not in names and len(variants) > 1:
-        at = {system["point"]: system["name"] for system in systems if system["variant"] == baseline}
-        return {system["name"]: at[system["point"]] for system in systems if system["variant"] != baseline}
+        baseline_by_point = {
+            system["point"]: system["name"] for system in systems if system["variant"] == baseline
+        }
+        return {
+            system["name"]: baseline_by_point[system["point"]]
+            for system in systems
+            if system["variant"] != baseline
+        }
     baseline = baseline if baseline in names else names[0]
     return {name: baseline for name in names if name != baseline}
