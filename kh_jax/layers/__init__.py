@@ -1,1 +1,1 @@
-"""Building blocks. They know nothing of gin, files or the command line."""
+"""The layers that models are built from. They do not depend on gin, files or the command line."""

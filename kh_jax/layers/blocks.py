@@ -11,7 +11,7 @@ from flax import nnx
 
 from kh_jax.devices.precision import to_float32
 from kh_jax.devices.sharding import Axes
-from kh_jax.layers.attention_kernels import AXES, AttentionMask, Scoring, attend
+from kh_jax.layers.attention_kernels import AXES, AttentionConfig, AttentionMask, attend
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear, Projection, fan_out
@@ -27,8 +27,28 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """What the blocks of one stack have in common. `output_scale` multiplies the first weights of each
-    sub-layer's last projection. With `output_dropout`, the stack's result is dropped out too."""
+    """The hyperparameters that all blocks of one Transformer stack share. A custom `Stage` receives one.
+
+    Args:
+        width: The model dimension. Hidden states are [batch, position, width].
+        heads: The number of attention heads.
+        head_width: The dimension of each attention head.
+        mlp_width: The hidden dimension of the feed-forward layer.
+        activation: The feed-forward layer's activation function.
+        gated: Whether the activation is multiplied by a second projection, as in T5 v1.1.
+        epsilon: The epsilon of the layer norms.
+        dropout: The dropout rate of the stack's input and of each sub-layer's output.
+        attention_dropout: The dropout rate of the attention weights.
+        activation_dropout: The dropout rate of the feed-forward layer's hidden units.
+        execution: The compute dtype, the kernels and the mesh.
+        norm_first: Whether the norm comes before each sub-layer (pre-norm) or after its residual sum.
+        rms_norm: Whether the norms are T5's RMS norms, which have no bias and subtract no mean.
+        bias: Whether dense layers have biases.
+        attention_bias: If false, the attention projections have no biases, whatever `bias` is.
+        scaled_scores: Whether attention logits are divided by the square root of `head_width`.
+        output_dropout: Whether dropout is also applied to the stack's final output.
+        output_scale: Multiplies the initial weights of each sub-layer's output projection.
+    """
 
     width: int
     heads: int
@@ -52,6 +72,16 @@ class BlockConfig:
     def linear(
         self, inputs: int, outputs: int, axes: Axes, rngs: nnx.Rngs, scale: float = 1.0, bias: bool = True
     ) -> Linear:
+        """Returns a dense layer with this stack's dtype and sharding, and a Glorot uniform initialisation.
+
+        Args:
+            inputs: The size of the input's last axis.
+            outputs: The size of the output's last axis.
+            axes: The logical axis names of the kernel [inputs, outputs], such as ("width", "units").
+            rngs: The source of the initial weights.
+            scale: Multiplies the initial weights.
+            bias: Whether the layer has a bias. It never has one in a stack without biases.
+        """
         init = nnx.initializers.variance_scaling(scale**2, "fan_avg", "uniform")
         return Linear(
             inputs,
@@ -65,6 +95,10 @@ class BlockConfig:
 
 
 class Norm(nnx.Module):
+    """Layer norm or RMS norm. A sub-layer calls both `pre_norm` and `post_norm`, and one of them
+    applies it.
+    """
+
     def __init__(self, config: BlockConfig) -> None:
         self.epsilon, self.first = config.epsilon, config.norm_first
         self.scale = nnx.Param(jnp.ones(config.width))
@@ -73,99 +107,123 @@ class Norm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return normalize(x, self.scale[...], None if self.bias is None else self.bias[...], self.epsilon)
 
-    def before(self, x: jax.Array) -> jax.Array:
-        """A sub-layer's input. The norm stands either here or in `after`."""
+    def pre_norm(self, x: jax.Array) -> jax.Array:
+        """Normalises a sub-layer's input in a pre-norm stack, and otherwise returns it unchanged."""
         return self(x) if self.first else x
 
-    def after(self, x: jax.Array) -> jax.Array:
-        """The sum of a sub-layer's input and output."""
+    def post_norm(self, x: jax.Array) -> jax.Array:
+        """Normalises a sub-layer's residual sum in a post-norm stack, and otherwise returns it unchanged."""
         return x if self.first else self(x)
 
 
 class KeysValues(NamedTuple):
-    """Each is [batch, head, position, head width]."""
+    """DecodingMemory keys and values, each [batch, head, position, head width]."""
 
     keys: jax.Array
     values: jax.Array
 
 
 class Attention(nnx.Module):
-    """Multi-head attention. A `silent` one starts with a zero output."""
+    """Multi-head attention. With `zero_init_output`, the output projection is initialised to zero."""
 
-    def __init__(self, config: BlockConfig, rngs: nnx.Rngs, silent: bool = False) -> None:
+    def __init__(self, config: BlockConfig, rngs: nnx.Rngs, zero_init_output: bool = False) -> None:
         self.config, self.execution = config, config.execution
-        inner = config.heads * config.head_width
+        inner_width = config.heads * config.head_width
         linear = functools.partial(config.linear, rngs=rngs, bias=config.attention_bias)
-        into_heads = functools.partial(linear, config.width, inner, ("width", "heads"))
-        # Where the scores are left unscaled, the queries start small to make up for it.
-        self.query = into_heads(scale=1 if config.scaled_scores else config.head_width**-0.5)
-        self.key = into_heads()
-        self.value = into_heads()
+        input_projection = functools.partial(linear, config.width, inner_width, ("width", "heads"))
+        # As in T5, unscaled attention logits are compensated by a smaller initialisation of the queries.
+        self.query = input_projection(scale=1 if config.scaled_scores else config.head_width**-0.5)
+        self.key = input_projection()
+        self.value = input_projection()
         self.output = linear(
-            inner, config.width, ("heads", "width"), scale=0 if silent else config.output_scale
+            inner_width,
+            config.width,
+            ("heads", "width"),
+            scale=0 if zero_init_output else config.output_scale,
         )
 
     @property
-    def _scoring(self) -> Scoring:
+    def _attention_config(self) -> AttentionConfig:
         config = self.config
-        return Scoring(
+        return AttentionConfig(
             config.head_width**-0.5 if config.scaled_scores else 1.0, config.attention_dropout, self.execution
         )
 
-    def start_as_lookup(self, scale: float) -> None:
-        """Ties the first weights, so that a query finds the key that resembles it and passes that on in its
-        own direction: what reading a keyphrase needs."""
+    def init_as_lookup(self, scale: float) -> None:
+        """Re-initialises the layer so that a query attends to the inputs that resemble it, and outputs them.
+
+        The key kernel starts equal to the query kernel, and the output kernel as `scale` times the transposed
+        value kernel. Attention to a keyphrase needs this kind of matching.
+        """
         self.key.kernel[...] = self.query.kernel[...]
         self.output.kernel[...] = scale * self.value.kernel[...].T
 
-    def _split(self, x: jax.Array) -> jax.Array:
+    def _split_heads(self, x: jax.Array) -> jax.Array:
         return self.execution.with_logical_constraint(
             x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2), *AXES
         )
 
-    def _merge(self, mixed: jax.Array) -> jax.Array:
-        return self.output(mixed.swapaxes(1, 2).reshape(len(mixed), mixed.shape[2], -1))
+    def _merge_heads(self, context: jax.Array) -> jax.Array:
+        return self.output(context.swapaxes(1, 2).reshape(len(context), context.shape[2], -1))
 
-    def _keys(self) -> Projection:
-        """The keys' bias moves all of a query's scores alike. Its gradient is zero, so none is summed."""
+    def _key_projection(self) -> Projection:
+        """Returns the key projection, with no gradient for its bias.
+
+        That bias shifts all logits of a query equally, so its gradient is zero and need not be computed.
+        """
         kernel, bias = self.key.arrays()
         return Projection(kernel, jax.lax.stop_gradient(bias))
 
-    def joined(self, transposed: bool = False) -> Projection:
-        """The three projections as one, head by head, so that it splits over devices as they do. A decoding
-        loop makes this once, before its first step, with the kernel `transposed` to [outputs, inputs]."""
+    def fused_qkv(self, transposed: bool = False) -> Projection:
+        """Returns the query, key and value projections as one.
 
-        def join(*three: jax.Array) -> jax.Array:
-            axis = 0 if transposed else three[0].ndim - 1
-            parts = [each.T if transposed else each for each in three]
+        They are interleaved head by head, so that the result is sharded over heads as they are. Decoding
+        builds this once, before its first step, with the kernel `transposed` to [outputs, inputs].
+        """
+
+        def join(*arrays: jax.Array) -> jax.Array:
+            axis = 0 if transposed else arrays[0].ndim - 1
+            parts = [each.T if transposed else each for each in arrays]
             before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
             by_head = [each.reshape(*before, self.config.heads, -1, *after) for each in parts]
             return jnp.concatenate(by_head, axis + 1).reshape(*before, -1, *after)
 
-        return jax.tree.map(join, self.query.arrays(), self._keys(), self.value.arrays())
+        return jax.tree.map(join, self.query.arrays(), self._key_projection(), self.value.arrays())
 
-    def project(self, x: jax.Array, joined: Projection | None = None) -> tuple[jax.Array, KeysValues]:
-        """The queries, keys and values of a headline x [batch, position, width], by one product."""
-        all_three = (joined or self.joined())(x, self.query.axes, self.execution)
-        queries, keys, values = jnp.split(self._split(all_three), 3, axis=-1)
+    def project(self, x: jax.Array, fused_qkv: Projection | None = None) -> tuple[jax.Array, KeysValues]:
+        """Returns the queries, keys and values of x [batch, position, width], from one fused product.
+
+        This suits short sequences, such as headlines.
+        """
+        qkv = (fused_qkv or self.fused_qkv())(x, self.query.axes, self.execution)
+        queries, keys, values = jnp.split(self._split_heads(qkv), 3, axis=-1)
         return queries, KeysValues(keys, values)
 
-    def project_long(self, x: jax.Array) -> tuple[jax.Array, KeysValues, jax.Array]:
-        """The same for an article, by three products: each fills the device, and one result would have to be
-        copied apart for the attention kernel. x comes back too, for a residual connection to use."""
+    def project_separately(self, x: jax.Array) -> tuple[jax.Array, KeysValues, jax.Array]:
+        """Returns the queries, keys and values of x from three products, and x for the residual connection.
+
+        This suits long sequences, such as articles. Each product already saturates the device, and a fused
+        result would have to be copied into three arrays for the attention kernel.
+        """
         for_queries, for_keys, for_values, x = fan_out(x, 4, self.execution)
-        keys = self._keys()(for_keys, self.key.axes, self.execution)
-        queries, keys, values = map(self._split, (self.query(for_queries), keys, self.value(for_values)))
+        keys = self._key_projection()(for_keys, self.key.axes, self.execution)
+        queries, keys, values = map(
+            self._split_heads, (self.query(for_queries), keys, self.value(for_values))
+        )
         return queries, KeysValues(keys, values), x
 
-    def mix(self, queries: jax.Array, own: KeysValues, mask: AttentionMask, dropout: Dropout) -> jax.Array:
-        """Self-attention, from the projections to [batch, position, width]."""
-        return self._merge(attend(self._scoring, queries, *own, mask, dropout)[0])
+    def self_attend(
+        self, queries: jax.Array, self_kv: KeysValues, mask: AttentionMask, dropout: Dropout
+    ) -> jax.Array:
+        """Returns the self-attention output [batch, position, width] for projected queries, keys
+        and values.
+        """
+        return self._merge_heads(attend(self._attention_config, queries, *self_kv, mask, dropout)[0])
 
     def keys_values(self, memory: jax.Array) -> KeysValues:
-        """Projects memory [batch, position, width]."""
-        keys = self._keys()(memory, self.key.axes, self.execution)
-        return KeysValues(self._split(keys), self._split(self.value(memory)))
+        """Projects `memory` [batch, position, width] to keys and values."""
+        keys = self._key_projection()(memory, self.key.axes, self.execution)
+        return KeysValues(self._split_heads(keys), self._split_heads(self.value(memory)))
 
     def __call__(
         self,
@@ -175,11 +233,15 @@ class Attention(nnx.Module):
         dropout: Dropout,
         return_weights: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Attention from x [row, query, width] to a memory: the output, and if asked for the heads' mean
-        weights [row, query, position].
+        """Cross-attention from x [row, query, width] to a memory.
 
-        Several rows may share a memory, as an article's beams and keyphrases do. Or several memories may
-        share a row, as the keyphrases that one article reads do; the result then has a row for each.
+        Several rows of x may share one memory, as the beams and keyphrases of an article do. Several memories
+        may also share one row, as when an article attends to each of its keyphrases. The output then has a
+        row for each memory.
+
+        Returns:
+            The output [row, query, width], and the attention weights [row, query, position] averaged over
+            heads. The weights are None unless `return_weights`.
         """
         memory = memory if isinstance(memory, KeysValues) else self.keys_values(memory)
         batch = len(memory.keys)
@@ -187,17 +249,21 @@ class Attention(nnx.Module):
         if len(x) < batch:
             queries = jnp.repeat(queries, batch // len(x), axis=0)
         shape = (*queries.shape[:2], -1)
-        queries = self._split(queries.reshape(batch, -1, queries.shape[-1]))
-        mixed, weights = attend(self._scoring, queries, *memory, mask, dropout, return_weights)
-        return self._merge(mixed).reshape(shape), None if weights is None else weights.mean(1).reshape(shape)
+        queries = self._split_heads(queries.reshape(batch, -1, queries.shape[-1]))
+        context, weights = attend(self._attention_config, queries, *memory, mask, dropout, return_weights)
+        return self._merge_heads(context).reshape(shape), None if weights is None else weights.mean(
+            1
+        ).reshape(shape)
 
 
 class FeedForward(nnx.Module):
     def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        widen = functools.partial(config.linear, config.width, config.mlp_width, ("width", "units"), rngs)
-        self.expand = widen()
-        self.gate = widen() if config.gated else None
+        input_projection = functools.partial(
+            config.linear, config.width, config.mlp_width, ("width", "units"), rngs
+        )
+        self.expand = input_projection()
+        self.gate = input_projection() if config.gated else None
         self.output = config.linear(
             config.mlp_width, config.width, ("units", "width"), rngs, config.output_scale
         )
@@ -211,8 +277,11 @@ class FeedForward(nnx.Module):
 def _activate(
     config: BlockConfig, expanded: jax.Array, gate: jax.Array | None, dropout: Dropout
 ) -> jax.Array:
-    """These are a block's widest activations. The backward pass keeps the arguments in the compute dtype, and
-    recomputes the float32 intermediates and the dropout mask."""
+    """Applies the activation, the gate and dropout.
+
+    These are a block's largest activations, so they are rematerialised. The backward pass keeps only the
+    arguments, in the compute dtype, and recomputes the float32 intermediates and the dropout mask.
+    """
     hidden = config.activation(to_float32(expanded))
     hidden = hidden if gate is None else hidden * gate
     return dropout(hidden, config.activation_dropout).astype(expanded.dtype)

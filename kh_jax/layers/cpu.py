@@ -1,5 +1,8 @@
-"""What a CPU does in its own way. Each case gives the accelerator's result, and is here because it is at
-least a tenth quicker for some model; docs/performance.md has the figures. No layer knows of this module."""
+"""CPU-specific implementations of a few operations.
+
+Each gives the same result as the accelerator's implementation, and is here because it makes some model at
+least 10% faster (see docs/performance.md). Layers reach them only through `Execution`.
+"""
 
 import functools
 import inspect
@@ -18,79 +21,103 @@ from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, lookup
 from kh_jax.layers.lstm import LSTM, gates
-from kh_jax.layers.lstm_stack import read_sequences
+from kh_jax.layers.lstm_stack import encode_sequences
 from kh_jax.layers.recurrence import State
 
-_LEAST_BFLOAT16_SIDE = 32
-# With few rows, as for one article's beams, the time goes into reading a matrix of this many weights.
+_MIN_BFLOAT16_DIMENSION = 32
+# A kernel with at least _LARGE weights, times at most _FEW_ROWS rows (such as one article's beams), is a
+# memory-bound product: its time goes into reading the kernel. A vector register holds _LANES floats.
 _LARGE = 1 << 17
 _FEW_ROWS, _LANES = 48, 8
-# Rows times width. Below this, skipping padding saves less time than compiling its branches takes.
-_MANY_UNITS = 1 << 14
+# The threshold is in rows times LSTM width. Below it, skipping padding saves less time than compiling the
+# extra branches takes.
+_MIN_UNITS_TO_SKIP_PADDING = 1 << 14
 
 
 @dataclass(frozen=True)
 class CpuExecution(Execution):
     unroll: ClassVar[int] = 1
 
-    def product(self, spec: str, a: jax.Array, b: jax.Array, result: Any) -> jax.Array:
-        """XLA's CPU kernels double their speed in bfloat16 for one form only: two matrices, of which the
-        first is summed along its rows. All other products are quicker in float32."""
+    def product(self, spec: str, a: jax.Array, b: jax.Array, output_dtype: Any) -> jax.Array:
+        """Rewrites the product into the form that XLA's CPU kernels run fastest.
+
+        bfloat16 doubles their speed for one form only: a product of two matrices that contracts the last axis
+        of the first. All other products are faster in float32.
+        """
         left, right, out = spec.replace("->", ",").split(",")
         a, b = a.astype(self.dtype), b.astype(self.dtype)
         if out[0] not in left:
             left, right, a, b = right, left, b, a
-        summed = "".join(axis for axis in left if axis in right)
-        own = [axes.removeprefix(summed).removesuffix(summed) for axes in (left, right)]
+        contracted = "".join(axis for axis in left if axis in right)
+        free = [axes.removeprefix(contracted).removesuffix(contracted) for axes in (left, right)]
         if self.transposed_kernels and self.dtype == "float32" and not self.mesh:
-            if b.ndim == 2 and left.endswith(summed) and "".join(own) == out and _is_thin(a, b):
-                return _kernel_first(a, b.T if right.startswith(summed) else b).astype(result)
-            if (
-                spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _FEW_ROWS < b.shape[2]
-            ):  # The same for attention's keys.
-                return optimization_barrier(jnp.einsum("bhkd,bhqd->bhkq", b, a)).swapaxes(2, 3).astype(result)
-        if self.mesh or self.dtype == "float32" or "".join(own) != out or not a.size:
-            return jnp.einsum(f"{left},{right}->{out}", *to_float32((a, b))).astype(result)
+            if b.ndim == 2 and left.endswith(contracted) and "".join(free) == out and _is_memory_bound(a, b):
+                return _product_with_kernel_first(a, b.T if right.startswith(contracted) else b).astype(
+                    output_dtype
+                )
+            # Attention logits for a few queries: the keys are the large operand, so they go first too.
+            if spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _FEW_ROWS < b.shape[2]:
+                return (
+                    optimization_barrier(jnp.einsum("bhkd,bhqd->bhkq", b, a))
+                    .swapaxes(2, 3)
+                    .astype(output_dtype)
+                )
+        if self.mesh or self.dtype == "float32" or "".join(free) != out or not a.size:
+            return jnp.einsum(f"{left},{right}->{out}", *to_float32((a, b))).astype(output_dtype)
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
-        depth = math.prod(sizes[axis] for axis in summed)
-        a, left = (a.reshape(depth, -1), "km") if left.startswith(summed) else (a.reshape(-1, depth), "mk")
-        b, right = (b.reshape(depth, -1), "kn") if right.startswith(summed) else (b.reshape(-1, depth), "nk")
-        if min(b.shape) < _LEAST_BFLOAT16_SIDE or (min(a.shape) < _LEAST_BFLOAT16_SIDE and b.size < _LARGE):
+        contracted_size = math.prod(sizes[axis] for axis in contracted)
+        a, left = (
+            (a.reshape(contracted_size, -1), "km")
+            if left.startswith(contracted)
+            else (a.reshape(-1, contracted_size), "mk")
+        )
+        b, right = (
+            (b.reshape(contracted_size, -1), "kn")
+            if right.startswith(contracted)
+            else (b.reshape(-1, contracted_size), "nk")
+        )
+        if min(b.shape) < _MIN_BFLOAT16_DIMENSION or (
+            min(a.shape) < _MIN_BFLOAT16_DIMENSION and b.size < _LARGE
+        ):
             a, b = to_float32((a, b))
         elif left == "km":
-            # A weight's gradient. Asking for a layout gets XLA's blocked transpose; `.T` gets a slow loop.
+            # This is a weight's gradient. A layout constraint gets XLA's blocked transpose, whereas `.T`
+            # alone gets a slow loop.
             a, left = jax.lax.optimization_barrier(with_layout_constraint(a, Layout((1, 0))).T), "mk"
         matrix = jnp.einsum(f"{left},{right}->mn", a, b, preferred_element_type="float32")
-        return matrix.astype(result).reshape([sizes[axis] for axis in out])
+        return matrix.astype(output_dtype).reshape([sizes[axis] for axis in out])
 
-    def sum_rows(self, x: jax.Array, axes: int) -> jax.Array:
-        """XLA's sum over a few long rows is twenty times slower than a product with ones."""
-        if self.mesh or x.ndim - axes < 2:
-            return super().sum_rows(x, axes)
-        rows = x.reshape(math.prod(x.shape[:axes]), -1).astype("float32")
-        return (jnp.ones((1, len(rows))) @ rows).reshape(x.shape[axes:])
+    def sum_leading_axes(self, x: jax.Array, count: int) -> jax.Array:
+        """Sums by a product with ones. For a few long rows, XLA's reduction is twenty times slower."""
+        if self.mesh or x.ndim - count < 2:
+            return super().sum_leading_axes(x, count)
+        rows = x.reshape(math.prod(x.shape[:count]), -1).astype("float32")
+        return (jnp.ones((1, len(rows))) @ rows).reshape(x.shape[count:])
 
     def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if function is inspect.unwrap(read_sequences) and self.mesh is None:
-            return functools.partial(_read_longest_first, function)
+        if function is inspect.unwrap(encode_sequences) and self.mesh is None:
+            return functools.partial(_encode_longest_first, function)
         return function
 
 
-def _is_thin(rows: jax.Array, kernel: jax.Array) -> bool:
+def _is_memory_bound(rows: jax.Array, kernel: jax.Array) -> bool:
     return kernel.size >= _LARGE and math.prod(rows.shape[:-1]) <= _FEW_ROWS
 
 
-def _kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:
-    """rows [..., inputs] times kernel [outputs, inputs]. XLA repacks a product's right operand at every call,
-    so the large one goes on the left. The rows are padded to whole vector registers."""
+def _product_with_kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Multiplies `rows` [..., inputs] by `kernel` [outputs, inputs], with the kernel as the left operand.
+
+    XLA repacks a product's right operand at every call, so that should be the small one. The rows are padded
+    to whole vector registers.
+    """
     matrix = rows.reshape(-1, rows.shape[-1])
     padded = jnp.pad(matrix, ((0, -len(matrix) % _LANES), (0, 0)))
     product = optimization_barrier(jnp.einsum("oi,ni->on", kernel, optimization_barrier(padded)))
     return product.T[: len(matrix)].reshape(*rows.shape[:-1], -1)
 
 
-def _read_longest_first(
-    usual: Callable,
+def _encode_longest_first(
+    default: Callable,
     execution: Execution,
     cells: Sequence[LSTM],
     words: nnx.Param,
@@ -98,53 +125,60 @@ def _read_longest_first(
     dropout: Dropout,
     rate: float,
 ) -> tuple[jax.Array, State]:
-    """Sorts the sequences by length, so that each step can leave out those that have ended. Without dropout,
-    it also reads an article's equal extracts only once."""
+    """Computes `encode_sequences` with the sequences sorted by length, so that steps skip finished ones.
+
+    Without dropout, identical extracts of one article are also encoded only once.
+    """
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) * cells[0].width < _MANY_UNITS:
-        return usual(execution, cells, words, inputs, dropout, rate)
-    own = first = jnp.arange(len(rows)).reshape(inputs.shape[:-1])
+    if len(rows) * cells[0].width < _MIN_UNITS_TO_SKIP_PADDING:
+        return default(execution, cells, words, inputs, dropout, rate)
+    row_index = first_equal = jnp.arange(len(rows)).reshape(inputs.shape[:-1])
     if inputs.ndim == 3 and (dropout.seed is None or not rate):
-        first = own[:, :1] + (inputs[:, :, None] == inputs[:, None]).all(-1).argmax(-1)
-    rows = jnp.where((first == own).reshape(-1, 1), rows, -1)
+        first_equal = row_index[:, :1] + (inputs[:, :, None] == inputs[:, None]).all(-1).argmax(-1)
+    rows = jnp.where((first_equal == row_index).reshape(-1, 1), rows, -1)
     order = jnp.argsort((rows < 0).sum(-1))
     ids = rows[order].T
     x = lookup(words, ids, execution)
-    for number, cell in enumerate(cells):
-        x, last = _read_sorted(execution, cell, dropout.fold(number)(x, rate), ids >= 0)
-    place = jnp.argsort(order)[first]
-    return x.swapaxes(0, 1)[place], tuple(part[place] for part in last)
+    for index, cell in enumerate(cells):
+        x, final_state = _run_sorted(execution, cell, dropout.fold(index)(x, rate), ids >= 0)
+    sorted_index = jnp.argsort(order)[first_equal]
+    return x.swapaxes(0, 1)[sorted_index], tuple(part[sorted_index] for part in final_state)
 
 
-def _read_sorted(execution: Execution, cell: LSTM, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, State]:
+def _run_sorted(execution: Execution, cell: LSTM, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, State]:
+    """Runs one LSTM layer over x [time, row, inputs], whose rows are sorted longest first."""
     kernel = jnp.concatenate([cell.input.kernel[...], cell.recurrent.kernel[...]])
-    small = cell.input.arrays().bias, cell.peephole_weights()
+    bias_and_peepholes = cell.input.arrays().bias, cell.peephole_weights()
 
     def product(kernel: jax.Array, x: jax.Array) -> jax.Array:
-        return einsum("ni,io->no", x, kernel, execution, wide=True)
+        return einsum("ni,io->no", x, kernel, execution, float32_output=True)
 
     def biased_gates(weights: tuple, rows: tuple) -> State:
         return gates(rows[0], weights[0], rows[1], weights[1])
 
     def step(old: State, inputs: tuple) -> tuple[State, jax.Array]:
-        words, real = inputs
-        count = jnp.where(real, jnp.arange(1, len(real) + 1), 0).max()
-        summed = _on_leading_rows(product, kernel, jnp.concatenate([words, old[0]], -1), count)
-        new = _on_leading_rows(biased_gates, small, (summed, old[1]), count)
-        new = jax.tree.map(lambda a, b: jnp.where(real[:, None], a, b), new, old)
+        words, is_token = inputs
+        count = jnp.where(is_token, jnp.arange(1, len(is_token) + 1), 0).max()
+        projected = _on_leading_rows(product, kernel, jnp.concatenate([words, old[0]], -1), count)
+        new = _on_leading_rows(biased_gates, bias_and_peepholes, (projected, old[1]), count)
+        new = jax.tree.map(lambda a, b: jnp.where(is_token[:, None], a, b), new, old)
         return new, new[0].astype(x.dtype)
 
     run = jax.checkpoint(step, prevent_cse=False) if execution.rematerialize else step
-    last, outputs = jax.lax.scan(run, cell.zeros(x.shape[1:2]), (x, mask))
-    return outputs, last
+    final_state, outputs = jax.lax.scan(run, cell.zeros(x.shape[1:2]), (x, mask))
+    return outputs, final_state
 
 
-def _in_eighths(work: Callable[[Callable, Callable], Any], rows: Any, count: jax.Array) -> Any:
-    """Calls `work(cut, pad)`, where `cut` leaves at least `count` rows."""
+def _switch_on_row_count(function: Callable[[Callable, Callable], Any], rows: Any, count: jax.Array) -> Any:
+    """Calls `function(truncate, pad)` in a branch that is compiled for just enough rows.
+
+    Shapes must be static, so there is a branch for each eighth of the rows. `truncate` keeps that branch's
+    leading rows, which are at least `count`, and `pad` restores the full number with zeros.
+    """
     total = len(jax.tree.leaves(rows)[0])
 
     def branch(size: int) -> Any:
-        return work(
+        return function(
             lambda tree: jax.tree.map(lambda x: x[:size], tree),
             lambda tree: jax.tree.map(lambda x: jnp.pad(x, ((0, total - size), (0, 0))), tree),
         )
@@ -157,18 +191,21 @@ def _in_eighths(work: Callable[[Callable, Callable], Any], rows: Any, count: jax
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _on_leading_rows(function: Callable, weights: Any, rows: Any, count: jax.Array) -> Any:
-    """`function(weights, rows)`, right in its first `count` rows. Its gradient runs it again."""
-    return _in_eighths(lambda cut, pad: pad(function(weights, cut(rows))), rows, count)
+    """Returns `function(weights, rows)`, of which only the first `count` rows are valid.
+
+    The backward pass recomputes the function.
+    """
+    return _switch_on_row_count(lambda truncate, pad: pad(function(weights, truncate(rows))), rows, count)
 
 
 def _leading_rows_backward(function: Callable, arguments: Any, cotangent: Any) -> tuple:
     weights, rows, count = arguments
 
-    def pull(cut: Callable, pad: Callable) -> tuple:
-        of_weights, of_rows = jax.vjp(function, weights, cut(rows))[1](cut(cotangent))
-        return of_weights, pad(of_rows)
+    def backward(truncate: Callable, pad: Callable) -> tuple:
+        weights_grad, rows_grad = jax.vjp(function, weights, truncate(rows))[1](truncate(cotangent))
+        return weights_grad, pad(rows_grad)
 
-    return *_in_eighths(pull, rows, count), None
+    return *_switch_on_row_count(backward, rows, count), None
 
 
 _on_leading_rows.defvjp(

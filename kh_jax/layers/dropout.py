@@ -1,7 +1,7 @@
 """Dropout whose mask is a hash of each element's index.
 
-A hash fuses into its neighbours and costs a fraction of threefry. It depends on the global index alone, so
-the mask is the same however an array is sharded.
+XLA fuses the hash into the neighbouring operations, and it costs a fraction of threefry. It depends only on
+the seed and the global index, so the mask is the same however an array is sharded.
 """
 
 import functools
@@ -16,7 +16,7 @@ from flax import struct
 from kh_jax.devices.precision import to_float32
 
 
-def _scramble(x: jax.Array) -> jax.Array:
+def _hash(x: jax.Array) -> jax.Array:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -25,7 +25,11 @@ def _scramble(x: jax.Array) -> jax.Array:
 
 @struct.dataclass
 class Dropout:
-    """A source of dropout masks. `Dropout()` drops nothing. Give each use its own `fold`."""
+    """A source of dropout masks, used like a PRNG key. Call `fold` to derive a separate one for each use.
+
+    Args:
+        seed: A uint32 scalar. With None, as in `Dropout()`, nothing is dropped.
+    """
 
     seed: jax.Array | None = None
 
@@ -34,28 +38,43 @@ class Dropout:
         return cls(jax.random.bits(key, dtype=jnp.uint32))
 
     def fold(self, label: str | int | jax.Array) -> "Dropout":
+        """Returns an independent `Dropout` for one use, as `jax.random.fold_in` does for a key.
+
+        Args:
+            label: A name or an integer scalar that identifies the use, such as "attention" or a layer's
+                index.
+        """
         if self.seed is None:
             return self
         number = np.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
-        return Dropout(_scramble(self.seed + np.uint32(0x9E3779B9) * (jnp.uint32(number) + 1)))
+        return Dropout(_hash(self.seed + np.uint32(0x9E3779B9) * (jnp.uint32(number) + 1)))
 
     def __call__(self, x: jax.Array, rate: float, whole_rows: bool = False) -> jax.Array:
-        """With `whole_rows`, the elements along the last axis share their fate."""
+        """Returns x with random elements set to zero, and the others scaled by 1 / (1 - rate).
+
+        Args:
+            x: An array of any shape.
+            rate: The probability of dropping an element.
+            whole_rows: Whether the elements along the last axis are all kept or all dropped together.
+        """
         if self.seed is None or rate == 0:
             return x
-        return _dropped(x, self.seed, rate, whole_rows)
+        return _apply_dropout(x, self.seed, rate, whole_rows)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _dropped(x: jax.Array, seed: jax.Array, rate: float, whole_rows: bool) -> jax.Array:
+def _apply_dropout(x: jax.Array, seed: jax.Array, rate: float, whole_rows: bool) -> jax.Array:
     shape = (*x.shape[:-1], 1) if whole_rows else x.shape
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    keep = _scramble(index * np.uint32(0x9E3779B9) + seed) >= np.uint32(rate * 2**32)
+    keep = _hash(index * np.uint32(0x9E3779B9) + seed) >= np.uint32(rate * 2**32)
     return jnp.where(keep, to_float32(x) * (1 / (1 - rate)), 0).astype(x.dtype)
 
 
-# The backward pass hashes again. Without the barrier, the compiler would keep the forward pass's mask for it.
-_dropped.defvjp(
-    lambda x, seed, *how: (_dropped(x, seed, *how), seed),
-    lambda rate, rows, seed, grad: (_dropped(grad, jax.lax.optimization_barrier(seed), rate, rows), None),
+# The backward pass recomputes the mask. Without the barrier, XLA would store the forward pass's mask instead.
+_apply_dropout.defvjp(
+    lambda x, seed, *options: (_apply_dropout(x, seed, *options), seed),
+    lambda rate, whole_rows, seed, grad: (
+        _apply_dropout(grad, jax.lax.optimization_barrier(seed), rate, whole_rows),
+        None,
+    ),
 )

@@ -1,30 +1,37 @@
-"""From token ids to a Transformer's first states."""
+"""The token embeddings at the input of a Transformer."""
 
 import jax
 from flax import nnx
 
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import lookup, table
+from kh_jax.layers.linear import embedding_table, lookup
 
 
 class Embeddings(nnx.Module):
-    """One table for the article, the keyphrase and the headline. These are `bare`: they come with neither a
-    norm nor positions, which a backbone's family may add."""
+    """One embedding table, shared by the article, the keyphrase and the headline.
+
+    `bare` is true for embeddings that add neither positions nor a norm, as T5's. A backbone family that adds
+    them subclasses this and sets it to false.
+    """
 
     bare = True
 
-    def __init__(self, size: int, width: int, deviation: float, execution: Execution, rngs: nnx.Rngs) -> None:
+    def __init__(self, size: int, width: int, stddev: float, execution: Execution, rngs: nnx.Rngs) -> None:
         self.execution = execution
-        self.words = table(deviation * jax.random.normal(rngs.params(), (size, width)))
+        self.words = embedding_table(stddev * jax.random.normal(rngs.params(), (size, width)))
 
-    def look_up(self, ids: jax.Array) -> jax.Array:
+    def lookup_tokens(self, ids: jax.Array) -> jax.Array:
         return self.execution.with_logical_constraint(
             lookup(self.words, ids, self.execution), "batch", None, "width"
         )
 
     def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
-        """[batch, position, width], for ids [batch, position]."""
-        return self.look_up(ids)
+        """Embeds encoder or keyphrase `ids` [batch, position] as [batch, position, width].
+
+        Subclasses add position embeddings for `positions` [position], unless that is None.
+        """
+        return self.lookup_tokens(ids)
 
     def for_decoder(self, ids: jax.Array, positions: jax.Array) -> jax.Array:
+        """Embeds the decoder's input. Some families treat it differently from the encoder's."""
         return self(ids, positions)

@@ -18,10 +18,16 @@ Kernel = Literal["plain", "cudnn", "pallas"]
 
 @dataclass(frozen=True)
 class Execution:
-    """How a model computes on an accelerator. It never changes the weights' names or shapes.
+    """How a model computes on its devices. It never changes the names or shapes of the weights.
 
-    `mesh` is None on one device, and under pmap. With `transposed_kernels`, the dense layers' kernels lie in
-    memory as [outputs, inputs]: see `AbstractModel.transposed`.
+    Args:
+        dtype: The compute dtype, "float32" or "bfloat16". Weights are trained in float32 either way.
+        rematerialize: Whether the backward pass recomputes each layer's activations instead of storing them.
+        attention: The attention kernel: "plain" JAX, or the fused "cudnn" (GPU) or "pallas" (TPU).
+        mesh: The device mesh. It is None on a single device and under pmap.
+        transposed_kernels: Whether dense kernels are held in memory as [outputs, inputs], for faster
+            decoding. See `AbstractModel.transposed`.
+        fuses_bias: Whether attention with an additive bias also uses the fused kernel, if that supports one.
     """
 
     dtype: str = "float32"
@@ -29,37 +35,48 @@ class Execution:
     attention: Kernel = "plain"
     mesh: jax.sharding.Mesh | None = None
     transposed_kernels: bool = False
-    # Whether attention with a bias is fused too, where the kernel takes one.
     fuses_bias: bool = True
 
-    # Steps of a recurrent layer in one trip of its loop. The compiler fuses kernels across them.
+    # How many time steps of a recurrent layer `lax.scan` unrolls. XLA fuses kernels across them.
     unroll: ClassVar[int] = 8
 
     def with_logical_constraint(self, x: jax.Array, *axes: str | None) -> jax.Array:
-        """Names the last axes of an activation. The compiler places those before them."""
+        """Returns the activation x with a sharding constraint on its last axes.
+
+        Args:
+            x: An array with at least as many axes as there are names. XLA chooses the sharding of its leading
+                axes.
+            *axes: The logical names of the last axes, such as "batch", "heads" or "width". None replicates an
+                axis.
+        """
         if self.mesh is None:
             return x
-        free = x.ndim - len(axes)
-        named = sharding.activation(axes, x.shape[free:], self.mesh.shape)
-        spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * free, *named)
+        num_leading = x.ndim - len(axes)
+        named = sharding.activation(axes, x.shape[num_leading:], self.mesh.shape)
+        spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * num_leading, *named)
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
     def cast(self, weight: jax.Array, axes: Axes) -> jax.Array:
-        """Rounds a weight to the compute dtype where it is stored, so that half as many bytes travel."""
-        return self._weight(weight.astype(self.dtype), axes, sharding.stored)
+        """Casts a weight to the compute dtype while it is still sharded, which halves the bytes to gather."""
+        return self._constrain_weight(weight.astype(self.dtype), axes, sharding.stored)
 
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
-        """Places a weight that is about to be used, or its gradient."""
-        return self._weight(weight, axes, sharding.in_use)
+        """Gathers a weight, or its gradient, along the FSDP axis into the sharding that its product needs."""
+        return self._constrain_weight(weight, axes, sharding.in_use)
 
-    def _weight(self, weight: jax.Array, axes: Axes, rule: Callable[..., PartitionSpec]) -> jax.Array:
+    def _constrain_weight(
+        self, weight: jax.Array, axes: Axes, rule: Callable[..., PartitionSpec]
+    ) -> jax.Array:
         if self.mesh is None or not axes:
             return weight
         spec = rule(axes, weight.shape, self.mesh.shape)
         return jax.lax.with_sharding_constraint(weight, NamedSharding(self.mesh, spec))
 
     def run_layers(self, layers: Sequence[Any], apply: Callable[[Any, Any, Any], Any], x: Any) -> Any:
-        """Threads x through `apply(layer, index, x)`. The layers have one shape, so one trace serves all."""
+        """Applies `x = apply(layer, index, x)` for each layer in turn, and returns the last x.
+
+        The layers must have the same structure and shapes, so that they are traced only once.
+        """
         if not layers:
             return x
         graph = nnx.graphdef(layers[0])
@@ -72,23 +89,30 @@ class Execution:
             x = run(nnx.state(layer), index, x)
         return x
 
-    # A platform may replace what follows with a quicker way to the same result. See cpu.py.
+    # A platform may override the methods below with faster equivalents. See cpu.py.
 
-    def product(self, spec: str, a: jax.Array, b: jax.Array, result: Any) -> jax.Array:
-        """`einsum` of operands cast to the compute dtype. Layers call `linear.einsum`, for its gradient."""
-        return jnp.einsum(spec, a.astype(self.dtype), b.astype(self.dtype), preferred_element_type=result)
+    def product(self, spec: str, a: jax.Array, b: jax.Array, output_dtype: Any) -> jax.Array:
+        """An einsum of operands cast to the compute dtype. Layers use `linear.einsum`, which adds a
+        gradient.
+        """
+        return jnp.einsum(
+            spec, a.astype(self.dtype), b.astype(self.dtype), preferred_element_type=output_dtype
+        )
 
-    def sum_rows(self, x: jax.Array, axes: int) -> jax.Array:
-        """The float32 sum over that many leading axes."""
-        return x.sum(tuple(range(axes)), dtype=jnp.float32)
+    def sum_leading_axes(self, x: jax.Array, count: int) -> jax.Array:
+        """Sums x over its first `count` axes, in float32."""
+        return x.sum(tuple(range(count)), dtype=jnp.float32)
 
     def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """What runs in place of a function that is marked `replaceable`."""
+        """Returns the implementation to run for a `replaceable` function: by default, the function itself."""
         return function
 
 
 def replaceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets an `Execution` run an equal function in this one's place. The first argument is, or has, one."""
+    """Marks a function that `Execution.shortcut` may replace with an equivalent implementation.
+
+    The function's first argument must be an `Execution`, or have one as its `execution` attribute.
+    """
 
     @functools.wraps(function)
     def call(first: Any, *others: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A GRU whose reset gate follows the recurrent product, so that a step needs one product and not two."""
+"""A GRU that applies its reset gate after the recurrent product, so a step needs one product and not two."""
 
 import functools
 
@@ -14,15 +14,17 @@ from kh_jax.layers.recurrence import Cell, State
 
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _gates(projected: jax.Array, recurrent: jax.Array, output: jax.Array) -> jax.Array:
-    x_reset, x_keep, x_candidate = jnp.split(to_float32(projected), 3, axis=-1)
-    h_reset, h_keep, h_candidate = jnp.split(to_float32(recurrent), 3, axis=-1)
+    x_reset, x_update, x_candidate = jnp.split(to_float32(projected), 3, axis=-1)
+    h_reset, h_update, h_candidate = jnp.split(to_float32(recurrent), 3, axis=-1)
     candidate = jnp.tanh(x_candidate + jax.nn.sigmoid(x_reset + h_reset) * h_candidate)
-    keep = jax.nn.sigmoid(x_keep + h_keep)
-    return keep * output + (1 - keep) * candidate
+    update = jax.nn.sigmoid(x_update + h_update)
+    return update * output + (1 - update) * candidate
 
 
 class GRU(Cell):
-    """The state is (output,). The gates stand in the order reset, update, candidate."""
+    """A GRU layer. Its state is (output,). The kernels hold the gates in the order reset, update,
+    candidate.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Matrix products and look-ups, under the policy in devices/precision.py."""
+"""Matrix products, dense layers and embedding lookups, under the precision policy in devices/precision.py."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,68 +11,111 @@ from kh_jax.devices.sharding import Axes
 from kh_jax.layers.execution import Execution
 
 
+def pad_axis(x: jax.Array, axis: int, count: int) -> jax.Array:
+    """Appends `count` zeros along a non-negative `axis`."""
+    return jnp.pad(x, [(0, count if index == axis else 0) for index in range(x.ndim)])
+
+
 def einsum(
-    spec: str, a: jax.Array, b: jax.Array, execution: Execution, *, axes: Axes = (), wide: bool = False
+    spec: str,
+    a: jax.Array,
+    b: jax.Array,
+    execution: Execution,
+    *,
+    axes: Axes = (),
+    float32_output: bool = False,
 ) -> jax.Array:
-    """The result has the compute dtype, or float32 if `wide`. Each axis stands in two of the terms. If b is a
-    weight, `axes` are its names."""
-    return _einsum(spec, execution, axes, "float32" if wide else execution.dtype, a, b)
+    """A two-operand `jnp.einsum` that runs in the compute dtype, in the forward and the backward pass.
+
+    Args:
+        spec: The einsum specification. Each axis must appear in exactly two of its three terms.
+        a: The left operand.
+        b: The right operand, which may be a weight.
+        execution: Gives the compute dtype and the mesh.
+        axes: The logical axis names of `b`, if it is a weight.
+        float32_output: Whether the result is float32 instead of the compute dtype.
+    """
+    return _einsum(spec, execution, axes, "float32" if float32_output else execution.dtype, a, b)
 
 
-# JAX's own gradient would round a weight's to the compute dtype, and would multiply a float32 cotangent by a
-# bfloat16 operand, which misses the fast kernels.
+# JAX's default gradient would round a weight's gradient to the compute dtype. It would also multiply a
+# float32 cotangent by a bfloat16 operand, for which there are no fast kernels.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
 def _einsum(
-    spec: str, execution: Execution, axes: Axes, result: Any, a: jax.Array, b: jax.Array
+    spec: str, execution: Execution, axes: Axes, output_dtype: Any, a: jax.Array, b: jax.Array
 ) -> jax.Array:
-    return execution.product(spec, a, execution.gather(execution.cast(b, axes), axes), result)
+    return execution.product(spec, a, execution.gather(execution.cast(b, axes), axes), output_dtype)
 
 
-def _forward(spec: str, execution: Execution, axes: Axes, result: Any, *operands: jax.Array) -> tuple:
+def _einsum_forward(
+    spec: str, execution: Execution, axes: Axes, output_dtype: Any, *operands: jax.Array
+) -> tuple:
     cast = operands[0].astype(execution.dtype), execution.cast(operands[1], axes)
-    return _einsum(spec, execution, axes, result, *cast), (*cast, [jnp.zeros((), x.dtype) for x in operands])
-
-
-def _backward(spec: str, execution: Execution, axes: Axes, _: Any, kept: tuple, grad: jax.Array) -> tuple:
-    a, b, (like_a, like_b) = kept
-    left, right, out = spec.replace("->", ",").split(",")
-    return (
-        _einsum(f"{out},{right}->{left}", execution, axes, like_a.dtype, grad, b),
-        execution.gather(execution.product(f"{left},{out}->{right}", a, grad, like_b.dtype), axes),
+    # Residuals must be arrays, so two scalars carry the operands' original dtypes to the backward pass.
+    return _einsum(spec, execution, axes, output_dtype, *cast), (
+        *cast,
+        [jnp.zeros((), x.dtype) for x in operands],
     )
 
 
-_einsum.defvjp(_forward, _backward)
+def _einsum_backward(
+    spec: str, execution: Execution, axes: Axes, _: Any, residuals: tuple, grad: jax.Array
+) -> tuple:
+    a, b, (a_scalar, b_scalar) = residuals
+    left, right, out = spec.replace("->", ",").split(",")
+    return (
+        _einsum(f"{out},{right}->{left}", execution, axes, a_scalar.dtype, grad, b),
+        execution.gather(execution.product(f"{left},{out}->{right}", a, grad, b_scalar.dtype), axes),
+    )
+
+
+_einsum.defvjp(_einsum_forward, _einsum_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def add_to_each(rows: jax.Array, shared: jax.Array, execution: Execution) -> jax.Array:
-    """`rows + shared` in the rows' dtype, for a float32 `shared` that lacks their leading axes."""
+def add_broadcast(rows: jax.Array, shared: jax.Array, execution: Execution) -> jax.Array:
+    """Returns `rows + shared` in the dtype of `rows`.
+
+    `shared`, such as a bias, is float32 and is broadcast over the leading axes. Its gradient is summed in
+    float32.
+    """
     return rows + shared.astype(rows.dtype)
 
 
-add_to_each.defvjp(
-    lambda rows, shared, execution: (add_to_each(rows, shared, execution), shared),
-    lambda execution, shared, grad: (grad, execution.sum_rows(grad, grad.ndim - shared.ndim)),
+add_broadcast.defvjp(
+    lambda rows, shared, execution: (add_broadcast(rows, shared, execution), shared),
+    lambda execution, shared, grad: (grad, execution.sum_leading_axes(grad, grad.ndim - shared.ndim)),
 )
 
 
 class Projection(NamedTuple):
-    """A dense layer's arrays."""
+    """A dense layer as plain arrays: `kernel` [inputs, outputs] and `bias` [outputs]."""
 
     kernel: jax.Array
     bias: jax.Array | None
 
-    def __call__(self, x: jax.Array, axes: Axes, execution: Execution, wide: bool = False) -> jax.Array:
-        rows, x = "abcdefgh"[: x.ndim - 1], execution.with_logical_constraint(x, axes[0])
+    def __call__(
+        self, x: jax.Array, axes: Axes, execution: Execution, float32_output: bool = False
+    ) -> jax.Array:
+        leading, x = "abcdefgh"[: x.ndim - 1], execution.with_logical_constraint(x, axes[0])
         y = execution.with_logical_constraint(
-            einsum(f"{rows}i,io->{rows}o", x, self.kernel, execution, axes=axes, wide=wide), axes[1]
+            einsum(
+                f"{leading}i,io->{leading}o",
+                x,
+                self.kernel,
+                execution,
+                axes=axes,
+                float32_output=float32_output,
+            ),
+            axes[1],
         )
-        return y if self.bias is None else add_to_each(y, self.bias, execution)
+        return y if self.bias is None else add_broadcast(y, self.bias, execution)
 
 
 class Linear(nnx.Module):
-    """`axes` name the kernel's inputs and outputs, for the rules in devices/sharding.py."""
+    """A dense layer. `axes` are the kernel's logical axis names, which devices/sharding.py maps to
+    the mesh.
+    """
 
     def __init__(
         self,
@@ -92,18 +135,24 @@ class Linear(nnx.Module):
     def arrays(self) -> Projection:
         return Projection(self.kernel[...], None if self.bias is None else self.bias[...])
 
-    def __call__(self, x: jax.Array, wide: bool = False) -> jax.Array:
-        return self.arrays()(x, self.axes, self.execution, wide)
+    def __call__(self, x: jax.Array, float32_output: bool = False) -> jax.Array:
+        return self.arrays()(x, self.axes, self.execution, float32_output)
 
 
-def table(rows: jax.Array, name: str | None = "vocabulary") -> nnx.Param:
-    """A weight for `lookup`. `name` is that of its rows."""
-    return nnx.Param(rows, axes=(name, "width"))
+def embedding_table(rows: jax.Array, row_axis: str | None = "vocabulary") -> nnx.Param:
+    """Wraps `rows` [row, width] as a weight for `lookup`.
+
+    `row_axis` is the logical name of the first axis. It is None for a table of positions.
+    """
+    return nnx.Param(rows, axes=(row_axis, "width"))
 
 
 def lookup(weight: nnx.Param, ids: jax.Array, execution: Execution) -> jax.Array:
-    """Rows of a `table`. Padding reads row 0, and its reader masks it. Words come in the compute dtype, and
-    positions, which the whole batch shares, in float32."""
+    """Returns the rows of an `embedding_table` at `ids`.
+
+    Padding ids read row 0, so the caller must mask them. Token embeddings are returned in the compute dtype.
+    Position embeddings, which the whole batch shares, stay in float32.
+    """
     rows = jnp.take(execution.gather(weight[...], weight.axes), ids, axis=0, mode="clip")
     return execution.with_logical_constraint(
         rows.astype(execution.dtype) if all(weight.axes) else rows, "width"
@@ -112,15 +161,21 @@ def lookup(weight: nnx.Param, ids: jax.Array, execution: Execution) -> jax.Array
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def fan_out(x: jax.Array, copies: int, execution: Execution) -> tuple[jax.Array, ...]:
-    """Copies of x, of which all but the last go into products. It fixes the order of their gradients' sum."""
+    """Returns `copies` copies of x, and fixes the order in which the backward pass sums their gradients.
+
+    The order suits a caller that feeds all copies but the last into matrix products.
+    """
     return (x,) * copies
 
 
-def _fan_in(_: int, execution: Execution, __: None, grads: tuple[jax.Array, ...]) -> tuple[jax.Array]:
-    if execution.mesh and execution.mesh.shape["tensor"] > 1:  # So they cross the devices as one sum.
+def _fan_out_backward(
+    _: int, execution: Execution, __: None, grads: tuple[jax.Array, ...]
+) -> tuple[jax.Array]:
+    if execution.mesh and execution.mesh.shape["tensor"] > 1:
+        # Summing the products' gradients first lets them share one all-reduce.
         return (functools.reduce(jnp.add, grads),)
-    # So each product adds its result to the sum so far, with no kernel of its own for that.
+    # In this order each product accumulates into the running sum, so the additions need no separate kernel.
     return (functools.reduce(lambda total, grad: grad + total, reversed(grads)),)
 
 
-fan_out.defvjp(lambda x, copies, _: ((x,) * copies, None), _fan_in)
+fan_out.defvjp(lambda x, copies, _: ((x,) * copies, None), _fan_out_backward)

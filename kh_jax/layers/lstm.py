@@ -1,4 +1,4 @@
-"""The LSTM of Graves (2013), whose peepholes can be left out."""
+"""The LSTM of Graves (2013), with optional peephole connections."""
 
 import functools
 
@@ -12,20 +12,24 @@ from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Cell, State
 
 
-# Computing the gates again in the backward pass is quicker than storing them for every step.
+# Recomputing the gates in the backward pass is faster than storing them for every step.
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def gates(projected: jax.Array, recurrent: jax.Array, cell: jax.Array, peepholes: jax.Array | None) -> State:
-    write, forget, candidate, read = jnp.split(to_float32(projected) + recurrent, 4, axis=-1)
+    """Returns the next state (output, cell), from the input and recurrent projections [..., 4 * width]."""
+    input_gate, forget_gate, candidate, output_gate = jnp.split(to_float32(projected) + recurrent, 4, axis=-1)
     if peepholes is not None:
-        write, forget = write + peepholes[0] * cell, forget + peepholes[1] * cell
-    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+        input_gate, forget_gate = input_gate + peepholes[0] * cell, forget_gate + peepholes[1] * cell
+    cell = jax.nn.sigmoid(forget_gate) * cell + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
     if peepholes is not None:
-        read = read + peepholes[2] * cell
-    return jax.nn.sigmoid(read) * jnp.tanh(cell), cell
+        output_gate = output_gate + peepholes[2] * cell
+    return jax.nn.sigmoid(output_gate) * jnp.tanh(cell), cell
 
 
 class LSTM(Cell):
-    """The state is (output, cell). The gates stand in the order input, forget, candidate, output."""
+    """An LSTM layer. Its state is (output, cell).
+
+    The kernels hold the gates in the order input, forget, candidate, output.
+    """
 
     def __init__(
         self,

@@ -1,8 +1,9 @@
 """Stacked LSTMs, run as a wavefront (Appleyard et al., 2016).
 
-A recurrent step is too small to fill an accelerator, so its time goes into launching kernels. At step n of
-the loop, layer l reads position n - l. All layers then share one batched product and one kernel for their
-gates, and three layers launch a third as many kernels as they would in turn.
+One recurrent step is too small to saturate an accelerator, so its time goes into launching kernels. In a
+wavefront, layer l processes position n - l at step n of a single loop. All layers then share one batched
+product and one kernel for their gates, so three layers launch a third as many kernels as they would one after
+another.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from flax import nnx
 
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution, replaceable
-from kh_jax.layers.linear import lookup
+from kh_jax.layers.linear import lookup, pad_axis
 from kh_jax.layers.lstm import LSTM, gates
 from kh_jax.layers.recurrence import State
 from kh_jax.layers.time_loop import StackedLinear, scan
@@ -27,15 +28,20 @@ def run_stack(
     dropout: Dropout,
     rate: float,
 ) -> tuple[jax.Array, list[State]]:
-    """Reads x [time, ..., inputs], and returns the top layer's outputs [time, ..., width] and each layer's
-    last state. The states pass unchanged over the places where mask [time, ...] is false. Each layer's input
-    is dropped out at `rate`."""
-    # The wavefront idles while it fills and drains, which would be most of a single step of decoding.
-    run = _wavefront if 1 < len(cells) < len(x) else _in_turn
+    """Runs stacked LSTMs over x [time, ..., inputs], starting from one of `states` for each layer.
+
+    The states are carried over unchanged where `mask` [time, ...] is false. Dropout at `rate` is applied to
+    each layer's input.
+
+    Returns:
+        The top layer's outputs [time, ..., width], and each layer's final state.
+    """
+    # Layers idle while the wavefront fills and drains, which would dominate a single decoding step.
+    run = _run_wavefront if 1 < len(cells) < len(x) else _run_sequentially
     return run(cells, x, jnp.ones(x.shape[:-1], bool) if mask is None else mask, states, dropout, rate)
 
 
-def _in_turn(
+def _run_sequentially(
     cells: Sequence[LSTM],
     x: jax.Array,
     mask: jax.Array,
@@ -43,13 +49,13 @@ def _in_turn(
     dropout: Dropout,
     rate: float,
 ) -> tuple[jax.Array, list[State]]:
-    last = list(states)
-    for number, cell in enumerate(cells):
-        x, last[number] = cell(dropout.fold(number)(x, rate), mask, states[number])
-    return x, last
+    final_states = list(states)
+    for index, cell in enumerate(cells):
+        x, final_states[index] = cell(dropout.fold(index)(x, rate), mask, states[index])
+    return x, final_states
 
 
-def _wavefront(
+def _run_wavefront(
     cells: Sequence[LSTM],
     x: jax.Array,
     mask: jax.Array,
@@ -59,15 +65,14 @@ def _wavefront(
 ) -> tuple[jax.Array, list[State]]:
     (time, *rows, _), width, lag = x.shape, cells[0].width, len(cells) - 1
 
-    def widened(array: jax.Array, axis: int) -> jax.Array:
-        """Word vectors and hidden states get one width, so that the layers' kernels can be stacked."""
-        more = max(width, x.shape[-1]) - array.shape[axis]
-        return jnp.pad(array, [(0, more if each == axis else 0) for each in range(array.ndim)])
+    def pad_to_common_width(array: jax.Array, axis: int) -> jax.Array:
+        """Pads embeddings and hidden states to one width, so that the layers' kernels can be stacked."""
+        return pad_axis(array, axis, max(width, x.shape[-1]) - array.shape[axis])
 
     def weights(cell: LSTM) -> tuple:
         kernel, bias = cell.input.arrays()
         return (
-            jnp.concatenate([widened(kernel, 0), cell.recurrent.kernel[...]]),
+            jnp.concatenate([pad_to_common_width(kernel, 0), cell.recurrent.kernel[...]]),
             bias,
             cell.peephole_weights(),
         )
@@ -78,22 +83,24 @@ def _wavefront(
     masks = jnp.stack([jnp.pad(mask.reshape(time, -1), ((n, lag - n), (0, 0))) for n in range(len(cells))], 1)
 
     def step(old: State, inputs: tuple, project: Callable) -> tuple[State, jax.Array]:
-        word, real, number = inputs
+        word, is_token, index = inputs
         outputs = old[0].astype(x.dtype)
-        below = dropout.fold(number)(jnp.concatenate([widened(word, 2), widened(outputs[:-1], 2)]), rate)
-        summed = project(jnp.concatenate([below, outputs], -1))
-        new = jax.vmap(gates)(summed, jnp.zeros(len(cells)), old[1], peepholes)
-        new = jax.tree.map(lambda a, b: jnp.where(real[..., None], a, b), new, old)
+        layer_inputs = dropout.fold(index)(
+            jnp.concatenate([pad_to_common_width(word, 2), pad_to_common_width(outputs[:-1], 2)]), rate
+        )
+        projected = project(jnp.concatenate([layer_inputs, outputs], -1))
+        new = jax.vmap(gates)(projected, jnp.zeros(len(cells)), old[1], peepholes)
+        new = jax.tree.map(lambda a, b: jnp.where(is_token[..., None], a, b), new, old)
         return new, new[0][-1].astype(x.dtype)
 
-    first = jax.tree.map(lambda *parts: jnp.stack(parts).reshape(len(cells), -1, width), *states)
-    last, outputs = scan(step, first, (words, masks, jnp.arange(time + lag)), [layer])
-    by_layer = [tuple(part[n].reshape(*rows, width) for part in last) for n in range(len(cells))]
+    initial_states = jax.tree.map(lambda *parts: jnp.stack(parts).reshape(len(cells), -1, width), *states)
+    final_states, outputs = scan(step, initial_states, (words, masks, jnp.arange(time + lag)), [layer])
+    by_layer = [tuple(part[n].reshape(*rows, width) for part in final_states) for n in range(len(cells))]
     return outputs[lag:].reshape(time, *rows, width), by_layer
 
 
 @replaceable
-def read_sequences(
+def encode_sequences(
     execution: Execution,
     cells: Sequence[LSTM],
     words: nnx.Param,
@@ -101,8 +108,12 @@ def read_sequences(
     dropout: Dropout,
     rate: float,
 ) -> tuple[jax.Array, State]:
-    """Stacked LSTMs read ids [..., word]: the top one's outputs [..., word, width], and its last state."""
+    """Embeds `ids` [..., word] with the table `words`, and runs stacked LSTMs over them.
+
+    Returns:
+        The top layer's outputs [..., word, width], and its final state.
+    """
     ids = jnp.moveaxis(ids, -1, 0)
     zeros = [cell.zeros(ids.shape[1:]) for cell in cells]
-    outputs, last = run_stack(cells, lookup(words, ids, execution), ids >= 0, zeros, dropout, rate)
-    return jnp.moveaxis(outputs, 0, -2), last[-1]
+    outputs, final_states = run_stack(cells, lookup(words, ids, execution), ids >= 0, zeros, dropout, rate)
+    return jnp.moveaxis(outputs, 0, -2), final_states[-1]

@@ -2,7 +2,8 @@
 
     P(v) = g * softmax(v) + (1 - g) * (attention on the source positions that hold v)
 
-The mixture is taken in log space and float32, so that no probability rounds to zero.
+Here g is the probability of generating a token instead of copying one. The mixture is computed in log space
+and in float32, so that no probability rounds to zero.
 """
 
 import math
@@ -13,14 +14,21 @@ import jax.numpy as jnp
 
 from kh_jax.devices.precision import optimization_barrier
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import einsum
+from kh_jax.layers.linear import einsum, pad_axis
 
-# Products run fastest on sides that are a multiple of this, and such a side splits over any tensor axis.
+# The vocabulary is padded to a multiple of this. Such a dimension gives the fastest products, and can be
+# sharded over any tensor axis.
 _VOCABULARY_MULTIPLE = 64
 
 
 class Loss(NamedTuple):
-    """Float32 sums over a batch's real targets. `objective` is what training lowers; `nll` is unsmoothed."""
+    """A batch's loss, as float32 scalars that are summed over its non-padding target tokens.
+
+    Args:
+        objective: The sum that training minimises, including label smoothing.
+        nll: The negative log-likelihood, without label smoothing.
+        count: The number of non-padding target tokens.
+    """
 
     objective: jax.Array
     nll: jax.Array
@@ -28,10 +36,15 @@ class Loss(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What a model makes of given targets, in float32. The first two have the targets' shape, and are 0 at
-    padding. `target_log_probs` is the log probability of each target token. `losses` is each token's
-    cross-entropy with label smoothing, plus any term of the model's own, such as PT-GEN's coverage.
-    `log_probs` has a last axis for the whole vocabulary, and is None unless it was asked for."""
+    """A model's scores for given target tokens, in float32.
+
+    Args:
+        target_log_probs: [batch, ..., target], the log-probability of each target token. It is 0 at padding.
+        losses: [batch, ..., target], each token's cross-entropy with label smoothing, plus any term that the
+            model adds, such as PT-GEN's coverage loss. It is 0 at padding.
+        log_probs: [batch, ..., target, vocabulary], the full distribution. It is None unless `score` was
+            called with `full_distribution=True`.
+    """
 
     target_log_probs: jax.Array
     losses: jax.Array
@@ -41,30 +54,45 @@ class Scores(NamedTuple):
     def masked(
         cls, targets: jax.Array, nll: jax.Array, losses: jax.Array, log_probs: jax.Array | None
     ) -> "Scores":
-        """From arrays that have a number, or a distribution, for each of `targets` in any shape."""
+        """Returns `Scores` in the shape of `targets`, with the token scores set to 0 at padding.
+
+        Args:
+            targets: [batch, ..., target], the target ids, in which padding is -1.
+            nll: Each target's negative log-likelihood, in any shape that can be reshaped to that of
+                `targets`.
+            losses: Each target's loss, likewise in any such shape.
+            log_probs: A distribution [..., vocabulary] for each target, or None.
+        """
         nll, losses = (jnp.where(targets >= 0, x.reshape(targets.shape), 0) for x in (nll, losses))
         return cls(-nll, losses, None if log_probs is None else log_probs.reshape(*targets.shape, -1))
 
 
 class Copy(NamedTuple):
-    """`gate` [batch, target] is the logit of g. `weights` [batch, target, source] sum to one over the
-    positions of `source` [batch, source] that are not padding."""
+    """The inputs of the copy distribution.
+
+    Args:
+        gate: [batch, target], the logit of g, the probability of generating.
+        weights: [batch, target, source], attention weights that sum to one over the non-padding positions.
+        source: [batch, source], the ids that can be copied.
+    """
 
     gate: jax.Array
     weights: jax.Array
     source: jax.Array
 
 
-def padded_vocabulary(weight: jax.Array, axis: int = 0) -> jax.Array:
-    """The output layer's weight as its product wants it. What is stored stays the vocabulary's own size."""
-    more = -weight.shape[axis] % _VOCABULARY_MULTIPLE
-    return jnp.pad(weight, [(0, more * (each == axis)) for each in range(weight.ndim)])
+def pad_vocabulary(weight: jax.Array, axis: int = 0) -> jax.Array:
+    """Pads an output weight's vocabulary axis with zeros for the product. Checkpoints keep it unpadded."""
+    return pad_axis(weight, axis, -weight.shape[axis] % _VOCABULARY_MULTIPLE)
 
 
 def vocabulary_logits(
     states: jax.Array, kernel: jax.Array, transposed: bool, execution: Execution
 ) -> jax.Array:
-    """Float32 [row, vocabulary], from states [row, width] and a kernel as in `vocabulary_scores`."""
+    """Returns float32 logits [row, vocabulary] for `states` [row, width].
+
+    `kernel` is [width, vocabulary], or [vocabulary, width] if `transposed`.
+    """
     spec, axes = (
         ("nw,vw->nv", ("vocabulary", "width")) if transposed else ("nw,wv->nv", ("width", "vocabulary"))
     )
@@ -74,29 +102,37 @@ def vocabulary_logits(
         kernel,
         execution,
         axes=axes,
-        wide=True,
+        float32_output=True,
     )
     return execution.with_logical_constraint(logits, "batch", "vocabulary")
 
 
-def _log(probability: jax.Array) -> jax.Array:
+def _safe_log(probability: jax.Array) -> jax.Array:
     return jnp.where(probability > 1e-30, jnp.log(jnp.maximum(probability, 1e-30)), -1e9)
 
 
 def output_log_probs(
     logits: jax.Array, copy: Copy | None, size: int | None = None, one_step: bool = False
 ) -> jax.Array:
-    """log P for logits [batch, target, vocabulary], of which the first `size` are not padding."""
+    """Returns log P [batch, target, size] for `logits` [batch, target, vocabulary].
+
+    `size` is the vocabulary's size without padding, or None if it has no padding. `one_step` selects the
+    implementation that is faster for a single decoding step.
+    """
     shift = -jax.nn.logsumexp(logits[..., :size], -1, keepdims=True)
     if copy is not None:
-        # Copying changes a few logits in place. The shift then fuses into whatever reads the result.
+        # Copying updates only the logits of the source's tokens, in place. XLA then fuses the addition of
+        # `shift`, which normalises all logits, into the consumer of the result.
         shift += jax.nn.log_sigmoid(copy.gate)[..., None]
         ids = jnp.broadcast_to(copy.source[:, None], copy.weights.shape)
-        if one_step:  # For a step's few beams this is one small kernel, which never writes the matrix out.
-            total = jnp.where(_same(copy.source)[:, None], copy.weights[:, :, None], 0).sum(-1)
+        if one_step:
+            # For a few beams this is one small kernel, which never materialises [source, source].
+            token_weight = jnp.where(_same_token(copy.source)[:, None], copy.weights[:, :, None], 0).sum(-1)
         else:
-            total = _by_token(copy)
-        mixed = jnp.logaddexp(jnp.take_along_axis(logits, ids, -1), _copied(copy, total) - shift)
+            token_weight = _weight_by_token(copy)
+        mixed = jnp.logaddexp(
+            jnp.take_along_axis(logits, ids, -1), _copy_log_prob(copy, token_weight) - shift
+        )
         ids = jnp.where(ids >= 0, ids, logits.shape[-1])
         logits = optimization_barrier(
             jnp.put_along_axis(logits, ids, optimization_barrier(mixed), -1, inplace=False, mode="drop")
@@ -104,20 +140,20 @@ def output_log_probs(
     return logits[..., :size] + shift
 
 
-def _same(source: jax.Array) -> jax.Array:
-    """[batch, source, source]: whether two positions hold the same token."""
+def _same_token(source: jax.Array) -> jax.Array:
+    """Returns [batch, source, source]: whether two positions hold the same token."""
     return source[:, :, None] == source[:, None, :]
 
 
-def _by_token(copy: Copy) -> jax.Array:
-    """[batch, target, source]: the weight of each position's token, from all positions."""
-    same = _same(copy.source).astype(jnp.float32)
+def _weight_by_token(copy: Copy) -> jax.Array:
+    """Returns [batch, target, source]: the total attention on all occurrences of each position's token."""
+    same = _same_token(copy.source).astype(jnp.float32)
     return jnp.einsum("bts,bsr->btr", copy.weights, same, precision="highest")
 
 
-def _copied(copy: Copy, total: jax.Array) -> jax.Array:
-    """The log probability of copying a token that has this `total` weight [batch, target, source]."""
-    return jax.nn.log_sigmoid(-copy.gate)[..., None] + _log(total)
+def _copy_log_prob(copy: Copy, token_weight: jax.Array) -> jax.Array:
+    """Returns the log-probability of copying tokens that have `token_weight` [batch, target, source]."""
+    return jax.nn.log_sigmoid(-copy.gate)[..., None] + _safe_log(token_weight)
 
 
 def vocabulary_scores(
@@ -132,44 +168,57 @@ def vocabulary_scores(
     transposed: bool = False,
     full_distribution: bool = False,
 ) -> Scores:
-    """Scores `targets` [batch, ...] given `states` [batch, target, width], which has a state for each. The
-    mixed distribution is built only for `full_distribution`: the cross-entropy does not need it.
+    """Applies the output layer to decoder states, and scores the targets.
 
-    `kernel` is [width, vocabulary], or [vocabulary, width] if `transposed`. Smoothing spreads its mass over
-    the other tokens, and its constant entropy is taken off, so that a perfect model scores zero.
+    Args:
+        states: [batch, target, width], one state for each target token.
+        kernel: [width, vocabulary], or [vocabulary, width] if `transposed`.
+        bias: [vocabulary], or None.
+        targets: [batch, ...], the target ids.
+        label_smoothing: The probability that is spread over the other tokens. The entropy of the smoothed
+            labels is subtracted from the loss, so that a perfect model scores zero.
+        execution: Gives the compute dtype and the mesh.
+        copy: The copy distribution to mix in, or None.
+        transposed: Whether the kernel's first axis is the vocabulary.
+        full_distribution: Whether to build the mixed distribution too. The loss does not need it.
     """
     axis = 0 if transposed else 1
     size, rows = kernel.shape[axis], states.reshape(-1, states.shape[-1])
-    given, targets = targets, targets.reshape(states.shape[:2])
-    logits = vocabulary_logits(rows, padded_vocabulary(kernel, axis), transposed, execution)
-    logits = (logits if bias is None else logits + padded_vocabulary(bias)).reshape(*targets.shape, -1)
+    original_targets, targets = targets, targets.reshape(states.shape[:2])
+    logits = vocabulary_logits(rows, pad_vocabulary(kernel, axis), transposed, execution)
+    logits = (logits if bias is None else logits + pad_vocabulary(bias)).reshape(*targets.shape, -1)
     shift = -jax.nn.logsumexp(jnp.where(jnp.arange(logits.shape[-1]) < size, logits, -jnp.inf), -1)
     if copy is not None:
         shift += jax.nn.log_sigmoid(copy.gate)
-    # A masked sum fuses with the softmax in both passes. A gather's gradient would be a scatter of its own.
-    generated = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1) + shift
+    # A masked sum fuses with the softmax in both passes, whereas a gather's gradient needs a scatter kernel.
+    generate_log_prob = (
+        jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1) + shift
+    )
 
-    nll = -generated
+    nll = -generate_log_prob
     if copy is not None:
-        on_target = jnp.where(copy.source[:, None] == targets[..., None], copy.weights, 0).sum(
+        target_weight = jnp.where(copy.source[:, None] == targets[..., None], copy.weights, 0).sum(
             -1, keepdims=True
         )
-        nll = -jnp.logaddexp(generated, _copied(copy, on_target)[..., 0])
+        nll = -jnp.logaddexp(generate_log_prob, _copy_log_prob(copy, target_weight)[..., 0])
 
     objective = nll
-    if smoothing := label_smoothing:
-        # The sum of log P over the vocabulary. Copying changes it at the source's distinct tokens only.
-        everything = logits.sum(-1) + size * shift  # The padding's logits are zero.
+    if label_smoothing:
+        # Smoothing needs the sum of log P over the vocabulary. Copying changes log P only at the source's
+        # distinct tokens.
+        log_prob_sum = logits.sum(-1) + size * shift  # The padding's logits are zero.
         if copy is not None:
-            distinct = (copy.source >= 0) & ~jnp.tril(_same(copy.source), -1).any(-1)
+            is_first_occurrence = (copy.source >= 0) & ~jnp.tril(_same_token(copy.source), -1).any(-1)
             ids = jnp.broadcast_to(jnp.maximum(copy.source, 0)[:, None], copy.weights.shape)
-            at_source = (
+            source_log_probs = (
                 optimization_barrier(jnp.take_along_axis(logits, ids, -1, mode="clip")) + shift[..., None]
             )
-            gain = jax.nn.softplus(_copied(copy, _by_token(copy)) - at_source)
-            everything += jnp.where(distinct[:, None], gain, 0).sum(-1)
-        low = smoothing / (size - 1)
-        entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(low)
-        objective = (1 - smoothing - low) * nll - low * everything - entropy
+            copy_gain = jax.nn.softplus(_copy_log_prob(copy, _weight_by_token(copy)) - source_log_probs)
+            log_prob_sum += jnp.where(is_first_occurrence[:, None], copy_gain, 0).sum(-1)
+        low_confidence = label_smoothing / (size - 1)
+        entropy = -(1 - label_smoothing) * math.log(1 - label_smoothing) - label_smoothing * math.log(
+            low_confidence
+        )
+        objective = (1 - label_smoothing - low_confidence) * nll - low_confidence * log_prob_sum - entropy
     log_probs = output_log_probs(logits, copy, size) if full_distribution else None
-    return Scores.masked(given, nll, objective, log_probs)
+    return Scores.masked(original_targets, nll, objective, log_probs)

@@ -1,4 +1,4 @@
-"""What LSTMs and GRUs share. Sequences are time-major, so that each step reads one block of memory."""
+"""The base class of LSTMs and GRUs. Sequences are time-major, so each step reads contiguous memory."""
 
 import abc
 from collections.abc import Callable
@@ -10,12 +10,14 @@ from flax import nnx
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.time_loop import scan
 
-# Each part is float32 [..., width]. The first is the cell's output.
+# A cell's state. Each array is float32 [..., width], and the first is the cell's output.
 State = tuple[jax.Array, ...]
 
 
 class Cell(nnx.Module, abc.ABC):
-    """One recurrent layer. `input` does not depend on the state, so it runs once, outside the loop."""
+    """One recurrent layer. The `input` projection does not depend on the state, so it runs outside
+    the loop.
+    """
 
     input: Linear
     recurrent: Linear
@@ -26,26 +28,28 @@ class Cell(nnx.Module, abc.ABC):
 
     @abc.abstractmethod
     def advance(self, projected: jax.Array, recurrent: jax.Array, state: State) -> State:
-        """One step, from `self.input(x)` and `self.recurrent(state[0])`."""
+        """Returns the next state, given `self.input(x)`, `self.recurrent(state[0])` and the current state."""
 
     def __call__(
         self, x: jax.Array, mask: jax.Array | None = None, state: State | None = None, reverse: bool = False
     ) -> tuple[jax.Array, State]:
-        """Reads x [time, ..., inputs]; returns the outputs [time, ..., width] and the last state.
+        """Runs over x [time, ..., inputs], and returns the outputs [time, ..., width] and the final state.
 
-        The state passes unchanged over the places where mask [time, ...] is false.
+        The state is carried over unchanged where `mask` [time, ...] is false.
         """
 
         def step(old: State, inputs: tuple, recurrent: Callable) -> tuple[State, jax.Array]:
-            projected, real = inputs
+            projected, is_token = inputs
             new = self.advance(projected, recurrent(old[0]), old)
-            if real is not None:
-                new = jax.tree.map(lambda a, b: jnp.where(real[..., None], a, b), new, old)
+            if is_token is not None:
+                new = jax.tree.map(lambda a, b: jnp.where(is_token[..., None], a, b), new, old)
             return new, new[0].astype(projected.dtype)
 
-        first = self.zeros(x.shape[1:-1]) if state is None else state
-        last, outputs = scan(step, first, (self.input(x), mask), [self.recurrent], reverse=reverse)
-        return outputs, last
+        initial_state = self.zeros(x.shape[1:-1]) if state is None else state
+        final_state, outputs = scan(
+            step, initial_state, (self.input(x), mask), [self.recurrent], reverse=reverse
+        )
+        return outputs, final_state
 
 
 class Bidirectional(nnx.Module):
@@ -54,9 +58,17 @@ class Bidirectional(nnx.Module):
         self.backward = backward
 
     def __call__(self, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, State, State]:
-        """From x [batch, time, inputs]: both outputs joined [batch, time, 2 * width], the forward state
-        at the last word, and the backward state at the first."""
+        """Runs both directions over x [batch, time, inputs].
+
+        Returns:
+            The concatenated outputs [batch, time, 2 * width], the forward state at the last token, and the
+            backward state at the first token.
+        """
         x, mask = x.swapaxes(0, 1), mask.T
-        ahead, at_last = self.forward(x, mask)
-        behind, at_first = self.backward(x, mask, reverse=True)
-        return jnp.concatenate([ahead, behind], -1).swapaxes(0, 1), at_last, at_first
+        forward_outputs, forward_state = self.forward(x, mask)
+        backward_outputs, backward_state = self.backward(x, mask, reverse=True)
+        return (
+            jnp.concatenate([forward_outputs, backward_outputs], -1).swapaxes(0, 1),
+            forward_state,
+            backward_state,
+        )

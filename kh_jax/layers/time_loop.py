@@ -1,7 +1,9 @@
-"""A loop over time whose dense layers cast their weights once, and get their gradients from one product.
+"""A `lax.scan` over time that casts each weight once, and computes its gradient with a single product.
 
-Left to JAX, each step would cast each weight, and the backward loop would add a small product to the whole
-float32 gradient at every step.
+In a plain scan, every step would cast every weight, and every backward step would add a small product to the
+whole float32 gradient. Here the loop treats the weights as constants. Each dense layer also gets a pair of
+dummy arrays, called taps. The backward pass returns the layer's input and its output's gradient as the taps'
+cotangents, which the scan stacks over time. One product of those two stacks is the weight's gradient.
 """
 
 import functools
@@ -16,13 +18,15 @@ from kh_jax.devices.sharding import Axes
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear, Projection
 
-# Stand-ins for a layer's inputs and outputs. They are never read: only their cotangents matter.
+# Dummy arrays in the shapes of a layer's inputs and outputs. Only their cotangents are used.
 _Taps = tuple[jax.Array, jax.Array]
 
 
 class StackedLinear(NamedTuple):
-    """Dense layers that run as one batched product, on x [layer, row, inputs]. `kernel` is [layer, inputs,
-    outputs], and `bias` is [layer, outputs]."""
+    """Dense layers that run as one batched product on x [layer, row, inputs].
+
+    `kernel` is [layer, inputs, outputs], and `bias` is [layer, outputs].
+    """
 
     kernel: jax.Array
     bias: jax.Array | None
@@ -36,9 +40,10 @@ class StackedLinear(NamedTuple):
 def scan(
     step: Callable, carry: Any, inputs: Any, layers: Sequence[Linear | StackedLinear], reverse: bool = False
 ) -> Any:
-    """`lax.scan` of `step(carry, inputs, *layers)`, with a float32 carry.
+    """Runs `lax.scan` over `step(carry, inputs, *layers)`, with a float32 carry.
 
-    The step calls each of the layers that it is handed once, on an array with the carry's rows.
+    The step receives a function for each of `layers`. It must call each exactly once, on an array with the
+    same leading axes as the carry.
     """
     execution = layers[0].execution
     length, rows = len(jax.tree.leaves(inputs)[0]), jax.tree.leaves(carry)[0].shape[:-1]
@@ -60,26 +65,28 @@ def scan(
         carry, outputs = step(carry, sliced[0], *calls)
         return to_float32(carry), outputs
 
-    # Rematerialised, the backward pass keeps only each step's carry.
+    # With rematerialisation, the backward pass keeps only each step's carry.
     run = jax.checkpoint(body, prevent_cse=False) if execution.rematerialize else body
     return jax.lax.scan(run, to_float32(carry), (inputs, taps), reverse=reverse, unroll=execution.unroll)
 
 
-def _terms(row_axes: int, kernel_axes: int) -> tuple[str, str, str]:
-    """The `einsum` terms of a step's input, kernel and output. A stacked kernel has the layer axis too."""
+def _einsum_terms(row_axes: int, kernel_axes: int) -> tuple[str, str, str]:
+    """Returns the einsum terms of a step's input, kernel and output. A stacked kernel has a layer
+    axis too.
+    """
     rows = "abcdefgh"[:row_axes]
     return f"{rows}i", f"{rows[: kernel_axes - 2]}io", f"{rows}o"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tapped_product(execution: Execution, x: jax.Array, kernel: jax.Array, taps: _Taps) -> jax.Array:
-    return execution.product("{},{}->{}".format(*_terms(x.ndim - 1, kernel.ndim)), x, kernel, x.dtype)
+    return execution.product("{},{}->{}".format(*_einsum_terms(x.ndim - 1, kernel.ndim)), x, kernel, x.dtype)
 
 
-def _tapped_backward(execution: Execution, kept: tuple, grad: jax.Array) -> tuple:
-    """Hands the two factors of the weight's gradient to the taps, which the scan stacks over time."""
-    x, kernel = kept
-    spec = "{2},{1}->{0}".format(*_terms(x.ndim - 1, kernel.ndim))
+def _tapped_backward(execution: Execution, residuals: tuple, grad: jax.Array) -> tuple:
+    """Returns the two factors of the weight's gradient as the taps' cotangents, for the scan to stack."""
+    x, kernel = residuals
+    spec = "{2},{1}->{0}".format(*_einsum_terms(x.ndim - 1, kernel.ndim))
     return execution.product(spec, grad, kernel, x.dtype), None, (x, grad)
 
 
@@ -91,6 +98,7 @@ _tapped_product.defvjp(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _taps(leading: tuple[int, ...], axes: Axes, execution: Execution, weights: Projection) -> _Taps:
+    """Returns a layer's taps. The backward pass turns their cotangents into the gradient of `weights`."""
     inputs, outputs = (jnp.zeros((*leading, side), execution.dtype) for side in weights.kernel.shape[-2:])
     return inputs, outputs
 
@@ -98,11 +106,11 @@ def _taps(leading: tuple[int, ...], axes: Axes, execution: Execution, weights: P
 def _taps_backward(
     leading: tuple[int, ...], axes: Axes, execution: Execution, bias: jax.Array | None, factors: _Taps
 ) -> tuple[Projection]:
-    inputs, kernel, outputs = _terms(len(leading) - 1, len(axes))
-    of_kernel = execution.product(f"t{inputs},t{outputs}->{kernel}", *factors, jnp.float32)
-    summed = tuple(number for number, axis in enumerate(f"t{outputs}") if axis not in kernel)
-    of_bias = None if bias is None else factors[1].sum(summed, dtype=jnp.float32)
-    return (Projection(execution.gather(of_kernel, axes), of_bias),)
+    inputs, kernel, outputs = _einsum_terms(len(leading) - 1, len(axes))
+    kernel_grad = execution.product(f"t{inputs},t{outputs}->{kernel}", *factors, jnp.float32)
+    summed_axes = tuple(index for index, axis in enumerate(f"t{outputs}") if axis not in kernel)
+    bias_grad = None if bias is None else factors[1].sum(summed_axes, dtype=jnp.float32)
+    return (Projection(execution.gather(kernel_grad, axes), bias_grad),)
 
 
 _taps.defvjp(lambda *arguments: (_taps(*arguments), arguments[-1].bias), _taps_backward)

@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pallas_tpu
 
 from kh_jax.devices import compiling
 from kh_jax.layers import attention_kernels, platforms
-from kh_jax.layers.attention_kernels import AttentionMask, Scoring, attend
+from kh_jax.layers.attention_kernels import AttentionConfig, AttentionMask, attend
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution
 from tests.models.transformer.test_generator import (
@@ -38,16 +38,16 @@ def fresh_check():
 @pytest.fixture
 def xla_for_cudnn(monkeypatch):
     """JAX's reference takes the same arguments, so all but cuDNN's own arithmetic runs."""
-    real = jax.nn.dot_product_attention
+    original = jax.nn.dot_product_attention
 
     def reference(*arrays, implementation, **options):
-        wide = (None if x is None else x.astype("float32") for x in arrays)
-        return real(*wide, implementation="xla", **options).astype(arrays[0].dtype)
+        float32_arrays = (None if x is None else x.astype("float32") for x in arrays)
+        return original(*float32_arrays, implementation="xla", **options).astype(arrays[0].dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", reference)
 
 
-def wide(family, execution):
+def fusable_model(family, execution):
     narrow = blueprint_of("add_fuse_key", family)
     backbone = dataclasses.replace(BACKBONES[family], head_width=8)
     return type(narrow)(dataclasses.replace(narrow.config, backbone=backbone), narrow.vocabulary, execution)
@@ -73,16 +73,16 @@ def test_the_tpu_kernel_equals_plain_attention_in_interpret_mode():
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_the_gpu_path_gives_the_plain_loss_and_gradients(family, xla_for_cudnn):
-    plain, fused = (wide(family, Execution(attention=kernel)) for kernel in ("plain", "cudnn"))
-    wanted, found = (gradient(each)(random_weights(plain)) for each in (plain, fused))
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3, rtol=1e-3), found, wanted)
+    plain, fused = (fusable_model(family, Execution(attention=kernel)) for kernel in ("plain", "cudnn"))
+    expected, actual = (gradient(each)(random_weights(plain)) for each in (plain, fused))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3, rtol=1e-3), actual, expected)
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_lowered_for_cuda_all_attention_but_the_copied_one_is_cudnn(family, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
-    abstract_model = wide(family, Execution("bfloat16", attention="cudnn"))
+    abstract_model = fusable_model(family, Execution("bfloat16", attention="cudnn"))
     traced = gradient(abstract_model, Dropout(np.uint32(1))).trace(abstract_model.shapes)
     # One in the encoder, the filter, and three in each of two decoder blocks, less one.
     assert len(re.findall(r"= dot_product_attention_fwd_wrapper", str(traced.jaxpr))) == 7
@@ -92,7 +92,7 @@ def test_lowered_for_cuda_all_attention_but_the_copied_one_is_cudnn(family, monk
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_decoding_through_the_gpu_path_equals_the_full_pass(family, xla_for_cudnn):
-    abstract_model = wide(family, Execution(attention="cudnn"))
+    abstract_model = fusable_model(family, Execution(attention="cudnn"))
 
     def both(weights):
         model = abstract_model.bind(weights)
@@ -116,7 +116,7 @@ def test_fused_dropout_has_the_mean_and_spread_of_plain_dropout(xla_for_cudnn):
     def both(seed):
         return [
             attend(
-                Scoring(1.0, 0.3, Execution(attention=kernel)),
+                AttentionConfig(1.0, 0.3, Execution(attention=kernel)),
                 *arrays,
                 AttentionMask(),
                 Dropout(seed).fold(0),
@@ -145,8 +145,8 @@ def test_a_kernel_with_no_deterministic_bias_gradient_is_still_used_without_a_bi
     monkeypatch.setattr(platforms, "kernel_fault", fault)
     assert platforms.execution_for(mesh).fuses_bias
     execution, x = platforms.execution_for(mesh, deterministic=True), np.zeros((1, 2, 8, 8))
-    assert attention_kernels._suits(execution, x, x, AttentionMask())
-    assert not attention_kernels._suits(execution, x, x, AttentionMask(bias=x[0]))
+    assert attention_kernels._can_fuse(execution, x, x, AttentionMask())
+    assert not attention_kernels._can_fuse(execution, x, x, AttentionMask(bias=x[0]))
 
 
 def test_the_check_passes_a_sound_kernel_and_finds_one_that_looks_ahead(xla_for_cudnn, monkeypatch):
@@ -161,7 +161,7 @@ def test_the_check_passes_a_sound_kernel_and_finds_one_that_looks_ahead(xla_for_
 
 @pytest.mark.parametrize(("length", "padded"), [(128, 128), (136, 256), (328, 384), (512, 512), (520, 768)])
 def test_every_bucket_from_128_tokens_on_gets_the_tpu_kernel(length, padded):
-    scoring = Scoring(0.125, 0.0, Execution("bfloat16", attention="pallas"))
+    scoring = AttentionConfig(0.125, 0.0, Execution("bfloat16", attention="pallas"))
 
     def total(x):
         return attend(scoring, x, x, x, AttentionMask(np.ones((2, length), bool)), Dropout())[0].sum()

@@ -6,7 +6,7 @@ import pytest
 from kh_jax.layers.cpu import CpuExecution
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import add_to_each, einsum, fan_out
+from kh_jax.layers.linear import add_broadcast, einsum, fan_out
 
 PRODUCTS = [
     ("ni,io->no", (64, 48), (48, 40)),
@@ -28,8 +28,8 @@ def test_bfloat16_products_and_gradients_are_near_float32s(spec, left, right, ki
     a, b = (random.normal(size=shape).astype("float32") for shape in (left, right))
     expected = gradients(lambda a, b: jnp.einsum(spec, a, b))(a, b)
     for dtype, error in (("float32", 1e-5), ("bfloat16", 1e-2)):
-        found = gradients(lambda a, b, dtype=dtype: einsum(spec, a, b, kind(dtype)))(a, b)
-        for one, wanted in zip(found, expected, strict=True):
+        actual = gradients(lambda a, b, dtype=dtype: einsum(spec, a, b, kind(dtype)))(a, b)
+        for one, wanted in zip(actual, expected, strict=True):
             assert np.linalg.norm(one - wanted) < error * np.linalg.norm(wanted)
 
 
@@ -47,7 +47,7 @@ def test_gradients_of_weights_and_biases_are_summed_in_float32(kind):
 
     def total(weight, bias):
         y = einsum("ni,io->no", jnp.ones((1001, 32), "bfloat16"), weight, kind("bfloat16"))
-        return add_to_each(y, bias, kind("bfloat16")).sum()
+        return add_broadcast(y, bias, kind("bfloat16")).sum()
 
     assert all((x == 1001).all() for x in jax.jit(jax.grad(total, (0, 1)))(jnp.ones((32, 32)), jnp.ones(32)))
 
@@ -78,8 +78,8 @@ def test_dropout_keeps_the_mean_and_its_masks_are_independent():
 def test_adding_to_each_row_has_the_gradient_of_plain_addition(shape):
     random = np.random.default_rng(0)
     arrays = [random.standard_normal(each, np.float32) for each in ((3, 4, 5), shape)]
-    found, wanted = (
+    actual, wanted = (
         jax.value_and_grad(lambda a, b, add=add: jnp.sin(add(a, b)).sum(), (0, 1))(*arrays)
-        for add in (lambda a, b: add_to_each(a, b, CpuExecution()), jnp.add)
+        for add in (lambda a, b: add_broadcast(a, b, CpuExecution()), jnp.add)
     )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, wanted)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, wanted)

@@ -37,9 +37,9 @@ def test_the_wavefront_gives_the_results_and_gradients_of_the_layers_in_turn(inp
         loops = sum(each.primitive.name == "scan" for each in program.jaxpr.eqns)
         return loops, jax.tree.leaves(program.lower().compile()(*arguments))
 
-    (loops, found), (usual_loops, wanted) = traced(run_stack), traced(in_turn)
+    (loops, actual), (usual_loops, expected) = traced(run_stack), traced(in_turn)
     assert (loops, usual_loops) == (2, 6)
-    for a, b in zip(found, wanted, strict=True):
+    for a, b in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
 
 

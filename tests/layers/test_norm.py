@@ -22,8 +22,8 @@ def test_the_norm_and_its_gradients_are_the_textbooks(rms):
         total = jax.value_and_grad(lambda *arrays: jnp.sin(norm(*arrays, 1e-6)).sum(), (0, 1, 2))
         return jax.tree.leaves(jax.jit(total)(x, scale, None if rms else bias))
 
-    for found, wanted in zip(both(normalize), both(textbook), strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-4)
+    for actual, expected in zip(both(normalize), both(textbook), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def test_a_constant_row_gives_no_nan():

@@ -28,8 +28,8 @@ def plain_probabilities(arrays):
 
 
 def test_the_mixture_is_the_pointer_generators():
-    found = output_log_probs(ARRAYS["states"] @ ARRAYS["kernel"], copy_of(ARRAYS))
-    np.testing.assert_allclose(np.exp(found), plain_probabilities(ARRAYS), atol=1e-6)
+    actual = output_log_probs(ARRAYS["states"] @ ARRAYS["kernel"], copy_of(ARRAYS))
+    np.testing.assert_allclose(np.exp(actual), plain_probabilities(ARRAYS), atol=1e-6)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -45,10 +45,10 @@ def test_the_loss_and_its_gradient_equal_a_plain_kl_divergence(smoothing):
         )
         return 0.5 * loss.losses.sum()
 
-    for found, expected in zip(
+    for actual, expected in zip(
         *(jax.tree.leaves(jax.jit(jax.value_and_grad(f))(ARRAYS)) for f in (ours, plain)), strict=True
     ):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("gate", [-200.0, 200.0])
@@ -58,7 +58,7 @@ def test_a_saturated_gate_gives_no_nan(gate):
             100 * arrays["states"], arrays["kernel"], None, TARGETS, 0.1, Execution(), copy=copy_of(arrays)
         ).losses.sum()
 
-    found = jax.jit(jax.value_and_grad(loss))(
+    actual = jax.jit(jax.value_and_grad(loss))(
         ARRAYS | {"gate": np.full((2, 5), gate), "scores": 200 * ARRAYS["scores"]}
     )
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(actual))

@@ -50,13 +50,13 @@ def test_both_directions_follow_the_equations_and_skip_padding(cell, options, pl
     x = random.normal(size=(2, 5, 3)).astype(np.float32)
     mask = np.array([[1, 1, 1, 1, 1], [1, 0, 1, 1, 0]], bool)
 
-    outputs, at_last, at_first = jax.device_get(jax.jit(lambda layer: layer(x, mask))(layer))
-    for row, real in enumerate(mask):
-        ahead = list(plain(layer.forward, x[row, real]))
-        behind = list(plain(layer.backward, x[row, real][::-1]))[::-1]
-        np.testing.assert_allclose(outputs[row, real], np.hstack([ahead, behind]), atol=1e-5)
-        np.testing.assert_allclose(at_last[0][row], ahead[-1], atol=1e-5)
-        np.testing.assert_allclose(at_first[0][row], behind[0], atol=1e-5)
+    outputs, forward_state, backward_state = jax.device_get(jax.jit(lambda layer: layer(x, mask))(layer))
+    for row, is_token in enumerate(mask):
+        forward = list(plain(layer.forward, x[row, is_token]))
+        backward = list(plain(layer.backward, x[row, is_token][::-1]))[::-1]
+        np.testing.assert_allclose(outputs[row, is_token], np.hstack([forward, backward]), atol=1e-5)
+        np.testing.assert_allclose(forward_state[0][row], forward[-1], atol=1e-5)
+        np.testing.assert_allclose(backward_state[0][row], backward[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("rematerialize", [False, True])
@@ -74,8 +74,8 @@ def test_a_weights_gradient_is_one_product_after_the_loop_and_equals_that_of_eac
         return total
 
     looped = jax.jit(jax.grad(lambda layer: layer(x)[0].sum()))
-    found, wanted = (jax.tree.leaves(each(layer)) for each in (looped, jax.jit(jax.grad(step_by_step))))
-    for a, b in zip(found, wanted, strict=True):
+    actual, expected = (jax.tree.leaves(each(layer)) for each in (looped, jax.jit(jax.grad(step_by_step))))
+    for a, b in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
     loops = [each for each in looped.trace(layer).jaxpr.eqns if each.primitive.name == "scan"]
     results = {result.aval.shape for loop in loops for result in loop.outvars}
