@@ -1,1 +1,1 @@
-"""Models behind one interface. They know nothing of gin, files or the command line."""
+"""The models, which share one interface. They do not depend on gin, files or the command line."""

@@ -15,7 +15,10 @@ Weights = dict[str, Any]
 
 
 class AbstractModel:
-    """A model without its weights. Making one allocates nothing. `config` has a `ModelConfig`'s `build`."""
+    """A model's structure and weight shapes, without the weights. Creating one allocates no arrays.
+
+    `config` is a `ModelConfig`, or any other object with the same `build` method.
+    """
 
     def __init__(self, config: Any, vocabulary: Vocabulary, execution: Execution) -> None:
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
@@ -32,7 +35,7 @@ class AbstractModel:
         self.shapes: dict[str, jax.ShapeDtypeStruct] = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for name, leaf in _by_name(state).items()
         }
-        # The names of each matrix's axes. Small weights have none: they stay whole.
+        # The logical axis names of each matrix. Small weights have none, and are replicated.
         self.axes: dict[str, Axes] = {
             "/".join(map(str, path)): weight.axes
             for path, weight in nnx.to_flat_state(state)
@@ -43,24 +46,31 @@ class AbstractModel:
         return _by_name(nnx.state(self.config.build(self.vocabulary, self.execution, nnx.Rngs(key))))
 
     def for_inference(self, weights: Mapping[str, Any]) -> Weights:
-        """Layers round kernels and word tables to the compute dtype as they read them. Rounded once
-        beforehand, they give the same results from half the bytes."""
+        """Casts the dense kernels and token embeddings to the compute dtype.
+
+        Layers cast these weights anyway when they use them, so casting once beforehand gives the same results
+        from half the bytes.
+        """
         dtype = self.execution.dtype
-        rounded = {name for name, axes in self.axes.items() if all(axes)}
-        return {name: x.astype(dtype, copy=False) if name in rounded else x for name, x in weights.items()}
+        names_to_cast = {name for name, axes in self.axes.items() if all(axes)}
+        return {
+            name: x.astype(dtype, copy=False) if name in names_to_cast else x for name, x in weights.items()
+        }
 
     def transposed(self, weights: Mapping[str, Any]) -> Weights:
-        """With `Execution.transposed_kernels`, swaps the axes of each dense kernel. It is its own inverse.
+        """Transposes each dense kernel if `Execution.transposed_kernels` is set. It is its own inverse.
 
-        Inference keeps a Transformer's kernels as [outputs, inputs], and swaps them back inside the compiled
-        program, where that folds into each product. With few rows, a product's time goes into reading its
-        kernel, which is fastest along the summed axis."""
+        Inference keeps a Transformer's kernels as [outputs, inputs], and transposes them back inside the
+        compiled program, where XLA folds that into each product. A product with few rows spends its time
+        reading the kernel, which is fastest when the contracted axis is contiguous.
+        """
         kernels = self.axes if self.execution.transposed_kernels else ()
         return {
             name: x.T if name in kernels and name.endswith("/kernel") else x for name, x in weights.items()
         }
 
     def bind(self, weights: Mapping[str, Any]) -> Any:
+        """Returns the NNX module with these weights."""
         state = jax.tree.unflatten(self._structure, [weights[name] for name in self.shapes])
         return nnx.merge(self._graph, state)
 

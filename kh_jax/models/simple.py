@@ -1,4 +1,4 @@
-"""The shortest way to a new model: write its logits, and the loss and the search follow from them."""
+"""The simplest way to add a model: define its logits, and the loss and decoding are derived from them."""
 
 import abc
 import math
@@ -12,8 +12,14 @@ from kh_jax.models.interface import PAD, Batch, Generator, Scores, Shapes, Step,
 
 
 class SimpleGenerator(Generator):
-    """Decoding runs `logits` on the whole headline so far at every step. A model that must decode quickly
-    extends `Generator`, and keeps a cache."""
+    """A `Generator` that only has to define `logits`.
+
+    It has no key-value cache: every decoding step runs `logits` on the whole headline so far. For faster
+    decoding, subclass `Generator` and keep a cache.
+
+    Args:
+        vocabulary: The tokenizer's size and special ids, as passed to `ModelConfig.build`.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -22,25 +28,32 @@ class SimpleGenerator(Generator):
     def logits(
         self, inputs: jax.Array, keyphrases: jax.Array, previous: jax.Array, dropout: Dropout
     ) -> jax.Array:
-        """[row, target, vocabulary], from ids [row, ...] in which padding is -1. `previous` is the start
-        token and then the headline. A position's logits must not depend on later ones."""
+        """Returns the next-token logits [row, target, vocabulary]. Padding is -1 in all ids.
+
+        Args:
+            inputs: [row, source], the article's ids.
+            keyphrases: [row, phrase], the keyphrase's ids.
+            previous: [row, target], the decoder's input: the start token, and then the headline. The logits
+                at a position must not depend on later positions.
+            dropout: The source of dropout masks.
+        """
 
     def score(
         self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
     ) -> Scores:
-        given, size = batch["targets"], self.vocabulary.size
-        inputs, targets = batch["inputs"], given.reshape(-1, given.shape[-1])
+        original_targets, size = batch["targets"], self.vocabulary.size
+        inputs, targets = batch["inputs"], original_targets.reshape(-1, original_targets.shape[-1])
         keyphrases = batch.get("keyphrases", jnp.full((len(inputs), 1), PAD))
         inputs, keyphrases = (jnp.repeat(x, len(targets) // len(x), axis=0) for x in (inputs, keyphrases))
         previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=self.vocabulary.start)
         log_probs = jax.nn.log_softmax(self.logits(inputs, keyphrases, previous, dropout).astype(jnp.float32))
-        wanted = jax.nn.one_hot(targets, size)
-        smoothed = jnp.where(wanted, 1 - label_smoothing, label_smoothing / (size - 1))
-        nll, losses = -(wanted * log_probs).sum(-1), optax.losses.kl_divergence(log_probs, smoothed)
-        return Scores.masked(given, nll, losses, log_probs if full_distribution else None)
+        one_hot = jax.nn.one_hot(targets, size)
+        smoothed = jnp.where(one_hot, 1 - label_smoothing, label_smoothing / (size - 1))
+        nll, losses = -(one_hot * log_probs).sum(-1), optax.losses.kl_divergence(log_probs, smoothed)
+        return Scores.masked(original_targets, nll, losses, log_probs if full_distribution else None)
 
     def flops(self, shapes: Shapes) -> float:
-        """Unknown, so no MFU is reported."""
+        """Returns NaN, because the FLOPs are unknown. No MFU is then reported."""
         return math.nan
 
     def encode(self, inputs: jax.Array) -> Tree:

@@ -1,1 +1,1 @@
-"""The coarse-to-fine paper's models, and both papers' recurrent baselines."""
+"""The models of Tan et al. (2017), and the recurrent baselines of that paper and of Liu et al. (2020)."""

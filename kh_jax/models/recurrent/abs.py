@@ -1,4 +1,7 @@
-"""ABS, the attention-based summariser of Rush, Chopra and Weston (2015). Its state is its last few words."""
+"""ABS, the attention-based summariser of Rush, Chopra and Weston (2015).
+
+Its decoder is a feed-forward language model, so its decoding state is just the last few words.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -18,30 +21,38 @@ from kh_jax.models.recurrent.generator import (
     BaselineConfig,
     Decoded,
     RecurrentGenerator,
-    Words,
+    WordEmbedding,
     join,
     multiply_adds,
 )
-from kh_jax.models.recurrent.windows import neighbours
+from kh_jax.models.recurrent.windows import shifted_copies
 
 
 @dataclass(frozen=True)
 class Abs(BaselineConfig):
-    """`context` output words predict the next. Attention averages `window` source words at each place."""
+    """The ABS baseline (Rush et al., 2015): a feed-forward language model with an attention-based encoder."""
 
+    #: The dimension of the language model's word embeddings.
     embedding_width: int = 64
+    #: The size of the language model's hidden layer.
     width: int = 64
+    #: The dimension of the encoder's word embeddings and of its output.
     encoder_width: int = 200
+    #: The number of previous headline words from which the next is predicted.
     context: int = 5
+    #: The number of neighbouring source words that are averaged into each position's attention value.
     window: int = 5
-    can_start_copying = True
+    supports_copying_init = True
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "AbsModel":
         return AbsModel(self, vocabulary, execution, rngs)
 
 
-def _capped(vectors: jax.Array) -> jax.Array:
-    """Norms of at most 1. The released code rescales its tables once an epoch; this needs no epochs."""
+def _clip_norm(vectors: jax.Array) -> jax.Array:
+    """Scales each vector down to a norm of at most 1.
+
+    The authors' code renormalises its embedding tables once an epoch. Clipping at lookup needs no epochs.
+    """
     squares = jnp.square(to_float32(vectors)).sum(-1, keepdims=True)
     return (vectors * jax.lax.rsqrt(jnp.maximum(squares, 1))).astype(vectors.dtype)
 
@@ -52,9 +63,15 @@ class AbsModel(RecurrentGenerator):
         self.config = config
         encoder = config.encoder_width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
-        self.source_words = Words(vocabulary.size, encoder, execution, rngs, config.word_range)
-        self.query_words = Words(vocabulary.size, encoder, execution, rngs, config.word_range)
-        self.target_words = Words(vocabulary.size, config.embedding_width, execution, rngs, config.word_range)
+        self.source_words = WordEmbedding(
+            vocabulary.size, encoder, execution, rngs, config.embedding_init_range
+        )
+        self.query_words = WordEmbedding(
+            vocabulary.size, encoder, execution, rngs, config.embedding_init_range
+        )
+        self.target_words = WordEmbedding(
+            vocabulary.size, config.embedding_width, execution, rngs, config.embedding_init_range
+        )
         self.query = linear(config.context * encoder, encoder)
         self.encoded = linear(encoder, encoder)
         self.hidden = linear(config.context * config.embedding_width, config.width)
@@ -66,19 +83,19 @@ class AbsModel(RecurrentGenerator):
             self.encoded.kernel[...] = config.window * jnp.eye(encoder)
             self.output.kernel[...] = self.output.kernel[...].at[config.width :].set(words.T)
 
-    def read(self, inputs: jax.Array, dropout: Dropout) -> Source:
-        x, mask = _capped(self.source_words(inputs)), inputs >= 0
-        return Source(x, jnp.stack(neighbours(x, mask, self.config.window)).mean(0), mask)
+    def run_encoder(self, inputs: jax.Array, dropout: Dropout) -> Source:
+        x, mask = _clip_norm(self.source_words(inputs)), inputs >= 0
+        return Source(x, jnp.stack(shifted_copies(x, mask, self.config.window)).mean(0), mask)
 
-    def first_state(self, memory: Source) -> jax.Array:
+    def initial_state(self, memory: Source) -> jax.Array:
         return jnp.full((len(memory.mask), self.config.context), self.vocabulary.start, jnp.int32)
 
     def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, dropout: Dropout) -> Decoded:
         words = jnp.concatenate([jnp.moveaxis(state, -1, 0), tokens])
         contexts = jnp.stack([words[1 + i : 1 + i + len(tokens)] for i in range(self.config.context)], -1)
 
-        def embed(table: Words) -> jax.Array:
-            return _capped(table(contexts)).reshape(*tokens.shape, -1)
+        def embed(table: WordEmbedding) -> jax.Array:
+            return _clip_norm(table(contexts)).reshape(*tokens.shape, -1)
 
         attended, weights = dot_attention(self.query(embed(self.query_words)), memory, self.execution)
         hidden = jnp.tanh(self.hidden(embed(self.target_words)))

@@ -1,4 +1,4 @@
-"""The attention of the recurrent models. Beams share one memory, which is never copied for them."""
+"""The attention of the recurrent models. Beams share one memory, which is never tiled for them."""
 
 from typing import NamedTuple
 
@@ -12,54 +12,78 @@ from kh_jax.layers.linear import Linear, einsum
 
 
 class Source(NamedTuple):
-    """What attention reads: keys [batch, ..., key], values [batch, ..., value] and mask [batch, ...]."""
+    """The inputs of attention: `keys` [batch, ..., key], `values` [batch, ..., value], `mask`
+    [batch, ...].
+    """
 
     keys: jax.Array
     values: jax.Array
     mask: jax.Array
 
 
+class Memory(NamedTuple):
+    """An encoded article: what the decoder attends to, and its initial hidden state [batch, width]."""
+
+    source: Source
+    initial_hidden: jax.Array
+
+
 def masked_softmax(scores: jax.Array, mask: jax.Array) -> jax.Array:
-    """Zero where the mask is false, even if it is false everywhere."""
+    """A softmax that is zero where the mask is false, even in a row that is masked entirely."""
     return jnp.where(mask, jax.nn.softmax(jnp.where(mask, scores, -1e30)), 0)
 
 
 def _product(
-    spec: str, x: jax.Array, memory: jax.Array, execution: Execution, wide: bool = False
+    spec: str, x: jax.Array, memory: jax.Array, execution: Execution, float32_output: bool = False
 ) -> jax.Array:
-    """x [time, batch, beam, ...] times memory [batch, ..., width], as a plain batch of matrices."""
+    """Multiplies x [time, batch, beam, ...] by `memory` [batch, ..., width], as one batched matrix
+    product.
+    """
     time, batch, beams = x.shape[:3]
     rows = x.swapaxes(0, 1).reshape(batch, time * beams, -1)
-    product = einsum(spec, rows, memory.reshape(batch, -1, memory.shape[-1]), execution, wide=wide)
+    product = einsum(
+        spec, rows, memory.reshape(batch, -1, memory.shape[-1]), execution, float32_output=float32_output
+    )
     return product.reshape(batch, time, beams, -1).swapaxes(0, 1)
 
 
-def _weights(queries: jax.Array, keys: jax.Array, mask: jax.Array, execution: Execution) -> jax.Array:
-    """The softmax of unscaled dot products, over the mask's last axis."""
-    scores = _product("bqk,bnk->bqn", queries, keys, execution, wide=True)
+def _attention_weights(
+    queries: jax.Array, keys: jax.Array, mask: jax.Array, execution: Execution
+) -> jax.Array:
+    """Returns the softmax of the unscaled dot products, over the mask's last axis."""
+    scores = _product("bqk,bnk->bqn", queries, keys, execution, float32_output=True)
     return masked_softmax(scores.reshape(*queries.shape[:3], *mask.shape[1:]), mask[:, None])
 
 
 def dot_attention(queries: jax.Array, source: Source, execution: Execution) -> tuple[jax.Array, jax.Array]:
-    """Eq. 3 of Tan et al. (2017), for queries [time, batch, beam, key]: the context, and the weights."""
-    weights = _weights(queries, source.keys, source.mask, execution)
+    """Eq. 3 of Tan et al. (2017). Returns the context and the weights for queries
+    [time, batch, beam, key].
+    """
+    weights = _attention_weights(queries, source.keys, source.mask, execution)
     return _product("bqn,bnv->bqv", weights, source.values, execution), weights
 
 
 def hierarchical_attention(
     queries: jax.Array, segment_keys: jax.Array, words: Source, execution: Execution
 ) -> tuple[jax.Array, jax.Array]:
-    """Eqs. 4 to 6 of Tan et al. (2017): the context [time, batch, beam, value], and alpha.
+    """Eqs. 4 to 6 of Tan et al. (2017): attention over segments (alpha) and over each one's words (beta).
 
-    `segment_keys` is [batch, segment, key]; the arrays of `words` begin [batch, segment, word].
+    `segment_keys` is [batch, segment, key], and the arrays of `words` are [batch, segment, word, ...].
+
+    Returns:
+        The context [time, batch, beam, value], and alpha [time, batch, beam, segment].
     """
-    alpha = _weights(queries, segment_keys, words.mask.any(-1), execution)
-    beta = _weights(queries, words.keys, words.mask, execution)
+    alpha = _attention_weights(queries, segment_keys, words.mask.any(-1), execution)
+    beta = _attention_weights(queries, words.keys, words.mask, execution)
     return _product("bqn,bnv->bqv", alpha[..., None] * beta, words.values, execution), alpha
 
 
 class AdditiveAttention(nnx.Module):
-    """e_i = v . tanh(U h_i + W query + b), and with `history` a term in the attention already paid to i."""
+    """Bahdanau attention: e_i = v . tanh(U h_i + W query + b).
+
+    With `history`, the tanh also gets a term for the coverage of position i: the sum of its attention weights
+    at earlier steps.
+    """
 
     def __init__(
         self,
@@ -82,16 +106,19 @@ class AdditiveAttention(nnx.Module):
         return Source(self.key(values), values, mask)
 
     def __call__(
-        self, query: jax.Array, source: Source, paid: jax.Array | None = None
+        self, query: jax.Array, source: Source, coverage: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """From `self.query(x)` [batch, beam, width] and paid [batch, beam, source]: the context and the
-        weights."""
+        """Returns the context [batch, beam, value] and the attention weights [batch, beam, source].
 
-        # Stored for the backward pass, the tanh would be [target, batch, source, width].
+        `query` [batch, beam, width] must already be projected by `self.query`. `coverage` is
+        [batch, beam, source].
+        """
+
+        # This is rematerialised, because storing the tanh would take [target, batch, source, width].
         def scores(projected: jax.Array) -> jax.Array:
             summed = to_float32(source.keys)[:, None] + to_float32(projected)[:, :, None]
-            if self.history is not None and paid is not None:
-                summed += paid[..., None] * self.history[...]
+            if self.history is not None and coverage is not None:
+                summed += coverage[..., None] * self.history[...]
             return (jnp.tanh(summed) * self.score[...]).sum(-1)
 
         energies = jax.checkpoint(scores, prevent_cse=False)(query)

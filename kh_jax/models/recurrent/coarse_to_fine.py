@@ -1,8 +1,8 @@
-"""The model of Tan, Wan and Xiao (2017), and the ablations in their Table 1.
+"""The coarse-to-fine model of Tan, Wan and Xiao (2017), and the ablations in their Table 1.
 
-A word LSTM reads each segment (an extract or a sentence), a control LSTM reads the segments' last states,
-and a decoder LSTM attends to both. Each top-layer state is split as in Lopyrev (2015): its last units
-make the attention weights, and the rest predict words.
+A word-level LSTM encodes each segment (an extract or a sentence). A control LSTM runs over the segments'
+final states, and a decoder LSTM attends to both levels. Each top-layer state is split as in Lopyrev (2015):
+its last units compute the attention weights, and the others predict words.
 """
 
 import functools
@@ -18,7 +18,7 @@ from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.lstm import LSTM
-from kh_jax.layers.lstm_stack import read_sequences, run_stack
+from kh_jax.layers.lstm_stack import encode_sequences, run_stack
 from kh_jax.layers.recurrence import State
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention, hierarchical_attention
@@ -27,7 +27,7 @@ from kh_jax.models.recurrent.generator import (
     Decoded,
     RecurrentConfig,
     RecurrentGenerator,
-    Words,
+    WordEmbedding,
     join,
     multiply_adds,
     uniform,
@@ -38,31 +38,38 @@ ATTENTIONS = ("hierarchical", "segments", "none", "flat")
 
 @dataclass(frozen=True)
 class CoarseToFine(RecurrentConfig):
-    """`attention` picks the architecture. All but "flat" read [batch, segment, word].
+    """The coarse-to-fine model of Tan et al. (2017), and the ablations in their Table 1."""
 
-    hierarchical  over segments, then over the words of each: summ_hieratt, doc_hierenc_hieratt
-    segments      over the control states alone: doc_hierenc_att
-    none          doc_hierenc
-    flat          over words, with no control layer: lead_flat_att, summ_flat_att
-
-    The last `key_width` units of a state make the attention weights. `peepholes` gives Graves's cell. Weights
-    start uniform within `init_range`. With `initialize_state` the article's vector starts each decoder layer,
-    in place of being the first input. `tie_embeddings` is not in the paper.
-    """
-
+    #: The architecture. "hierarchical" attends over segments and then over the words of each (summ_hieratt,
+    #: doc_hierenc_hieratt). "segments" attends over the segments' control states only (doc_hierenc_att).
+    #: "none" has no attention (doc_hierenc). "flat" attends over words and has no control layer
+    #: (lead_flat_att, summ_flat_att). All but "flat" take inputs [batch, segment, word].
     attention: str = "hierarchical"
+    #: The dimension of the word embeddings.
     embedding_width: int = 100
+    #: The hidden size of every LSTM layer.
     width: int = 512
+    #: The number of units at the end of each state that compute the attention weights. The other units
+    #: predict words, so it must be less than `width`.
     key_width: int = 40
+    #: The number of layers in the word-level LSTM.
     encoder_layers: int = 3
+    #: The number of layers in the decoder's LSTM.
     decoder_layers: int = 3
+    #: Whether the LSTMs have peephole connections, as in Graves (2013).
     peepholes: bool = True
+    #: Weights are initialised uniformly between plus and minus this value.
     init_range: float = 0.1
+    #: The initial bias of the LSTMs' forget gates.
     forget_bias: float = 0.0
+    #: The dropout rate of the input of each encoder and decoder layer, and of the output layer. 0 turns it
+    #: off.
     dropout: float = 0.0
-    # The article's vector is the decoder's first input; with this, it is each layer's first state instead.
+    #: Whether the article's encoding is the initial state of each decoder layer. If false, it is the
+    #: decoder's first input instead.
     initialize_state: bool = False
-    # Not in the paper: score words by their input vectors, which lets a small corpus teach copying.
+    #: Whether the output layer shares the word embeddings. This is not in the paper, but it lets the model
+    #: learn to copy from a small corpus.
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:
@@ -80,6 +87,8 @@ class CoarseToFine(RecurrentConfig):
 
 
 class Memory(NamedTuple):
+    """The encoded words and segments, and the encoder's final state. `segments` is None in a "flat" model."""
+
     words: Source
     segments: Source | None
     article: State
@@ -102,7 +111,7 @@ class CoarseToFineModel(RecurrentGenerator):
             peepholes=config.peepholes,
             forget_bias=config.forget_bias,
         )
-        self.words = Words(vocabulary.size, embedding, execution, rngs, config.init_range)
+        self.words = WordEmbedding(vocabulary.size, embedding, execution, rngs, config.init_range)
         self.encoder = nnx.List([lstm(width if i else embedding) for i in range(config.encoder_layers)])
         self.control = None if config.attention == "flat" else lstm(width)
         self.first_input = None if config.initialize_state else linear(width, embedding)
@@ -114,37 +123,41 @@ class CoarseToFineModel(RecurrentGenerator):
         self.word_bias = nnx.Param(jnp.zeros(vocabulary.size)) if config.tie_embeddings else None
 
     def _split(self, states: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The units that make attention weights, and those that predict words."""
+        """Splits states into the units that compute attention weights and the units that predict words."""
         return states[..., -self.config.key_width :], states[..., : -self.config.key_width]
 
-    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
-        states, last = read_sequences(
+    def run_encoder(self, inputs: jax.Array, dropout: Dropout) -> Memory:
+        states, final_state = encode_sequences(
             self.execution, self.encoder, self.words.embedding, inputs, dropout, self.config.dropout
         )
         words = Source(*self._split(states), inputs >= 0)
         if self.control is None:
-            return Memory(words, None, last)
-        real = words.mask.any(-1)
-        controls, article = self.control(last[0].swapaxes(0, 1), real.T)
-        return Memory(words, Source(*self._split(controls.swapaxes(0, 1)), real), article)
+            return Memory(words, None, final_state)
+        segment_mask = words.mask.any(-1)
+        controls, article = self.control(final_state[0].swapaxes(0, 1), segment_mask.T)
+        return Memory(words, Source(*self._split(controls.swapaxes(0, 1)), segment_mask), article)
 
-    def first_state(self, memory: Memory) -> Tree:
-        """Each layer's state, and whether the first word is still to come."""
+    def initial_state(self, memory: Memory) -> Tree:
+        """Returns each decoder layer's state, and a flag [batch] that is true until the first step
+        has run.
+        """
         rows = memory.article[0].shape[:1]
         layers = [memory.article if self.first_input is None else layer.zeros(rows) for layer in self.decoder]
         return layers, jnp.ones(rows, bool)
 
     def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
-        layers, fresh = state
+        layers, is_first_step = state
         x = self.words(tokens)
         if self.first_input is not None:
-            x = x.at[0].set(jnp.where(fresh[..., None], self.first_input(memory.article[0])[:, None], x[0]))
+            x = x.at[0].set(
+                jnp.where(is_first_step[..., None], self.first_input(memory.article[0])[:, None], x[0])
+            )
         x, layers = run_stack(self.decoder, x, None, layers, dropout, self.config.dropout)
         features, weights = self._attend(memory, x)
         features = dropout.fold("features")(features, self.config.dropout)
         if self.config.tie_embeddings:
             features = self.output(features)
-        return Decoded(features, weights, (layers, jnp.zeros_like(fresh)))
+        return Decoded(features, weights, (layers, jnp.zeros_like(is_first_step)))
 
     def _attend(self, memory: Memory, states: jax.Array) -> tuple[jax.Array, jax.Array]:
         queries, content = self._split(states)
@@ -175,7 +188,7 @@ class CoarseToFineModel(RecurrentGenerator):
             "none": 0,
             "flat": words * config.width,
         }[config.attention]
-        tied = config.tie_embeddings * config.embedding_width * self.vocabulary.size
-        reading = words * multiply_adds(self.encoder) + segments * multiply_adds(self.control)
-        writing = target * (multiply_adds(self.decoder, self.output) + attention + tied)
-        return 2.0 * batch * (reading + multiply_adds(self.first_input) + writing)
+        tied = config.embedding_width * self.vocabulary.size if config.tie_embeddings else 0
+        encoder_cost = words * multiply_adds(self.encoder) + segments * multiply_adds(self.control)
+        decoder_cost = target * (multiply_adds(self.decoder, self.output) + attention + tied)
+        return 2.0 * batch * (encoder_cost + multiply_adds(self.first_input) + decoder_cost)

@@ -1,7 +1,7 @@
-"""Training and cached decoding for any model whose decoder carries a state of fixed size.
+"""Training and cached decoding for any model whose decoder has a state of fixed size.
 
-A model writes its decoder once, for tokens [time, batch, beam]. Training runs it on all of time, with a beam
-for each candidate headline; the beam search runs it on all beams and one step.
+A model implements its decoder once, in `decode`, for tokens [time, batch, beam]. Training calls it on all
+time steps, with one beam for each candidate headline. Beam search calls it on one time step and all beams.
 """
 
 import abc
@@ -16,19 +16,21 @@ from flax import nnx
 from kh_jax.devices.precision import to_float32
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
-from kh_jax.layers.linear import Linear, lookup, table
+from kh_jax.layers.linear import Linear, embedding_table, lookup
 from kh_jax.layers.output import vocabulary_logits, vocabulary_scores
 from kh_jax.models.interface import Batch, Execution, Generator, ModelConfig, Scores, Step, Tree, Vocabulary
 
 GLOROT = nnx.initializers.glorot_uniform()
 OUTPUT_AXES = ("width", "vocabulary")
-# Glorot's scale shrinks as the vocabulary grows. A tanh below the output layer then saturates to give the
-# words' frequencies, and the model learns nothing more.
-BY_FAN_IN = nnx.initializers.variance_scaling(3.0, "fan_in", "uniform")
+# An initialiser for output layers. Glorot's scale shrinks as the vocabulary grows. A tanh below the output
+# layer then saturates just to reproduce the word frequencies, and the model learns nothing more.
+FAN_IN_UNIFORM = nnx.initializers.variance_scaling(3.0, "fan_in", "uniform")
 
 
 class RecurrentConfig(ModelConfig):
-    """Refuses a size below 1, or a dropout rate outside [0, 1)."""
+    """The base of the recurrent models' configs. It rejects sizes below 1 and dropout rates outside
+    [0, 1).
+    """
 
     def __post_init__(self: Any) -> None:
         for field in dataclasses.fields(self):
@@ -41,46 +43,51 @@ class RecurrentConfig(ModelConfig):
 
 @dataclasses.dataclass(frozen=True)
 class BaselineConfig(RecurrentConfig):
-    """The "usual" `initializer` is made for millions of examples. "wide" starts the word vectors larger, and
-    scales the output layer by its inputs alone. "copying" also starts the output layer as the transpose of
-    the source's vectors, in a model whose context is a mean of those."""
+    """The base of the baselines' configs, which share a choice of initialisation."""
 
+    #: How the weights are initialised. "usual" suits millions of examples. "wide" suits small corpora: word
+    #: embeddings start larger, and the output layer is scaled by its fan-in alone. "copying" is like "wide",
+    #: and also starts the output layer as the transposed source embeddings. Only Abs and RasElman support it,
+    #: because their context is a mean of those embeddings.
     initializer: Literal["usual", "wide", "copying"] = "usual"
-    can_start_copying: ClassVar[bool] = False
+    supports_copying_init: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.initializer == "copying" and not self.can_start_copying:
+        if self.initializer == "copying" and not self.supports_copying_init:
             raise UserError(
                 f'A {type(self).__name__} cannot start as "copying". Its context holds no word vectors.'
             )
 
     @property
-    def word_range(self) -> float:
+    def embedding_init_range(self) -> float:
         return 0.1 if self.initializer == "usual" else 0.5
 
     @property
     def output_init(self) -> nnx.Initializer:
-        return GLOROT if self.initializer == "usual" else BY_FAN_IN
+        return GLOROT if self.initializer == "usual" else FAN_IN_UNIFORM
 
 
 class Decoded(NamedTuple):
-    """`features` [time, batch, beam, width] feed the output layer. `attention` is [time, batch, beam, n].
-    The leaves of `state` are [batch, beam, ...]."""
+    """The result of `RecurrentGenerator.decode`.
+
+    Args:
+        features: [time, batch, beam, width], the input of the output layer.
+        attention: [time, batch, beam, n], the attention weights over source positions or segments.
+        state: The decoder's final state. Its arrays are [batch, beam, ...].
+    """
 
     features: Tree
     attention: jax.Array
     state: Tree
 
 
-class Words(nnx.Module):
-    """A table of word vectors. GloVe initialisation finds it by the parameter's name."""
+class WordEmbedding(nnx.Module):
+    """A word embedding table. GloVe initialisation finds it by its parameter's name, `embedding`."""
 
-    def __init__(
-        self, size: int, width: int, execution: Execution, rngs: nnx.Rngs, limit: float = 0.1
-    ) -> None:
+    def __init__(self, size: int, width: int, execution: Execution, rngs: nnx.Rngs, limit: float) -> None:
         self.execution = execution
-        self.embedding = table(uniform(limit)(rngs.params(), (size, width), jnp.float32))
+        self.embedding = embedding_table(uniform(limit)(rngs.params(), (size, width), jnp.float32))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         return lookup(self.embedding, ids, self.execution)
@@ -94,23 +101,23 @@ class RecurrentGenerator(Generator):
         self.execution = execution
 
     @abc.abstractmethod
-    def read(self, inputs: jax.Array, dropout: Dropout) -> Tree:
-        """The memory of a batch of articles."""
+    def run_encoder(self, inputs: jax.Array, dropout: Dropout) -> Tree:
+        """Encodes a batch of articles, and returns the memory that the decoder reads."""
 
     @abc.abstractmethod
-    def first_state(self, memory: Tree) -> Tree:
-        """The decoder's state before its first word. Every leaf is [batch, ...]."""
+    def initial_state(self, memory: Tree) -> Tree:
+        """Returns the decoder's state before its first word. Every array is [batch, ...]."""
 
     @abc.abstractmethod
     def decode(self, memory: Tree, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
-        """Reads tokens [time, batch, beam], from a state whose leaves are [batch, beam, ...]."""
+        """Runs the decoder over `tokens` [time, batch, beam], from a state of arrays [batch, beam, ...]."""
 
     def output_weights(self) -> tuple[jax.Array, jax.Array | None]:
-        """The softmax layer's kernel [width, vocabulary] and bias."""
-        return self.output.kernel[...], None if self.output.bias is None else self.output.bias[...]
+        """Returns the output layer's kernel [width, vocabulary] and bias."""
+        return self.output.arrays()
 
     def distribution(self, memory: Tree, decoded: Decoded) -> jax.Array:
-        """Log-probabilities [time, batch, beam, vocabulary]."""
+        """Returns the log-probabilities [time, batch, beam, vocabulary]."""
         kernel, bias = self.output_weights()
         *leading, width = decoded.features.shape
         logits = vocabulary_logits(decoded.features.reshape(-1, width), kernel, False, self.execution)
@@ -118,10 +125,12 @@ class RecurrentGenerator(Generator):
         return jax.nn.log_softmax(logits if bias is None else logits + bias)
 
     def teacher_force(self, batch: Batch, dropout: Dropout) -> tuple[Tree, Decoded]:
-        memory = self.read(batch["inputs"], dropout.fold("encoder"))
+        memory = self.run_encoder(batch["inputs"], dropout.fold("encoder"))
         targets = batch["targets"].reshape(len(batch["inputs"]), -1, batch["targets"].shape[-1])
         previous = jnp.pad(targets[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=self.vocabulary.start)
-        state = jax.tree.map(lambda x: jnp.repeat(x[:, None], targets.shape[1], 1), self.first_state(memory))
+        state = jax.tree.map(
+            lambda x: jnp.repeat(x[:, None], targets.shape[1], 1), self.initial_state(memory)
+        )
         return memory, self.decode(memory, state, jnp.moveaxis(previous, 2, 0), dropout.fold("decoder"))
 
     def score(
@@ -138,16 +147,16 @@ class RecurrentGenerator(Generator):
         )
 
     def encode(self, inputs: jax.Array) -> Tree:
-        return self.read(inputs, Dropout())
+        return self.run_encoder(inputs, Dropout())
 
     def start(self, memory: Tree, groups: int, beams: int, length: int) -> Tree:
         return jax.tree.map(
             lambda leaf: jnp.broadcast_to(leaf[:, None, None], (len(leaf), groups, beams, *leaf.shape[1:])),
-            to_float32(self.first_state(memory)),
+            to_float32(self.initial_state(memory)),
         )
 
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
-        # No model here reads a keyphrase, so an article's groups are only more beams.
+        # No recurrent model reads a keyphrase, so an article's groups are treated as more beams.
         batch, groups, beams = tokens.shape
 
         def merge(x: jax.Array) -> jax.Array:
@@ -159,7 +168,7 @@ class RecurrentGenerator(Generator):
 
 
 def batch_major(x: jax.Array) -> jax.Array:
-    """[time, batch, beam, ...] as [batch, beam * time, ...]."""
+    """Rearranges [time, batch, beam, ...] to [batch, beam * time, ...]."""
     return jnp.moveaxis(x, 0, 2).reshape(x.shape[1], -1, *x.shape[3:])
 
 
@@ -172,7 +181,7 @@ def uniform(limit: float) -> nnx.Initializer:
 
 
 def multiply_adds(*layers: Any) -> int:
-    """What one row costs in all the kernels of these layers."""
+    """Returns the multiply-adds for one input row, summed over all dense kernels of these layers."""
     return sum(
         math.prod(variable.shape)
         for layer in layers

@@ -1,7 +1,8 @@
-"""The pointer-generator of See, Liu and Manning (2017), with their coverage as an option.
+"""The pointer-generator network of See, Liu and Manning (2017), with optional coverage.
 
-Ids from `vocabulary.size` up stand for one article's unknown words. They are read as the unknown token,
-and can be written only by copying, so the distribution is `vocabulary.size + source` wide.
+Ids from `vocabulary.size` upwards are the extended vocabulary: one article's out-of-vocabulary words. They
+are embedded as the unknown token and can be produced only by copying. The output distribution therefore has
+`vocabulary.size + source` entries.
 """
 
 import functools
@@ -28,23 +29,27 @@ from kh_jax.models.recurrent.generator import (
     BaselineConfig,
     Decoded,
     RecurrentGenerator,
-    Words,
+    WordEmbedding,
     batch_major,
     join,
     multiply_adds,
 )
 
 # The log of zero, kept finite so that sums and gradients hold no NaN.
-IMPOSSIBLE = -1e9
+_LOG_ZERO = -1e9
 
 
 @dataclass(frozen=True)
 class PointerGenerator(BaselineConfig):
-    """PT-GEN. With `coverage`, that loss counts from the first step, times `coverage_weight`."""
+    """The PT-GEN baseline: the pointer-generator network of See et al. (2017)."""
 
+    #: The dimension of the word embeddings.
     embedding_width: int = 128
+    #: The hidden size of the decoder's LSTM, and of each direction of the encoder.
     width: int = 256
+    #: Whether to use coverage attention and the coverage loss. Both apply from the first training step.
     coverage: bool = False
+    #: The weight of the coverage loss. It has no effect without `coverage`.
     coverage_weight: float = 1.0
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "PointerGeneratorModel":
@@ -54,7 +59,7 @@ class PointerGenerator(BaselineConfig):
 class Memory(NamedTuple):
     source: Source
     ids: jax.Array
-    first: State
+    initial_state: State
 
 
 class PointerGeneratorModel(RecurrentGenerator):
@@ -66,10 +71,11 @@ class PointerGeneratorModel(RecurrentGenerator):
         embedding, width = config.embedding_width, config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
         lstm = functools.partial(LSTM, embedding, width, init=GLOROT, execution=execution, rngs=rngs)
-        self.words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
+        self.words = WordEmbedding(vocabulary.size, embedding, execution, rngs, config.embedding_init_range)
         self.encoder = Bidirectional(lstm(), lstm())
         self.bridge = nnx.List([linear(2 * width, width), linear(2 * width, width)])
-        # x = Linear[embedding; context], in two parts so that the first stays outside the scan.
+        # x = Linear([embedding; context]) is split in two, so that the embedding's part runs outside the
+        # scan.
         self.from_word = linear(embedding, embedding)
         self.from_context = linear(2 * width, embedding, bias=False)
         self.decoder = lstm()
@@ -89,32 +95,35 @@ class PointerGeneratorModel(RecurrentGenerator):
     def _embed(self, ids: jax.Array) -> jax.Array:
         return self.words(jnp.where(ids < self.vocabulary.size, ids, self.vocabulary.unknown))
 
-    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
-        states, at_last, at_first = self.encoder(self._embed(inputs), inputs >= 0)
-        first = tuple(
-            jax.nn.relu(layer(join(ahead, behind)))
-            for layer, ahead, behind in zip(self.bridge, at_last, at_first, strict=True)
+    def run_encoder(self, inputs: jax.Array, dropout: Dropout) -> Memory:
+        states, forward_state, backward_state = self.encoder(self._embed(inputs), inputs >= 0)
+        initial_state = tuple(
+            jax.nn.relu(layer(join(forward, backward)))
+            for layer, forward, backward in zip(self.bridge, forward_state, backward_state, strict=True)
         )
-        return Memory(self.attention.prepare(states, inputs >= 0), inputs, first)
+        return Memory(self.attention.prepare(states, inputs >= 0), inputs, initial_state)
 
-    def first_state(self, memory: Memory) -> Tree:
-        """The LSTM's state, the last context, and the attention paid so far."""
-        return memory.first, jnp.zeros_like(memory.source.values[:, 0]), jnp.zeros(memory.ids.shape)
+    def initial_state(self, memory: Memory) -> Tree:
+        """Returns the LSTM's state, the previous context, and the coverage (the sum of past attention)."""
+        return memory.initial_state, jnp.zeros_like(memory.source.values[:, 0]), jnp.zeros(memory.ids.shape)
 
     def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(carry: Tree, word: jax.Array, *layers: Callable) -> tuple[Tree, Tree]:
             from_context, cell_input, recurrent, query = layers
-            lstm, context, paid = carry
+            lstm_state, context, coverage = carry
             x = word + from_context(context)
-            lstm = self.decoder.advance(cell_input(x), recurrent(lstm[0]), lstm)
-            context, weights = self.attention(query(join(*lstm)), memory.source, paid)
-            return (lstm, context, paid + weights), (x, lstm, context, weights)
+            lstm_state = self.decoder.advance(cell_input(x), recurrent(lstm_state[0]), lstm_state)
+            context, weights = self.attention(query(join(*lstm_state)), memory.source, coverage)
+            return (lstm_state, context, coverage + weights), (x, lstm_state, context, weights)
 
         words = self.from_word(self._embed(tokens))
         layers = [self.from_context, self.decoder.input, self.decoder.recurrent, self.attention.query]
-        state, (x, lstm, contexts, weights) = scan(step, state, words, layers)
+        state, (x, lstm_state, contexts, weights) = scan(step, state, words, layers)
         return Decoded(
-            (self.readout(join(lstm[0], contexts)), self.gate(join(contexts, *lstm, x), wide=True)),
+            (
+                self.readout(join(lstm_state[0], contexts)),
+                self.gate(join(contexts, *lstm_state, x), float32_output=True),
+            ),
             weights,
             state,
         )
@@ -125,7 +134,9 @@ class PointerGeneratorModel(RecurrentGenerator):
             lambda x: x.swapaxes(0, 1).reshape(batch, time * beams, -1), (decoded.features, decoded.attention)
         )
         logits = jnp.pad(
-            self.output(readout, wide=True), ((0, 0), (0, 0), (0, source)), constant_values=IMPOSSIBLE
+            self.output(readout, float32_output=True),
+            ((0, 0), (0, 0), (0, source)),
+            constant_values=_LOG_ZERO,
         )
         log_probs = output_log_probs(logits, Copy(gate[..., 0], weights, memory.ids))
         return log_probs.reshape(batch, time, beams, -1).swapaxes(0, 1)
@@ -139,7 +150,7 @@ class PointerGeneratorModel(RecurrentGenerator):
         kernel, bias = self.output_weights()
         assert bias is not None
         kernel = jnp.pad(kernel, ((0, 0), (0, source)))
-        bias = jnp.pad(bias, (0, source), constant_values=IMPOSSIBLE)
+        bias = jnp.pad(bias, (0, source), constant_values=_LOG_ZERO)
         copy = Copy(gate[..., 0], weights, memory.ids)
         scores = vocabulary_scores(readout, kernel, bias, targets, 0, self.execution, copy=copy)
         losses, log_probs = scores.losses, None
@@ -147,21 +158,24 @@ class PointerGeneratorModel(RecurrentGenerator):
             log_probs = batch_major(self.distribution(memory, decoded))
 
         if label_smoothing and log_probs is not None:
-            # The shared loss would also spread mass over per-article ids that this article does not use.
+            # Smoothing is done here, because `vocabulary_scores` would also spread probability over extended
+            # ids that this article does not use.
             ids = jnp.arange(len(bias))
-            others = (ids < self.vocabulary.size) & (ids != targets[..., None])
-            wanted = label_smoothing * others / others.sum(-1, keepdims=True)
-            wanted += (1 - label_smoothing) * (ids == targets[..., None])
-            losses = (xlogy(wanted, wanted) - wanted * log_probs).sum(-1)
+            is_other_word = (ids < self.vocabulary.size) & (ids != targets[..., None])
+            soft_targets = label_smoothing * is_other_word / is_other_word.sum(-1, keepdims=True)
+            soft_targets += (1 - label_smoothing) * (ids == targets[..., None])
+            losses = (xlogy(soft_targets, soft_targets) - soft_targets * log_probs).sum(-1)
         if self.config.coverage:
-            paid = jnp.cumsum(decoded.attention, axis=0) - decoded.attention
-            losses += self.config.coverage_weight * batch_major(jnp.minimum(decoded.attention, paid).sum(-1))
+            coverage = jnp.cumsum(decoded.attention, axis=0) - decoded.attention
+            losses += self.config.coverage_weight * batch_major(
+                jnp.minimum(decoded.attention, coverage).sum(-1)
+            )
         nll = -scores.target_log_probs
         return Scores.masked(batch["targets"], nll, losses, log_probs if full_distribution else None)
 
     def flops(self, shapes: Shapes) -> float:
         (batch, source), target = shapes["inputs"], shapes["targets"][1]
-        reading = source * multiply_adds(self.encoder, self.attention.key) + multiply_adds(self.bridge)
+        encoder_cost = source * multiply_adds(self.encoder, self.attention.key) + multiply_adds(self.bridge)
         per_word = multiply_adds(self.from_word, self.from_context, self.decoder, self.attention.query)
         per_word += multiply_adds(self.gate, self.readout, self.output) + source * 2 * self.config.width
-        return 2.0 * batch * (reading + target * per_word)
+        return 2.0 * batch * (encoder_cost + target * per_word)

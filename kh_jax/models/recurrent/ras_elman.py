@@ -10,7 +10,7 @@ from flax import nnx
 
 from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
-from kh_jax.layers.linear import Linear, lookup, table
+from kh_jax.layers.linear import Linear, embedding_table, lookup
 from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import Source, dot_attention
@@ -20,24 +20,27 @@ from kh_jax.models.recurrent.generator import (
     BaselineConfig,
     Decoded,
     RecurrentGenerator,
-    Words,
+    WordEmbedding,
     join,
     multiply_adds,
     uniform,
 )
-from kh_jax.models.recurrent.windows import neighbours
+from kh_jax.models.recurrent.windows import shifted_copies
 
 
 @dataclass(frozen=True)
 class RasElman(BaselineConfig):
-    """Embeddings and states are all `width` wide. Places beyond `positions` share the last one's vector.
-    `scale_attention` divides the attention's logits by the root of the width."""
+    """The RAS-Elman baseline (Chopra et al., 2016): a convolutional encoder and an Elman RNN decoder."""
 
+    #: The dimension of all embeddings and hidden states.
     width: int = 512
+    #: The width of the encoder's convolution, in words.
     window: int = 5
+    #: The number of position embeddings. Later positions share the last one.
     positions: int = 100
+    #: Whether the attention logits are divided by the square root of `width`, which helps on a small corpus.
     scale_attention: bool = False
-    can_start_copying = True
+    supports_copying_init = True
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "RasElmanModel":
         return RasElmanModel(self, vocabulary, execution, rngs)
@@ -51,9 +54,15 @@ class RasElmanModel(RecurrentGenerator):
         self.config = config
         width = config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
-        self.source_words = Words(vocabulary.size, width, execution, rngs, config.word_range)
-        self.target_words = Words(vocabulary.size, width, execution, rngs, config.word_range)
-        self.positions = table(uniform(0.1)(rngs.params(), (config.positions, width), jnp.float32), None)
+        self.source_words = WordEmbedding(
+            vocabulary.size, width, execution, rngs, config.embedding_init_range
+        )
+        self.target_words = WordEmbedding(
+            vocabulary.size, width, execution, rngs, config.embedding_init_range
+        )
+        self.positions = embedding_table(
+            uniform(0.1)(rngs.params(), (config.positions, width), jnp.float32), None
+        )
         self.convolution = linear(config.window * width, width)
         self.from_word = linear(width, width)
         self.recurrent = linear(2 * width, width, bias=False)
@@ -62,12 +71,14 @@ class RasElmanModel(RecurrentGenerator):
             self.target_words.embedding[...] = words = self.source_words.embedding[...]
             self.output.kernel[...] = self.output.kernel[...].at[width:].set(words.T)
 
-    def read(self, inputs: jax.Array, dropout: Dropout) -> Source:
+    def run_encoder(self, inputs: jax.Array, dropout: Dropout) -> Source:
         x, mask = self.source_words(inputs), inputs >= 0
-        placed = x + lookup(self.positions, jnp.arange(inputs.shape[1]), self.execution)
-        return Source(self.convolution(join(*neighbours(placed, mask, self.config.window))), x, mask)
+        with_positions = x + lookup(self.positions, jnp.arange(inputs.shape[1]), self.execution)
+        return Source(
+            self.convolution(join(*shifted_copies(with_positions, mask, self.config.window))), x, mask
+        )
 
-    def first_state(self, memory: Source) -> jax.Array:
+    def initial_state(self, memory: Source) -> jax.Array:
         return jnp.zeros_like(memory.values[:, 0])
 
     def decode(self, memory: Source, state: jax.Array, tokens: jax.Array, dropout: Dropout) -> Decoded:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +15,14 @@ from kh_jax.layers.linear import Linear
 from kh_jax.layers.recurrence import Bidirectional
 from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
-from kh_jax.models.recurrent.attention import AdditiveAttention, Source
+from kh_jax.models.recurrent.attention import AdditiveAttention, Memory
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
     BaselineConfig,
     Decoded,
     RecurrentGenerator,
-    Words,
+    WordEmbedding,
     join,
     multiply_adds,
 )
@@ -31,10 +30,14 @@ from kh_jax.models.recurrent.generator import (
 
 @dataclass(frozen=True)
 class Seass(BaselineConfig):
-    """`width` is the decoder's and the attention's. Each direction of the encoder has half of it."""
+    """The SEASS baseline (Zhou et al., 2017): a GRU encoder-decoder with a selective gate on the encoder."""
 
+    #: The dimension of the word embeddings.
     embedding_width: int = 300
+    #: The hidden size of the decoder and the attention. Each direction of the encoder has half of it, so it
+    #: must be even.
     width: int = 512
+    #: The dropout rate before the output layer.
     dropout: float = 0.5
 
     def __post_init__(self) -> None:
@@ -46,11 +49,6 @@ class Seass(BaselineConfig):
         return SeassModel(self, vocabulary, execution, rngs)
 
 
-class Memory(NamedTuple):
-    source: Source
-    first: jax.Array
-
-
 class SeassModel(RecurrentGenerator):
     def __init__(self, config: Seass, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(vocabulary, execution)
@@ -58,32 +56,38 @@ class SeassModel(RecurrentGenerator):
         embedding, width = config.embedding_width, config.width
         linear = functools.partial(Linear, init=GLOROT, execution=execution, rngs=rngs)
         gru = functools.partial(GRU, embedding, init=GLOROT, execution=execution, rngs=rngs)
-        self.source_words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
-        self.target_words = Words(vocabulary.size, embedding, execution, rngs, config.word_range)
+        self.source_words = WordEmbedding(
+            vocabulary.size, embedding, execution, rngs, config.embedding_init_range
+        )
+        self.target_words = WordEmbedding(
+            vocabulary.size, embedding, execution, rngs, config.embedding_init_range
+        )
         self.encoder = Bidirectional(gru(width // 2), gru(width // 2))
         self.gate_word = linear(width, width, bias=False)
         self.gate_sentence = linear(width, width)
         self.bridge = linear(width // 2, width)
-        # The GRU reads [embedding; context], in two parts so that the first stays outside the scan.
+        # The GRU's input is [embedding; context]. Its projection is split in two, so that the embedding's
+        # part runs outside the scan.
         self.decoder = gru(width)
         self.from_context = linear(width, 3 * width, bias=False)
         self.attention = AdditiveAttention(width, width, width, init=GLOROT, execution=execution, rngs=rngs)
         self.readout = linear(embedding + 2 * width, width)
         self.output = linear(width // 2, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init)
 
-    def read(self, inputs: jax.Array, dropout: Dropout) -> Memory:
-        states, (at_last,), (at_first,) = self.encoder(self.source_words(inputs), inputs >= 0)
+    def run_encoder(self, inputs: jax.Array, dropout: Dropout) -> Memory:
+        states, (forward_state,), (backward_state,) = self.encoder(self.source_words(inputs), inputs >= 0)
         gate = jax.nn.sigmoid(
-            self.gate_word(states) + self.gate_sentence(join(at_last, at_first), wide=True)[:, None]
+            self.gate_word(states)
+            + self.gate_sentence(join(forward_state, backward_state), float32_output=True)[:, None]
         )
         return Memory(
             self.attention.prepare((states * gate).astype(states.dtype), inputs >= 0),
-            jnp.tanh(self.bridge(at_first)),
+            jnp.tanh(self.bridge(backward_state)),
         )
 
-    def first_state(self, memory: Memory) -> Tree:
-        """The GRU's output, and the last context."""
-        return memory.first, jnp.zeros_like(memory.first)
+    def initial_state(self, memory: Memory) -> Tree:
+        """Returns the GRU's output and the previous context."""
+        return memory.initial_hidden, jnp.zeros_like(memory.initial_hidden)
 
     def decode(self, memory: Memory, state: Tree, tokens: jax.Array, dropout: Dropout) -> Decoded:
         def step(
@@ -102,8 +106,8 @@ class SeassModel(RecurrentGenerator):
 
     def flops(self, shapes: Shapes) -> float:
         (batch, source), target = shapes["inputs"], shapes["targets"][1]
-        reading = source * multiply_adds(self.encoder, self.gate_word, self.attention.key)
-        reading += multiply_adds(self.gate_sentence, self.bridge)
+        encoder_cost = source * multiply_adds(self.encoder, self.gate_word, self.attention.key)
+        encoder_cost += multiply_adds(self.gate_sentence, self.bridge)
         per_word = multiply_adds(self.decoder, self.from_context, self.attention.query)
         per_word += multiply_adds(self.readout, self.output) + source * self.config.width
-        return 2.0 * batch * (reading + target * per_word)
+        return 2.0 * batch * (encoder_cost + target * per_word)

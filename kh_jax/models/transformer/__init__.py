@@ -1,1 +1,1 @@
-"""BERT and T5 backbones, the multi-source decoder, and the span tagger."""
+"""The Transformer models: the headline generator, the keyphrase tagger and the entailment classifiers."""

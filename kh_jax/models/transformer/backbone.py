@@ -1,4 +1,4 @@
-"""The shape of a Transformer, and what a family of them must say about itself."""
+"""`Backbone`, a Transformer's hyperparameters, and `Family`, the interface of BERT, T5 and the others."""
 
 import abc
 import dataclasses
@@ -18,64 +18,83 @@ from kh_jax.text.tokenizer import SpecialTokens
 
 
 class Portable(NamedTuple):
-    """A whole model as transformers has it: its `config.json`, and its tensors by name."""
+    """A whole model in the format of Hugging Face transformers: its `config.json`, and its tensors
+    by name.
+    """
 
     config: dict[str, Any]
     tensors: dict[str, Any]
 
 
 class Family(abc.ABC):
-    """All that sets one kind of backbone apart. Each has a file in `kh_jax/backbones`, and nothing else asks
-    which it has. `name` is its name in gin, and `model_types` are those of a `config.json` that it reads.
+    """Everything that is specific to one architecture of backbone, such as BERT or T5.
 
-    `decoder_lead` counts the end tokens that its decoder reads before the start token. With no `tokens`, they
-    follow from the kind of tokenizer.
+    Each family is implemented in one file of `kh_jax/backbones`. Other code calls these methods instead of
+    checking which family it has.
     """
 
+    #: The value of `Backbone.family` in gin.
     name: ClassVar[str]
+    #: The values of `model_type` in a `config.json` that belong to this family.
     model_types: ClassVar[tuple[str, ...]] = ()
+    #: The special tokens. With None, they are inferred from the kind of tokenizer.
     tokens: ClassVar[SpecialTokens | None] = None
+    #: The number of end tokens that the decoder reads before the start token. BART reads one.
     decoder_lead: ClassVar[int] = 0
 
     @abc.abstractmethod
-    def settings(self, config: Mapping[str, Any], given: "Backbone") -> dict[str, Any]:
-        """The `Backbone` settings that a `config.json` stands for. Those that are `given` will win."""
+    def settings(self, config: Mapping[str, Any], overrides: "Backbone") -> dict[str, Any]:
+        """Translates a `config.json` to `Backbone` settings.
+
+        `overrides` holds the settings that the user bound. The caller applies them on top of the result.
+        """
 
     @abc.abstractmethod
-    def encoder_blocks(self, backbone: "Backbone", usual: BlockConfig) -> BlockConfig: ...
+    def encoder_blocks(self, backbone: "Backbone", defaults: BlockConfig) -> BlockConfig:
+        """Returns the encoder's block config: `defaults`, with this family's differences."""
 
-    def brings_decoder(self, backbone: "Backbone") -> bool:
-        """Whether the decoder is one of the backbone's own, and not a new one on top of its encoder."""
+    def includes_decoder(self, backbone: "Backbone") -> bool:
+        """Whether the backbone comes with a decoder. If not, a new one is added on top of its encoder."""
         return False
 
     def decoder_blocks(self, backbone: "Backbone", encoder: BlockConfig) -> BlockConfig:
+        """Returns the decoder's block config, given the encoder's."""
         return encoder
 
     @abc.abstractmethod
     def embeddings(self, backbone: "Backbone", execution: Execution, rngs: nnx.Rngs) -> Embeddings: ...
 
-    def score_bias(self, backbone: "Backbone", causal: bool, rngs: nnx.Rngs) -> Any:
-        """For relative positions: a module that maps a length to [head, query, key]."""
+    def relative_bias(self, backbone: "Backbone", causal: bool, rngs: nnx.Rngs) -> Any:
+        """Returns a module that maps a length to an attention bias [head, query, key], or None for
+        no bias.
+        """
         return None
 
     def longest(self, backbone: "Backbone") -> int | None:
-        """The most tokens that a stack can read, if it has a limit."""
+        """Returns the maximum sequence length of the encoder and the decoder, or None if there is
+        no limit.
+        """
         return None
 
     def output_scale(self, backbone: "Backbone") -> float:
-        """Multiplies the decoder's states before the output layer."""
+        """Returns the factor that multiplies the decoder's states before the output layer."""
         return 1.0
 
     def weight_names(self, backbone: "Backbone") -> dict[str, str]:
-        """From patterns of our paths to the stored names, both less their last part. The rest are new."""
+        """Maps regular expressions for our weight paths to the names in a pretrained checkpoint.
+
+        Both omit the suffix, such as `/kernel` or `.weight`. A weight that matches none is newly initialised.
+        """
         return {}
 
-    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A file's tensors under the names of `weight_names`, however its maker spelled them."""
+    def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Renames a checkpoint's tensors to the names that `weight_names` uses, since checkpoints vary."""
         return stored
 
     def portable(self, backbone: "Backbone", weights: Mapping[str, Any]) -> Portable | None:
-        """The encoder and a plain decoder, if transformers has their blocks."""
+        """Converts the encoder and a plain decoder for transformers. Returns None if that lacks
+        such blocks.
+        """
         return None
 
     def __eq__(self, other: object) -> bool:
@@ -90,38 +109,77 @@ class Family(abc.ABC):
 
 @dataclass(frozen=True)
 class Backbone:
-    """`name` is a Hugging Face model or a folder. It gives the tokenizer, the weights if `pretrained`, and
-    every setting left at its empty value here. An `activation` by name is gated if it begins with "gated-",
-    and a function of your own if `gated`. `dropout` sets the other rates too, unless they are bound.
-    `norm_after` puts the norm after the residual.
+    """The Transformer's architecture, tokenizer and pretrained weights.
 
-    `name` may also be a Tensor2Tensor training folder. In that family, `target_space` adds a learnt vector to
-    the encoder's input, and with `zero_start` the decoder starts from a zero vector and not a token."""
+    A setting that is left at 0, "" or None is filled in from the config of the model that `name` points to.
+    """
 
+    #: A model on the Hugging Face Hub, a local folder in that format, or a Tensor2Tensor training folder. It
+    #: provides the tokenizer, the default settings and the pretrained weights. "" means that no size has been
+    #: chosen yet.
     name: str = ""
+    #: Whether to load the weights of `name`. If false, all weights are initialised randomly.
     pretrained: bool = True
+    #: The architecture: "bart", "bert", "roberta", "t5", "mt5" or "tensor2tensor". None detects it from the
+    #: model's config.
     family: Family | None = None
+    #: The number of rows in the token embedding table. 0 takes it from the model's config.
     vocabulary_size: int = 0
+    #: The model dimension (d_model). 0 takes it from the model's config.
     width: int = 0
+    #: The number of attention heads. 0 takes it from the model's config.
     heads: int = 0
+    #: The dimension of each attention head. 0 takes it from a T5's config, and is otherwise `width` /
+    #: `heads`.
     head_width: int = 0
+    #: The hidden dimension of the feed-forward layers (d_ff). 0 takes it from the model's config.
     mlp_width: int = 0
+    #: The number of encoder blocks. 0 takes it from the model's config.
     encoder_layers: int = 0
+    #: The number of decoder blocks. 0 takes it from the model's config, which for BERT and RoBERTa gives the
+    #: pretrained encoder's number.
     decoder_layers: int = 0
+    #: The feed-forward activation: "relu", "gelu", "gelu_new" or "silu", with the prefix "gated-" for a gated
+    #: layer, or a reference to a function, such as `@jax.nn.mish`. "" takes it from the model's config.
     activation: str | Reference = ""
+    #: Whether the feed-forward layer is gated. Set it only if `activation` is a reference to a function. None
+    #: follows the model's config.
     gated: bool | None = None
+    #: The epsilon of the layer norms. 0 takes it from the model's config.
     norm_epsilon: float = 0.0
+    #: The number of rows in the learned position table of BERT, RoBERTa or BART. RoBERTa and BART reserve two
+    #: of them. 0 takes it from the model's config.
     positions: int = 0
+    #: The number of token type (segment) embeddings of BERT or RoBERTa. 0 takes it from the model's config.
     token_types: int = 0
+    #: The number of buckets in T5's relative position bias. 0 takes it from the model's config.
     relative_buckets: int = 0
+    #: The distance beyond which T5's relative positions all share the last bucket. 0 takes it from the
+    #: model's config.
     relative_distance: int = 0
+    #: Whether the output layer shares the token embedding table. None follows the model's config.
     tied_output: bool | None = None
+    #: The dropout rate of the embeddings and of each sub-layer's output. It also replaces the attention and
+    #: activation rates in the model's config, unless those are bound. None takes it from that config.
     dropout: float | None = None
+    #: The dropout rate of the attention weights. None follows `dropout` if that is bound, and otherwise the
+    #: model's config. In a new Tensor2Tensor model, None means 0.
     attention_dropout: float | None = None
+    #: One rate that replaces all three dropout rates in the decoder. None keeps those rates.
     decoder_dropout: float | None = None
+    #: The dropout rate of the feed-forward layers' hidden units. None follows `dropout` if that is bound, and
+    #: otherwise the model's config. In a BERT or RoBERTa encoder and in a new Tensor2Tensor model, None means
+    #: 0.
     activation_dropout: float | None = None
+    #: Whether layer norm comes after each residual sum (post-norm) instead of before each sub-layer. BART and
+    #: the encoders of BERT and RoBERTa are always post-norm. False leaves a Tensor2Tensor training folder's
+    #: choice as it is.
     norm_after: bool = False
+    #: Tensor2Tensor only: whether a learned "target space" vector is added to the encoder's input. None
+    #: follows the training folder, and is true for a new model.
     target_space: bool | None = None
+    #: Tensor2Tensor only: whether the decoder's first input is a zero vector instead of the start token's
+    #: embedding. None means true.
     zero_start: bool | None = None
 
     def __post_init__(self) -> None:
@@ -135,7 +193,7 @@ class Backbone:
 
     @property
     def resolved_family(self) -> Family:
-        """The family of a backbone that has been resolved."""
+        """The family, which is never None after `families.resolve` has filled in the backbone."""
         assert self.family
         return self.family
 
@@ -145,7 +203,7 @@ class Backbone:
 
     @property
     def has_pretrained_decoder(self) -> bool:
-        return self.pretrained and self.resolved_family.brings_decoder(self)
+        return self.pretrained and self.resolved_family.includes_decoder(self)
 
     def _activation(self) -> Callable[[jax.Array], jax.Array]:
         if isinstance(self.activation, Reference):
@@ -159,7 +217,7 @@ class Backbone:
         return ACTIVATIONS[name]
 
     def encoder_blocks(self, execution: Execution) -> BlockConfig:
-        usual = BlockConfig(
+        defaults = BlockConfig(
             width=self.width,
             heads=self.heads,
             head_width=self.head_width,
@@ -173,7 +231,7 @@ class Backbone:
             norm_first=not self.norm_after,
             execution=execution,
         )
-        return self.resolved_family.encoder_blocks(self, usual)
+        return self.resolved_family.encoder_blocks(self, defaults)
 
     def decoder_blocks(self, execution: Execution) -> BlockConfig:
         config = self.resolved_family.decoder_blocks(self, self.encoder_blocks(execution))
@@ -184,9 +242,10 @@ class Backbone:
         return config
 
     def attention_flops(self, queries: int, keys: int) -> float:
+        """Returns the FLOPs of one attention layer, with its projections, for these sequence lengths."""
         return 4.0 * self.heads * self.head_width * (self.width * (queries + keys) + queries * keys)
 
     def block_flops(self, length: int) -> float:
-        """Self-attention and the feed-forward layer, on one sequence."""
+        """Returns the FLOPs of one block's self-attention and feed-forward layer on one sequence."""
         matrices = 3 if self.is_gated else 2
         return self.attention_flops(length, length) + 2.0 * matrices * length * self.width * self.mlp_width

@@ -1,8 +1,8 @@
-"""DeBERTa-v3 (He et al., 2021) with a head that says whether one text follows from another.
+"""DeBERTa-v3 (He et al., 2021) with an entailment classification head.
 
-Its attention adds two terms for relative positions to each score: the query's content against the key's
-position, and the key's content against the query's position. They depend on the example, which the fused
-kernels do not allow, so this encoder uses plain attention. It only checks headlines, and is never trained.
+Its disentangled attention adds two relative position terms to each logit: content-to-position and
+position-to-content. They differ between examples, which the fused kernels do not support, so this encoder
+uses plain attention. It is used only to check headlines, and is never trained.
 """
 
 import math
@@ -22,16 +22,23 @@ from kh_jax.models.transformer.entailment import Entailment
 
 
 def position_buckets(length: int, buckets: int, distance: int) -> np.ndarray:
-    """[query, key]: the row of the position table. Distances are exact up to half of `buckets`, and
-    logarithmic from there to `distance`."""
-    offsets, exact = np.arange(length)[:, None] - np.arange(length), buckets // 2
-    far = np.log(np.maximum(abs(offsets), exact) / exact) / math.log((distance - 1) / exact)
-    signed = np.where(abs(offsets) <= exact, offsets, np.sign(offsets) * (np.ceil(far * (exact - 1)) + exact))
+    """Returns [query, key] indices into the table of relative positions.
+
+    Each distance up to half of `buckets` has its own row. From there to `distance`, the buckets grow
+    logarithmically.
+    """
+    offsets, max_exact = np.arange(length)[:, None] - np.arange(length), buckets // 2
+    log_ratio = np.log(np.maximum(abs(offsets), max_exact) / max_exact) / math.log((distance - 1) / max_exact)
+    signed = np.where(
+        abs(offsets) <= max_exact,
+        offsets,
+        np.sign(offsets) * (np.ceil(log_ratio * (max_exact - 1)) + max_exact),
+    )
     return np.clip(signed.astype(int) + buckets, 0, 2 * buckets - 1)
 
 
 class Positions(NamedTuple):
-    """The table of relative positions, under one block's projections. Each is [row, width]."""
+    """The relative position embeddings after one block's query and key projections. Each is [row, width]."""
 
     queries: jax.Array
     keys: jax.Array
@@ -44,28 +51,33 @@ class DisentangledBlock(nnx.Module):
         self.feed_forward, self.feed_forward_norm = FeedForward(config, rngs), Norm(config)
 
     def __call__(
-        self, x: jax.Array, padding_mask: jax.Array, positions: Positions, rows: np.ndarray
+        self, x: jax.Array, padding_mask: jax.Array, positions: Positions, buckets: np.ndarray
     ) -> jax.Array:
-        """x is [pair, token, width], and `rows` [query, key] index the `positions`. The result has only as
-        many of the first tokens as there are queries."""
+        """Applies the block to x [pair, token, width]. `buckets` [query, key] index the `positions`.
+
+        If `buckets` has fewer queries than x has tokens, only that many leading tokens are computed.
+        """
         config, attention = self.config, self.attention
 
-        def heads(projected: jax.Array) -> jax.Array:
+        def split_heads(projected: jax.Array) -> jax.Array:
             return projected.reshape(*projected.shape[:-1], config.heads, -1)
 
         def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-            return einsum(spec, a, b, config.execution, wide=True)
+            return einsum(spec, a, b, config.execution, float32_output=True)
 
-        keys, values, x = heads(attention.key(x)), heads(attention.value(x)), x[:, : len(rows)]
-        queries = heads(attention.query(x))
-        to_position = product("bqhd,rhd->bhqr", queries, heads(positions.keys))
-        from_position = product("bkhd,rhd->bhkr", keys, heads(positions.queries))
-        tokens = np.arange(rows.shape[1])
-        scores = product("bqhd,bkhd->bhqk", queries, keys)
-        scores += to_position[..., tokens[: len(rows), None], rows] + from_position[..., tokens, rows]
-        scores = jnp.where(padding_mask[:, None, None], scores / math.sqrt(3 * config.head_width), -1e30)
-        mixed = product("bhqk,bkhd->bqhd", jax.nn.softmax(scores), values)
-        x = self.attention_norm(x + attention.output(mixed.reshape(x.shape).astype(x.dtype)))
+        keys, values, x = split_heads(attention.key(x)), split_heads(attention.value(x)), x[:, : len(buckets)]
+        queries = split_heads(attention.query(x))
+        content_to_position = product("bqhd,rhd->bhqr", queries, split_heads(positions.keys))
+        position_to_content = product("bkhd,rhd->bhkr", keys, split_heads(positions.queries))
+        indices = np.arange(buckets.shape[1])
+        logits = product("bqhd,bkhd->bhqk", queries, keys)
+        logits += (
+            content_to_position[..., indices[: len(buckets), None], buckets]
+            + position_to_content[..., indices, buckets]
+        )
+        logits = jnp.where(padding_mask[:, None, None], logits / math.sqrt(3 * config.head_width), -1e30)
+        context = product("bhqk,bkhd->bqhd", jax.nn.softmax(logits), values)
+        x = self.attention_norm(x + attention.output(context.reshape(x.shape).astype(x.dtype)))
         return self.feed_forward_norm(x + self.feed_forward(x, Dropout()))
 
 
@@ -82,17 +94,22 @@ class DebertaClassifier(nnx.Module):
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
 
     def constants(self) -> list[Positions]:
-        """What every call needs and no input changes. It would be a quarter of the work for one pair."""
+        """Returns each block's projected position embeddings, for the caller to compute once and reuse.
+
+        They do not depend on the input, and would be a quarter of the work for a single pair of texts.
+        """
         table = self.position_norm(self.positions[...]).astype(self.execution.dtype)
         return [Positions(block.attention.query(table), block.attention.key(table)) for block in self.blocks]
 
     def __call__(self, ids: jax.Array, constants: list[Positions]) -> jax.Array:
-        """The labels' probabilities [pair, label], for both texts' ids [pair, position]."""
-        rows = position_buckets(ids.shape[1], self.backbone.relative_buckets, self.backbone.relative_distance)
+        """Returns the label probabilities [pair, label] for `ids` [pair, position], which hold both texts."""
+        buckets = position_buckets(
+            ids.shape[1], self.backbone.relative_buckets, self.backbone.relative_distance
+        )
         x = self.input_norm(self.embeddings(ids, None))
         for block, positions in zip(self.blocks, constants, strict=True):
-            in_reach = Positions(*(table[rows.min() : rows.max() + 1] for table in positions))
+            used_positions = Positions(*(table[buckets.min() : buckets.max() + 1] for table in positions))
             # The head reads only the first token, so the last block computes no other.
-            queries = 1 if block is self.blocks[-1] else None
-            x = block(x, ids >= 0, in_reach, rows[:queries] - rows.min())
+            num_queries = 1 if block is self.blocks[-1] else None
+            x = block(x, ids >= 0, used_positions, buckets[:num_queries] - buckets.min())
         return jax.nn.softmax(self.classify(ACTIVATIONS["gelu"](self.pool(x[:, 0].astype(jnp.float32)))))

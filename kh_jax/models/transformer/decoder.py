@@ -1,4 +1,7 @@
-"""The multi-source decoder: its blocks are either new or the backbone's."""
+"""The multi-source Transformer decoder. Its cross-attention sub-layers are in fusion.py.
+
+The blocks are pretrained if the backbone has a decoder, as T5 and BART do, and are otherwise new.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,20 +20,29 @@ from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.fusion import CrossAttention, Fusion, Memory
 
 
-class Prepared(NamedTuple):
-    """What one block reads at every step of decoding: its self-attention's projections as one, with the
-    kernel as [outputs, inputs], and its keys and values for each memory."""
+class BlockConstants(NamedTuple):
+    """The arrays that one block reads at every decoding step, computed once before the loop.
 
-    joined: Projection
+    `fused_qkv` is the self-attention's projection, with its kernel as [outputs, inputs]. `memories` holds the
+    cross-attention keys and values for each memory.
+    """
+
+    fused_qkv: Projection
     memories: dict[str, KeysValues]
 
 
 class Cache(NamedTuple):
-    """Keys and values stay where they were written: each block's are [batch * group, head, position * beam,
-    head width]. `ancestors` [batch, group, beam, position] says which of them a beam attends to. Reordering
-    that is far cheaper than reordering them."""
+    """The self-attention cache, which the beams of a group share.
 
-    written: Shared
+    Keys and values stay in the slot of the beam that wrote them. Beam search reorders only `ancestors`, which
+    is far cheaper, and each beam masks out the slots that are not its ancestors'.
+
+    Args:
+        self_kv: Each block's keys and values, [batch * group, head, position * beam, head width].
+        ancestors: [batch, group, beam, position], the slot that a beam attends to at each position.
+    """
+
+    self_kv: Shared
     ancestors: jax.Array
 
 
@@ -41,27 +53,30 @@ class DecoderBlock(nnx.Module):
         self.cross = CrossAttention(fusion, backbone, config, rngs)
         self.feed_forward, self.feed_forward_norm = FeedForward(config, rngs), Norm(config)
 
-    def project(self, x: jax.Array, joined: Projection | None = None) -> tuple[jax.Array, KeysValues]:
-        return self.attention.project(self.attention_norm.before(x), joined)
+    def project(self, x: jax.Array, fused_qkv: Projection | None = None) -> tuple[jax.Array, KeysValues]:
+        return self.attention.project(self.attention_norm.pre_norm(x), fused_qkv)
 
     def __call__(
         self,
         x: jax.Array,
         queries: jax.Array,
-        own: KeysValues,
+        self_kv: KeysValues,
         mask: AttentionMask,
         memories: Mapping[str, jax.Array | KeysValues],
         ids: Mapping[str, jax.Array],
         dropout: Dropout,
         return_weights: bool,
     ) -> tuple[jax.Array, Any]:
-        """`queries` and `own` come from `project`. In decoding, `own` holds the earlier positions too."""
+        """Applies the block, and returns the new x and the main memory's attention weights or None.
+
+        `queries` and `self_kv` come from `project`. In decoding, `self_kv` holds the earlier positions too.
+        """
         rate = self.config.dropout
-        y = self.attention.mix(queries, own, mask, dropout.fold("weights"))
-        x = self.attention_norm.after(x + dropout.fold("attention")(y, rate))
+        y = self.attention.self_attend(queries, self_kv, mask, dropout.fold("weights"))
+        x = self.attention_norm.post_norm(x + dropout.fold("attention")(y, rate))
         x, weights = self.cross(x, memories, ids, dropout, return_weights)
-        y = self.feed_forward(self.feed_forward_norm.before(x), dropout.fold("hidden"))
-        return self.feed_forward_norm.after(x + dropout.fold("feed_forward")(y, rate)), weights
+        y = self.feed_forward(self.feed_forward_norm.pre_norm(x), dropout.fold("hidden"))
+        return self.feed_forward_norm.post_norm(x + dropout.fold("feed_forward")(y, rate)), weights
 
 
 class Decoder(nnx.Module):
@@ -72,39 +87,46 @@ class Decoder(nnx.Module):
         )
         if self.config.norm_first:
             self.norm = Norm(self.config)
-        self.relative = backbone.resolved_family.score_bias(backbone, True, rngs)
+        self.relative = backbone.resolved_family.relative_bias(backbone, True, rngs)
 
-    def _closed(self, x: jax.Array) -> jax.Array:
+    def _final_norm(self, x: jax.Array) -> jax.Array:
         return self.norm(x) if self.config.norm_first else x
 
     def __call__(
-        self, x: jax.Array, memories: Mapping[str, Memory], dropout: Dropout, copies: bool
+        self, x: jax.Array, memories: Mapping[str, Memory], dropout: Dropout, return_copy_weights: bool
     ) -> tuple[jax.Array, Any]:
-        """From embeddings [batch, target, width] to states, and if the model `copies` its copy weights
-        [batch, target, source]."""
+        """Decodes embeddings x [batch, target, width] with teacher forcing.
+
+        Returns:
+            The final states [batch, target, width], and the last block's attention weights
+            [batch, target, source] over the main memory. The weights are None unless `return_copy_weights`.
+        """
         mask = AttentionMask(bias=self.relative(x.shape[1]) if self.relative else None, causal=True)
         states = {name: memory.states for name, memory in memories.items()}
         ids = {name: memory.ids for name, memory in memories.items()}
 
         def apply(block: DecoderBlock, index: Any, x: jax.Array, return_weights: bool = False) -> tuple:
-            read = states | block.cross.prepare_own(memories, len(x))
-            return block(x, *block.project(x), mask, read, ids, dropout.fold(index), return_weights)
+            block_memories = states | block.cross.prepare_custom(memories, len(x))
+            return block(x, *block.project(x), mask, block_memories, ids, dropout.fold(index), return_weights)
 
-        # Only the last block gives weights, since a fused kernel has none to give.
+        # The copy head needs the last block's attention weights, so that block runs separately. The other
+        # blocks can then use a fused kernel, which returns no weights.
         blocks, weights = list(self.blocks), None
-        before = len(blocks) - copies
+        num_without_weights = len(blocks) - 1 if return_copy_weights else len(blocks)
         x = dropout.fold("input")(x, self.config.dropout)
-        x = self.execution.run_layers(blocks[:before], lambda *arguments: apply(*arguments)[0], x)
-        if copies:
+        x = self.execution.run_layers(
+            blocks[:num_without_weights], lambda *arguments: apply(*arguments)[0], x
+        )
+        if return_copy_weights:
             x, weights = self.execution.run_layers(
-                blocks[-1:], lambda last, _, x: apply(last, before, x, True), x
+                blocks[-1:], lambda last, _, x: apply(last, num_without_weights, x, True), x
             )
-        x = self._closed(x)
+        x = self._final_norm(x)
         return (dropout.fold("output")(x, self.config.dropout) if self.config.output_dropout else x), weights
 
-    def prepare(self, memories: Mapping[str, Memory]) -> list[Prepared]:
+    def prepare(self, memories: Mapping[str, Memory]) -> list[BlockConstants]:
         return [
-            Prepared(block.attention.joined(transposed=True), block.cross.keys_values(memories))
+            BlockConstants(block.attention.fused_qkv(transposed=True), block.cross.keys_values(memories))
             for block in self.blocks
         ]
 
@@ -121,26 +143,32 @@ class Decoder(nnx.Module):
         x: jax.Array,
         position: jax.Array,
         cache: Cache,
-        prepared: Sequence[Prepared],
+        constants: Sequence[BlockConstants],
         ids: Mapping[str, jax.Array],
     ) -> tuple[jax.Array, jax.Array, Cache]:
-        """`__call__` at one position, for x [batch * group, beam, width]."""
+        """Runs one decoding step on x [batch * group, beam, width].
+
+        Returns:
+            The final states, the last block's attention weights over the main memory, and the updated cache.
+        """
         beams, length = cache.ancestors.shape[2:]
         ancestors = cache.ancestors.at[..., position].set(jnp.arange(beams))
-        inherited = (ancestors[..., None] == jnp.arange(beams)).reshape(len(x), 1, beams, -1)
+        is_ancestor = (ancestors[..., None] == jnp.arange(beams)).reshape(len(x), 1, beams, -1)
         bias = jnp.zeros((1, 1, length))
         if self.relative:
             bias = jax.lax.dynamic_slice_in_dim(self.relative(length), position, 1, axis=1)
         bias = jnp.repeat(jnp.where(jnp.arange(length) <= position, bias, MASKED), beams, -1)
-        mask = AttentionMask(bias=jnp.where(inherited, bias, MASKED))
-        written = []
-        for block, past, (joined, memories) in zip(self.blocks, cache.written.tree, prepared, strict=True):
-            queries, new = block.project(x, jax.tree.map(jnp.transpose, joined))
-            own = jax.tree.map(
+        mask = AttentionMask(bias=jnp.where(is_ancestor, bias, MASKED))
+        updated_kv = []
+        for block, cached_kv, (fused_qkv, memories) in zip(
+            self.blocks, cache.self_kv.tree, constants, strict=True
+        ):
+            queries, new = block.project(x, jax.tree.map(jnp.transpose, fused_qkv))
+            self_kv = jax.tree.map(
                 lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, position * beams, axis=2),
-                past,
+                cached_kv,
                 new,
             )
-            written.append(own)
-            x, weights = block(x, queries, own, mask, memories, ids, Dropout(), len(written) == len(prepared))
-        return self._closed(x), weights, Cache(Shared(written), ancestors)
+            updated_kv.append(self_kv)
+            x, weights = block(x, queries, self_kv, mask, memories, ids, Dropout(), block is self.blocks[-1])
+        return self._final_norm(x), weights, Cache(Shared(updated_kv), ancestors)

@@ -1,4 +1,4 @@
-"""An encoder with a head that says whether one text follows from another."""
+"""An encoder with an entailment classification head, which predicts whether one text follows from another."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,9 @@ from kh_jax.models.transformer.encoder import Encoder
 
 @dataclass(frozen=True)
 class Entailment:
-    """It comes pretrained, and is never trained here."""
+    """The config of an entailment classifier. Such a model is loaded pretrained, and is never
+    trained here.
+    """
 
     backbone: Backbone
     labels: int
@@ -35,9 +37,9 @@ class Classifier(nnx.Module):
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
 
     def constants(self) -> None:
-        """What every call needs and no input changes. This model has nothing of that kind."""
+        """Returns the arrays that are computed once for all calls. Unlike DeBERTa, this model has none."""
 
     def __call__(self, ids: jax.Array, constants: None) -> jax.Array:
-        """The labels' probabilities [pair, label], for both texts' ids [pair, position]."""
-        first = self.encoder(self.embeddings, ids, Dropout())[:, 0].astype(jnp.float32)
-        return jax.nn.softmax(self.classify(jnp.tanh(self.pool(first))))
+        """Returns the label probabilities [pair, label] for `ids` [pair, position], which hold both texts."""
+        first_token = self.encoder(self.embeddings, ids, Dropout())[:, 0].astype(jnp.float32)
+        return jax.nn.softmax(self.classify(jnp.tanh(self.pool(first_token))))

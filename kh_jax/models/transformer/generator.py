@@ -10,32 +10,39 @@ from flax import nnx
 from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import table
+from kh_jax.layers.linear import embedding_table
 from kh_jax.layers.output import (
     Copy,
     Scores,
     output_log_probs,
-    padded_vocabulary,
+    pad_vocabulary,
     vocabulary_logits,
     vocabulary_scores,
 )
 from kh_jax.models.interface import Batch, Generator, ModelConfig, Shapes, Step, Tree, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
-from kh_jax.models.transformer.decoder import Decoder, Prepared
+from kh_jax.models.transformer.decoder import BlockConstants, Decoder
 from kh_jax.models.transformer.encoder import Encoder
 from kh_jax.models.transformer.fusion import Fusion, KeyphraseMemories, Memory
 
-# The gate's first logit under a pretrained decoder, which gives copying 2% of the probability.
-_NEARLY_SHUT = 4.0
+# The copy gate's initial logit with a pretrained decoder. It gives copying 2% of the probability, so that the
+# model starts close to the pretrained one.
+_PRETRAINED_GATE_BIAS = 4.0
 
 
 @dataclass(frozen=True)
 class Transformer(ModelConfig):
-    """`copy` adds the copy head. `prompt` puts the keyphrase before the article in the encoder's input."""
+    """The Transformer headline generator: an encoder, a multi-source decoder and a copy head.
+
+    `Backbone` sets its size and pretrained weights, and `Fusion` sets how its decoder attends to the
+    keyphrase.
+    """
 
     backbone: Backbone = field(default_factory=Backbone)
     fusion: Fusion = field(default_factory=Fusion)
+    #: Whether to add the copy head, which mixes the output distribution with the attention over the article.
     copy: bool = True
+    #: Whether to prepend the keyphrase to the article in the encoder's input.
     prompt: bool = False
 
     def build(self, vocabulary: Vocabulary, execution: Execution, rngs: nnx.Rngs) -> "TransformerGenerator":
@@ -46,13 +53,19 @@ class Transformer(ModelConfig):
         return self.prompt or self.fusion.reads_keyphrase
 
 
-class Projected(NamedTuple):
-    """All that decoding reads and no step changes, made once before the loop. `ids` are each memory's,
-    and `words` is the padded output table."""
+class DecodingMemory(NamedTuple):
+    """Everything that decoding reads and no step changes. It is computed once, before the loop.
 
-    blocks: list[Prepared]
+    Args:
+        blocks: Each decoder block's fused projection, and its cross-attention keys and values.
+        ids: The token ids of each memory, by name.
+        output_embeddings: [padded vocabulary, width], the output layer's weight.
+        keyphrases: [batch, group, phrase] ids.
+    """
+
+    blocks: list[BlockConstants]
     ids: dict[str, jax.Array]
-    words: jax.Array
+    output_embeddings: jax.Array
     keyphrases: jax.Array
 
 
@@ -62,6 +75,7 @@ class TransformerGenerator(Generator):
     ) -> None:
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
         backbone = config.backbone
+        # The number of end tokens that the decoder reads before the start token.
         self.lead = backbone.resolved_family.decoder_lead
         self.embeddings = backbone.resolved_family.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
@@ -72,29 +86,41 @@ class TransformerGenerator(Generator):
             )
         if not backbone.tied_output:
             shape = (backbone.vocabulary_size, backbone.width)
-            self.output_words = table(jax.random.normal(rngs.params(), shape) * backbone.width**-0.5)
+            self.output_words = embedding_table(
+                jax.random.normal(rngs.params(), shape) * backbone.width**-0.5
+            )
         if config.copy:
             self.gate_weights = nnx.Param(jnp.zeros(backbone.width))
-            self.gate_bias = nnx.Param(jnp.full(1, _NEARLY_SHUT * backbone.has_pretrained_decoder))
+            self.gate_bias = nnx.Param(
+                jnp.full(1, _PRETRAINED_GATE_BIAS if backbone.has_pretrained_decoder else 0.0)
+            )
 
     def _encode(self, inputs: jax.Array, dropout: Dropout) -> Memory:
         return Memory(self.encoder(self.embeddings, inputs, dropout.fold("encoder")), inputs)
 
     def _memories(self, encoding: Tree, keyphrases: jax.Array, dropout: Dropout) -> dict[str, Memory]:
-        """`encoding` is a prompt model's ids, or else the encoded article. `keyphrases` are [row, phrase]."""
+        """Returns the decoder's memories by name, for `keyphrases` [row, phrase].
+
+        `encoding` is the encoded article. With `prompt` it is the article's ids instead, because encoding
+        needs the keyphrase.
+        """
         if self.config.prompt:
-            joined = jnp.concatenate(
+            prompted = jnp.concatenate(
                 [keyphrases, jnp.repeat(encoding, len(keyphrases) // len(encoding), 0)], 1
             )
-            joined = jnp.take_along_axis(joined, jnp.argsort(joined < 0, stable=True), 1)
-            encoding = self._encode(joined, dropout)
+            # Moves the keyphrase's padding to the end of the sequence.
+            prompted = jnp.take_along_axis(prompted, jnp.argsort(prompted < 0, stable=True), 1)
+            encoding = self._encode(prompted, dropout)
         memories = {"article": encoding}
         if self.config.fusion.reads_keyphrase:
             memories |= self.keyphrase(self.embeddings, encoding, keyphrases, dropout.fold("keyphrase"))
         return memories
 
     def _teacher_forced(self, batch: Batch, dropout: Dropout) -> tuple[jax.Array, Copy | None]:
-        """States [batch, candidate * target, width]. An article's candidates share its keys and values."""
+        """Returns the decoder's states [batch, candidate * target, width], and the copy head's inputs.
+
+        The candidate headlines of an article share its cross-attention keys and values.
+        """
         inputs, targets = batch["inputs"], batch["targets"].reshape(-1, batch["targets"].shape[-1])
         encoding = inputs if self.config.prompt else self._encode(inputs, dropout)
         memories = self._memories(encoding, batch.get("keyphrases", inputs[:, :0]), dropout)
@@ -112,31 +138,34 @@ class TransformerGenerator(Generator):
             return None
         return Copy((states * self.gate_weights[...]).sum(-1) + self.gate_bias[...], weights, source)
 
-    def _words(self) -> jax.Array:
-        """The output layer's table [vocabulary, width]."""
+    def _output_embeddings(self) -> jax.Array:
+        """Returns the output layer's weight [vocabulary, width]."""
         return (self.embeddings.words if self.config.backbone.tied_output else self.output_words)[...]
 
-    def _scaled(self, states: jax.Array) -> jax.Array:
+    def _scale_for_output(self, states: jax.Array) -> jax.Array:
         scale = self.config.backbone.resolved_family.output_scale(self.config.backbone)
         return states if scale == 1 else to_float32(states) * scale
 
-    def _logits(self, states: jax.Array, words: jax.Array) -> jax.Array:
+    def _logits(self, states: jax.Array, output_embeddings: jax.Array) -> jax.Array:
         logits = vocabulary_logits(
-            self._scaled(states).reshape(-1, states.shape[-1]), words, True, self.execution
+            self._scale_for_output(states).reshape(-1, states.shape[-1]),
+            output_embeddings,
+            True,
+            self.execution,
         )
         return logits.reshape(*states.shape[:-1], -1)
 
     def logits(self, batch: Batch) -> jax.Array:
-        """[batch, target, vocabulary], before the softmax and copying."""
-        return self._logits(self._teacher_forced(batch, Dropout())[0], self._words())
+        """Returns the teacher-forced logits [batch, target, vocabulary], before the softmax and copying."""
+        return self._logits(self._teacher_forced(batch, Dropout())[0], self._output_embeddings())
 
     def score(
         self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
     ) -> Scores:
         states, copy = self._teacher_forced(batch, dropout)
         return vocabulary_scores(
-            self._scaled(states),
-            self._words(),
+            self._scale_for_output(states),
+            self._output_embeddings(),
             None,
             batch["targets"],
             label_smoothing,
@@ -149,62 +178,78 @@ class TransformerGenerator(Generator):
     def encode(self, inputs: jax.Array) -> Tree:
         return inputs if self.config.prompt else self._encode(inputs, Dropout())
 
-    def condition(self, encoding: Tree, keyphrases: jax.Array) -> Projected:
+    def condition(self, encoding: Tree, keyphrases: jax.Array) -> DecodingMemory:
         rows = keyphrases.reshape(keyphrases.shape[0] * keyphrases.shape[1], keyphrases.shape[2])
         memories = self._memories(encoding, rows, Dropout())
         ids = {name: memory.ids for name, memory in memories.items()}
-        return Projected(self.decoder.prepare(memories), ids, padded_vocabulary(self._words()), keyphrases)
+        return DecodingMemory(
+            self.decoder.prepare(memories), ids, pad_vocabulary(self._output_embeddings()), keyphrases
+        )
 
-    def start(self, memory: Projected, groups: int, beams: int, length: int) -> Tree:
+    def start(self, memory: DecodingMemory, groups: int, beams: int, length: int) -> Tree:
         shape = (len(memory.keyphrases), groups, beams)
         cache = self.decoder.empty_cache(shape, self.lead + length)
         for position in range(self.lead):
-            *_, cache = self._read(memory, cache, jnp.full(shape, self.vocabulary.end), jnp.int32(position))
+            *_, cache = self._decoder_step(
+                memory, cache, jnp.full(shape, self.vocabulary.end), jnp.int32(position)
+            )
         return cache
 
-    def _read(self, memory: Projected, cache: Tree, tokens: jax.Array, position: jax.Array) -> tuple:
+    def _decoder_step(
+        self, memory: DecodingMemory, cache: Tree, tokens: jax.Array, position: jax.Array
+    ) -> tuple:
         x = self.embeddings.for_decoder(tokens.reshape(-1, tokens.shape[-1]), position[None])
         return self.decoder.step(x, position, cache, memory.blocks, memory.ids)
 
-    def step(self, memory: Projected, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
-        states, weights, cache = self._read(memory, cache, tokens, position + self.lead)
+    def step(self, memory: DecodingMemory, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
+        states, weights, cache = self._decoder_step(memory, cache, tokens, position + self.lead)
         source = memory.ids[self.config.fusion.main]
         states = states.reshape(len(source), -1, states.shape[-1])
         copy = self._copy(states, weights.reshape(*states.shape[:2], -1), source)
         log_probs = output_log_probs(
-            self._logits(states, memory.words), copy, self.config.backbone.vocabulary_size, one_step=True
+            self._logits(states, memory.output_embeddings),
+            copy,
+            self.config.backbone.vocabulary_size,
+            one_step=True,
         )
         return Step(log_probs.reshape(*tokens.shape, -1), weights.reshape(*tokens.shape, -1), cache)
 
     @property
     def can_take_rows(self) -> bool:
-        """What a user's stage prepares may have any axes. On a mesh, the rows would have to change
-        devices."""
-        return not self.config.fusion.own and self.execution.mesh is None
+        """False with custom stages, whose arrays may have any axes, and on a mesh, where rows would have to
+        move between devices.
+        """
+        return not self.config.fusion.custom_stages and self.execution.mesh is None
 
-    def take_rows(self, memory: Projected, cache: Tree, rows: jax.Array) -> tuple[Projected, Tree]:
+    def take_rows(self, memory: DecodingMemory, cache: Tree, rows: jax.Array) -> tuple[DecodingMemory, Tree]:
         def take(tree: Tree) -> Tree:
-            """Each leaf has one row for each article, or one for each of its keyphrases."""
+            """Selects the articles in arrays that have one row for each article, or one for each
+            keyphrase.
+            """
             batch = len(memory.keyphrases)
             return jax.tree.map(
                 lambda x: x.reshape(batch, -1, *x.shape[1:])[rows].reshape(-1, *x.shape[1:]), tree
             )
 
         blocks = [block._replace(memories=take(block.memories)) for block in memory.blocks]
-        return Projected(blocks, take(memory.ids), memory.words, take(memory.keyphrases)), take(cache)
+        return DecodingMemory(
+            blocks, take(memory.ids), memory.output_embeddings, take(memory.keyphrases)
+        ), take(cache)
 
     def flops(self, shapes: Shapes) -> float:
         backbone, fusion = self.config.backbone, self.config.fusion
         (batch, source), target = shapes["inputs"], shapes["targets"][1]
         phrase = shapes["keyphrases"][1] if self.config.reads_keyphrase else 0
-        source += phrase * self.config.prompt
-        short = {"keyphrase", "filtered"} if fusion.printed_filter else {"keyphrase"}
+        if self.config.prompt:
+            source += phrase
+        phrase_length_memories = {"keyphrase", "filtered"} if fusion.printed_filter else {"keyphrase"}
         cross = sum(
-            backbone.attention_flops(target, phrase if m in short else source) for m in fusion.memories
+            backbone.attention_flops(target, phrase if name in phrase_length_memories else source)
+            for name in fusion.memories
         )
         return batch * (
             backbone.encoder_layers * backbone.block_flops(source)
-            + fusion.filters * backbone.attention_flops(source, phrase)
+            + (backbone.attention_flops(source, phrase) if fusion.needs_filter else 0)
             + backbone.decoder_layers * (backbone.block_flops(target) + cross)
             + 2.0 * target * backbone.width * backbone.vocabulary_size
         )

@@ -1,4 +1,4 @@
-"""SLOT: an encoder with two heads that point to a keyphrase's first and last token."""
+"""SLOT, the keyphrase tagger of Liu et al. (2020): an encoder that predicts a span's first and last token."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,10 @@ from kh_jax.models.transformer.encoder import Encoder
 
 @dataclass(frozen=True)
 class Slot(ModelConfig):
-    """An encoder that points to the keyphrase's first and last token. Its settings are the `Backbone`'s."""
+    """The keyphrase tagger: an encoder that predicts the keyphrase's first and last token in the article.
+
+    All its settings are in `Backbone`.
+    """
 
     backbone: Backbone = field(default_factory=Backbone)
 
@@ -41,20 +44,20 @@ class SpanTagger(Trainable):
         )
 
     def span_log_probs(self, inputs: jax.Array, dropout: Dropout) -> jax.Array:
-        """[batch, 2, source]: where the span starts, and where it ends."""
-        logits = self.span(self.encoder(self.embeddings, inputs, dropout), wide=True).swapaxes(1, 2)
+        """Returns [batch, 2, source]: the log-probabilities of the span's first and last position."""
+        logits = self.span(self.encoder(self.embeddings, inputs, dropout), float32_output=True).swapaxes(1, 2)
         return jax.nn.log_softmax(jnp.where(inputs[:, None] >= 0, logits, MASKED))
 
     def score(
         self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
     ) -> Scores:
-        """The distribution is over the source's positions."""
+        """Scores the span's two ends. The distribution is over source positions instead of the vocabulary."""
         inputs, targets = batch["inputs"], batch["targets"]
         log_probs = self.span_log_probs(inputs, dropout)
         nll = -jnp.take_along_axis(log_probs, jnp.maximum(targets, 0)[..., None], -1)[..., 0]
-        present = inputs[:, None] >= 0
-        uniform = -jnp.where(present, log_probs, 0).sum(-1) / jnp.maximum(present.sum(-1), 1)
-        losses = (1 - label_smoothing) * nll + label_smoothing * uniform
+        padding_mask = inputs[:, None] >= 0
+        uniform_loss = -jnp.where(padding_mask, log_probs, 0).sum(-1) / jnp.maximum(padding_mask.sum(-1), 1)
+        losses = (1 - label_smoothing) * nll + label_smoothing * uniform_loss
         return Scores.masked(targets, nll, losses, log_probs if full_distribution else None)
 
     def flops(self, shapes: Shapes) -> float:

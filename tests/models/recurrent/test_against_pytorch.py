@@ -1,5 +1,4 @@
-"""SEASS and doc-hierenc beside their papers' equations in PyTorch, one article at a time and with no
-padding."""
+"""Compares SEASS and doc-hierenc with their papers' equations in PyTorch, on single unpadded articles."""
 
 import jax
 import numpy as np
@@ -28,7 +27,7 @@ def both(config, inputs):
     return np.asarray(ours), {name: torch.tensor(x) for name, x in weights.items()}
 
 
-def real(ids):
+def without_padding(ids):
     return [id_ for id_ in ids if id_ >= 0]
 
 
@@ -60,7 +59,9 @@ def test_seass():
     ours, w = both(Seass(embedding_width=6, width=8), inputs)
     forward, backward = (cell_of(torch.nn.GRUCell, w, f"encoder/{side}") for side in ("forward", "backward"))
     decoder = cell_of(torch.nn.GRUCell, w, "decoder", w["from_context/kernel"])
-    for row, (source, target) in enumerate(zip(map(real, inputs), map(real, TARGETS), strict=True)):
+    for row, (source, target) in enumerate(
+        zip(map(without_padding, inputs), map(without_padding, TARGETS), strict=True)
+    ):
         x = w["source_words/embedding"][source]
         ahead, back = gru_states(forward, x), gru_states(backward, x.flip(0)).flip(0)
         states, sentence = torch.cat([ahead, back], 1), torch.cat([ahead[-1], back[0]])
@@ -68,13 +69,13 @@ def test_seass():
             linear(w, "gate_word", states) + linear(w, "gate_sentence", sentence)
         )
         state, context = torch.tanh(linear(w, "bridge", back[0])), torch.zeros(8)
-        for place, (previous, wanted) in enumerate(zip([VOCABULARY.start, *target], target, strict=False)):
+        for place, (previous, expected) in enumerate(zip([VOCABULARY.start, *target], target, strict=False)):
             word = w["target_words/embedding"][previous]
             state = decoder(torch.cat([word, context]), state)
             summed = linear(w, "attention/query", state) + linear(w, "attention/key", selected)
             context = torch.softmax(torch.tanh(summed) @ w["attention/score"], 0) @ selected
             maxout = linear(w, "readout", torch.cat([word, state, context])).reshape(2, -1).amax(0)
-            theirs = torch.log_softmax(linear(w, "output", maxout), 0)[wanted]
+            theirs = torch.log_softmax(linear(w, "output", maxout), 0)[expected]
             assert ours[row, place] == pytest.approx(float(theirs), abs=1e-5)
 
 
@@ -105,9 +106,10 @@ def test_doc_hierenc(peepholes, layers, tied):
     ours, w = both(CoarseToFine("none", peepholes=peepholes, tie_embeddings=tied, **sizes), inputs)
     words = w["words/embedding"]
     encoder, decoder = ([f"{stack}/{n}" for n in range(layers)] for stack in ("encoder", "decoder"))
-    for row, (article, target) in enumerate(zip(inputs, map(real, TARGETS), strict=True)):
+    for row, (article, target) in enumerate(zip(inputs, map(without_padding, TARGETS), strict=True)):
         sentences = [
-            lstm_outputs(w, encoder, words[ids], peepholes)[-1] for ids in filter(None, map(real, article))
+            lstm_outputs(w, encoder, words[ids], peepholes)[-1]
+            for ids in filter(None, map(without_padding, article))
         ]
         first = linear(w, "first_input", lstm_outputs(w, ["control"], sentences, peepholes)[-1])
         logits = linear(w, "output", lstm_outputs(w, decoder, [first, *words[target[:-1]]], peepholes))

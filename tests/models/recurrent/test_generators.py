@@ -160,7 +160,7 @@ def test_padding_changes_no_loss_and_every_gradient_is_finite(name):
 @each_model
 def test_flops_equal_those_of_the_traced_loss(name, monkeypatch):
     # The wavefront's idle steps are not work that the model needs.
-    monkeypatch.setattr(lstm_stack, "_wavefront", lstm_stack._in_turn)
+    monkeypatch.setattr(lstm_stack, "_run_wavefront", lstm_stack._run_sequentially)
     model, batch = abstract(name), examples(name)
     traced = matrix_flops(jax.make_jaxpr(lambda model: model.loss(batch, Dropout()))(model))
     # The loss pads the vocabulary to 64, which is not work the model needs.

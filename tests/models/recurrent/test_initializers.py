@@ -31,7 +31,7 @@ def test_scaling_spreads_ras_elmans_attention():
     def peak(scale):
         config = RasElman(initializer="wide", scale_attention=scale)
         model = config.build(Vocabulary(200, 1, 2, 0), Execution(), nnx.Rngs(0))
-        memory = model.read(inputs, Dropout())
+        memory = model.run_encoder(inputs, Dropout())
         state = np.full((2, 1, config.width), 0.5, np.float32)
         return model.decode(memory, state, np.ones((1, 2, 1), np.int32), Dropout()).attention.max(-1).mean()
 

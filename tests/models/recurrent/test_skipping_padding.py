@@ -13,7 +13,7 @@ from kh_jax.models.recurrent import coarse_to_fine
 
 @pytest.mark.parametrize("attention", ["hierarchical", "flat"])
 def test_reading_sorted_rows_changes_neither_loss_nor_gradients(attention, monkeypatch):
-    monkeypatch.setattr(cpu, "_MANY_UNITS", 0)
+    monkeypatch.setattr(cpu, "_MIN_UNITS_TO_SKIP_PADDING", 0)
     config = coarse_to_fine.CoarseToFine(attention, 4, 6, 2, encoder_layers=2, decoder_layers=1)
     random = np.random.default_rng(0)
     inputs = np.where(np.arange(6) < random.integers(0, 7, (4, 3, 1)), random.integers(0, 9, (4, 3, 6)), -1)

@@ -58,7 +58,7 @@ def blueprint_of(variant, family, execution=Execution(), **changes):  # noqa: B0
 
 
 def random_weights(abstract_model):
-    """Unlike a new model's, none of these is zero, so every path matters."""
+    """Returns weights of which none is zero, unlike a new model's, so that every path affects the output."""
     random = np.random.default_rng(1)
     return {
         name: random.normal(0, 0.5, x.shape).astype("float32") for name, x in abstract_model.shapes.items()
@@ -79,7 +79,7 @@ def decode(model):
     previous = np.concatenate([np.full((2, 2, 3, 1), VOCABULARY.start), TARGETS[..., :-1]], -1)
 
     def read(cache, position):
-        """The beams move round by one place at each step, as a search might move them."""
+        """Rotates the beams by one at each step, as beam search might reorder them."""
         step = model.step(
             memory, cache, jnp.roll(jnp.asarray(previous)[..., position], position, 2), position
         )
@@ -110,7 +110,7 @@ CASES += [
 
 
 @pytest.fixture(
-    scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}{'-ablated' * bool(case[2])}"
+    scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}{'-ablated' if case[2] else ''}"
 )
 def results(request):
     variant, family, changes = request.param
@@ -172,13 +172,13 @@ def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weig
     abstract_model = blueprint_of("add_fuse_key", family, Execution("bfloat16"), copy=False)
     batch, weights = one_row_per_beam(), random_weights(abstract_model)
 
-    def kept(weights):
+    def residuals(weights):
         return jax.vjp(
             lambda w: abstract_model.bind(w).loss(batch, Dropout(jnp.uint32(3))).objective, weights
         )[1]
 
     # Activations are [12 rows, position, width or units].
-    arrays = [x for x in jax.tree.leaves(jax.eval_shape(kept, weights)) if x.ndim == 3 and len(x) == 12]
+    arrays = [x for x in jax.tree.leaves(jax.eval_shape(residuals, weights)) if x.ndim == 3 and len(x) == 12]
     assert {str(x.dtype) for x in arrays if x.shape[2] in (8, 16)} == {"bfloat16"}
 
     cast = abstract_model.for_inference(weights)

@@ -22,8 +22,8 @@ def test_the_weights_are_those_of_tensor2tensor(tiny_bert, size, width, closing_
     """Attention has no biases, and a stack whose norms come last needs no closing one."""
     shapes = blueprint_of(size, tiny_bert).shapes
     attention, feed_forward, norm = 4 * width**2, 8 * width**2 + 5 * width, 2 * width
-    wanted = 6 * (3 * attention + 2 * feed_forward + 5 * norm) + closing_norms * norm
-    assert sum(x.size for name, x in shapes.items() if name.startswith(("encoder", "decoder"))) == wanted
+    expected = 6 * (3 * attention + 2 * feed_forward + 5 * norm) + closing_norms * norm
+    assert sum(x.size for name, x in shapes.items() if name.startswith(("encoder", "decoder"))) == expected
 
 
 def test_first_weights_and_embeddings(tiny_bert):
@@ -44,9 +44,9 @@ def test_first_weights_and_embeddings(tiny_bert):
         assert np.abs(weights[name]).max() == pytest.approx((6 / 320) ** 0.5, rel=0.01)
     angles = 7 * np.exp(-np.log(1e4) * np.arange(32) / 31)
     embeddings, ids = abstract_model.bind(weights).embeddings, np.array([[5, 5]])
-    wanted = 8 * words[5] + np.concatenate([np.sin(angles), np.cos(angles)])
+    expected = 8 * words[5] + np.concatenate([np.sin(angles), np.cos(angles)])
     start, later = embeddings.for_decoder(ids, np.array([0, 7]))[0]
-    np.testing.assert_allclose(later, wanted, atol=1e-5)
+    np.testing.assert_allclose(later, expected, atol=1e-5)
     np.testing.assert_array_equal(start, [0] * 32 + [1] * 32)
-    found = embeddings(ids, np.array([0, 7]))[0, 1]
-    np.testing.assert_allclose(found, wanted + weights["embeddings/target_space"], atol=1e-5)
+    actual = embeddings(ids, np.array([0, 7]))[0, 1]
+    np.testing.assert_allclose(actual, expected + weights["embeddings/target_space"], atol=1e-5)
