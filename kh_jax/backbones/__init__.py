@@ -1,1 +1,1 @@
-"""One file for each family of backbones, and the reading of their files from a folder or the Hub."""
+"""One module for each family of backbones, and the loading of their files from a folder or the Hub."""

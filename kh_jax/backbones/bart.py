@@ -1,4 +1,4 @@
-"""BART: an encoder and a decoder with norms after each sub-layer, and learned positions for each."""
+"""BART: a post-norm encoder and decoder, each with its own learned position embeddings."""
 
 import dataclasses
 import re
@@ -8,24 +8,26 @@ from typing import Any
 import jax
 from flax import nnx
 
-from kh_jax.backbones.weights import as_stored
+from kh_jax.backbones.weights import to_hf_tensors
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import BlockConfig, Norm
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import add_to_each, lookup, table
+from kh_jax.layers.linear import add_broadcast, embedding_table, lookup
 from kh_jax.models.transformer.backbone import Backbone, Family, Portable
 from kh_jax.text.tokenizer import SpecialTokens
 
-# The first two rows of a table of positions are never read.
+# BART offsets its positions by two, so the first two rows of a position table are never read.
 _FIRST_POSITION = 2
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 
 
 class _Positions(nnx.Module):
+    """Adds one stack's position embeddings, and applies its embedding norm."""
+
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         self.execution = execution
-        self.positions = table(
+        self.positions = embedding_table(
             0.02 * jax.random.normal(rngs.params(), (backbone.positions, backbone.width)), None
         )
         self.norm = Norm(backbone.encoder_blocks(execution))
@@ -33,7 +35,7 @@ class _Positions(nnx.Module):
     def __call__(self, x: jax.Array, positions: jax.Array | None) -> jax.Array:
         if positions is not None:
             rows = lookup(self.positions, positions + _FIRST_POSITION, self.execution)
-            x = add_to_each(x, rows, self.execution)
+            x = add_broadcast(x, rows, self.execution)
         return self.norm(x)
 
 
@@ -45,14 +47,14 @@ class BartEmbeddings(Embeddings):
         self.encoder, self.decoder = (_Positions(backbone, execution, rngs) for _ in range(2))
 
     def __call__(self, ids: jax.Array, positions: jax.Array | None) -> jax.Array:
-        return self.encoder(self.look_up(ids), positions)
+        return self.encoder(self.lookup_tokens(ids), positions)
 
     def for_decoder(self, ids: jax.Array, positions: jax.Array) -> jax.Array:
-        return self.decoder(self.look_up(ids), positions)
+        return self.decoder(self.lookup_tokens(ids), positions)
 
 
-def stack_settings(backbone: Backbone, stack: str, layers: int) -> dict[str, Any]:
-    """What a `config.json` says of one stack of BART's kind."""
+def stack_config(backbone: Backbone, stack: str, layers: int) -> dict[str, Any]:
+    """Returns the entries of a BART `config.json` for one `stack`, "encoder" or "decoder"."""
     return {
         "vocab_size": backbone.vocabulary_size,
         "d_model": backbone.width,
@@ -68,14 +70,17 @@ class Bart(Family):
     tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
     decoder_lead = 1
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         if config.get("scale_embedding") or any(
             config[f"encoder_{size}"] != config[f"decoder_{size}"] for size in ("attention_heads", "ffn_dim")
         ):
             raise UserError(
                 "Only a BART with unscaled embeddings, and stacks of one width, can be a backbone."
             )
-        width, heads = given.width or config["d_model"], given.heads or config["encoder_attention_heads"]
+        width, heads = (
+            overrides.width or config["d_model"],
+            overrides.heads or config["encoder_attention_heads"],
+        )
         return {
             "vocabulary_size": config["vocab_size"],
             "width": width,
@@ -93,11 +98,11 @@ class Bart(Family):
             "activation_dropout": config.get("activation_dropout", 0.0),
         }
 
-    def brings_decoder(self, backbone: Backbone) -> bool:
+    def includes_decoder(self, backbone: Backbone) -> bool:
         return True
 
-    def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
-        return dataclasses.replace(usual, norm_first=False)
+    def encoder_blocks(self, backbone: Backbone, defaults: BlockConfig) -> BlockConfig:
+        return dataclasses.replace(defaults, norm_first=False)
 
     def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
         return BartEmbeddings(backbone, execution, rngs)
@@ -124,7 +129,7 @@ class Bart(Family):
             names[f"{block}/cross/reads/main/{ours}"] = f"{layer}.encoder_attn.{theirs}"
         return names
 
-    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {
             re.sub(r"^..coder\.embed_tokens", "shared", name.removeprefix("model.")): tensor
             for name, tensor in stored.items()
@@ -136,16 +141,17 @@ class Bart(Family):
         config = {
             "model_type": self.name,
             "architectures": ["BartForConditionalGeneration"],
-            **stack_settings(backbone, "encoder", backbone.encoder_layers),
-            **stack_settings(backbone, "decoder", backbone.decoder_layers),
+            **stack_config(backbone, "encoder", backbone.encoder_layers),
+            **stack_config(backbone, "decoder", backbone.decoder_layers),
             "activation_function": backbone.activation,
             "max_position_embeddings": self.longest(backbone),
             "tie_word_embeddings": backbone.tied_output,
         }
-        tensors = as_stored(self.weight_names(backbone), weights, "model.")
+        tensors = to_hf_tensors(self.weight_names(backbone), weights, "model.")
         if not backbone.tied_output:
             tensors["lm_head.weight"] = tensors.pop("model.lm_head.weight")
             tensors |= {
-                f"model.{s}coder.embed_tokens.weight": tensors["model.shared.weight"] for s in ("en", "de")
+                f"model.{stack}.embed_tokens.weight": tensors["model.shared.weight"]
+                for stack in ("encoder", "decoder")
             }
         return Portable(config, tensors)

@@ -1,4 +1,4 @@
-"""BERT: an encoder with its norms after each sub-layer. The decoder on top of it is new."""
+"""BERT: a post-norm encoder. It has no decoder, so a newly initialised one is added on top."""
 
 import dataclasses
 import re
@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from kh_jax.backbones.bart import Bart, stack_settings
-from kh_jax.backbones.weights import as_stored
+from kh_jax.backbones.bart import Bart, stack_config
+from kh_jax.backbones.weights import to_hf_tensors
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig, Norm
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
-from kh_jax.layers.linear import add_to_each, lookup, table
+from kh_jax.layers.linear import add_broadcast, embedding_table, lookup
 from kh_jax.models.transformer.backbone import Backbone, Family, Portable
 from kh_jax.text.tokenizer import SpecialTokens
 
-_NAMES = {
+_WEIGHT_NAMES = {
     r"embeddings/words": "embeddings.word_embeddings",
     r"embeddings/positions": "embeddings.position_embeddings",
     r"embeddings/types": "embeddings.token_type_embeddings",
@@ -31,19 +31,23 @@ _NAMES = {
     r"encoder/blocks/(\d+)/feed_forward/output": r"encoder.layer.\1.output.dense",
     r"encoder/blocks/(\d+)/feed_forward_norm": r"encoder.layer.\1.output.LayerNorm",
 }
-# BART's norms have a fixed epsilon, which is lost beside embeddings this many times as large.
-_ENLARGED = 1024
+# An export for transformers runs our decoder's embeddings through BART's embedding norm, whose epsilon is
+# fixed and differs from BERT's. Scaling the embeddings up by this factor makes that epsilon negligible.
+_EXPORT_EMBEDDING_SCALE = 1024
 
 
 class BertEmbeddings(Embeddings):
-    """Adds learned positions, which begin at the row `first`, a type and a norm."""
+    """Adds learned position embeddings and the first token type's embedding, and applies a norm.
+
+    `first` is the row of the position table for position 0.
+    """
 
     bare = False
 
     def __init__(self, backbone: Backbone, first: int, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)
         self.first = first
-        self.positions = table(
+        self.positions = embedding_table(
             0.02 * jax.random.normal(rngs.params(), (backbone.positions, backbone.width)), None
         )
         self.types = nnx.Param(
@@ -55,7 +59,7 @@ class BertEmbeddings(Embeddings):
         shared = self.types[...][0]
         if positions is not None:
             shared += lookup(self.positions, positions + self.first, self.execution)
-        return self.norm(add_to_each(self.look_up(ids), shared, self.execution))
+        return self.norm(add_broadcast(self.lookup_tokens(ids), shared, self.execution))
 
 
 class Bert(Family):
@@ -64,10 +68,13 @@ class Bert(Family):
     tokens = SpecialTokens("[CLS]", "[SEP]", "[UNK]", opens=True)
     first_position = 0
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise UserError("Only an encoder with absolute position embeddings can be a backbone.")
-        width, heads = given.width or config["hidden_size"], given.heads or config["num_attention_heads"]
+        width, heads = (
+            overrides.width or config["hidden_size"],
+            overrides.heads or config["num_attention_heads"],
+        )
         activation = config.get("hidden_act", "gelu")
         return {
             "vocabulary_size": config["vocab_size"],
@@ -86,8 +93,8 @@ class Bert(Family):
             "attention_dropout": config.get("attention_probs_dropout_prob", 0.1),
         }
 
-    def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
-        return dataclasses.replace(usual, norm_first=False)
+    def encoder_blocks(self, backbone: Backbone, defaults: BlockConfig) -> BlockConfig:
+        return dataclasses.replace(defaults, norm_first=False)
 
     def decoder_blocks(self, backbone: Backbone, encoder: BlockConfig) -> BlockConfig:
         return dataclasses.replace(
@@ -98,8 +105,8 @@ class Bert(Family):
             if backbone.activation_dropout is None
             else backbone.activation_dropout,
             norm_first=not backbone.norm_after,
-            # New sub-layers start quiet. At full scale they drown the pretrained embeddings, and the model
-            # learns markedly more slowly.
+            # The new sub-layers start with small outputs. At full scale they swamp the pretrained embeddings,
+            # and the model learns markedly more slowly.
             output_scale=0.1,
         )
 
@@ -110,10 +117,10 @@ class Bert(Family):
         return backbone.positions - self.first_position
 
     def weight_names(self, backbone: Backbone) -> dict[str, str]:
-        return _NAMES
+        return _WEIGHT_NAMES
 
-    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A model with a head has a prefix, and old files call a norm's weights gamma and beta."""
+    def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Removes the prefix that models with a head have, and renames old checkpoints' gamma and beta."""
         return {
             re.sub(
                 r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(f"{self.name}."))
@@ -122,8 +129,10 @@ class Bert(Family):
         }
 
     def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
-        """Our decoder has mBART's blocks, or with `norm_after` BART's, so an EncoderDecoderModel holds
-        both."""
+        """Converts the model to an EncoderDecoderModel.
+
+        Our decoder's blocks are the same as mBART's, or with `norm_after` the same as BART's.
+        """
         if backbone.is_gated or backbone.heads * backbone.head_width != backbone.width:
             return None
         encoder = {
@@ -140,7 +149,7 @@ class Bert(Family):
         }
         decoder = {
             "model_type": "bart" if backbone.norm_after else "mbart",
-            **stack_settings(backbone, "decoder", backbone.decoder_layers),
+            **stack_config(backbone, "decoder", backbone.decoder_layers),
             "encoder_layers": backbone.decoder_layers,  # transformers sizes its cache by this.
             "activation_function": "relu",
             "max_position_embeddings": self.longest(backbone),
@@ -148,21 +157,21 @@ class Bert(Family):
             "add_cross_attention": True,
             "tie_word_embeddings": False,
         }
-        own = {path: weight for path, weight in weights.items() if path.startswith("decoder/")}
+        decoder_weights = {path: weight for path, weight in weights.items() if path.startswith("decoder/")}
         names = Bart().weight_names(backbone) | {"decoder/norm": "decoder.layer_norm"}
         positions = weights["embeddings/positions"][self.first_position :] + weights["embeddings/types"][0]
         embeddings = {
-            "embed_tokens.weight": _ENLARGED * weights["embeddings/words"],
-            "embed_positions.weight": _ENLARGED * np.pad(positions, ((2, 0), (0, 0))),
+            "embed_tokens.weight": _EXPORT_EMBEDDING_SCALE * weights["embeddings/words"],
+            "embed_positions.weight": _EXPORT_EMBEDDING_SCALE * np.pad(positions, ((2, 0), (0, 0))),
             "layernorm_embedding.weight": weights["embeddings/norm/scale"],
             "layernorm_embedding.bias": weights["embeddings/norm/bias"],
         }
         tensors = {
-            **as_stored(_NAMES, weights, "encoder."),
-            # Never read, but transformers would report them as missing.
+            **to_hf_tensors(_WEIGHT_NAMES, weights, "encoder."),
+            # The pooler is never used, but transformers would report its weights as missing.
             "encoder.pooler.dense.weight": np.zeros((backbone.width, backbone.width), np.float32),
             "encoder.pooler.dense.bias": np.zeros(backbone.width, np.float32),
-            **as_stored(names, own, "decoder.model."),
+            **to_hf_tensors(names, decoder_weights, "decoder.model."),
             **{f"decoder.model.decoder.{name}": tensor for name, tensor in embeddings.items()},
             "decoder.lm_head.weight": weights.get("output_words", weights["embeddings/words"]),
         }

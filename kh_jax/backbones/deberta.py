@@ -1,4 +1,4 @@
-"""The settings and weight names of DeBERTa-v3. It can check headlines, and cannot be a model's backbone."""
+"""The settings and weight names of DeBERTa-v3. It is used only to check headlines, and is not trainable."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from kh_jax.backbones.bert import Bert
 from kh_jax.errors import UserError
 from kh_jax.models.transformer.backbone import Backbone
 
-# What sets v3 apart from the other models of its type.
+# The config entries that distinguish v3 from other models of the type "deberta-v2".
 _V3 = {"position_biased_input": False, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
 
 
@@ -15,18 +15,18 @@ class Deberta(Bert):
     name = "deberta"
     model_types = ("deberta-v2",)
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         if (
             not _V3.items() <= config.items()
             or config.get("conv_kernel_size")
             or config.get("type_vocab_size")
         ):
-            raise UserError(f"{given.name} is a DeBERTa, but not of version 3.")
-        found = super().settings(config, given)
+            raise UserError(f"{overrides.name} is a DeBERTa, but not of version 3.")
+        settings = super().settings(config, overrides)
         distance = config.get("max_relative_positions", -1)
-        return found | {
+        return settings | {
             "relative_buckets": config["position_buckets"],
-            "relative_distance": distance if distance > 0 else found["positions"],
+            "relative_distance": distance if distance > 0 else settings["positions"],
         }
 
     def weight_names(self, backbone: Backbone) -> dict[str, str]:

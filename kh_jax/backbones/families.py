@@ -1,4 +1,4 @@
-"""The families of backbones, and how a `Backbone` is filled from its model's `config.json`."""
+"""The registry of backbone families, and the filling in of a `Backbone` from its model's `config.json`."""
 
 import dataclasses
 import pkgutil
@@ -20,38 +20,46 @@ _CLASSES = [pkgutil.resolve_name(f"{__package__}.{name}") for name in _REGISTERE
 FAMILIES: dict[str, Family] = {family.name: family() for family in _CLASSES}
 
 
-def resolve(backbone: Backbone, before: Backbone | None = None) -> Backbone:
-    """Settings that are already given win. A backbone that has been resolved before needs no files, and
-    nor does a run that resumes, which had it `before`."""
+def resolve(backbone: Backbone, previous: Backbone | None = None) -> Backbone:
+    """Returns the backbone with its unset settings filled in from its model's config.
+
+    Settings that are already set take precedence. An already resolved backbone is returned without reading
+    any file. `previous` is the resolved backbone of a run that is being resumed. It supplies the settings if
+    the model's files are not available offline.
+    """
     if backbone.family and backbone.vocabulary_size and backbone.norm_epsilon:
         return backbone
-    empty = Backbone()
-    given = {name: value for name, value in vars(backbone).items() if value != getattr(empty, name)}
-    is_trained = is_training_folder(backbone.name)
-    if before and before.name == backbone.name and not (is_trained or hub.is_at_hand(backbone.name)):
-        return dataclasses.replace(before, **given)
+    defaults = Backbone()
+    overrides = {name: value for name, value in vars(backbone).items() if value != getattr(defaults, name)}
+    is_tensor2tensor = is_training_folder(backbone.name)
+    if (
+        previous
+        and previous.name == backbone.name
+        and not (is_tensor2tensor or hub.is_available_offline(backbone.name))
+    ):
+        return dataclasses.replace(previous, **overrides)
     if not backbone.name:
         raise UserError("No size was chosen. Add one after the model, such as sizes/bert_tiny.")
-    config = read_hparams(backbone.name) if is_trained else hub.read_json(backbone.name, "config.json")
+    config = read_hparams(backbone.name) if is_tensor2tensor else hub.read_json(backbone.name, "config.json")
     if config is None:
         raise UserError(
             f"{backbone.name} has no config.json, so it is not a Hugging Face model, and no hparams.json, so "
             "it is not a Tensor2Tensor training folder."
         )
-    by_type = {kind: family for family in FAMILIES.values() for kind in family.model_types}
-    # The first BERT files name no type.
-    kind = config.get("model_type", "bert" if "intermediate_size" in config else "")
-    family = backbone.family or (FAMILIES["tensor2tensor"] if is_trained else by_type.get(kind))
+    by_type = {model_type: family for family in FAMILIES.values() for model_type in family.model_types}
+    # The earliest BERT configs have no model_type.
+    model_type = config.get("model_type", "bert" if "intermediate_size" in config else "")
+    family = backbone.family or (FAMILIES["tensor2tensor"] if is_tensor2tensor else by_type.get(model_type))
     if family is None:
         raise UserError(
-            f"{backbone.name} is a model of type {kind!r}. A backbone is one of {', '.join(by_type)}."
+            f"{backbone.name} is a model of type {model_type!r}. A backbone is one of {', '.join(by_type)}."
         )
     try:
-        found = family.settings(config, backbone)
+        settings = family.settings(config, backbone)
     except KeyError as error:
         raise UserError(f"The config.json of {backbone.name} lacks {error}.") from None
     if backbone.dropout is not None:
-        found |= {name: backbone.dropout for name in found if name.endswith("dropout")}
+        settings |= {name: backbone.dropout for name in settings if name.endswith("dropout")}
     if not isinstance(backbone.activation, str):
-        found["gated"] = found["activation"].startswith("gated-")
-    return dataclasses.replace(backbone, **{"family": family, **found, **given})
+        settings["gated"] = settings["activation"].startswith("gated-")
+    return dataclasses.replace(backbone, **{"family": family, **settings, **overrides})

@@ -13,9 +13,9 @@ from kh_jax.storage import checksums
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """The local path of one of a model's files, or None if it has no such file.
+    """Returns the local path of one of a model's files, or None if the model has no such file.
 
-    What was downloaded once is used without asking the Hub again.
+    A Hub model's file is downloaded if necessary. A cached file is used without contacting the Hub.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -31,9 +31,10 @@ def find_file(name: str, file: str) -> Path | None:
         cached = hub.try_to_load_from_cache(name, file)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        if hub.constants.HF_HUB_OFFLINE and is_at_hand(name):
-            return None  # A download of the whole model leaves no record of the files that it lacks.
-        # Mirrors answer for a missing file much as for a failure, so the model's list of files decides.
+        if hub.constants.HF_HUB_OFFLINE and is_available_offline(name):
+            return None  # A snapshot download does not record which files the model lacks.
+        # A mirror's response for a missing file looks like a failure, so the model's file listing decides
+        # whether the file exists.
         listing = storage.cache_folder("hub") / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
         if not listing.exists():
             storage.write_json(listing, [entry.rfilename for entry in hub.model_info(name).siblings or ()])
@@ -45,15 +46,15 @@ def find_file(name: str, file: str) -> Path | None:
                 f"The model {name!r} is gated. Ask for access on its page on the Hugging Face Hub, and set "
                 f"HF_TOKEN, which a launched job gets from --env HF_TOKEN. The Hub said: {reason}"
             ) from None
-        raise (UserError if _is_refusal(error) else TransientError)(
+        raise (UserError if _is_permanent_error(error) else TransientError)(
             f"Could not get {file} of the model {name!r} from the Hugging Face Hub ({reason}). Check the "
             "name and the network, or download the model elsewhere and pass its folder: "
             "--gin 'Backbone.name=\"FOLDER\"'."
         ) from None
 
 
-def _is_refusal(error: BaseException | None) -> bool:
-    """Whether the name is at fault, or the user's own offline mode, and not the Hub or the way to it."""
+def _is_permanent_error(error: BaseException | None) -> bool:
+    """Whether the error comes from a bad name, denied access or offline mode, so that a retry cannot help."""
     import huggingface_hub as hub
 
     if error is None:
@@ -62,11 +63,11 @@ def _is_refusal(error: BaseException | None) -> bool:
     return (
         status in (400, 401, 403, 404)
         or isinstance(error, hub.errors.HFValidationError | hub.errors.OfflineModeIsEnabled)
-        or _is_refusal(error.__cause__)
+        or _is_permanent_error(error.__cause__)
     )
 
 
-def is_at_hand(name: str) -> bool:
+def is_available_offline(name: str) -> bool:
     """Whether the model's config can be read without the network."""
     if (Path(name).expanduser() / "config.json").is_file():
         return True
@@ -79,26 +80,28 @@ def is_at_hand(name: str) -> bool:
 
 
 def read_json(name: str, file: str) -> dict[str, Any] | None:
-    found = find_file(name, file)
+    path = find_file(name, file)
     try:
-        return json.loads(found.read_bytes()) if found else None
+        return json.loads(path.read_bytes()) if path else None
     except ValueError as error:
-        raise UserError(f"{found} is not valid JSON: {error}.") from None
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
 def revision(name: str) -> str | None:
-    """The commit of the Hub's model that is in use, or None for a folder."""
+    """Returns the commit hash of the Hub model in use, or None for a local folder."""
     file = None if Path(name).expanduser().is_dir() else find_file(name, "config.json")
     return file.parent.name if file else None
 
 
 def copy_model(name: str, target: storage.PathLike) -> None:
-    """From the Hub or from any folder. `config.json` comes last, to mark the copy whole."""
+    """Copies a model from the Hub, or from a local or remote folder, to `target`.
+
+    `config.json` is copied last, so its presence shows that the copy is complete.
+    """
     sources = {}
     for file in ("model.safetensors", "tokenizer.json", "config.json"):
-        if (
-            source := storage.path(name) / file if storage.is_remote(name) else find_file(name, file)
-        ) is None:
+        source = storage.path(name) / file if storage.is_remote(name) else find_file(name, file)
+        if source is None:
             raise UserError(f"{name} has no {file}.")
         sources[file] = source
     checksums.verify(name)

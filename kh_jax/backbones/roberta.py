@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT's layers, with other special tokens, and positions that follow the padding's id."""
+"""RoBERTa and XLM-R: BERT's layers with other special tokens. Positions start at the padding id plus one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,10 +15,10 @@ class Roberta(Bert):
     tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
     first_position = 2
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         if config.get("pad_token_id", 1) != self.first_position - 1:
             raise UserError("Only a RoBERTa whose pad_token_id is 1 can be a backbone.")
-        return super().settings(config, given)
+        return super().settings(config, overrides)
 
     def weight_names(self, backbone: Backbone) -> dict[str, str]:
         return super().weight_names(backbone) | {

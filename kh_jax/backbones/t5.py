@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from kh_jax.backbones.weights import as_stored
+from kh_jax.backbones.weights import to_hf_tensors
 from kh_jax.layers.blocks import BlockConfig
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
@@ -22,7 +22,7 @@ class T5(Family):
     tokens = SpecialTokens("<pad>", "</s>", "<unk>", opens=False)
     architecture = "T5ForConditionalGeneration"
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         activation = config.get("feed_forward_proj", "relu")
         return {
             "vocabulary_size": config["vocab_size"],
@@ -32,35 +32,38 @@ class T5(Family):
             "mlp_width": config["d_ff"],
             "encoder_layers": config["num_layers"],
             "decoder_layers": config.get("num_decoder_layers") or config["num_layers"],
-            # T5 v1.1 says "gelu" and means the tanh form.
+            # In a T5 v1.1 config, "gated-gelu" means the tanh approximation of GELU.
             "activation": "gated-gelu_new" if activation == "gated-gelu" else activation,
             "norm_epsilon": config.get("layer_norm_epsilon", 1e-6),
             "relative_buckets": config.get("relative_attention_num_buckets", 32),
             "relative_distance": config.get("relative_attention_max_distance", 128),
-            # Files saved by transformers 5 call every T5 tied, and tell the two kinds apart by the scaling.
+            # transformers 5 saves every T5 with tie_word_embeddings set, and records the real choice in
+            # scale_decoder_outputs.
             "tied_output": config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)),
             "dropout": config.get("dropout_rate", 0.1),
             "attention_dropout": config.get("dropout_rate", 0.1),
         }
 
-    def brings_decoder(self, backbone: Backbone) -> bool:
+    def includes_decoder(self, backbone: Backbone) -> bool:
         return True
 
-    def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
-        inner = usual.dropout if backbone.activation_dropout is None else backbone.activation_dropout
+    def encoder_blocks(self, backbone: Backbone, defaults: BlockConfig) -> BlockConfig:
+        activation_dropout = (
+            defaults.dropout if backbone.activation_dropout is None else backbone.activation_dropout
+        )
         return dataclasses.replace(
-            usual,
+            defaults,
             rms_norm=True,
             bias=False,
             scaled_scores=False,
             output_dropout=True,
-            activation_dropout=inner,
+            activation_dropout=activation_dropout,
         )
 
     def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
         return Embeddings(backbone.vocabulary_size, backbone.width, 1.0, execution, rngs)
 
-    def score_bias(self, backbone: Backbone, causal: bool, rngs: nnx.Rngs) -> RelativeBias:
+    def relative_bias(self, backbone: Backbone, causal: bool, rngs: nnx.Rngs) -> RelativeBias:
         return RelativeBias(
             backbone.heads, backbone.relative_buckets, backbone.relative_distance, causal, rngs
         )
@@ -79,15 +82,15 @@ class T5(Family):
             r"decoder/blocks/(\d+)/cross/reads/main/(.)\w+": r"decoder.block.\1.layer.1.EncDecAttention.\2",
             r"decoder/blocks/(\d+)/cross/norms/main": r"decoder.block.\1.layer.1.layer_norm",
         }
-        for stack, last in (("encoder", 1), ("decoder", 2)):
-            ours, theirs = rf"{stack}/blocks/(\d+)/feed_forward", rf"{stack}.block.\1.layer.{last}"
+        for stack, sublayer_index in (("encoder", 1), ("decoder", 2)):
+            ours, theirs = rf"{stack}/blocks/(\d+)/feed_forward", rf"{stack}.block.\1.layer.{sublayer_index}"
             names[f"{ours}_norm"] = f"{theirs}.layer_norm"
             names[f"{ours}/expand"] = f"{theirs}.DenseReluDense.{'wi_0' if backbone.is_gated else 'wi'}"
             names[f"{ours}/gate"] = f"{theirs}.DenseReluDense.wi_1"
             names[f"{ours}/output"] = f"{theirs}.DenseReluDense.wo"
         return names
 
-    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {re.sub(r"^..coder\.embed_tokens", "shared", name): tensor for name, tensor in stored.items()}
 
     def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
@@ -109,12 +112,12 @@ class T5(Family):
             "relative_attention_max_distance": backbone.relative_distance,
             "tie_word_embeddings": backbone.tied_output,
         }
-        if (
-            backbone.norm_after or backbone.activation == "gated-gelu"
-        ):  # transformers would take the tanh form.
+        # transformers has no post-norm T5, and would read our exact "gated-gelu" as the tanh approximation.
+        if backbone.norm_after or backbone.activation == "gated-gelu":
             return None
-        tensors = as_stored(self.weight_names(backbone), weights)
-        if not backbone.tied_output:  # A model that is loaded with nothing tied needs each stack's own table.
+        tensors = to_hf_tensors(self.weight_names(backbone), weights)
+        if not backbone.tied_output:
+            # Without weight tying, transformers expects a separate embedding table for each stack.
             tensors |= {
                 f"{stack}.embed_tokens.weight": tensors["shared.weight"] for stack in ("encoder", "decoder")
             }
@@ -122,15 +125,21 @@ class T5(Family):
 
 
 class MT5(T5):
-    """T5 v1.1 in 101 languages. Its output is never scaled, even where a file shares the table with it."""
+    """mT5: T5 v1.1 in 101 languages.
+
+    Its output layer is always treated as untied, so the decoder's states are never scaled. If a checkpoint
+    has no separate output layer, the embedding table initialises it.
+    """
 
     name = "mt5"
     model_types = ("mt5",)
     architecture = "MT5ForConditionalGeneration"
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
-        return super().settings({"feed_forward_proj": "gated-gelu", **config}, given) | {"tied_output": False}
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
+        return super().settings({"feed_forward_proj": "gated-gelu", **config}, overrides) | {
+            "tied_output": False
+        }
 
-    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
-        stored = super().tidy(stored)
+    def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
+        stored = super().normalize_names(stored)
         return {"lm_head.weight": stored["shared.weight"]} | stored if "shared.weight" in stored else stored

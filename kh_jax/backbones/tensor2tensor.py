@@ -1,5 +1,8 @@
-"""Tensor2Tensor's Transformer. `Backbone.name` is one of its training folders, or any other model that lends
-its vocabulary to a new one."""
+"""Tensor2Tensor's Transformer.
+
+`Backbone.name` is either a Tensor2Tensor training folder, or any other model, whose vocabulary is then used
+for a newly initialised Transformer.
+"""
 
 import dataclasses
 import logging
@@ -21,8 +24,8 @@ from kh_jax.layers.positions import sinusoids
 from kh_jax.models.transformer.backbone import Backbone, Family
 
 _SIZES = ("width", "heads", "mlp_width", "encoder_layers", "decoder_layers")
-# The rows of Tensor2Tensor's table of target spaces. One problem uses one, but its first values depend on
-# this.
+# The number of rows in Tensor2Tensor's target space table. A problem uses only one row, but the scale of its
+# Glorot initialisation depends on this number.
 _TARGET_SPACES = 32
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "output_transform"}
 
@@ -30,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class SinusoidEmbeddings(Embeddings):
-    """Scales the vectors up, and adds sinusoids."""
+    """Multiplies the token embeddings by the square root of the width, and adds sinusoidal positions."""
 
     bare = False
 
@@ -45,7 +48,7 @@ class SinusoidEmbeddings(Embeddings):
         )
 
     def _embed(self, ids: jax.Array, positions: jax.Array | None, scale: Any, shift: Any) -> jax.Array:
-        x = self.look_up(ids)
+        x = self.lookup_tokens(ids)
         width = x.shape[-1]
         shift = shift + (0 if positions is None else sinusoids(positions, width))
         return (to_float32(x) * (scale * width**0.5) + shift).astype(x.dtype)
@@ -62,36 +65,36 @@ class SinusoidEmbeddings(Embeddings):
 class Tensor2Tensor(Family):
     name = "tensor2tensor"
 
-    def settings(self, config: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
+    def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         """`config` is a training folder's hyperparameters, or another model's `config.json`."""
-        found = {
+        settings = {
             "activation": "relu",
             "norm_epsilon": 1e-6,
             "tied_output": True,
             "target_space": True,
             "zero_start": True,
         }
-        if is_training_folder(given.name):
-            found |= _trained_settings(config, given)
-        elif given.pretrained or "vocab_size" not in config:
+        if is_training_folder(overrides.name):
+            settings |= _settings_from_hparams(config, overrides)
+        elif overrides.pretrained or "vocab_size" not in config:
             raise UserError(
                 "Backbone.name must be a Tensor2Tensor training folder. For a new model with another's "
                 "vocabulary, start from sizes/transformer_base."
             )
         else:
-            found["vocabulary_size"] = config["vocab_size"]
-        sizes: dict[str, Any] = {name: getattr(given, name) or found.get(name, 0) for name in _SIZES}
+            settings["vocabulary_size"] = config["vocab_size"]
+        sizes: dict[str, Any] = {name: getattr(overrides, name) or settings.get(name, 0) for name in _SIZES}
         for name in (name for name, size in sizes.items() if size < 1):
             raise UserError(f"Backbone.{name} must be at least 1 in a Tensor2Tensor model.")
-        if not given.head_width and sizes["width"] % sizes["heads"]:
+        if not overrides.head_width and sizes["width"] % sizes["heads"]:
             raise UserError(f"{sizes['heads']} heads do not divide a width of {sizes['width']}.")
-        return found | {"head_width": sizes["width"] // sizes["heads"]}
+        return settings | {"head_width": sizes["width"] // sizes["heads"]}
 
-    def brings_decoder(self, backbone: Backbone) -> bool:
+    def includes_decoder(self, backbone: Backbone) -> bool:
         return backbone.pretrained
 
-    def encoder_blocks(self, backbone: Backbone, usual: BlockConfig) -> BlockConfig:
-        return dataclasses.replace(usual, attention_bias=False)
+    def encoder_blocks(self, backbone: Backbone, defaults: BlockConfig) -> BlockConfig:
+        return dataclasses.replace(defaults, attention_bias=False)
 
     def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
         return SinusoidEmbeddings(backbone, execution, rngs)
@@ -115,20 +118,26 @@ class Tensor2Tensor(Family):
             },
         }
 
-    def tidy(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """`stored` holds arrays. They get the endings and the transposed kernels of Hugging Face's files."""
-        tidied = {}
+    def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Converts a checkpoint's arrays to Hugging Face's conventions.
+
+        Names get the suffix `.weight` or `.bias`, kernels are transposed, and each array is replaced by a
+        function that returns it.
+        """
+        renamed = {}
         for name, tensor in stored.items():
             module = re.sub(r"/(kernel|bias|layer_norm_scale|layer_norm_bias)$", "", name)
-            ending = ".bias" if name.endswith("bias") else ".weight"
-            tidied[module + ending] = (tensor.T if name.endswith("/kernel") else tensor).view
-        return tidied
+            suffix = ".bias" if name.endswith("bias") else ".weight"
+            renamed[module + suffix] = (tensor.T if name.endswith("/kernel") else tensor).view
+        return renamed
 
 
-def _trained_settings(hparams: Mapping[str, Any], given: Backbone) -> dict[str, Any]:
-    if not given.pretrained:
-        log.warning("Backbone.pretrained is False, so %s gives its vocabulary and no weights.", given.name)
-    tokens = len(read_subwords(given.name))
+def _settings_from_hparams(hparams: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
+    if not overrides.pretrained:
+        log.warning(
+            "Backbone.pretrained is False, so %s gives its vocabulary and no weights.", overrides.name
+        )
+    tokens = len(read_subwords(overrides.name))
     return {
         "vocabulary_size": tokens + -tokens % hparams.get("vocab_divisor", 1),
         "width": hparams["hidden_size"],

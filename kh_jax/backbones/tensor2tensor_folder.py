@@ -1,5 +1,4 @@
-"""Reads the folder that `t2t-trainer` writes: its hyperparameters, flags, vocabulary and latest
-checkpoint."""
+"""Reads a `t2t-trainer` output folder: its hyperparameters, flags, vocabulary and latest checkpoint."""
 
 import json
 import os
@@ -14,7 +13,7 @@ from kh_jax.devices import task_process
 from kh_jax.errors import UserError
 
 HPARAMS = "hparams.json"
-# What makes the model one that kh_jax has. A set of hyperparameters with another value is refused.
+# The hyperparameter values of the architecture that kh_jax implements. Any other value is rejected.
 _ARCHITECTURE = {
     "shared_embedding_and_softmax_weights": True,
     "multiply_embedding_mode": "sqrt_depth",
@@ -33,7 +32,8 @@ _ARCHITECTURE = {
     "num_area_layers": 0,
     "weight_dtype": "float32",
 }
-# The steps before and after a sub-layer: "n" is the norm, "d" dropout and "a" the residual.
+# Tensor2Tensor's (preprocess, postprocess) sequences around a sub-layer: "n" is the norm, "d" is dropout, and
+# "a" adds the residual.
 NORM_FIRST, NORM_AFTER = ("n", "da"), ("none", "dan")
 _TARGET_SPACE = "transformer/body/target_space_embedding/kernel"
 _MOMENTS = ("Adam", "Adam_1")
@@ -42,39 +42,39 @@ Tensors = dict[str, np.ndarray]
 
 
 def is_training_folder(name: str) -> bool:
-    """A Hugging Face model may have a file of the same name, beside its `config.json`."""
+    """Whether `name` is a Tensor2Tensor training folder.
+
+    A Hugging Face model may have an `hparams.json` too, so a folder with a `config.json` does not count.
+    """
     folder = Path(name).expanduser()
     return bool(name) and os.path.isfile(folder / HPARAMS) and not (folder / "config.json").exists()
 
 
 def read_flags(name: str) -> dict[str, str]:
-    """Those that `t2t-trainer` was started with, as text."""
+    """Returns the flags that `t2t-trainer` was started with, as strings."""
     file = Path(name).expanduser() / "flags_t2t.txt"
     return dict(re.findall(r"^--(\w+)=(.*)$", file.read_text("utf-8"), re.MULTILINE)) if file.exists() else {}
 
 
-def sequences(hparams: dict[str, Any]) -> tuple[str, str]:
-    return hparams.get("layer_preprocess_sequence") or "none", hparams.get("layer_postprocess_sequence", "")
-
-
 def refuse_other_values(name: str, hparams: dict[str, Any], supported: dict[str, Any]) -> None:
-    if faults := [
+    """Raises a `UserError` if any hyperparameter differs from its value in `supported`."""
+    if unsupported := [
         f"{key}={hparams[key]!r} (only {value!r} is)"
         for key, value in supported.items()
         if hparams.get(key, value) != value
     ]:
         raise UserError(
-            f"{_described(name)} has hyperparameters that are not supported: {', '.join(faults)}."
+            f"{_describe_folder(name)} has hyperparameters that are not supported: {', '.join(unsupported)}."
         )
 
 
-def _described(name: str) -> str:
+def _describe_folder(name: str) -> str:
     hparams_set = read_flags(name).get("hparams_set")
     return f"{name}, of the set {hparams_set}," if hparams_set else name
 
 
 def read_hparams(name: str) -> dict[str, Any]:
-    """Those of a model that kh_jax can build."""
+    """Returns the folder's hyperparameters, after checking that kh_jax can build that model."""
     file = Path(name).expanduser() / HPARAMS
     try:
         hparams = dict(json.loads(file.read_bytes()))
@@ -84,15 +84,18 @@ def read_hparams(name: str) -> dict[str, Any]:
         raise UserError(f"{name} holds the Tensor2Tensor model {model!r}. Only 'transformer' is supported.")
     for key in sorted({"hidden_size", "filter_size", "num_heads", "num_hidden_layers"} - hparams.keys()):
         raise UserError(f"{file} lacks {key}, so it is not that of a Tensor2Tensor 'transformer'.")
-    before, after = NORM_AFTER if sequences(hparams) == NORM_AFTER else NORM_FIRST
-    hparams["layer_preprocess_sequence"] = sequences(hparams)[0]
+    hparams["layer_preprocess_sequence"] = hparams.get("layer_preprocess_sequence") or "none"
+    sequences = hparams["layer_preprocess_sequence"], hparams.get("layer_postprocess_sequence", "")
+    before, after = NORM_AFTER if sequences == NORM_AFTER else NORM_FIRST
     norms = {"layer_preprocess_sequence": before, "layer_postprocess_sequence": after}
     refuse_other_values(name, hparams, _ARCHITECTURE | norms)
     return hparams
 
 
 def read_subwords(name: str) -> list[str]:
-    """From the one `vocab.*` file in the folder, or else in the data folder that it was trained from."""
+    """Returns the subwords of the folder's only `vocab.*` file, or else of the one in the run's
+    data folder.
+    """
     folder, flags = Path(name).expanduser(), read_flags(name)
     files = sorted(folder.glob("vocab.*"))
     if not files and flags.get("data_dir"):
@@ -110,12 +113,15 @@ def read_subwords(name: str) -> list[str]:
     return subwords
 
 
-def _latest(name: str) -> str:
-    """Found by its files, since the `checkpoint` file has the paths of the machine that trained it."""
+def _latest_checkpoint(name: str) -> str:
+    """Returns the path prefix of the latest checkpoint.
+
+    It is found by listing files, because the `checkpoint` file holds paths on the machine that trained it.
+    """
     steps = {
-        int(found[1]): str(file.with_suffix(""))
+        int(match[1]): str(file.with_suffix(""))
         for file in Path(name).expanduser().glob("*.index")
-        if (found := re.fullmatch(r"model\.ckpt-(\d+)", file.stem))
+        if (match := re.fullmatch(r"model\.ckpt-(\d+)", file.stem))
     }
     if not steps:
         raise UserError(f"{name} has no checkpoint: there is no file named like model.ckpt-1000.index.")
@@ -123,8 +129,11 @@ def _latest(name: str) -> str:
 
 
 class Checkpoint(NamedTuple):
-    """`weights` and each of Adam's two `moments` have Tensor2Tensor's names. The word table's shards are
-    joined as "words", and "target_space" is the one row of that table which training used."""
+    """A Tensor2Tensor checkpoint. `weights` and each of Adam's two `moments` use Tensor2Tensor's names.
+
+    There are two exceptions: the shards of the embedding table are concatenated as "words", and
+    "target_space" is the one row of the target space table that training used.
+    """
 
     step: int
     weights: Tensors
@@ -134,14 +143,15 @@ class Checkpoint(NamedTuple):
 def read_checkpoint(name: str, with_moments: bool = False) -> Checkpoint:
     slots = "training/.*" if with_moments else f"training/{_TARGET_SPACE}/.*"
     stored = task_process.call(
-        "checkpoints.read", name, None, _latest(name), f"global_step|transformer/.*|{slots}"
+        "checkpoints.read", name, None, _latest_checkpoint(name), f"global_step|transformer/.*|{slots}"
     )
-    # Only the row of the problem's target space has ever had a gradient. Text problems use the first.
-    squares = stored.get(f"training/{_TARGET_SPACE}/{_MOMENTS[1]}", np.zeros((1, 1)))
-    row = int(squares.sum(axis=1).argmax())
+    # Only the row of the problem's target space has had a gradient, so Adam's second moment identifies it.
+    # Without that moment the first row is taken, which is the one that text problems use.
+    second_moment = stored.get(f"training/{_TARGET_SPACE}/{_MOMENTS[1]}", np.zeros((1, 1)))
+    row = int(second_moment.sum(axis=1).argmax())
 
-    def named(prefix: str = "", suffix: str = "") -> Tensors:
-        found: Tensors = {}
+    def select(prefix: str = "", suffix: str = "") -> Tensors:
+        tensors: Tensors = {}
         shards: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for key, tensor in stored.items():
             if not (match := re.fullmatch(f"{prefix}(transformer/.*){suffix}", key)):
@@ -149,16 +159,18 @@ def read_checkpoint(name: str, with_moments: bool = False) -> Checkpoint:
             if shard := re.fullmatch(r"(transformer/symbol_modality.*)/weights_(\d+)", match[1]):
                 shards[shard[1]][int(shard[2])] = tensor
             elif match[1] == _TARGET_SPACE:
-                found["target_space"] = tensor[row]
+                tensors["target_space"] = tensor[row]
             else:
-                found[match[1].removeprefix("transformer/body/")] = tensor
+                tensors[match[1].removeprefix("transformer/body/")] = tensor
         if len(shards) > 1:
             raise UserError(f"{name} has a word table for each side. Only one shared table is supported.")
         for table in shards.values():
-            found["words"] = np.concatenate([table[number] for number in sorted(table)])
-        return found
+            tensors["words"] = np.concatenate([table[index] for index in sorted(table)])
+        return tensors
 
-    first, second = (named("training/", f"/{slot}") for slot in _MOMENTS)
+    first_moments, second_moments = (select("training/", f"/{slot}") for slot in _MOMENTS)
     return Checkpoint(
-        int(stored.get("global_step", 0)), named(), (first, second) if "words" in first else None
+        int(stored.get("global_step", 0)),
+        select(),
+        (first_moments, second_moments) if "words" in first_moments else None,
     )

@@ -7,7 +7,8 @@ from kh_jax.errors import UserError
 from kh_jax.text.subwords import DEFINITION_START, SubwordTokenizer, subwords_definition
 from kh_jax.text.tokenizer import SpecialTokens, Tokenizer, with_prefix_space
 
-_CONVERTED = ("spiece.model", "sentencepiece.bpe.model", "merges.txt")
+# Tokenizer files that transformers can convert to a tokenizer.json.
+_CONVERTIBLE_FILES = ("spiece.model", "sentencepiece.bpe.model", "merges.txt")
 
 
 def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer:
@@ -17,25 +18,27 @@ def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer
 
 
 def stored_tokenizer(definition: str, special: SpecialTokens | None) -> Tokenizer:
-    """From the file of a run or an export."""
+    """Builds the tokenizer from the definition that a run or an export has saved."""
     return (SubwordTokenizer if definition.startswith(DEFINITION_START) else Tokenizer)(definition, special)
 
 
 def definition_of(name: str) -> str:
-    """The text of the model's tokenizer.json, as its makers use it."""
+    """Returns the text of the model's tokenizer.json, converting from an older format if it has none."""
     if file := hub.find_file(name, "tokenizer.json"):
         return file.read_text("utf-8")
     if file := hub.find_file(name, "vocab.txt"):
         settings = hub.read_json(name, "tokenizer_config.json") or {}
-        pieces = tokenizers.BertWordPieceTokenizer(
+        wordpiece = tokenizers.BertWordPieceTokenizer(
             str(file),
             lowercase=settings.get("do_lower_case", True),
             strip_accents=settings.get("strip_accents"),
         )
-        return pieces.to_str()
-    if any(hub.find_file(name, file) for file in _CONVERTED):
+        return wordpiece.to_str()
+    if any(hub.find_file(name, file) for file in _CONVERTIBLE_FILES):
         # transformers takes seconds to import, so it is called only where a conversion is needed.
         import transformers
 
         return transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str()
-    raise UserError(f"{name} has no tokenizer: it needs tokenizer.json, vocab.txt, {', '.join(_CONVERTED)}.")
+    raise UserError(
+        f"{name} has no tokenizer: it needs tokenizer.json, vocab.txt, {', '.join(_CONVERTIBLE_FILES)}."
+    )

@@ -43,11 +43,11 @@ def test_a_byte_level_model_keeps_its_keyphrase_numbers_and_limits(kh, corpus, t
         "min_words": 3,
         "max_tokens": 24,
     }
-    (found,) = model.headlines(
+    (headlines,) = model.headlines(
         story["article"], 3, [story["headline"].split(" ", 2)[2], "Sørby", "2 percent"], **limits
     )
-    assert len(found) == 3 and found[0].text.endswith(story["headline"].split(" ", 2)[2])
-    for headline in found:
+    assert len(headlines) == 3 and headlines[0].text.endswith(story["headline"].split(" ", 2)[2])
+    for headline in headlines:
         assert headline.keyphrase.lower() in headline.text.lower() and len(headline.text) <= 36
         assert 3 <= len(headline.text.split()) <= 5 and not unsupported_numbers(
             headline.text, story["article"]

@@ -53,8 +53,8 @@ def test_bert_hidden_states(size):
     with torch.no_grad():
         expected = transformers.BertModel.from_pretrained(name).eval()(**theirs).last_hidden_state.numpy()
     model = abstract_model.bind(jax.device_put(weights))
-    found = jax.jit(lambda ids: model.encoder(model.embeddings, ids, Dropout()))(ids)
-    assert np.abs(found - expected)[ids >= 0].max() < 1e-4
+    actual = jax.jit(lambda ids: model.encoder(model.embeddings, ids, Dropout()))(ids)
+    assert np.abs(actual - expected)[ids >= 0].max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
@@ -68,12 +68,12 @@ def test_roberta_hidden_states_and_logits(name):
     assert tokenizer.decode(ids[1]) == TEXTS[1]
     reference = transformers.AutoModelForMaskedLM.from_pretrained(name).eval()
     model = abstract_model.bind(jax.device_put(weights))
-    found = np.array(jax.jit(lambda model, ids: model.encoder(model.embeddings, ids, Dropout()))(model, ids))
+    actual = np.array(jax.jit(lambda model, ids: model.encoder(model.embeddings, ids, Dropout()))(model, ids))
     with torch.no_grad():
         expected = reference.roberta(**theirs).last_hidden_state
-        assert np.abs(found - expected.numpy())[ids >= 0].max() < 1e-3
+        assert np.abs(actual - expected.numpy())[ids >= 0].max() < 1e-3
         # The decoder here is new, so the logits are those of their own head on our states.
-        logits = [reference.lm_head(states[1, :15]) for states in (torch.tensor(found), expected)]
+        logits = [reference.lm_head(states[1, :15]) for states in (torch.tensor(actual), expected)]
         assert (logits[0] - logits[1]).abs().max() < 1e-2
 
 
@@ -113,8 +113,8 @@ def test_bart_logits_and_greedy_search():
 
     searcher = Searcher(SavedModel(Config(abstract_model.config), tokenizer, None, weights, {}, None))
     job = Job(TEXTS[1], searcher.runner.featurizer.sources([Record("", TEXTS[1])])[0], ["coffee"])
-    found = searcher.run([job], Decoding(no_repeat_ngram=0, allow_new_numbers=True), 1, 1)[0][0][0]
-    assert found.text == tokenizer.decode(greedy[1].tolist())
+    actual = searcher.run([job], Decoding(no_repeat_ngram=0, allow_new_numbers=True), 1, 1)[0][0][0]
+    assert actual.text == tokenizer.decode(greedy[1].tolist())
 
 
 @pytest.mark.parametrize("own_head", [True, False])
@@ -132,10 +132,10 @@ def test_a_small_random_mt5s_logits(tmp_path, tiny_t5, own_head):
     ids, theirs = encoded(tokenizer)
     with torch.no_grad():
         expected = model.eval()(**theirs, labels=theirs["input_ids"][:, :9].contiguous()).logits.numpy()
-    found = jax.jit(
+    actual = jax.jit(
         lambda weights: abstract_model.bind(weights).logits({"inputs": ids, "targets": ids[:, :9]})
     )(weights)
-    assert np.abs(found - expected).max() < 1e-3
+    assert np.abs(actual - expected).max() < 1e-3
 
 
 @pytest.fixture(scope="module", params=["t5_small", "flan_t5_small"])

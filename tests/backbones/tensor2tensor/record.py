@@ -104,9 +104,9 @@ def run(hparams_set, mode, build, times=1):
         tf.train.get_or_create_global_step()
         space = tf.constant(hparams.problem_hparams.target_space_id)
         features = {"inputs": padded("article"), "targets": padded("headline"), "target_space_id": space}
-        wanted = build(registry.model("transformer")(hparams, mode), features)
+        expected = build(registry.model("transformer")(hparams, mode), features)
         tf.train.Saver().restore(session, tf.train.latest_checkpoint("model"))
-        return [session.run(wanted) for _ in range(times)]
+        return [session.run(expected) for _ in range(times)]
 
 
 def record(hparams_set):
