@@ -10,25 +10,31 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading import ldc
-from kh_jax.reading.columns import find_columns, row_of
+from kh_jax.reading.columns import find_columns, make_row
 from kh_jax.reading.record import SPLITS
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import open_stream
 from kh_jax.reading.tfds import import_tfds
 
 TFDS_PREFIX = "tfds:"
+# The file name of a document, such as "APW19981016.0240".
 _DUC_DOCUMENT = re.compile(r"[A-Z]{3}\d{8}\.\d{4}")
+# The file name of a reference headline, which ends in its document's: "D30001.P.10.T.A.APW19981016.0240".
 _DUC_REFERENCE = re.compile(rf"D\d+\.P\.10\.T\.[A-Z]\.({_DUC_DOCUMENT.pattern})")
+# Matches "PHNOM PENH, Cambodia (AP) _ " at the start of an article.
 _DATELINE = re.compile(r"^[A-Z][A-Z.' -]{2,40}(?:, [A-Za-z.' -]{2,30})?(?: \([A-Za-z]+\))? (?:_|--|—) ")
 
 
-def _one_unknown(text: str) -> str:
-    """Harvard's test files and TFDS write UNK where Harvard's training files write <unk>."""
+def _normalize_unk(text: str) -> str:
+    """Replaces UNK, as in Harvard's test files and TFDS, with <unk>, as in Harvard's training files."""
     return re.sub(r"\bUNK\b", "<unk>", text)
 
 
 def aligned_headline_files(location: str) -> list[str]:
-    """The files beside `location` that hold its headlines line by line, if it is one of Harvard's."""
+    """Returns the files next to `location` whose line n is a headline for its line n.
+
+    The list is empty unless `location` is named like the article files of Harvard's Gigaword and DUC data.
+    """
     folder, name = os.path.split(location)
     if name.removesuffix(".gz") == "input.txt":
         names = [f"task1_ref{number}.txt" for number in range(4)]
@@ -36,8 +42,10 @@ def aligned_headline_files(location: str) -> list[str]:
         names = [name.removesuffix(".gz").replace(".article.", ".title.")]
     else:
         return []
-    choices = [[os.path.join(folder, name + suffix) for suffix in ("", ".gz")] for name in names]
-    return [file for files in choices for file in [f for f in files if storage.path(f).exists()][:1]]
+    files = []
+    for path in (os.path.join(folder, name) for name in names):
+        files += [file for file in (path, f"{path}.gz") if storage.path(file).exists()][:1]
+    return files
 
 
 def read_aligned(location: str, options: ReadOptions) -> Iterator[Row]:
@@ -52,7 +60,7 @@ def read_aligned(location: str, options: ReadOptions) -> Iterator[Row]:
                     f"{files[lines.index(None)]} ends at line {number - 1}, before the files it is aligned "
                     f"with ({', '.join(files)}). They must have the same number of lines."
                 )
-            article, headline, *references = map(_one_unknown, lines)
+            article, headline, *references = map(_normalize_unk, lines)
             cells = {"article": article, "headline": headline, "references": references}
             yield Row(f"{location}, line {number}", cells, verbatim=True)
 
@@ -62,7 +70,7 @@ def is_duc(files: Sequence[str]) -> bool:
 
 
 def read_duc(folder: str, files: Sequence[str], options: ReadOptions) -> Iterator[Row]:
-    """Task 1. `files` are all those under a folder that holds both the documents and the references."""
+    """Reads task 1 of DUC-2004. `files` lists `folder`, which holds both the documents and the references."""
 
     def read(file: str) -> str:
         with open_stream(file, options.encoding) as stream:
@@ -84,12 +92,15 @@ def read_duc(folder: str, files: Sequence[str], options: ReadOptions) -> Iterato
             continue
         headline, *others = (read(reference) for _, reference in sorted(references[name].items()))
         article = _DATELINE.sub("", "\n\n".join(ldc.paragraphs(ldc.element("TEXT", read(file)))))
-        article = re.sub(r"&(?:[A-Z]{2}|Cx\w\w);", "", article)  # The wire's typesetting codes.
+        article = re.sub(r"&(?:[A-Z]{2}|Cx\w\w);", "", article)  # Typesetting codes, such as "&QL;".
         yield Row(file, {"id": name, "article": article, "headline": headline, "references": others})
 
 
 def _tfds_builder(location: str) -> tuple[Any, str]:
-    """Finds `tfds:NAME` or `tfds:NAME@SPLIT` in TFDS's data folder. Building one needs TensorFlow."""
+    """Returns the builder and the split ("" if none is named) for `tfds:NAME` or `tfds:NAME@SPLIT`.
+
+    The dataset must already be in TFDS's data folder, because building one needs TensorFlow.
+    """
     name, _, split = location.removeprefix(TFDS_PREFIX).partition("@")
     tfds = import_tfds()
     folder = str(storage.path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
@@ -104,6 +115,7 @@ def _tfds_builder(location: str) -> tuple[Any, str]:
 
 
 def tfds_splits(location: str) -> dict[str, str]:
+    """Returns the location of each of the dataset's splits, or {} if `location` already names a split."""
     builder, split = _tfds_builder(location)
     return {name: f"{location}@{name}" for name in SPLITS if name in builder.info.splits and not split}
 
@@ -114,16 +126,18 @@ def read_tfds(location: str, options: ReadOptions) -> Iterator[Row]:
         raise UserError(f"{location} has no split {split!r}. Choose from {', '.join(builder.info.splits)}.")
     # Only in Gigaword is the summary a headline. Newsroom's headline is its `title`.
     is_gigaword = builder.name == "gigaword"
-    given = {"headline": "summary"} | options.columns if is_gigaword else options.columns
-    columns = find_columns(list(builder.info.features), given, location)
+    user_names = {"headline": "summary"} | options.columns if is_gigaword else options.columns
+    columns = find_columns(list(builder.info.features), user_names, location)
     if builder.info.file_format is not None and builder.info.file_format.value in ("array_record", "parquet"):
         examples = builder.as_data_source(split)
     else:  # TFDS loads TensorFlow to read TFRecord.
         examples = builder.as_dataset(split=split, shuffle_files=False).as_numpy_iterator()
     for number, example in enumerate(examples, 1):
-        cells = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in example.items()}
+        cells = {
+            name: value.tolist() if hasattr(value, "tolist") else value for name, value in example.items()
+        }
         if is_gigaword:
-            cells = {name: _one_unknown(value.decode(errors="replace")) for name, value in cells.items()}
-        row = row_of(f"{location}, example {number}", cells, columns, options)
+            cells = {name: _normalize_unk(value.decode(errors="replace")) for name, value in cells.items()}
+        row = make_row(f"{location}, example {number}", cells, columns, options)
         row.verbatim = is_gigaword
         yield row

@@ -1,4 +1,9 @@
-"""Decides by its content whether a column holds a field, where its name leaves that open."""
+"""Decides from a column's content whether it holds a field, when its name alone is ambiguous.
+
+For example, a column called "keywords" may hold keyphrases or a site's tags, and "references" may hold more
+headlines or citations. `columns.find_columns` marks such a column as a `Candidate`, and this module accepts
+or rejects it from a sample of rows.
+"""
 
 import copy
 import itertools
@@ -20,39 +25,44 @@ from kh_jax.text.words import content_words, fold, words
 
 log = logging.getLogger(__name__)
 
-_ROWS_JUDGED = 100
+_SAMPLE_ROWS = 100
 _MAX_HEADLINE_WORDS = 30
+# Signs of a citation: a URL, "doi", "et al", "pp. 12", "vol. 3", or a year as in "(2019)".
 _CITATION = re.compile(r"https?:|www\.|\bdoi\b|\bet al\b|\b(?:pp?|vol)\. ?\d|[(,.] ?(?:19|20)\d\d[).;]", re.I)
 
 
-def settle(rows: Iterator[Row], options: ReadOptions, changed: Counter[str]) -> Iterator[Row]:
-    """Turns each `Candidate` cell into its field, or drops it. A column is judged once for each header, on
-    the hundred rows from its first filled cell on."""
+def resolve_candidates(rows: Iterator[Row], options: ReadOptions, changed: Counter[str]) -> Iterator[Row]:
+    """Yields the rows with each `Candidate` cell either stored under its field or removed.
+
+    A column is judged once for each header, from the `_SAMPLE_ROWS` rows that start at its first non-empty
+    cell. Changes to the cells are counted in `changed`.
+    """
+    # A `tee` iterator can be copied, which lets us look ahead without consuming rows.
     (rows,) = itertools.tee(rows, 1)
     verdicts: dict[tuple[Any, ...], dict[Candidate, bool]] = {}
     for row in rows:
-        is_new = (header := tuple(row.names.items())) not in verdicts
-        fits = verdicts.setdefault(header, {})
+        should_log = (header := tuple(row.names.items())) not in verdicts
+        accepted = verdicts.setdefault(header, {})
         candidates = [key for key in row.names if isinstance(key, Candidate)]
         for candidate in candidates:
-            if candidate not in fits and _items(row, candidate):
-                ahead = itertools.islice(copy.copy(rows), _ROWS_JUDGED - 1)
-                sample = [each for each in (row, *ahead) if each.names == row.names]
-                fits[candidate] = _holds_field(
-                    candidate, [each for each in sample if _items(each, candidate)]
+            if candidate not in accepted and _items(row, candidate):
+                ahead = itertools.islice(copy.copy(rows), _SAMPLE_ROWS - 1)
+                sample = [other for other in (row, *ahead) if other.names == row.names]
+                accepted[candidate] = _holds_field(
+                    candidate, [other for other in sample if _items(other, candidate)]
                 )
-                is_new = True
-        # Of two columns that fit, the one with the more usual name comes last, and wins.
-        for candidate in sorted(candidates, key=_rank, reverse=True):
-            if fits.get(candidate):
-                row.cells[candidate.field] = _fitting_cell(row, candidate, changed)
+                should_log = True
+        # If two columns are accepted for one field, the one with the more usual name is stored last and wins.
+        for candidate in sorted(candidates, key=_name_rank, reverse=True):
+            if accepted.get(candidate):
+                row.cells[candidate.field] = _accepted_cell(row, candidate, changed)
             del row.cells[candidate]
-        if is_new and row.names:
-            _report(row, fits, options)
+        if should_log and row.names:
+            _log_columns(row, accepted, options)
         yield row
 
 
-def _rank(candidate: Candidate) -> int:
+def _name_rank(candidate: Candidate) -> int:
     return USUAL_NAMES[candidate.field].index(plain(candidate.name))
 
 
@@ -64,6 +74,7 @@ def _text(row: Row, key: Any) -> str:
 
 
 def _items(row: Row, candidate: Candidate) -> list[str]:
+    """Returns the non-empty texts in the candidate's cell."""
     if candidate.field in ("article", "headline"):
         return list(filter(None, [_text(row, candidate)]))
     try:
@@ -74,25 +85,40 @@ def _items(row: Row, candidate: Candidate) -> list[str]:
 
 
 def _holds_field(candidate: Candidate, sample: Sequence[Row]) -> bool:
+    """Whether most rows of `sample` have the candidate's field in its column.
+
+    Raises:
+        UserError: if the content cannot decide between two columns for the article or the headline.
+    """
     if candidate.field == "keyphrases":
-        return 2 * sum(bool(_phrases_in_story(row, candidate)) for row in sample) > len(sample)
+        return 2 * sum(bool(_phrases_in_text(row, candidate)) for row in sample) > len(sample)
     if candidate.field == "references":
-        fitting = [_is_headline(item, _story(row)) for row in sample for item in _items(row, candidate)[:10]]
-        return 2 * sum(fitting) > len(fitting)
+        are_headlines = [
+            _is_headline(item, _headline_and_article(row))
+            for row in sample
+            for item in _items(row, candidate)[:10]
+        ]
+        return 2 * sum(are_headlines) > len(are_headlines)
     if candidate.field == "headline" and is_generated(sample[0].cells):
         return False  # The model's headlines are the ones that count.
-    # A `title` beside a `headline`, or a `text` beside an `article`.
+    # The candidate competes with the usual column: a `title` with a `headline`, or a `text` with an
+    # `article`.
     pairs = [(_text(row, candidate.field), _text(row, candidate)) for row in sample]
-    usual, rival = (statistics.median(map(len, texts)) for texts in zip(*pairs, strict=True))
-    if not any(first for first, _ in pairs):
+    usual_length, candidate_length = (
+        statistics.median(map(len, texts)) for texts in zip(*pairs, strict=True)
+    )
+    if not any(usual for usual, _ in pairs):
         return True
-    if candidate.field == "article" and usual >= min(rival, 200):
+    if candidate.field == "article" and usual_length >= min(candidate_length, 200):
         return False
     if candidate.field == "headline":
-        if 2 * sum(_is_standfirst(first, second) for first, second in pairs) > len(pairs):
+        if 2 * sum(_is_standfirst(usual, rival) for usual, rival in pairs) > len(pairs):
             return True
         # A page's title is often its headline with the site's name.
-        if 2 * sum(bool(a) and (fold(a) in fold(b) or _is_standfirst(b, a)) for a, b in pairs) > len(pairs):
+        num_usual_headlines = sum(
+            fold(usual) in fold(rival) or _is_standfirst(rival, usual) for usual, rival in pairs if usual
+        )
+        if 2 * num_usual_headlines > len(pairs):
             return False
     names = f"{sample[0].names[candidate.field]!r} and {candidate.name!r}"
     raise UserError(
@@ -101,61 +127,75 @@ def _holds_field(candidate: Candidate, sample: Sequence[Row]) -> bool:
     )
 
 
-def _story(row: Row) -> str:
-    fields = ("headline", "article")
-    keys = [key for key in row.cells if getattr(key, "field", key) in fields]
+def _headline_and_article(row: Row) -> str:
+    keys = [key for key in row.cells if getattr(key, "field", key) in ("headline", "article")]
     return "\n".join(_text(row, key) for key in keys)
 
 
-def _phrases_in_story(row: Row, candidate: Candidate) -> list[str]:
-    story = fold(_story(row)).replace("-", " ")
+def _phrases_in_text(row: Row, candidate: Candidate) -> list[str]:
+    """Returns the candidate's phrases that occur in the row's headline or article."""
+    row_text = fold(_headline_and_article(row)).replace("-", " ")
     phrases = [phrase for phrase in _items(row, candidate) if any(map(str.isalpha, phrase))]
-    return [phrase for phrase in phrases if _starts_a_word(fold(phrase).replace("-", " "), story)]
+    return [phrase for phrase in phrases if _starts_a_word(fold(phrase).replace("-", " "), row_text)]
 
 
-def _starts_a_word(phrase: str, story: str) -> bool:
-    """ "fare" is in "fares", but "art" not in "start". Other scripts may write no spaces between words."""
-    at = story.find(phrase)
-    while at > 0 and story[at - 1].isascii() and story[at - 1].isalnum():
-        at = story.find(phrase, at + 1)
-    return at >= 0
+def _starts_a_word(phrase: str, row_text: str) -> bool:
+    """Whether `phrase` occurs at the start of a word: "fare" does in "fares", but "art" does not in "start".
+
+    Only ASCII letters and digits count as a word's inside, because other scripts may not use spaces.
+    """
+    index = row_text.find(phrase)
+    while index > 0 and row_text[index - 1].isascii() and row_text[index - 1].isalnum():
+        index = row_text.find(phrase, index + 1)
+    return index >= 0
 
 
-def _is_headline(text: str, story: str) -> bool:
-    """A headline is short, and about its story. Words are compared by their first letters, for any
-    language's endings."""
-    told = {fold(word)[:4] for word in words(story)}
-    shared = [fold(word)[:4] in told for word in content_words(text)]
+def _is_headline(text: str, row_text: str) -> bool:
+    """Whether `text` is short, is not a citation, and has a third of its content words in `row_text`.
+
+    Words are compared by their first four letters, which ignores the endings of any language.
+    """
+    prefixes = {fold(word)[:4] for word in words(row_text)}
+    shared = [fold(word)[:4] in prefixes for word in content_words(text)]
     is_short = 1 < len(shared) <= _MAX_HEADLINE_WORDS
     return is_short and 3 * sum(shared) >= len(shared) and not _CITATION.search(text)
 
 
 def _is_standfirst(text: str, headline: str) -> bool:
+    """Whether `text` is the summary under a headline: much longer than it, and ending in a full stop."""
     return len(text) > 1.5 * len(headline) > 0 and text.rstrip("\"'”’»").endswith((".", "。", "।"))
 
 
-def _fitting_cell(row: Row, candidate: Candidate, changed: Counter[str]) -> Any:
-    """A site's tags may stand among real keyphrases, and would be forced into headlines."""
+def _accepted_cell(row: Row, candidate: Candidate, changed: Counter[str]) -> Any:
+    """Returns the cell of an accepted column, without keyphrases that the headline and article both lack.
+
+    Those are usually a site's tags, and would otherwise be forced into generated headlines.
+    """
     if candidate.field != "keyphrases":
         return row.cells[candidate]
-    phrases = _phrases_in_story(row, candidate)
-    if others := len(_items(row, candidate)) - len(phrases):
-        changed["keywords left out, as their article and headline lack them"] += others
+    phrases = _phrases_in_text(row, candidate)
+    if num_dropped := len(_items(row, candidate)) - len(phrases):
+        changed["keywords left out, as their article and headline lack them"] += num_dropped
     return phrases
 
 
-def _report(row: Row, fits: dict[Candidate, bool], options: ReadOptions) -> None:
-    """These are warnings, since a worker process prints nothing less."""
+def _log_columns(row: Row, accepted: dict[Candidate, bool], options: ReadOptions) -> None:
+    """Logs which column each field is read from. It uses warnings, because workers print no lower level."""
     used = {field: name for field, name in row.names.items() if field in USUAL_NAMES}
-    used |= {each.field: each.name for each in sorted(fits, key=_rank, reverse=True) if fits[each]}
-    parts = ", ".join(f"{field} from {used[field]!r}" for field in USUAL_NAMES if field in used)
+    used |= {
+        candidate.field: candidate.name
+        for candidate in sorted(accepted, key=_name_rank, reverse=True)
+        if accepted[candidate]
+    }
+    summary = ", ".join(f"{field} from {used[field]!r}" for field in USUAL_NAMES if field in used)
     unused = "".join(
-        f" {each.name!r} does not look like {each.field}, and is used only with {FLAGS[each.field]}."
-        for each in fits
-        if each.field not in used
+        f" {candidate.name!r} does not look like {candidate.field}, and is used only with "
+        f"{FLAGS[candidate.field]}."
+        for candidate in accepted
+        if candidate.field not in used
     )
     reported = options.reported_headers
-    if (unused and reported is None) or (reported is not None and parts + unused not in reported):
-        log.warning("Columns of %s: %s.%s", row.where.partition(", ")[0], parts, unused)
+    if (unused and reported is None) or (reported is not None and summary + unused not in reported):
+        log.warning("Columns of %s: %s.%s", row.where.partition(", ")[0], summary, unused)
         if reported is not None:
-            reported.add(parts + unused)
+            reported.add(summary + unused)

@@ -1,4 +1,8 @@
-"""Which of a file's columns holds which field."""
+"""Matches a file's column names to the fields of a record, such as "article" and "headline".
+
+Throughout, `user_names` maps a field to the column that the user chose for it with a flag such as
+`--article-column`. Other fields are looked up under their `USUAL_NAMES`.
+"""
 
 import functools
 import re
@@ -9,6 +13,7 @@ from kh_jax.errors import UserError, suggestion
 from kh_jax.reading.generated import generated_columns
 from kh_jax.reading.rows import ReadOptions, Row
 
+# The column names that are recognised for each field, most usual first, as `plain` writes them.
 USUAL_NAMES = {
     "article": (
         *("article", "text", "body", "content", "document"),
@@ -32,14 +37,17 @@ USUAL_NAMES = {
 }
 _SINGULAR = {"keyphrases": "keyphrase", "queries": "query", "references": "reference"}
 FLAGS = {field: f"--{_SINGULAR.get(field, field)}-column" for field in USUAL_NAMES}
-# These often hold something else: a database's key, a site's tags, citations.
-_GENERAL_NAMES = {"keywords", "keyword", "key", "references"}
-_KEYAWARE_NEWS = {"key", "query", "title", "article", "click"}
+# Columns with these names often hold something else: a database key, a site's tags, or citations.
+_AMBIGUOUS_NAMES = {"keywords", "keyword", "key", "references"}
+_KEYAWARE_NEWS_COLUMNS = {"key", "query", "title", "article", "click"}
 
 
 class Candidate(NamedTuple):
-    """A column whose name leaves open whether it holds `field`. It stands in a row's cells in the place of a
-    field, until `candidates.settle` has judged its content."""
+    """A column whose name does not prove that it holds `field`.
+
+    It is the key of the column's cell in a `Row` until `candidates.resolve_candidates` has checked the
+    content.
+    """
 
     field: str
     name: Any
@@ -53,68 +61,81 @@ class MissingColumn(UserError):
 
 @functools.lru_cache(1024)
 def plain(name: Any) -> str:
-    """ "Article Text", "article_text" and "articleText" are one name."""
+    """Normalises a column name: "Article Text", "article_text" and "articleText" all give "articletext"."""
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
-def names_for(field: str, given: Mapping[str, str]) -> tuple[str, ...]:
-    if field in given:
-        return (plain(given[field]),)
-    taken = {plain(name) for name in given.values()}
+def names_for(field: str, user_names: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the normalised column names under which `field` is looked up."""
+    if field in user_names:
+        return (plain(user_names[field]),)
+    taken = {plain(name) for name in user_names.values()}
     return tuple(name for name in USUAL_NAMES[field] if name not in taken)
 
 
-def header_strength(cells: Iterable[object], given: Mapping[str, str]) -> int:
-    """How many fields these cells name, or 0 if the article is not among them."""
+def count_named_fields(cells: Iterable[object], user_names: Mapping[str, str]) -> int:
+    """Counts the fields that `cells` would name as a header row, or returns 0 if none names the article."""
     names = {plain(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
-    if names.isdisjoint(names_for("article", given)):
+    if names.isdisjoint(names_for("article", user_names)):
         return 0
-    return sum(not names.isdisjoint(names_for(field, given)) for field in USUAL_NAMES)
+    return sum(not names.isdisjoint(names_for(field, user_names)) for field in USUAL_NAMES)
 
 
 def find_columns(
-    header: Sequence[Any], given: Mapping[str, str], file: str, *, required: bool = True
+    header: Sequence[Any], user_names: Mapping[str, str], file: str, *, required: bool = True
 ) -> dict[Any, Any]:
-    """Maps each field that is present, or each `Candidate` for it, to its name in `header`. The article and
-    every column that the user named are `required`."""
+    """Maps each field that is present, or each `Candidate` for it, to its column name in `header`.
+
+    Raises:
+        UserError: if two columns could hold one field. With `required`, also if the article or a column that
+            the user named is missing.
+    """
     listed = [repr(str(name)[:40]) for name in header if name not in (None, "")]
-    has = f"Its columns are: {', '.join(listed[:40])}{', ...' * (len(listed) > 40)}."
+    available = f"Its columns are: {', '.join(listed[:40])}{', ...' if len(listed) > 40 else ''}."
     columns: dict[Any, Any] = {}
-    general = _GENERAL_NAMES - {"key"} if set(map(plain, header)) >= _KEYAWARE_NEWS else _GENERAL_NAMES
+    ambiguous = (
+        _AMBIGUOUS_NAMES - {"key"} if set(map(plain, header)) >= _KEYAWARE_NEWS_COLUMNS else _AMBIGUOUS_NAMES
+    )
     for field, usual in USUAL_NAMES.items():
-        found = [name for name in header if plain(name) in names_for(field, given)]
-        exact = [name for name in found if name == given.get(field)]
-        rivals = [name for name in found if plain(name) != usual[0]]
-        found = exact or [name for name in found if name not in rivals] or found
-        if field not in given:
-            doubtful = [name for name in found if plain(name) in general]
-            found = [name for name in found if name not in doubtful]
-            if field in ("article", "headline") and found != rivals:
-                doubtful = rivals
-            elif found:
-                doubtful = []
-            columns |= {Candidate(field, name): name for name in doubtful}
+        matches = [name for name in header if plain(name) in names_for(field, user_names)]
+        # Prefer the user's exact spelling, then the field's most usual name, then its alternative names.
+        exact = [name for name in matches if name == user_names.get(field)]
+        alternatives = [name for name in matches if plain(name) != usual[0]]
+        matches = exact or [name for name in matches if name not in alternatives] or matches
+        if field not in user_names:
+            candidates = [name for name in matches if plain(name) in ambiguous]
+            matches = [name for name in matches if name not in candidates]
+            if field in ("article", "headline") and matches != alternatives:
+                candidates = alternatives
+            elif matches:
+                candidates = []
+            columns |= {Candidate(field, name): name for name in candidates}
         if field == "date":  # Files often have several, and most commands need none.
-            found = sorted(found, key=lambda name: names_for(field, given).index(plain(name)))[:1]
-        if len(found) > 1:
-            fix = f"Choose one with {FLAGS[field]}." if len(set(found)) > 1 else "Rename one."
-            names = " and ".join(map(repr, found))
-            raise UserError(f"{file}: the columns {names} could each hold the {field}. {has} {fix}")
-        if found:
-            columns[field] = found[0]
-        elif required and field in given:
-            near = suggestion(given[field], map(str, header))
-            error = MissingColumn(f"{file} has no column {given[field]!r} ({FLAGS[field]}). {has}{near}")
+            matches = sorted(matches, key=lambda name: names_for(field, user_names).index(plain(name)))[:1]
+        if len(matches) > 1:
+            fix = f"Choose one with {FLAGS[field]}." if len(set(matches)) > 1 else "Rename one."
+            names = " and ".join(map(repr, matches))
+            raise UserError(f"{file}: the columns {names} could each hold the {field}. {available} {fix}")
+        if matches:
+            columns[field] = matches[0]
+        elif required and field in user_names:
+            hint = suggestion(user_names[field], map(str, header))
+            error = MissingColumn(
+                f"{file} has no column {user_names[field]!r} ({FLAGS[field]}). {available}{hint}"
+            )
             error.field = field
             raise error
     generated = generated_columns(header)
     if required and "article" not in columns:
         fix = "Name the right one with --article-column, or add a header row if there is none."
         fix += " If `generate --out` wrote this file, run that with --keep-article." if generated else ""
-        raise UserError(f"{file} has no column called article, text, body, content or document. {has} {fix}")
+        raise UserError(
+            f"{file} has no column called article, text, body, content or document. {available} {fix}"
+        )
     return columns | {name: name for name in generated}
 
 
-def row_of(where: str, cells: Mapping[Any, Any], columns: Mapping[Any, Any], options: ReadOptions) -> Row:
+def make_row(where: str, cells: Mapping[Any, Any], columns: Mapping[Any, Any], options: ReadOptions) -> Row:
+    """Makes a `Row` from `cells`, which are keyed by column name. `columns` comes from `find_columns`."""
     whole = {str(k): v for k, v in cells.items() if k not in (None, "")} if options.reads_whole_rows else {}
     return Row(where, {field: cells[name] for field, name in columns.items()}, whole=whole, names=columns)

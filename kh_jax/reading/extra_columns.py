@@ -1,9 +1,11 @@
-"""Columns that a corpus keeps for an objective to read: a weight, a rejected headline, and any that the user
-names."""
+"""Reads the columns that a corpus stores for a training objective.
 
+These are the example's weight, the rejected headline of a preference pair, and any named with `--keep`.
+"""
+
+import contextlib
 import itertools
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,33 +18,33 @@ from kh_jax.reading.record import REJECTED, WEIGHT
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, ReadOptions, Row
 
 _FLAGS = {WEIGHT: "--weight-column", REJECTED: "--rejected-column"}
-# The objects of a JSON file may differ in their keys, so a column is missing only if so many rows lack it.
+# JSON objects may differ in their keys, so a column counts as missing only if this many rows all lack it.
 _ROWS_SEARCHED = 100
 
 
 class BadCell(ValueError):
-    """The message is the reason why the row is bad."""
+    """A cell that makes its row unusable. The message gives the reason."""
 
 
 def pick_extra_columns(rows: Iterator[Row], options: ReadOptions, file: str) -> Iterator[Row]:
     """Fills in the `extra` cells of one file's rows."""
-    first = list(itertools.islice(rows, _ROWS_SEARCHED))
-    header = list(dict.fromkeys(name for row in first for name in row.whole))
-    wanted = {}
-    # A held-out file without weights may stand beside one that has them.
+    first_rows = list(itertools.islice(rows, _ROWS_SEARCHED))
+    header = list(dict.fromkeys(name for row in first_rows for name in row.whole))
+    present = {}
+    # One held-out file may have weights while another has none. The rows of the latter get weight 1.
     defaults = {WEIGHT: 1} if WEIGHT in options.extra_columns else {}
     for feature, column in options.extra_columns.items():
         if plain(column) in map(plain, header):
-            wanted[feature] = column
-        elif options.needs_extra_columns and not all(row.fault for row in first):
+            present[feature] = column
+        elif options.needs_extra_columns and not all(row.fault for row in first_rows):
             raise UserError(
                 f"{file} has no column {column!r} ({_FLAGS.get(feature, '--keep')}). Its columns are: "
                 f"{', '.join(map(repr, header[:40])) or 'none'}.{suggestion(column, header)}"
             )
-    for row in itertools.chain(first, rows):
+    for row in itertools.chain(first_rows, rows):
         cells = {plain(name): value for name, value in row.whole.items()}
         row.extra = defaults | {
-            name: row.whole.get(column, cells.get(plain(column))) for name, column in wanted.items()
+            name: row.whole.get(column, cells.get(plain(column))) for name, column in present.items()
         }
         yield row
 
@@ -63,7 +65,7 @@ def clean_extra_columns(cells: Mapping[str, Any], headline: str, changed: Counte
 
 
 def cell_text(value: Any) -> str:
-    """Any cell as text. Lists and objects become JSON, and pandas's NaN is an empty cell."""
+    """Converts any cell to text. Lists and objects become JSON, and None and NaN become ""."""
     if isinstance(value, list | tuple | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, bytes):
@@ -72,20 +74,21 @@ def cell_text(value: Any) -> str:
 
 
 def parse_number(text: str, name: str) -> float:
-    """A decimal comma is read as a point, unless it could as well separate thousands."""
+    """Parses a finite number, or raises `BadCell` with `name` in the message.
+
+    "0,5" is 0.5 and "1,234,567" has thousands separators, but "1,234" could be either and is refused.
+    """
     if not (text := text.strip().replace("−", "-")):
         raise BadCell(f"no {name}")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
         raise BadCell(f"the {name} has a comma that may be a decimal point or separate thousands")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
-    try:
+    with contextlib.suppress(ValueError):
         number = float({"true": "1", "false": "0"}.get(text.lower(), text.replace(",", ".")))
-    except ValueError:
-        number = math.nan
-    if not abs(number) < 1e30:  # A batch's sum must fit in float32.
-        raise BadCell(f"the {name} is not a finite number")
-    return number
+        if abs(number) < 1e30:  # A batch's sum must fit in float32.
+            return number
+    raise BadCell(f"the {name} is not a finite number")
 
 
 def parse_weight(text: str) -> float:

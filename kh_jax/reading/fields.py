@@ -12,17 +12,20 @@ from kh_jax.reading.extra_columns import BadCell, cell_text, clean_extra_columns
 from kh_jax.reading.pages import is_page, read_page
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, MAX_LINE_CHARACTERS, BadRow, Row
-from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable, mended
+from kh_jax.reading.stray_bytes import UNDECODABLE, is_readable, repair_stray_bytes
 
-_LISTS = ("references", "keyphrases", "queries")
-_LIST = re.compile(
+_LIST_FIELDS = ("references", "keyphrases", "queries")
+# Matches `["a", "b"]`, `('a', 'b')`, `{a}`, `c("a")` and `array(['a'], dtype=object)`. Group 1 is the inside.
+_PRINTED_LIST = re.compile(
     r"\s*(?:array\(\[|c\(|[\[({])(.*?)(?:\](?:,\s*dtype=[^()]{1,40})?\)|[\])}])\s*+", re.DOTALL
 )
+# A string literal in single or double quotation marks, with backslash escapes.
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
-_ITEM = re.compile(rf"{_STRING.pattern}|(?<![\w.])-?\d+(?:\.\d*)?")
+_STRING_OR_NUMBER = re.compile(rf"{_STRING.pattern}|(?<![\w.])-?\d+(?:\.\d*)?")
 
 
 def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -> Record | BadRow:
+    """Returns the row as a clean record, or why it is unusable. Repairs are counted in `changed`."""
     cells, identifier = row.cells, ""
     try:
         identifier = re.sub(r"^(\d+)\.0$", r"\1", clean_line(as_text(cells.get("id")), changed))
@@ -30,18 +33,18 @@ def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -
         if len(article) <= MAX_LINE_CHARACTERS and is_page(article):
             if not is_readable(article, row.where, changed):
                 return BadRow(identifier, row.where, UNDECODABLE)
-            title, article = read_page(mended(article))
+            title, article = read_page(repair_stray_bytes(article))
             if not article:
                 return BadRow(identifier, row.where, "an HTML page with no article")
             changed["articles taken from web pages"] += 1
             headline = headline or title
         if max(len(article), len(headline)) > MAX_ARTICLE_CHARACTERS:
             return BadRow(identifier, row.where, f"longer than {MAX_ARTICLE_CHARACTERS:,} characters")
-        texts = [as_text(cells[name]) for name in _LISTS if name in cells]
+        texts = [as_text(cells[name]) for name in _LIST_FIELDS if name in cells]
         texts += map(cell_text, row.extra.values())
         if not is_readable(" ".join([article, headline, *texts]), row.where, changed):
             return BadRow(identifier, row.where, UNDECODABLE)
-        lists = {name: _items(name, cells[name], changed) for name in _LISTS if name in cells}
+        lists = {name: _clean_items(name, cells[name], changed) for name in _LIST_FIELDS if name in cells}
     except TypeError:
         return BadRow(identifier, row.where, "a field holds an object where text should be")
     article, headline = clean(article, changed), clean_line(headline, changed)
@@ -52,26 +55,32 @@ def to_record(row: Row, changed: Counter[str], *, need_headline: bool = False) -
         article = body
     try:
         columns = clean_extra_columns(row.extra, headline, changed)
-    except BadCell as fault:
-        return BadRow(identifier, row.where, str(fault))
-    return Record(identifier, article, headline, date=_date(cells.get("date")), columns=columns, **lists)
+    except BadCell as error:
+        return BadRow(identifier, row.where, str(error))
+    return Record(identifier, article, headline, date=_date_text(cells.get("date")), columns=columns, **lists)
 
 
-def _date(cell: Any) -> str:
-    """MongoDB wraps a date in an object."""
+def _date_text(cell: Any) -> str:
+    """Returns a date cell as text, also from MongoDB's {"$date": ...}."""
     return clean_line(cell_text(cell.get("$date", cell) if isinstance(cell, dict) else cell), Counter())
 
 
-def _items(name: str, cell: Any, changed: Counter[str]) -> tuple[str, ...]:
+def _clean_items(name: str, cell: Any, changed: Counter[str]) -> tuple[str, ...]:
     lines = [clean_line(item, changed) for item in as_list(cell, delimited=name == "keyphrases")]
     return tuple(filter(None, lines if name == "references" else dict.fromkeys(lines)))
 
 
 def as_text(value: Any) -> str:
-    """A list is taken as paragraphs. Spreadsheets and pandas turn the id 7 into 7.0, and a gap into NaN."""
-    if isinstance(value := _unspelled(value), list | tuple):
+    """Converts a cell to text, joining the items of a list as paragraphs.
+
+    7.0 becomes "7" and NaN becomes "", because spreadsheets and pandas store ids and empty cells that way.
+
+    Raises:
+        TypeError: if the cell is an object that wraps no text.
+    """
+    if isinstance(value := _parse_printed_list(value), list | tuple):
         return "\n\n".join(map(as_text, value))
-    if isinstance(value, dict):  # WordPress, Drupal and MongoDB wrap a value so.
+    if isinstance(value, dict):  # WordPress, Drupal and MongoDB wrap values in objects.
         for key in filter(value.__contains__, ("rendered", "value", "$oid")):
             return as_text(value[key])
         raise TypeError("an object is not text")
@@ -81,32 +90,46 @@ def as_text(value: Any) -> str:
 
 
 def as_list(value: Any, *, delimited: bool = False) -> list[str]:
-    """Takes a list, a list that was written out, or one string, which `delimited` splits."""
-    if isinstance(value := _unspelled(value, _ITEM), list | tuple):
-        return [as_text(item) for item in value if not (delimited and isinstance(item, float))]  # No scores.
+    """Converts a cell to a list of texts. The cell may be a list, a printed list, or a single string.
+
+    With `delimited`, a string is split at its separators, and the floats in a list are dropped as scores.
+    """
+    if isinstance(value := _parse_printed_list(value, _STRING_OR_NUMBER), list | tuple):
+        return [as_text(item) for item in value if not (delimited and isinstance(item, float))]
     text = as_text(value)
     if not delimited:
         return [text] if text else []
-    # The semicolon of "&amp;" separates nothing. Spark writes [a, b], and R's empty list has a name.
+    # Cleaning comes first, so that the semicolon of "&amp;" is not taken for a separator. Spark prints a list
+    # as "[a, b]", and R prints an empty one as "character(0)".
     text = re.sub(r"\A(?:\[([^][]*)\]|character\(0\))\Z", r"\1", clean(text, Counter()))
-    # Commas separate only where nothing stronger does, and never inside a number.
+    # Split at commas only if there is no ";", "|" or line break, and never inside a number such as 1,000.
     return re.split(r"[;|\n]" if re.search(r"[;|\n]", text) else r"(?<!\d),|,(?!\d{3}\b)", text)
 
 
-def _unspelled(value: Any, item: re.Pattern[str] = _STRING) -> Any:
-    """A cell that holds a list as JSON, Python, NumPy or R prints one gives that list."""
+def _parse_printed_list(value: Any, item_pattern: re.Pattern[str] = _STRING) -> Any:
+    """Parses a list that was printed by JSON, Python, NumPy or R. Any other value is returned as it is.
+
+    `item_pattern` matches one item of the list. Bytes are decoded first.
+    """
     value = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-    inside = isinstance(value, str) and _LIST.fullmatch(value)
-    if not inside or not re.fullmatch(rf"(?:{item.pattern}|[\s,()]|np\.\w+|None|null|nan)*+", inside[1]):
+    match = isinstance(value, str) and _PRINTED_LIST.fullmatch(value)
+    # Apart from the items, the list may hold only separators, missing values and wrappers such as
+    # "np.str_()".
+    if not match or not re.fullmatch(
+        rf"(?:{item_pattern.pattern}|[\s,()]|np\.\w+|None|null|nan)*+", match[1]
+    ):
         return value
-    items = item.findall(inside[1])
-    if (not items and item is _STRING) or (value.lstrip()[0] == "(" and "," not in item.sub("", inside[1])):
+    items = item_pattern.findall(match[1])
+    if (not items and item_pattern is _STRING) or (
+        value.lstrip()[0] == "(" and "," not in item_pattern.sub("", match[1])
+    ):
         return value
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of a backslash that escapes nothing.
+        with warnings.catch_warnings(action="ignore"):  # Python warns of invalid escape sequences.
+            # Python reads "\/" and surrogate pairs such as "\ud83d\ude00" differently from JSON.
             return [
-                json.loads(each) if re.search(r'^".*\\(/|ud)', each) else ast.literal_eval(each)
-                for each in items
+                json.loads(item) if re.search(r'^".*\\(/|ud)', item) else ast.literal_eval(item)
+                for item in items
             ]
     except (ValueError, SyntaxError):
         return value

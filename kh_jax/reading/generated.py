@@ -1,5 +1,7 @@
-"""Reads what `generate --out` wrote as training rows, one for each headline. This is how any model can be the
-teacher of another (sequence-level distillation)."""
+"""Reads the output of `generate --out` as training rows, one for each generated headline.
+
+This lets any model be the teacher of another (sequence-level distillation).
+"""
 
 import dataclasses
 import itertools
@@ -10,7 +12,7 @@ from typing import Any
 from kh_jax.reading.rows import Row
 from kh_jax.text.escaping import from_spreadsheet
 
-# JSON Lines hold a list of objects. A table has a numbered group of columns for each headline.
+# In JSON Lines, "headlines" is a list of objects. A table has "headline_1", "keyphrase_1", "score_1", ...
 _COLUMN = re.compile(r"headlines|(headline|keyphrase|score)_\d+")
 
 
@@ -19,20 +21,27 @@ def generated_columns(header: Iterable[Any]) -> list[str]:
 
 
 def is_generated(cells: Mapping[str, Any]) -> bool:
-    if isinstance(listed := cells.get("headlines"), list):
-        return all(isinstance(each, dict) and each.keys() >= {"text", "score"} for each in listed)
+    if isinstance(headlines := cells.get("headlines"), list):
+        return all(
+            isinstance(headline, dict) and headline.keys() >= {"text", "score"} for headline in headlines
+        )
     return "headline_1" in cells and "score_1" in cells
 
 
 def row_per_headline(row: Row) -> list[Row]:
-    """An article that got no headline gives one row, which is dropped and does not count as a bad one."""
+    """Returns a training row for each generated headline.
+
+    An article without any gives one faulty row, which is dropped but does not count towards the bad rows.
+    """
     cells = row.cells
     if "headline_1" in cells:
-        cells = {name: from_spreadsheet(x) if isinstance(x, str) else x for name, x in cells.items()}
+        cells = {
+            name: from_spreadsheet(cell) if isinstance(cell, str) else cell for name, cell in cells.items()
+        }
         numbers = itertools.takewhile(lambda n: cells.get(f"headline_{n}"), itertools.count(1))
         headlines = [(cells[f"headline_{n}"], cells.get(f"keyphrase_{n}")) for n in numbers]
     else:
-        headlines = [(each["text"], each.get("keyphrase")) for each in cells["headlines"]]
+        headlines = [(headline["text"], headline.get("keyphrase")) for headline in cells["headlines"]]
     rows = [
         dataclasses.replace(
             row, cells=cells | {"id": f"{cells['id']}:{n}", "headline": text, "keyphrases": [keyphrase]}

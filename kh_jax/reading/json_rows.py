@@ -7,73 +7,92 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kh_jax.errors import UserError
-from kh_jax.reading.columns import find_columns, header_strength, names_for, plain, row_of
+from kh_jax.reading.columns import count_named_fields, find_columns, make_row, names_for, plain
 from kh_jax.reading.generated import is_generated
 from kh_jax.reading.rows import MAX_JSON_NESTING, MAX_LINE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import Stream
 
 _DECODER = json.JSONDecoder(strict=False)  # Lets a raw tab or line break stand inside a string.
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\x1a\ufeff]+|(?://|#|```).*\n|```\Z)*")  # With comments and fences.
+# What may separate two values: white space, commas, Ctrl-Z, byte-order marks, comments and Markdown fences.
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\x1a\ufeff]+|(?://|#|```).*\n|```\Z)*")
+# Matches the comma of `[1, 2,]`. Strings are matched too (group 1), so that commas inside them are skipped.
 _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*[]}])', re.DOTALL)
 _TOO_DEEP = f"JSON nested deeper than {MAX_JSON_NESTING} levels"
-# One article may have these as lists: its paragraphs, and so on.
-_LISTS = ("article", "keyphrases", "queries", "clicks", "references")
+# Fields that can be lists within a single row. An article, for example, can be a list of paragraphs.
+_LIST_FIELDS = ("article", "keyphrases", "queries", "clicks", "references")
 
 
 def read_json(stream: Stream, options: ReadOptions) -> Iterator[Row]:
-    """Objects may differ in their keys, so a column is missing only if the first hundred all lack it."""
+    """Yields a row for each object or string in the file.
+
+    Objects may differ in their keys, so a column counts as missing only if the first 100 all lack it.
+    """
     values = _line_values(stream) if options.format == "jsonl" else _document_values(stream)
-    objects = (item for where, value in values for item in _unwrapped(where, value, options.columns))
-    first = list(itertools.islice(objects, 100))
-    keys = list({key: 0 for _, value in first if isinstance(value, dict) for key in value})
-    if keys and (options.columns or not header_strength(keys, options.columns)):
+    objects = (item for where, value in values for item in _unwrap_table(where, value, options.columns))
+    first_objects = list(itertools.islice(objects, 100))
+    keys = list({key: 0 for _, value in first_objects if isinstance(value, dict) for key in value})
+    if keys and (options.columns or not count_named_fields(keys, options.columns)):
         find_columns(keys, options.columns, stream.name)
     keys, columns = [], {}
-    for where, value in itertools.chain(first, objects):
+    for where, value in itertools.chain(first_objects, objects):
         if isinstance(value, dict):
             if list(value) != keys:
                 columns = find_columns(keys := list(value), options.columns, where, required=False)
-            yield row_of(where, value, columns, options)
+            yield make_row(where, value, columns, options)
         elif isinstance(value, str):
             yield Row(where, {"article": value})
         else:
             yield value if isinstance(value, Row) else Row(where, fault="not a JSON object")
 
 
-def _unwrapped(where: str, value: Any, given: Mapping[str, str]) -> list[tuple[str, Any]]:
-    if _deeper(value, MAX_JSON_NESTING):
+def _unwrap_table(where: str, value: Any, user_names: Mapping[str, str]) -> list[tuple[str, Any]]:
+    """Returns the rows of `value` if it is a whole table, or else `value` itself, each with its location."""
+    if _is_deeper_than(value, MAX_JSON_NESTING):
         return [(where, Row(where, fault=_TOO_DEEP))]
-    is_nested = isinstance(value, dict) and _deeper(value, 1) and not is_generated(value)
-    rows = _rows_in(value, given) if is_nested else []
+    is_nested = isinstance(value, dict) and _is_deeper_than(value, 1) and not is_generated(value)
+    rows = _table_rows(value, user_names) if is_nested else []
     return [(f"{where}, item {n}", row) for n, row in enumerate(rows, 1)] or [(where, value)]
 
 
-def _deeper(value: Any, levels: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return inner is not None and (
-        not levels or any(_deeper(x, levels - 1) for x in inner if type(x) is not str)
+def _is_deeper_than(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(
+        _is_deeper_than(child, levels - 1) for child in children if type(child) is not str
     )
 
 
-def _rows_in(value: dict[str, Any], given: Mapping[str, str]) -> list[Any]:
-    """The rows of an object that is a whole table: in a layout of pandas, or as in {"articles": [...]}."""
+def _table_rows(value: dict[str, Any], user_names: Mapping[str, str]) -> list[Any]:
+    """Returns the rows of an object that holds a whole table, or [] if the object is a single row."""
     parts, first = list(value.values()), next(iter(value.values()))
+    # The "split" layout of pandas: {"columns": [...], "data": [[...], ...]}.
     if isinstance(names := value.get("columns"), list) and isinstance(data := value.get("data"), list):
-        return [dict(zip(map(str, names), x, strict=False)) if isinstance(x, list) else x for x in data]
+        return [
+            dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in data
+        ]
     if all(isinstance(part, dict) for part in parts):
-        if header_strength(first, given):
-            has_ids = any(plain(name) in names_for("id", given) for name in first)
+        # One object for each row: {"row key": {"article": ...}, ...}.
+        if count_named_fields(first, user_names):
+            has_ids = any(plain(name) in names_for("id", user_names) for name in first)
             return [row if has_ids or key.isdecimal() else {"id": key} | row for key, row in value.items()]
+        # One object for each column: {"article": {"0": ..., "1": ...}, ...}.
         if all(part.keys() == first.keys() for part in parts) and (len(parts) > 1 or "0" in first):
             return [{name: part[key] for name, part in value.items()} for key in first]
     lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+    # One list for each column: {"article": [...], "headline": [...]}.
     if first not in lists and all(isinstance(part, list) and len(part) == len(first) for part in parts):
-        is_one = set(map(plain, value)) <= {name for field in _LISTS for name in names_for(field, given)}
-        return [] if is_one else [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
-    if header_strength([name for name, part in value.items() if part not in lists], given):
+        is_single_row = set(map(plain, value)) <= {
+            name for field in _LIST_FIELDS for name in names_for(field, user_names)
+        }
+        return (
+            [] if is_single_row else [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
+        )
+    # What remains is a single row, or a wrapper around a list of rows: {"articles": [{...}, ...]}.
+    if count_named_fields([name for name, part in value.items() if part not in lists], user_names):
         return []
-    others = lists if header_strength(value, given) < 2 else []
-    lists = [rows for rows in lists if header_strength(rows[0], given)] or others
+    fallback = lists if count_named_fields(value, user_names) < 2 else []
+    lists = [rows for rows in lists if count_named_fields(rows[0], user_names)] or fallback
     return lists[0] if len(lists) == 1 else []
 
 
@@ -81,7 +100,7 @@ def _without_trailing_commas(text: str) -> str:
     return _STRING_OR_TRAILING_COMMA.sub(r"\1", text)
 
 
-def _decoded(line: str) -> Any:
+def _decode_line(line: str) -> Any:
     try:
         return _DECODER.decode(line)
     except ValueError:
@@ -93,7 +112,7 @@ def _line_values(stream: Stream) -> Iterator[tuple[str, Any]]:
         where = f"{stream.name}, line {number}"
         try:
             if line := line.rstrip().removesuffix(","):
-                yield where, _decoded(line)
+                yield where, _decode_line(line)
         except (ValueError, RecursionError) as error:
             yield where, Row(where, fault="not valid JSON" if isinstance(error, ValueError) else _TOO_DEEP)
 
@@ -114,17 +133,20 @@ def _document_values(stream: Stream) -> Iterator[tuple[str, Any]]:
         except RecursionError:
             raise UserError(f"{stream.name}, line {line}: {_TOO_DEEP}. Keep only the articles.") from None
         except ValueError as error:
-            is_long = (held := len(buffer) - start) > MAX_LINE_CHARACTERS
-            if len(rest := _without_trailing_commas(buffer[start:])) < held:
+            # The value may only be incomplete. Retry without trailing commas, and then with more of the file.
+            is_too_long = (buffered := len(buffer) - start) > MAX_LINE_CHARACTERS
+            if len(rest := _without_trailing_commas(buffer[start:])) < buffered:
                 buffer, start = rest, 0
-            elif not is_long and (more := text.read(max(1 << 18, held))):
+            elif not is_too_long and (more := text.read(max(1 << 18, buffered))):
                 buffer, start = buffer[start:] + more, 0
-            elif not held and not in_list:
+            elif not buffered and not in_list:
                 return
             else:
                 line += buffer.count("\n", start, getattr(error, "pos", start))
                 fault = (
-                    f"or over {MAX_LINE_CHARACTERS:,} characters" if is_long else getattr(error, "msg", error)
+                    f"or over {MAX_LINE_CHARACTERS:,} characters"
+                    if is_too_long
+                    else getattr(error, "msg", error)
                 )
                 raise UserError(
                     f"{stream.name}, line {line}: not valid JSON ({fault}). Mend it, or give one object a "

@@ -16,14 +16,32 @@ from kh_jax.storage.file_names import is_corpus
 
 logger = logging.getLogger(__name__)
 
-_IN_FOLDERS = {*BY_SUFFIX, "", ".txt", ".text", ".md", ".html", ".htm", ".xhtml", ".xml", ".tgz", ".tar"}
-_TYPES = mimetypes.MimeTypes()
+_READABLE_SUFFIXES = {
+    *BY_SUFFIX,
+    "",
+    ".txt",
+    ".text",
+    ".md",
+    ".html",
+    ".htm",
+    ".xhtml",
+    ".xml",
+    ".tgz",
+    ".tar",
+}
+_MIME_TYPES = mimetypes.MimeTypes()
 
 
 @dataclass(frozen=True)
 class Source:
-    """One file. Among several, `label` keeps apart the ids of rows that have none of their own, and
-    `group` has the folders and patterns that they all came from."""
+    """One file to read.
+
+    Attributes:
+        location: its path or URL, "-" for standard input, or `tfds:NAME`.
+        label: its path relative to the other files, which makes the ids that we give its rows unique. It is
+            "" for a single file that the user named directly.
+        group: all the paths, folders and patterns that were given together with it.
+    """
 
     location: str
     label: str = ""
@@ -31,17 +49,20 @@ class Source:
 
 
 def find_sources(locations: Sequence[str], file_format: str | None = None) -> list[Source]:
-    """With a `file_format`, a folder's files are read whatever their suffix, pictures and the like aside."""
+    """Expands paths, folders and glob patterns into files.
+
+    A folder gives its files with a known suffix. With a `file_format`, it gives all that may be text.
+    """
     files = [file for location in locations for file in _expand(os.fspath(location), file_format)]
     if len(files) == 1 and files[0] == os.fspath(locations[0]):
         return [Source(files[0])]
-    shared = os.path.commonprefix(files).rfind("/") + 1  # noqa: RUF071 (commonpath spoils "gs://")
+    prefix_length = os.path.commonprefix(files).rfind("/") + 1  # noqa: RUF071 (commonpath spoils "gs://")
     group = tuple(location for location in map(os.fspath, locations) if location != "-")
-    return [Source(file, file[shared:], group) for file in files]
+    return [Source(file, file[prefix_length:], group) for file in files]
 
 
 def own_splits(location: str) -> dict[str, str]:
-    """The location of each split of a source that comes already split."""
+    """Returns the location of each split of an already split source (a TFDS dataset), or else {}."""
     return benchmarks.tfds_splits(location) if location.startswith(benchmarks.TFDS_PREFIX) else {}
 
 
@@ -64,11 +85,12 @@ def _expand(location: str, file_format: str | None) -> list[str]:
         if files := sorted(match for match in matches if not storage.path(match).is_dir()):
             return files
         raise UserError(f"No file matches {location}. Check the pattern.")
-    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    raise UserError(f"{location} does not exist.{suggestion(path.name, neighbours[:1000])}")
+    siblings = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise UserError(f"{location} does not exist.{suggestion(path.name, siblings[:1000])}")
 
 
 def walk(folder: str) -> Iterator[str]:
+    """Yields the files under `folder` in sorted order, skipping hidden files and links to folders."""
     names = storage.names_in(folder)
     # A browser saves a page's pictures and frames in a folder beside it.
     assets = {f"{name.rpartition('.')[0]}_files" for name in names if name.endswith((".html", ".htm"))}
@@ -82,30 +104,36 @@ def walk(folder: str) -> Iterator[str]:
             yield from walk(entry)
 
 
+def _has_readable_suffix(file: str) -> bool:
+    return suffix_of(file) in _READABLE_SUFFIXES or suffix_of(file)[1:].isdigit()
+
+
 def _may_be_text(file: str) -> bool:
-    kind = _TYPES.guess_type(file)[0] or "text/"
+    kind = _MIME_TYPES.guess_type(file)[0] or "text/"
     return kind.startswith("text/") and not file.endswith(("~", ".bak", ".orig", ".tmp"))
 
 
 def _folder_files(location: str, file_format: str | None) -> list[str]:
-    found = list(walk(location))
+    all_files = list(walk(location))
     names = storage.names_in(location)
     if "dataset_dict.json" in names:
         splits = ", ".join(sorted(name for name in names if "." not in name))
         raise UserError(f"{location}, from save_to_disk, has a folder for each split ({splits}). Name one.")
-    if {"state.json", "dataset_info.json"} <= names:  # One split from save_to_disk.
-        found = [file for file in found if re.search(r"/(?!cache-)[^/]*\.arrow$", file)]
-    if benchmarks.is_duc(found):
+    if {"state.json", "dataset_info.json"} <= names:  # One split from Hugging Face's `save_to_disk`.
+        all_files = [file for file in all_files if re.search(r"/(?!cache-)[^/]*\.arrow$", file)]
+    if benchmarks.is_duc(all_files):
         return [location]
-    aligned = {other for file in found for other in benchmarks.aligned_headline_files(file)}
-    found = [file for file in found if file not in aligned]
-    files = [file for file in found if suffix_of(file) in _IN_FOLDERS or suffix_of(file)[1:].isdigit()]
-    if file_format:
-        files = list(filter((set(files) | set(filter(_may_be_text, found))).__contains__, found))
+    aligned = {other for file in all_files for other in benchmarks.aligned_headline_files(file)}
+    all_files = [file for file in all_files if file not in aligned]
+    files = [file for file in all_files if _has_readable_suffix(file) or (file_format and _may_be_text(file))]
     files = [file for file in files if not re.search(r"/(readme|licen[cs]e)(\.\w+)?$", file, re.I)]
     if not files:
-        fix = " If its files have another suffix, name their --format." if found and not file_format else ""
+        fix = (
+            " If its files have another suffix, name their --format." if all_files and not file_format else ""
+        )
         raise UserError(f"The folder {location} holds no text, CSV, TSV, JSON, Parquet or xlsx files.{fix}")
-    if others := sorted(set(found) - set(files)):
-        logger.warning("%s: left out %d files of other kinds, such as %s.", location, len(others), others[0])
+    if skipped := sorted(set(all_files) - set(files)):
+        logger.warning(
+            "%s: left out %d files of other kinds, such as %s.", location, len(skipped), skipped[0]
+        )
     return files

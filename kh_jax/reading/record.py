@@ -1,4 +1,4 @@
-"""One article, with whatever is known about it."""
+"""The clean form of one example, which readers produce and a corpus stores."""
 
 from dataclasses import dataclass, field
 
@@ -9,9 +9,16 @@ WEIGHT, REJECTED = "weight", "rejected"
 
 @dataclass(frozen=True)
 class Record:
-    """`references` are headlines besides `headline`. `keyphrases` stand best first. `extracts` follow the
-    order of `kh_jax.extractive.methods.METHODS`. `date` is spelled as in the file. `columns` holds further
-    features by name, with numbers as text."""
+    """One article, with whatever is known about it.
+
+    Attributes:
+        references: further reference headlines besides `headline`.
+        keyphrases: the phrases that a headline should be about, best first.
+        queries: the search queries that led to the article.
+        extracts: one extractive summary for each of `kh_jax.extractive.methods.METHODS`, in that order.
+        date: the date as the file wrote it.
+        columns: further features by name. Numbers are stored as text.
+    """
 
     id: str
     article: str

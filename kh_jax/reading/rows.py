@@ -1,4 +1,4 @@
-"""What the readers yield, how they are steered, and the limits they keep."""
+"""The types that all readers share: their options, the rows that they yield, and their size limits."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,21 +10,28 @@ from kh_jax.reading.record import Record
 MAX_ARTICLE_CHARACTERS = 1_000_000
 MAX_LINE_CHARACTERS = 16_000_000
 MAX_JSON_NESTING = 100
-# A compressed file is refused once it has passed both of these.
+# A compressed file is refused once it exceeds both of these limits.
 MAX_UNPACKED_BYTES = 128 << 20
 MAX_PACKING_RATIO = 500
-_LISTED_BAD_ROWS = 10
+_MAX_LISTED_BAD_ROWS = 10
 
 FORMATS = ("csv", "tsv", "json", "jsonl", "text", "titled", "lines")
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`None` means: find it out. `columns` maps a field, such as "article", to the user's name for it.
-    With `all_columns`, a row keeps every cell of its file, by the file's own names, as `whole`.
-    `extra_columns` maps a name in `Record.columns` to the user's name for it. A file that lacks one of those
-    is refused, unless `needs_extra_columns` is off. `other_names` are tried, for a field, in files that lack
-    its name in `columns`. With a set as `reported_headers`, each new header's columns are logged."""
+    """How to read a user's files.
+
+    Attributes:
+        format: one of `FORMATS`, or None to detect it.
+        encoding: the text encoding, or None to detect it.
+        columns: the user's column name for a field, such as {"article": "story"}.
+        all_columns: keep every cell of each row in `Row.whole`, and yield `WholeRecord`s.
+        extra_columns: the user's column name for each feature to store in `Record.columns`.
+        needs_extra_columns: refuse a file that lacks one of `extra_columns`.
+        other_names: for a field, further column names to try in files that lack the one in `columns`.
+        reported_headers: pass a set to log how each new header is read. It collects what has been logged.
+    """
 
     format: str | None = None
     encoding: str | None = None
@@ -42,11 +49,19 @@ class ReadOptions:
 
 @dataclass
 class Row:
-    """A row before cleaning: its `cells`, by the fields of `columns.USUAL_NAMES`, or else its `fault`.
+    """A row as a reader yields it, before cleaning.
 
-    A `verbatim` row is a benchmark's, and keeps a headline at the top of its article. A row that is
-    `incomplete_by_design` comes from an archive where many are no whole story, so it is dropped without
-    blame. `names` has the file's own name for each cell.
+    Attributes:
+        where: its file and line, for messages.
+        cells: its raw values, keyed by the fields of `columns.USUAL_NAMES`.
+        fault: why it could not be read, or "".
+        verbatim: it comes from a benchmark, so a headline at the top of its article is not removed.
+        incomplete_by_design: it comes from a source in which many rows are not complete stories. If it is
+            unusable, it is dropped without counting as a bad row.
+        has_own_id: its id comes from the file, and not from its position.
+        whole: all its cells by the file's column names, if `ReadOptions.reads_whole_rows`.
+        extra: the cells of `ReadOptions.extra_columns`.
+        names: the file's column name for each key of `cells`.
     """
 
     where: str
@@ -62,12 +77,14 @@ class Row:
 
 @dataclass(frozen=True)
 class WholeRecord(Record):
+    """A record that also has all its raw cells in `whole`, by the file's column names."""
+
     whole: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class BadRow:
-    """A row that cannot be used. `where` is its file and line; rows with one fault share one `reason`."""
+    """A row that cannot be used. `where` is its file and line. Bad rows are counted by their `reason`."""
 
     id: str
     where: str
@@ -77,7 +94,14 @@ class BadRow:
 
 @dataclass
 class Tally:
-    """What became of the rows: `rows` = records kept + `merged` + all of `dropped`."""
+    """Counts what happened to the rows: `rows` = records kept + `merged` + the total of `dropped`.
+
+    Attributes:
+        merged: rows that were merged into another row of the same article.
+        bad: those of the dropped rows that were unreadable. `first_bad` has the first few.
+        dropped: rows that were left out, by reason.
+        changed: repairs and other changes, by kind.
+    """
 
     rows: int = 0
     merged: int = 0
@@ -89,7 +113,7 @@ class Tally:
     def drop_bad(self, row: BadRow) -> None:
         self.bad += 1
         self.dropped[row.reason] += 1
-        if len(self.first_bad) < _LISTED_BAD_ROWS:
+        if len(self.first_bad) < _MAX_LISTED_BAD_ROWS:
             self.first_bad.append(row)
 
     def add(self, other: "Tally") -> None:
@@ -98,4 +122,4 @@ class Tally:
         self.bad += other.bad
         self.dropped.update(other.dropped)
         self.changed.update(other.changed)
-        self.first_bad = (self.first_bad + other.first_bad)[:_LISTED_BAD_ROWS]
+        self.first_bad = (self.first_bad + other.first_bad)[:_MAX_LISTED_BAD_ROWS]

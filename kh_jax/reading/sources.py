@@ -1,4 +1,4 @@
-"""The one way in: streams the rows and records of any source."""
+"""The entry point for reading: streams raw rows or clean records from any supported source."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading import benchmarks, json_rows, ldc, tables
-from kh_jax.reading.candidates import settle
+from kh_jax.reading.candidates import resolve_candidates
 from kh_jax.reading.columns import MissingColumn
 from kh_jax.reading.extra_columns import pick_extra_columns
 from kh_jax.reading.fields import to_record
@@ -60,16 +60,21 @@ def _source_rows(location: str, options: ReadOptions) -> Iterator[Row]:
             yield from _READERS[kind](stream, dataclasses.replace(options, format=kind))
 
 
-def _rows_by_any_name(source: Source, options: ReadOptions, usual: frozenset[str]) -> Iterator[Row]:
-    """A file that lacks a named column is read by the user's other names for it, and then, if the field is
-    among `usual`, by the usual names."""
+def _rows_with_fallback_names(
+    source: Source, options: ReadOptions, fallback_fields: frozenset[str]
+) -> Iterator[Row]:
+    """Returns the rows of one file, retrying with other column names if it lacks one that the user named.
+
+    It tries `options.other_names` first, and then, for the fields in `fallback_fields`, the usual names.
+    """
     while True:
         try:
+            # Readers are lazy, so a missing column shows only once a row is read.
             first = list(itertools.islice(rows := _source_rows(source.location, options), 1))
             return itertools.chain(first, rows)
         except MissingColumn as error:
             field, names = error.field, options.other_names.get(error.field, ())
-            if source.location == "-" or not (names or field in usual):
+            if source.location == "-" or not (names or field in fallback_fields):
                 raise
         columns = {key: name for key, name in options.columns.items() if key != field}
         columns |= {field: names[0]} if names else {}
@@ -78,42 +83,45 @@ def _rows_by_any_name(source: Source, options: ReadOptions, usual: frozenset[str
 
 
 def _some_file_has(field: str, group: Sequence[str], options: ReadOptions) -> bool:
-    """Whether the user's name for `field` fits any file at these locations. If not, it is a mistake."""
+    """Whether any file in `group` has the user's column for `field`. If none has, the name is a mistake."""
     for source in find_sources(group, options.format):
         with contextlib.suppress(UserError):
-            rows = _rows_by_any_name(source, options, frozenset(options.columns) - {field})
+            rows = _rows_with_fallback_names(source, options, frozenset(options.columns) - {field})
             if any(field in row.names for row in itertools.islice(rows, 100)):
                 return True
     return False
 
 
 def read_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> Iterator[Row]:
-    """Streams raw rows. One with no id gets its number in its file, from 1."""
-    return settle(_numbered_rows(sources, options, tally), options, tally.changed)
+    """Streams raw rows, and counts them in `tally`. A row with no id gets its number in its file, from 1."""
+    return resolve_candidates(_numbered_rows(sources, options, tally), options, tally.changed)
 
 
 def _numbered_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> Iterator[Row]:
-    usual = frozenset[str]()
+    fallback_fields = frozenset[str]()
     for source in sources:
         while True:
             try:
-                rows = _rows_by_any_name(source, options, usual)
+                rows = _rows_with_fallback_names(source, options, fallback_fields)
                 break
             except MissingColumn as error:
                 if not _some_file_has(error.field, source.group, options):
                     raise
-                usual |= {error.field}
+                fallback_fields |= {error.field}
         if options.extra_columns:
             rows = pick_extra_columns(rows, options, source.location)
         for number, row in enumerate(rows, 1):
             tally.rows += 1
-            if (given := row.cells.get("id")) is None or given == "" or given != given:
-                labelled = source.label if row.where == source.location else f"{source.label}:{number}"
-                row.cells["id"], row.has_own_id = labelled if source.label else str(number), False
+            if (row_id := row.cells.get("id")) is None or row_id == "" or row_id != row_id:
+                # A row that is a whole file needs no number after the file's label.
+                labelled_id = source.label if row.where == source.location else f"{source.label}:{number}"
+                row.cells["id"] = labelled_id if source.label else str(number)
+                row.has_own_id = False
             yield row
 
 
 def _training_rows(rows: Iterable[Row], options: ReadOptions, tally: Tally) -> Iterator[Row]:
+    """Expands each row that `generate` wrote into one row for each of its headlines."""
     for row in rows:
         expanded = (
             row_per_headline(row) if is_generated(row.cells) and "headline" not in options.columns else [row]
@@ -125,10 +133,13 @@ def _training_rows(rows: Iterable[Row], options: ReadOptions, tally: Tally) -> I
 def read_records(
     sources: Iterable[Source], options: ReadOptions, tally: Tally, *, need_headline: bool = False
 ) -> Iterator[Record | BadRow]:
-    """Streams clean records. KeyAware News gives an article's predicted keyphrases a row each, with no id;
-    those rows become one record. With `need_headline`, a row that `generate` wrote gives a record for each of
-    its headlines."""
-    held: list[Record] = []
+    """Streams a clean record, or a `BadRow`, for each row of `sources`.
+
+    KeyAware News has a row for each predicted keyphrase of an article, with no id. Consecutive rows of that
+    kind are merged into one record. With `need_headline`, a row without a headline is bad, and a row that
+    `generate` wrote gives a record for each of its headlines.
+    """
+    pending: list[Record] = []  # At most one record, which the next row may be merged into.
     rows = read_rows(sources, options, tally)
     for row in _training_rows(rows, options, tally) if need_headline else rows:
         record = to_record(row, tally.changed, need_headline=need_headline)
@@ -136,16 +147,16 @@ def read_records(
             kind: Any = WholeRecord if isinstance(record, Record) else BadRow
             record = kind(**vars(record) | {"whole": row.whole})
         if isinstance(record, Record) and not row.has_own_id and {"keyphrases", "queries"} <= set(row.cells):
-            if held and (held[0].article, held[0].headline) == (record.article, record.headline):
-                record, tally.merged = _merged(held.pop(), record), tally.merged + 1
-            yield from held
-            held = [record]
+            if pending and (pending[0].article, pending[0].headline) == (record.article, record.headline):
+                record, tally.merged = _merged(pending.pop(), record), tally.merged + 1
+            yield from pending
+            pending = [record]
         elif isinstance(record, BadRow) and row.incomplete_by_design:
             tally.dropped[record.reason] += 1
         else:
-            yield from (*held, record)
-            held = []
-    yield from held
+            yield from (*pending, record)
+            pending = []
+    yield from pending
 
 
 def _merged(first: Record, second: Record) -> Record:

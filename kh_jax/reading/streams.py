@@ -1,4 +1,4 @@
-"""Bytes and text from a file, an object store or standard input, unpacked and decoded as they stream."""
+"""Streams bytes and text from a file, an object store or standard input, decompressing and decoding them."""
 
 import codecs
 import contextlib
@@ -22,23 +22,27 @@ from kh_jax.reading.stray_bytes import is_damaged_utf8, without_utf8_lines
 log = logging.getLogger(__name__)
 
 HEAD_BYTES = 1 << 18
-_TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
+_TAR_MAGIC = (b"ustar\x0000", b"ustar  \0")
 _GUESSED = "%s, line %d is not UTF-8, so the file is read as %s. If letters come out wrong, use --encoding."
 # ftfy expects the bytes that a Windows code page leaves undefined to be control characters.
 _AS_CONTROLS = {0xDC00 + byte: byte for byte in range(0x80, 0xA0)}
-# A byte that the encoding lacks passes as a surrogate, which `stray_bytes` mends or reports.
+# An invalid byte is decoded as a surrogate, which `stray_bytes` later repairs or reports.
 codecs.register_error("stray", lambda e: (chr(0xDC00 + e.object[e.start]), e.end))  # type: ignore
 
 
 class Stream(io.RawIOBase):
-    """Shows its first bytes as `head` without using them up, which a pipe cannot do by itself."""
+    """A binary stream whose first bytes can be inspected as `head` without consuming them, even from a pipe.
+
+    `encoding` is the user's choice, or None to detect it. `packed` is the compressed stream that `file`
+    decompresses, if any.
+    """
 
     def __init__(self, name: str, file: Any, encoding: str | None, packed: "Stream | None" = None) -> None:
         self.name, self.encoding, self.packed, self.bytes_read, self._file = name, encoding, packed, 0, file
-        self.head = self._next(HEAD_BYTES)
-        self._unread, self.is_tar = io.BytesIO(self.head), self.head[257:265] in _TAR_MARKS
+        self.head = self._read_file(HEAD_BYTES)
+        self._unread_head, self.is_tar = io.BytesIO(self.head), self.head[257:265] in _TAR_MAGIC
 
-    def _next(self, size: int) -> bytes:
+    def _read_file(self, size: int) -> bytes:
         try:
             self.bytes_read += len(data := self._file.read(size))
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -50,14 +54,15 @@ class Stream(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._unread.read(len(buffer)) or self._next(len(buffer))
+        data = self._unread_head.read(len(buffer)) or self._read_file(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
     def unpacked(self) -> "Stream":
-        """Gzip is known by its first bytes, whatever its name. They also show most that pass the limit."""
+        """Returns a decompressing stream if the content is gzip, whatever its name, or else this one."""
         if not self.head.startswith(b"\x1f\x8b"):
             return self
+        # Most files that exceed the size limit already do so within their head, so refuse those early.
         with contextlib.suppress(zlib.error):
             size = len(zlib.decompressobj(31).decompress(self.head, MAX_UNPACKED_BYTES + 1))
             check_unpacked_size(self.name, size, len(self.head))
@@ -65,7 +70,7 @@ class Stream(io.RawIOBase):
 
     @functools.cached_property
     def guess(self) -> Any:
-        """The head's `encoding` and `mime_type`."""
+        """What chardet detects in the head: its `encoding`, `confidence` and `mime_type`."""
         return _detect(self.head)
 
     @functools.cached_property
@@ -76,7 +81,7 @@ class Stream(io.RawIOBase):
         return None if self.encoding or is_unicode else _detect(without_utf8_lines(self.head))["encoding"]
 
     def text(self, *, only_head: bool = False, newline: str | None = None) -> IO[str]:
-        """The one place where a user's bytes become text. `newline` is that of `open`."""
+        """Returns the decoded stream. All of a user's files are decoded here. `newline` is as for `open`."""
         guess = self.guess["encoding"] or ""
         guess = self.legacy_encoding or (guess if guess.lower().startswith("utf") else "utf-8")
         if self.legacy_encoding and not only_head:
@@ -89,8 +94,11 @@ class Stream(io.RawIOBase):
             raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1251.") from None
 
     def lines(self, *, has_header: bool = False) -> Iterator[str]:
-        """Lines that end in "\\n". A lone carriage return ends one only in a file that has no line feed, or
-        whose header ends so: Excel for Mac ends rows with CR, and breaks a cell's lines with LF."""
+        """Yields the lines, with their endings normalised to "\\n".
+
+        A lone carriage return ends a line only in a file that has no line feed, or whose header row ends with
+        one. Excel for Mac ends rows with CR, and uses LF for line breaks inside a cell.
+        """
         head = self.text(only_head=True, newline="").read()
         ends_at_cr = re.match(r"[^\r\n]*+\r++(?!\n)", head) and (has_header or "\n" not in head)
         text = self.text(newline=None if ends_at_cr else "\n")
@@ -106,12 +114,15 @@ class Stream(io.RawIOBase):
                 import ftfy
 
                 line = ftfy.fix_encoding(line.translate(_AS_CONTROLS))  # Rows may have been added in UTF-8.
-            # Files joined with `cat` carry marks in the middle, and DOS ends a file with Ctrl-Z.
+            # Files joined with `cat` have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
             yield line.strip("\ufeff\x1a")
 
 
 def _detect(data: bytes) -> Any:
-    """Excel for Mac saves CSV in Mac Roman. The other Mac encodings are rare, and resemble Windows's."""
+    """Runs chardet. Of the Mac encodings it considers only Mac Roman, in which Excel for Mac saves CSV.
+
+    The others are rare, and are easily confused with the Windows code pages.
+    """
     return chardet.detect(
         data,
         encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC,
@@ -134,7 +145,7 @@ def check_unpacked_size(name: str, unpacked: int, packed: int) -> None:
 
 @contextlib.contextmanager
 def open_stream(location: str, encoding: str | None) -> Iterator[Stream]:
-    if location == "-":  # Notebooks and tests replace standard input with text that has no bytes beneath it.
+    if location == "-":  # In notebooks and tests, `sys.stdin` may be a text stream with no `buffer`.
         binary = getattr(sys.stdin, "buffer", None) or io.BytesIO(sys.stdin.read().encode())
         yield Stream("standard input", binary, encoding).unpacked()
     else:

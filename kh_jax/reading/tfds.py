@@ -4,7 +4,7 @@ from types import ModuleType
 
 
 def import_tfds() -> ModuleType:
-    """TFDS, kept from looking for its public bucket. It loads TensorFlow only when asked to."""
+    """Imports TFDS, with its look-ups in its public GCS bucket turned off. This does not load TensorFlow."""
     import tensorflow_datasets as tfds
 
     tfds.core.utils.gcs_utils._is_gcs_disabled = True

@@ -303,14 +303,14 @@ def test_accents_that_a_mac_saved_apart_score_the_same(kh, tmp_path):
 def test_unclosed_quotes_and_packed_blank_lines_are_read_only_a_few_times(read, monkeypatch):
     from kh_jax.reading import streams, tables
 
-    parsed, total = tables._parsed, []
+    parsed, total = tables._parse_row, []
 
     def counted(*arguments, **options):
         cells, lines = parsed(*arguments, **options)
         total.append(lines)
         return cells, lines
 
-    monkeypatch.setattr(tables, "_parsed", counted)
+    monkeypatch.setattr(tables, "_parse_row", counted)
     assert len(read("a.csv", "title,text,id\n" + 'a","b\n' * 3000)) == 3000 and sum(total) < 10 * 3000
     monkeypatch.setattr(streams.Stream, "lines", None)
     with pytest.raises(UserError, match="unpacks to over"):
