@@ -1,1 +1,4 @@
-"""From records to a stored corpus."""
+"""Turns records into a stored corpus with train, validation and test splits.
+
+`prepare.py` builds a corpus, and `store.py` reads one.
+"""

@@ -1,13 +1,12 @@
-"""Mines each article's keyphrase from the search queries that led to it, out of core.
+"""Mines each article's keyphrase from a click log: the search queries that led readers to the article.
 
-The log is read once. Articles go to a spool file, and only the short query rows go through DuckDB, so its
-memory cap holds however long the articles are.
+The log may be larger than memory, and is read once. Articles go to a temporary spool file, and only the short
+query rows go through DuckDB, so its memory limit holds however long the articles are.
 """
 
 import dataclasses
 import hashlib
 import itertools
-import math
 import pickle
 import tempfile
 from collections import Counter
@@ -26,7 +25,7 @@ from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import lower, stop_words, words
 
 NO_SHARED_PHRASE = "no phrase is shared by two queries"
-# The order in which mining and its filter drop articles.
+# The reasons for which mining and its filter drop articles, in the order in which they are checked.
 FUNNEL = (
     NO_SHARED_PHRASE,
     "keyphrase is not in the article",
@@ -37,14 +36,22 @@ FUNNEL = (
 MIN_MEMORY_MB = 256
 _BATCH_ROWS = 20_000
 _MAX_QUERY_CHARACTERS = 1000
-_REMEMBERED_ARTICLES = 500_000
+_MAX_REMEMBERED_ARTICLES = 500_000
 
 
 @dataclass(frozen=True)
 class Mining:
-    """score(phrase) = words ** `length_exponent` x the clicks of the different queries that hold it.
+    """How to mine keyphrases from a click log.
 
-    `log_clicks` counts log(1 + clicks) for each query instead. `memory_mb` caps DuckDB.
+    An article's keyphrase is the best phrase of 2 to 4 words that at least two of its queries contain. A
+    phrase's score is (its number of words) ** `length_exponent` x (the clicks of the queries that contain
+    it).
+
+    Args:
+        length_exponent: how strongly longer phrases are preferred.
+        log_clicks: count log(1 + clicks) for each query instead of its clicks.
+        memory_mb: DuckDB's memory limit, in MiB.
+        language: the language whose stop words are removed from queries. `prepare` sets it to the corpus's.
     """
 
     length_exponent: float = 1.0
@@ -57,7 +64,8 @@ class Mining:
             raise UserError(f"Mining needs at least {MIN_MEMORY_MB} MB. Raise --memory-mb.")
 
 
-# `serial` numbers the log's queries in the order read, so an article's lowest names its first row.
+# `serial` numbers the queries in the order of the log, so an article's lowest serial identifies its first
+# row.
 _QUERIES = """
     CREATE TABLE queries AS
     SELECT article, query, terms, sum(clicks) AS clicks, min(serial) AS serial
@@ -103,25 +111,27 @@ def query_terms(query: str, language: str = ENGLISH) -> list[str]:
 def mine(
     rows: Iterable[Row], mining: Mining, tally: Tally, scratch: str | None = None
 ) -> Iterator[Record | BadRow]:
-    """Yields a record for each article whose best phrase is in both it and its headline, in the log's order.
+    """Yields a record for each article whose best phrase occurs in both the article and its headline.
 
-    The record has the article's first id and headline, and its queries, most clicked first.
+    Records come in the log's order. Each has the article's first id and headline, and its queries, most
+    clicked first. Temporary files go under `scratch`.
     """
     with tempfile.TemporaryDirectory(dir=scratch) as folder, Path(folder, "articles").open("w+b") as spool:
         log = str(Path(folder, "log.parquet"))
         yield from _spool_log(rows, log, spool, tally, mining.language)
         spool.seek(0)
-        for first, phrase, queries in _best_phrases(log, folder, mining):
+        for first_serial, phrase, queries in _best_phrases(log, folder, mining):
             serial = -1
-            while serial != first:
+            while serial != first_serial:
                 serial, row = pickle.load(spool)
-            tally.merged -= 1
+            tally.merged -= 1  # `_spool_log` counted every row as merged, including the article's first.
             record = to_record(row, tally.changed, need_headline=True)
             if isinstance(record, BadRow):
                 yield record
                 continue
             record = dataclasses.replace(record, keyphrases=(phrase or "",), queries=queries)
-            if reason := misalignment(record, mining.language) if phrase else NO_SHARED_PHRASE:
+            reason = misalignment(record, mining.language) if phrase else NO_SHARED_PHRASE
+            if reason:
                 tally.dropped[reason] += 1
             else:
                 yield record
@@ -130,11 +140,22 @@ def mine(
 def _spool_log(
     rows: Iterable[Row], log: str, spool: IO[bytes], tally: Tally, language: str
 ) -> Iterator[BadRow]:
+    """Writes the queries to the Parquet file `log` and each article's first row to `spool`.
+
+    It yields the rows that are bad.
+    """
     import pyarrow as pa
     import pyarrow.parquet
 
-    kinds = {"article": pa.binary(), "serial": pa.int64(), "query": pa.string(), "terms": pa.string()}
-    schema = pa.schema({**kinds, "clicks": pa.float64()})
+    schema = pa.schema(
+        {
+            "article": pa.binary(),
+            "serial": pa.int64(),
+            "query": pa.string(),
+            "terms": pa.string(),
+            "clicks": pa.float64(),
+        }
+    )
     batch: list[tuple[Any, ...]] = []
     spooled: set[bytes] = set()
     serial = 0
@@ -152,14 +173,14 @@ def _spool_log(
                 continue
             tally.merged += 1
             text = as_text(row.cells["article"]).strip()
-            article = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
-            if article not in spooled:
-                if len(spooled) == _REMEMBERED_ARTICLES:
-                    spooled.clear()  # Forgetting only spools an article twice.
-                spooled.add(article)
+            article_hash = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
+            if article_hash not in spooled:
+                if len(spooled) == _MAX_REMEMBERED_ARTICLES:
+                    spooled.clear()  # At worst, an article is spooled twice.
+                spooled.add(article_hash)
                 pickle.dump((serial, row), spool)
             for query, clicks in clicked:
-                batch.append((article, serial, query, " ".join(query_terms(query, language)), clicks))
+                batch.append((article_hash, serial, query, " ".join(query_terms(query, language)), clicks))
                 serial += 1
             if len(batch) >= _BATCH_ROWS:
                 flush()
@@ -167,11 +188,14 @@ def _spool_log(
 
 
 def _clicked_queries(row: Row, changed: Counter[str], language: str) -> list[tuple[str, float]] | BadRow:
-    """A row may list several queries, with as many counts or one for all. No count means one click."""
+    """Returns the row's (query, clicks) pairs.
+
+    A row may list several queries, with a count for each or one count for all. The default count is 1.
+    """
     try:
         has_article = bool(as_text(row.cells.get("article")).strip())
         queries = [lower(clean_line(query, changed), language) for query in as_list(row.cells.get("queries"))]
-        counts = [_count(text) for text in as_list(row.cells.get("clicks", 1))]
+        counts = [_parse_clicks(text) for text in as_list(row.cells.get("clicks", 1))]
     except TypeError:
         return BadRow("", row.where, "a field holds an object where text should be")
     except ValueError:
@@ -187,23 +211,25 @@ def _clicked_queries(row: Row, changed: Counter[str], language: str) -> list[tup
     return [(query, count) for query, count in zip(queries, itertools.cycle(counts)) if query]
 
 
-def _count(text: str) -> float:
+def _parse_clicks(text: str) -> float:
+    """Parses a whole number such as "1234", "1,234" or "1 234", or raises `ValueError`."""
     groups = text.replace(",", " ").split()
     if any(len(group) != 3 for group in groups[1:]):
         raise ValueError(text)
     count = float("".join(groups))
-    # "1.234" is a thousand to some and one to others, so only whole numbers pass.
-    if not (math.isfinite(count) and count >= 0 and count.is_integer()) or text.endswith(".000"):
+    # The point in "1.234" or "1.000" separates thousands in some countries, so both are refused.
+    if not (count >= 0 and count.is_integer()) or text.endswith(".000"):
         raise ValueError(text)
     return count
 
 
 def _best_phrases(log: str, folder: str, mining: Mining) -> Iterator[tuple[int, str | None, tuple[str, ...]]]:
+    """Yields each article's first serial number, best phrase (or None) and queries, in the log's order."""
     import duckdb
 
     settings: dict[str, Any] = {
         "memory_limit": f"{mining.memory_mb}MiB",
-        "threads": max(1, min(8, mining.memory_mb // 512)),  # Each thread needs room that cannot spill.
+        "threads": max(1, min(8, mining.memory_mb // 512)),  # A thread's memory cannot all spill to disk.
         "preserve_insertion_order": False,
         "autoinstall_known_extensions": False,
     }
@@ -211,12 +237,13 @@ def _best_phrases(log: str, folder: str, mining: Mining) -> Iterator[tuple[int, 
         with duckdb.connect(str(Path(folder, "mining.duckdb")), config=settings) as database:
             database.execute("SET enable_progress_bar = false")
             database.execute(_QUERIES, {"log": log})
-            score = {"log_clicks": mining.log_clicks, "length_exponent": mining.length_exponent}
-            database.execute(_BEST_PHRASES, score)
+            database.execute(
+                _BEST_PHRASES, {"log_clicks": mining.log_clicks, "length_exponent": mining.length_exponent}
+            )
             result = database.execute(_IN_LOG_ORDER)
             rows = itertools.chain.from_iterable(iter(lambda: result.fetchmany(4096), []))
-            for (first, phrase), group in itertools.groupby(rows, key=lambda row: row[:2]):
-                yield first, phrase, tuple(row[2] for row in group)
+            for (first_serial, phrase), group in itertools.groupby(rows, key=lambda row: row[:2]):
+                yield first_serial, phrase, tuple(row[2] for row in group)
     except duckdb.OutOfMemoryException:
         raise UserError(f"Mining does not fit in {mining.memory_mb} MB. Raise --memory-mb.") from None
     except duckdb.IOException as error:

@@ -1,4 +1,9 @@
-"""Builds a corpus from a user's files."""
+"""Builds a corpus from a user's files.
+
+There are three steps. `staging.stage` reads, cleans and filters the files into spools, which are temporary
+JSON Lines files. `splitting.split_spools` removes duplicates and gives each row a split. `staging.finish`
+then adds keyphrases and writes the shards. The first and last steps can run on Apache Beam.
+"""
 
 import contextlib
 import dataclasses
@@ -71,29 +76,35 @@ def prepare(
     keep: Sequence[str] = (),
     unlabelled: bool = False,
 ) -> Corpus:
-    """Writes the corpus `out`, which appears whole or not at all.
+    """Builds a corpus from `sources`, and returns it. The folder `out` appears complete or not at all.
 
     Args:
         sources: the training files, folders, patterns or `tfds:NAME`.
-        validation, test: that split's own files. With neither, both splits are drawn from `sources`.
-        validation_size, test_size: how many articles to draw from `sources`, in place of 5%.
-        split_by: "hash" draws by each article's text, and "date" holds out the latest articles.
-        date_order: "DMY", "MDY" or "YMD", for dates such as 03/04/2021 whose order no row settles.
-        allow_near_duplicates: let them fall in different splits, as a published benchmark does.
-        keyphrases: one of KEYPHRASE_CHOICES.
-        filter: one of `filters.FILTERS`. The default is "keyaware" for a click log and otherwise "none".
+        out: the folder to create.
+        validation, test: the files of that split. If neither is given, both splits are drawn from `sources`.
+        validation_size, test_size: how many articles to draw from `sources`, instead of 5%.
+        split_by: "hash" draws by a hash of each article's text, and "date" holds out the latest articles.
+        date_order: "DMY", "MDY" or "YMD", for dates such as 03/04/2021 if no other row shows the order.
+        allow_near_duplicates: let near-duplicates fall in different splits, as in a published benchmark.
+        keyphrases: where keyphrases come from: "column", "clicks" (mined from a click log), "headline"
+            (phrases that it shares with the article) or "none". "auto" chooses from the files' columns.
+        filter: a paper's rules for which articles to keep: "keyaware", "nyt", "rush" or "none". The default
+            is "keyaware" for a click log and otherwise "none".
+        extracts: also store each article's extractive summaries.
+        options: the files' format, encoding and column names. By default they are detected.
+        mining: how to mine a click log. The default is `Mining()`.
         max_bad_share: stop if a larger share of the rows is unreadable.
         beam: run on Apache Beam, with these pipeline options.
         language: for stop words, sentence ends and stems, here and in the runs that train on the corpus. By
-            default it is detected. Articles that are plainly in another are dropped, unless it is "mul".
+            default it is detected. Articles that are clearly in another are dropped, unless it is "mul".
         weight_column: the column that holds each row's weight in the loss.
         rejected_column: the column that holds a worse headline, for `objectives/preference`.
-        keep: further columns to store, for an objective of your own.
+        keep: further columns to store, for a custom objective.
         unlabelled: keep articles that have no headline, for `objectives/denoising`.
     """
-    for name, value, known in (("keyphrases", keyphrases, KEYPHRASE_CHOICES), ("filter", filter, FILTERS)):
-        if value is not None and value not in known:
-            raise UserError(f"--{name} must be one of {', '.join(known)}.{suggestion(value, known)}")
+    for name, value, choices in (("keyphrases", keyphrases, KEYPHRASE_CHOICES), ("filter", filter, FILTERS)):
+        if value is not None and value not in choices:
+            raise UserError(f"--{name} must be one of {', '.join(choices)}.{suggestion(value, choices)}")
     if not 0 <= max_bad_share <= 1:
         raise UserError(f"--max-bad-share is {max_bad_share}. Give a share from 0 to 1.")
     options = options or ReadOptions()
@@ -112,8 +123,7 @@ def prepare(
             raise UserError("Beam's workers cannot read standard input. Save it to a file.")
     if keyphrases == "auto" and _is_click_log(first_rows):
         keyphrases = "clicks"
-    mining = (mining or Mining()) if keyphrases == "clicks" else None
-    mining = mining and dataclasses.replace(mining, language=language)
+    mining = dataclasses.replace(mining or Mining(), language=language) if keyphrases == "clicks" else None
     filter = filter or ("keyaware" if mining else "none")
 
     with storage.new_folder(out, last=CORPUS_MANIFEST) as folder, _work_folder(folder, out, beam) as work:
@@ -124,8 +134,8 @@ def prepare(
             return list(runners.stream_on_cores(function, jobs, workers))
 
         logger.info("Reading%s...", " and mining the click log" if mining else "")
-        # A log is mined as a whole, since an article's rows may stand in any of its files.
-        readers = 1 if beam is None or mining else _BEAM_READERS
+        # A click log is mined by one reader, since an article's rows may be spread over all its files.
+        num_readers = 1 if beam is None or mining else _BEAM_READERS
         stage_jobs = [
             # A benchmark's own evaluation files are never filtered.
             StageJob(
@@ -139,9 +149,9 @@ def prepare(
                 language,
             )
             for split, group in files.items()
-            for n, part in enumerate(_parts(group, readers))
+            for n, part in enumerate(_partition(group, num_readers))
         ]
-        spools, tally = _gather(run(stage, stage_jobs, 1), stage_jobs, max_bad_share)
+        spools, tally = _merge_and_check(run(stage, stage_jobs, 1), stage_jobs, max_bad_share)
         keyphrases = _keyphrase_source(keyphrases, spools, _is_pipe(files[TRAIN][0]))
         assigned = split_spools(spools, splitting, tally, work)
 
@@ -163,12 +173,16 @@ def prepare(
             for location, splits in assigned
         ]
         # The summarisers use every core by themselves, and a small corpus does not repay starting workers.
-        alone = extracts or sum(len(spool.dates) for spool in spools) < 10_000
+        use_one_worker = extracts or sum(len(spool.dates) for spool in spools) < 10_000
         written: list[writing.Shard] = []
-        for parts, changed in run(finish, finish_jobs, 1 if alone else _LOCAL_WORKERS):
+        for parts, changed in run(finish, finish_jobs, 1 if use_one_worker else _LOCAL_WORKERS):
             written += parts
             tally.changed.update(changed)
-        shards = {split: parts for split in SPLITS if (parts := [s for s in written if s.split == split])}
+        shards = {
+            split: parts
+            for split in SPLITS
+            if (parts := [shard for shard in written if shard.split == split])
+        }
 
         manifest = {
             "format_version": migrations.FORMAT_VERSIONS["corpus"],
@@ -181,10 +195,10 @@ def prepare(
             "allow_near_duplicates": allow_near_duplicates,
             "language": language,
             "columns": list(options.extra_columns),
-            # Their size grows with the corpus, so evaluation takes a sample of them.
+            # These splits grow with the corpus, so evaluation uses only a sample of them.
             "sampled_splits": [SPLITS[split] for split, size in sizes.items() if size is None],
             "has_extracts": extracts,
-            "has_queries": any(spool.with_queries for spool in spools),
+            "has_queries": any(spool.has_queries for spool in spools),
             "rows": tally.rows,
             "merged": tally.merged,
             "dropped": dict(sorted(tally.dropped.items())),
@@ -196,13 +210,15 @@ def prepare(
         }
         writing.write_metadata(shards, folder)
         storage.write_json(folder / CORPUS_MANIFEST, manifest)
-        sums = {
-            writing.shard_name(split, n): s.sha256
+        shard_checksums = {
+            writing.shard_name(split, n): shard.sha256
             for split, parts in shards.items()
-            for n, s in enumerate(parts)
+            for n, shard in enumerate(parts)
         }
         checksums.write(
-            folder, {file.name for file in folder.iterdir() if file.is_file()} - sums.keys(), sums
+            folder,
+            {file.name for file in folder.iterdir() if file.is_file()} - shard_checksums.keys(),
+            shard_checksums,
         )
     return Corpus.open(out)
 
@@ -218,18 +234,22 @@ def _extra_columns(weight: str | None, rejected: str | None, keep: Sequence[str]
 def _plan_splits(
     sources: Locations, held_out: dict[int, tuple[Locations | None, int | None]], file_format: str | None
 ) -> tuple[dict[int, list[Source]], dict[int, int | None]]:
-    """Returns each split's own files, and the size of each split that is drawn from the training files."""
+    """Returns the files of each split that has some, and the size of each split to draw from the training
+    files.
 
-    def listed(locations: Locations | None) -> list[str]:
+    `held_out` has the user's files and size for each held-out split. A size of None means the default share.
+    """
+
+    def as_strings(locations: Locations | None) -> list[str]:
         return [
             str(item) for item in (locations if isinstance(locations, list | tuple) else [locations]) if item
         ]
 
-    training = listed(sources)
+    training = as_strings(sources)
     if not training:
         raise UserError("There is nothing to prepare. Name at least one file.")
-    own = own_splits(training[0]) if len(training) == 1 else {}
-    files = {TRAIN: find_sources([own["train"]] if "train" in own else training, file_format)}
+    predefined = own_splits(training[0]) if len(training) == 1 else {}
+    files = {TRAIN: find_sources([predefined["train"]] if "train" in predefined else training, file_format)}
     sizes: dict[int, int | None] = {}
     for split, (locations, size) in held_out.items():
         name = SPLITS[split]
@@ -237,8 +257,8 @@ def _plan_splits(
             raise UserError(f"Give either --{name} FILE or a --{name}-size of 0 or more.")
         if size is not None:
             sizes[split] = size
-        elif given := listed(locations or own.get(name)):
-            files[split] = find_sources(given, file_format)
+        elif split_locations := as_strings(locations or predefined.get(name)):
+            files[split] = find_sources(split_locations, file_format)
     if len(files) == 1:
         sizes = {VALIDATION: None, TEST: None} | sizes
     return files, sizes
@@ -249,7 +269,7 @@ def _is_pipe(source: Source) -> bool:
 
 
 def _first_rows(source: Source, options: ReadOptions) -> list[Row]:
-    """None of a pipe, which cannot be read twice."""
+    """Returns the readable ones among the first 100 rows, or [] for a pipe, which cannot be read twice."""
     rows = () if _is_pipe(source) else itertools.islice(read_rows([source], options, Tally()), 100)
     return [row for row in rows if not row.fault]
 
@@ -258,17 +278,20 @@ def _is_click_log(rows: list[Row]) -> bool:
     return bool(rows) and {"queries", "clicks"} <= rows[0].cells.keys() and "keyphrases" not in rows[0].cells
 
 
-def _language(rows: list[Row], given: str | None) -> str:
+def _language(rows: list[Row], requested: str | None) -> str:
     records = (to_record(row, Counter()) for row in rows)
-    return sample_language([record.article for record in records if isinstance(record, Record)], given)
+    return sample_language([record.article for record in records if isinstance(record, Record)], requested)
 
 
 @contextlib.contextmanager
 def _work_folder(folder: Path, out: storage.PathLike, beam: Sequence[str] | None) -> Iterator[str]:
-    """Beam's workers share no disk with this process, so for a remote corpus they meet inside it."""
-    shared = beam is not None and storage.is_remote(out)
-    work = storage.path(out) / storage.partial_name("work") if shared else storage.path(folder / "work")
-    if not shared:
+    """Yields a folder for intermediate files, and removes it afterwards.
+
+    Beam's workers share no disk with this process, so for a remote corpus the folder is inside `out`.
+    """
+    is_remote = beam is not None and storage.is_remote(out)
+    work = storage.path(out) / storage.partial_name("work") if is_remote else storage.path(folder / "work")
+    if not is_remote:
         work.mkdir()
     try:
         yield str(work)
@@ -277,15 +300,18 @@ def _work_folder(folder: Path, out: storage.PathLike, beam: Sequence[str] | None
             storage.remove_folder(work)
 
 
-def _parts(sources: list[Source], count: int) -> list[list[Source]]:
+def _partition(sources: list[Source], count: int) -> list[list[Source]]:
     size = math.ceil(len(sources) / count)
     return [sources[start : start + size] for start in range(0, len(sources), size)]
 
 
-def _gather(
+def _merge_and_check(
     results: list[tuple[list[Spool], Tally]], jobs: list[StageJob], max_bad_share: float
 ) -> tuple[list[Spool], Tally]:
-    """Joins the readers' results. Each split's files are judged apart, or a broken test file could pass."""
+    """Merges the readers' results, and raises `UserError` if a split has too many unusable rows.
+
+    Each split is checked separately, or a broken test file could go unnoticed beside a large training set.
+    """
     tallies = {job.split: Tally() for job in jobs}
     for job, (_, tally) in zip(jobs, results, strict=True):
         tallies[job.split].add(tally)
@@ -328,18 +354,20 @@ def _gather(
 
 
 def _keyphrase_source(choice: str, spools: list[Spool], is_piped: bool) -> str:
-    found = any(spool.with_keyphrases for spool in spools if spool.split == TRAIN)
-    if choice == "auto" and is_piped and not found and any(spool.with_queries for spool in spools):
+    has_keyphrases = any(spool.has_keyphrases for spool in spools if spool.split == TRAIN)
+    if choice == "auto" and is_piped and not has_keyphrases and any(spool.has_queries for spool in spools):
         raise UserError(
             "The piped rows have queries, so they may be a click log. Give --keyphrases clicks to mine them, "
             "or --keyphrases headline."
         )
-    if choice == "column" and not found:
+    if choice == "column" and not has_keyphrases:
         raise UserError(
             "No training row has keyphrases. Name their column with --keyphrase-column, or derive them "
             "with --keyphrases headline."
         )
-    return choice if choice != "auto" else "column" if found else "headline"
+    if choice != "auto":
+        return choice
+    return "column" if has_keyphrases else "headline"
 
 
 def _sample(assigned: list[Part], size: int, splits: Sequence[int]) -> Iterator[Record]:
@@ -348,9 +376,9 @@ def _sample(assigned: list[Part], size: int, splits: Sequence[int]) -> Iterator[
     total = sum(int(mask.sum()) for _, mask in masks)
     stride, seen = max(1, math.ceil(total / size)), 0
     for location, mask in masks:
-        places = seen + np.cumsum(mask) - 1
+        indices = seen + np.cumsum(mask) - 1
         seen += int(mask.sum())
-        yield from read_spool(location, mask & (places % stride == 0))
+        yield from read_spool(location, mask & (indices % stride == 0))
 
 
 def _move_shards(

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from kh_jax import storage
 from kh_jax.errors import UserError
 
-# A worker starts no threads for tokenising, and leaves the accelerators to its parent.
-_ONE_CORE = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
+# A worker starts no tokenizer threads, and leaves the accelerators to the parent process.
+_WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -30,7 +30,7 @@ def stream_on_cores(function: Callable[[Job], Result], jobs: Sequence[Job], work
         yield from map(function, jobs)
         return
     pool = loky.ProcessPoolExecutor(
-        workers, initializer=follow_parent, initargs=(os.getpid(),), env=_ONE_CORE
+        workers, initializer=follow_parent, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
     )
     try:
         yield from pool.map(function, jobs)
@@ -50,8 +50,9 @@ def map_on_beam(
 
     Args:
         options: Beam's pipeline options, as on a command line.
-        scratch: a prefix for files that every worker can reach. Jobs and results travel through it, since a
-            pipeline's own description must stay small and it hands nothing back. The caller removes them.
+        scratch: a path prefix that every worker can reach. Jobs and results are passed through files there,
+            since a Beam pipeline's definition must stay small and it returns no values. The caller removes
+            the files.
     """
     require_beam()
     import apache_beam as beam
@@ -78,6 +79,6 @@ def _run_job(file: str) -> None:
     function, job = pickle.loads(storage.path(f"{file}.job").read_bytes())
     try:
         result: Any = function(job)
-    except UserError as error:  # A retry would not mend it, and Beam would bury the message.
+    except UserError as error:  # If it were raised, Beam would retry in vain and obscure the message.
         result = error
     storage.write_bytes(f"{file}.result", pickle.dumps(result))

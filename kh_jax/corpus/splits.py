@@ -1,8 +1,8 @@
-"""Removes duplicates and gives each article one split.
+"""Removes duplicates and assigns each article to one split.
 
-An article's hash decides its split, so the split stays the same when the corpus grows. Near-duplicates follow
-one of their cluster. Where a split is fixed by a file or by dates, its near-duplicates in other splits are
-dropped instead.
+An article's hash decides its split, so it stays in that split when the corpus grows. A cluster of
+near-duplicates goes to the split of one of its members, the leader. Where files or dates fix an article's
+split, its near-duplicates in other splits are dropped instead.
 """
 
 import hashlib
@@ -19,12 +19,12 @@ from kh_jax.reading.rows import Tally
 TRAIN, VALIDATION, TEST = range(3)
 DROPPED = -1
 HELD_OUT_SHARE = 0.05
-# A smaller corpus is all training data, unless sizes are given.
+# A corpus with fewer articles is all training data, unless the user gives sizes.
 MIN_ARTICLES = 20
-# A larger cluster is a template or a chain of boilerplate, and would swamp a held-out split.
-MAX_CLUSTER = 20
+# A larger cluster comes from a template or shared boilerplate, and would dominate a held-out split.
+MAX_CLUSTER_SIZE = 20
 MOVED = "moved to the split of its near-duplicates"
-# Two halves of a 128-bit hash of the article, and a hash of the headline with its rejected one.
+# The two halves of a 128-bit hash of the article, and a hash of the headline and the rejected headline.
 KEY = np.dtype([("high", "<u8"), ("low", "<u8"), ("headline", "<u8")])
 
 # How many articles to draw for each held-out split. None stands for HELD_OUT_SHARE.
@@ -32,7 +32,7 @@ Sizes = dict[int, int | None]
 
 
 def record_key(record: Record) -> bytes:
-    """Copies that differ only in letter case or white space have one key."""
+    """Returns the bytes of a `KEY`. Copies that differ only in case or white space have the same key."""
     headlines = f"{record.headline}\0{record.columns.get(REJECTED, '')}"
     article, headline = (b"".join(text.casefold().encode().split()) for text in (record.article, headlines))
     return hashlib.sha256(article).digest()[:16] + hashlib.sha256(headline).digest()[:8]
@@ -44,63 +44,73 @@ class Articles:
 
     Attributes:
         keys: [articles] of KEY.
-        origins: [articles], the split whose files each came from.
-        first_rows: [articles], each one's first row.
-        of_row: [rows], each row's article.
-        is_kept: [rows], false for a copy of another row.
+        origins: [articles], the split from whose files each article came.
+        first_rows: [articles], the index of each article's first row.
+        article_of_row: [rows], the index of each row's article.
+        is_kept: [rows], false for a duplicate of another row.
     """
 
     keys: np.ndarray
     origins: np.ndarray
     first_rows: np.ndarray
-    of_row: np.ndarray
+    article_of_row: np.ndarray
     is_kept: np.ndarray
 
     def count_rows(self, articles: np.ndarray) -> int:
-        return int(articles[self.of_row[self.is_kept]].sum())
+        """Counts the kept rows of the articles in the mask `articles` [articles]."""
+        return int(articles[self.article_of_row[self.is_kept]].sum())
 
     def row_splits(self, splits: np.ndarray) -> np.ndarray:
-        return np.where(self.is_kept, splits[self.of_row], DROPPED).astype(np.int8)
+        """Expands `splits` [articles] to [rows], with `DROPPED` for duplicates."""
+        return np.where(self.is_kept, splits[self.article_of_row], DROPPED).astype(np.int8)
 
 
 def find_articles(keys: np.ndarray, origins: np.ndarray, dropped: Counter[str]) -> Articles:
-    """Groups rows by their `keys` [rows], and counts the copies in `dropped`. `origins` [rows] holds the
-    split whose files each row came from."""
-    _, first_rows, article_of = np.unique(keys[["high", "low"]], return_index=True, return_inverse=True)
-    # The evaluation copy of an article stays: a test row wins over a validation row, and that over training.
+    """Groups rows into articles by their `keys` [rows], and counts the duplicates in `dropped`.
+
+    `origins` [rows] is the split from whose files each row came.
+    """
+    _, first_rows, article_of_row = np.unique(keys[["high", "low"]], return_index=True, return_inverse=True)
+    # An article that is in the files of several splits stays in test, or else in validation.
     article_origins = np.full(len(first_rows), TRAIN, np.int8)
-    np.maximum.at(article_origins, article_of, origins)
-    splits = article_origins[article_of]
+    np.maximum.at(article_origins, article_of_row, origins)
+    splits = article_origins[article_of_row]
     candidates = np.flatnonzero(origins == splits)
     is_kept = np.zeros(len(keys), bool)
     is_kept[candidates[np.unique(keys[candidates], return_index=True)[1]]] = True
-    _count(dropped, "duplicate", len(candidates) - is_kept.sum())
+    _add_count(dropped, "duplicate", len(candidates) - is_kept.sum())
     for split in (VALIDATION, TEST):
-        _count(
+        _add_count(
             dropped, f"article is in the {SPLITS[split]} split", (splits[origins != splits] == split).sum()
         )
-    return Articles(keys[first_rows], article_origins, first_rows, article_of, is_kept)
+    return Articles(keys[first_rows], article_origins, first_rows, article_of_row, is_kept)
 
 
 def assign_splits(
-    articles: Articles, sizes: Sizes, tally: Tally, near: NearDuplicates | None, times: np.ndarray | None
+    articles: Articles,
+    sizes: Sizes,
+    tally: Tally,
+    near_duplicates: NearDuplicates | None,
+    times: np.ndarray | None,
 ) -> np.ndarray:
     """Returns each article's split, or DROPPED, and counts in `tally` the rows that were dropped or moved.
 
     Args:
-        near: None lets near-duplicates fall in different splits.
-        times: [articles], to hold out the latest. NaN drops a training article. None draws by hash.
+        sizes: how many articles to draw from the training files for each held-out split.
+        near_duplicates: the index of the articles, or None to let near-duplicates fall in different splits.
+        times: [articles], timestamps by which to hold out the latest articles, or None to draw by hash. A
+            training article whose time is NaN is dropped.
     """
     splits = articles.origins.copy()
 
     def drop_near_duplicates_of(split: int) -> None:
-        if near:
-            # The files of a held-out split lose articles only to the test files.
-            may_go = (splits == TRAIN) | ((splits == VALIDATION) & (split == TEST))
-            copies = near.of(splits == split, may_go)
+        if near_duplicates:
+            # A validation article is dropped only for a test article, and a test article never.
+            droppable = (splits == TRAIN) | ((splits == VALIDATION) & (split == TEST))
+            copies = near_duplicates.duplicates_of(splits == split, droppable)
             splits[copies] = DROPPED
             reason = f"near-duplicate of a {SPLITS[split]} article"
-            _count(tally.dropped, reason, articles.count_rows(copies))
+            _add_count(tally.dropped, reason, articles.count_rows(copies))
 
     if times is not None:
         splits[(splits == TRAIN) & np.isnan(times)] = DROPPED
@@ -121,63 +131,73 @@ def assign_splits(
             splits[_latest(times, splits == TRAIN, size, int(HELD_OUT_SHARE * pool.sum()))] = split
             drop_near_duplicates_of(split)
     elif sizes:
-        alone = np.where(pool, np.arange(len(pool)), -1)
-        leaders = _leaders(near.among(pool), articles.keys, alone) if near else alone
+        # The leaders if there were no clusters: each article of the pool leads itself.
+        unclustered = np.where(pool, np.arange(len(pool)), -1)
+        leaders = (
+            _leaders(near_duplicates.links_among(pool), articles.keys, unclustered)
+            if near_duplicates
+            else unclustered
+        )
         drawn = _draw(articles.keys, leaders, sizes)
         splits[pool] = drawn[pool]
-        is_moved = (drawn != _draw(articles.keys, alone, sizes)) & (
+        is_moved = (drawn != _draw(articles.keys, unclustered, sizes)) & (
             (leaders < 0) | (np.bincount(leaders + 1)[leaders + 1] > 1)
         )
-        _count(tally.changed, MOVED, articles.count_rows(is_moved))
-    _check(splits, sizes, by_date=times is not None)
+        _add_count(tally.changed, MOVED, articles.count_rows(is_moved))
+    _check_splits(splits, sizes, by_date=times is not None)
     return splits
 
 
-def _leaders(links: np.ndarray, keys: np.ndarray, alone: np.ndarray) -> np.ndarray:
-    """[articles]: the article whose hash decides for each one's cluster, or -1 if it must not be held out."""
+def _leaders(links: np.ndarray, keys: np.ndarray, unclustered: np.ndarray) -> np.ndarray:
+    """Returns each article's leader [articles], whose hash decides its split, or -1 if it must train."""
     import scipy.sparse.csgraph
 
     graph = scipy.sparse.coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(len(keys),) * 2)
     _, clusters = scipy.sparse.csgraph.connected_components(graph, directed=False)
-    # The hash's other half picks the leader, so that a cluster is as likely to be held out as one article.
+    # The low half of the hash picks the leader and the high half the split. So a cluster is as likely to be
+    # held out as a single article.
     order = np.argsort(keys["low"], kind="stable")
     leaders = order[np.unique(clusters[order], return_index=True)[1]][clusters]
-    # In an oversized cluster, an article whose text is mostly its own stands alone, and the others train.
-    # So a footer that is also an article does not tie together all the articles that end in it.
-    is_oversized = np.bincount(clusters)[clusters] > MAX_CLUSTER
-    leaders = np.where(is_oversized | (alone < 0), alone, leaders)
+    # An oversized cluster is broken up: articles that are largely contained in another go to training, and
+    # the rest lead themselves. So a footer that is also an article does not tie together all that end in it.
+    is_oversized = np.bincount(clusters)[clusters] > MAX_CLUSTER_SIZE
+    leaders = np.where(is_oversized | (unclustered < 0), unclustered, leaders)
     leaders[links[is_oversized[links[:, 0]], 0]] = -1
     return leaders
 
 
 def _draw(keys: np.ndarray, leaders: np.ndarray, sizes: Sizes) -> np.ndarray:
-    """[articles] of splits. Test takes from the low end of the hash order, and validation from the high."""
-    members = np.bincount(leaders[leaders >= 0], minlength=len(keys))
+    """Returns splits [articles]. Test is drawn from the lowest hashes, and validation from the highest."""
+    cluster_sizes = np.bincount(leaders[leaders >= 0], minlength=len(keys))
     splits = np.full(len(keys), TRAIN, np.int8)
-    # Shares go first, so that a size for one split leaves the other's share as it is.
+    # Splits of the default share are drawn first, so that giving a size for one does not change the other.
     for split, size in sorted(sizes.items(), key=lambda item: item[1] is not None):
-        free = np.flatnonzero((members > 0) & (splits == TRAIN))
+        available = np.flatnonzero((cluster_sizes > 0) & (splits == TRAIN))
         if size is None:
-            place = keys["high"][free] / 2.0**64
-            splits[free[(place if split == TEST else 1 - place) < HELD_OUT_SHARE]] = split
+            quantile = keys["high"][available] / 2.0**64
+            splits[available[(quantile if split == TEST else 1 - quantile) < HELD_OUT_SHARE]] = split
             continue
-        for leader in free if split == TEST else free[::-1]:
-            if members[leader] <= size:
-                splits[leader], size = split, size - members[leader]
+        for leader in available if split == TEST else available[::-1]:
+            if cluster_sizes[leader] <= size:
+                splits[leader], size = split, size - cluster_sizes[leader]
             if not size:
                 break
     return np.where(leaders >= 0, splits[leaders], TRAIN)
 
 
 def _latest(times: np.ndarray, pool: np.ndarray, size: int | None, default: int) -> np.ndarray:
-    """A given size is exact, and the hash breaks ties. The default grows to take in all of its first date."""
+    """Returns the indices of the `size` latest articles in the mask `pool`, with ties broken by hash.
+
+    If `size` is None, it returns the `default` latest, and all others with the same time as the earliest of
+    them.
+    """
     order = np.flatnonzero(pool)[np.argsort(-times[pool], kind="stable")]
     if size is None and len(order):
         return order[times[order] >= times[order[:default][-1]]]
     return order[:size]
 
 
-def _check(splits: np.ndarray, sizes: Sizes, by_date: bool) -> None:
+def _check_splits(splits: np.ndarray, sizes: Sizes, by_date: bool) -> None:
     if by_date and None in sizes.values() and not (splits == TRAIN).any():
         raise UserError(
             "--split-by date leaves nothing to train on: too few dates differ, or the earlier articles are "
@@ -191,6 +211,6 @@ def _check(splits: np.ndarray, sizes: Sizes, by_date: bool) -> None:
             )
 
 
-def _count(counter: Counter[str], reason: str, rows: int) -> None:
+def _add_count(counter: Counter[str], reason: str, rows: int) -> None:
     if rows:
         counter[reason] += int(rows)

@@ -37,7 +37,8 @@ Part = tuple[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Splitting:
-    """`prepare`'s arguments of the same names."""
+    """How to split a corpus. The fields other than `sizes` are the arguments of `prepare` with the same
+    names."""
 
     sizes: Sizes
     split_by: str
@@ -63,29 +64,35 @@ class Splitting:
 
 
 def split_spools(spools: list[Spool], splitting: Splitting, tally: Tally, work: str) -> list[Part]:
-    """Returns the parts of the corpus in their order, and counts in `tally` what was dropped or moved."""
+    """Returns the parts of the corpus in their order, and counts in `tally` what was dropped or moved.
+
+    Rows that are drawn for a held-out split are copied to new spools under `work`, and are marked as dropped
+    in their original ones.
+    """
     lengths = [len(spool.keys) // KEY.itemsize for spool in spools]
     keys = np.frombuffer(b"".join(spool.keys for spool in spools), KEY)
     origins = np.repeat(np.array([spool.split for spool in spools], np.int8), lengths)
     articles = find_articles(keys, origins, tally.dropped)
-    times = _times(spools, articles, splitting, tally) if splitting.split_by == "date" else None
+    times = _article_times(spools, articles, splitting, tally) if splitting.split_by == "date" else None
     holds_out = origins.any() or any(size != 0 for size in splitting.sizes.values())
     with storage.scratch_folder(work) as scratch:
-        near = None
+        near_duplicates = None
         if holds_out and not splitting.allow_near_duplicates:
             logger.info("Finding near-duplicates...")
             gram_counts = np.concatenate([spool.gram_counts for spool in spools])
-            near = NearDuplicates([s.grams for s in spools], gram_counts, articles.first_rows, scratch)
-        splits = assign_splits(articles, splitting.sizes, tally, near, times)
+            near_duplicates = NearDuplicates(
+                [s.grams for s in spools], gram_counts, articles.first_rows, scratch
+            )
+        splits = assign_splits(articles, splitting.sizes, tally, near_duplicates, times)
         _report_shortfalls(splits, splitting.sizes)
         splits = articles.row_splits(splits)
         is_drawn = (splits > TRAIN) & (origins == TRAIN)
         bounds = np.cumsum(lengths)[:-1]
-        staying = np.split(np.where(is_drawn, DROPPED, splits), bounds)
+        splits_by_spool = np.split(np.where(is_drawn, DROPPED, splits), bounds)
         drawn = _in_hash_order(
             spools, np.split(is_drawn, bounds), keys["low"][is_drawn], splits[is_drawn], scratch, work
         )
-    return [*zip((spool.location for spool in spools), staying, strict=True), *drawn]
+    return [*zip((spool.location for spool in spools), splits_by_spool, strict=True), *drawn]
 
 
 def _report_shortfalls(splits: np.ndarray, sizes: Sizes) -> None:
@@ -100,26 +107,29 @@ def _report_shortfalls(splits: np.ndarray, sizes: Sizes) -> None:
             logger.warning("No article fell in the %s split. To have one, give --%s-size.", name, name)
 
 
-def _times(spools: list[Spool], articles: Articles, splitting: Splitting, tally: Tally) -> np.ndarray:
-    """[articles]: the earliest date of each training article, or NaN."""
+def _article_times(spools: list[Spool], articles: Articles, splitting: Splitting, tally: Tally) -> np.ndarray:
+    """Returns the earliest timestamp of each training article [articles], or NaN if it has none."""
     texts = [date if spool.split == TRAIN else "" for spool in spools for date in spool.dates]
     if not any(texts):
         raise UserError("--split-by date needs dates, and no row has one. Name them with --date-column.")
-    known = read_dates(dict.fromkeys(texts), splitting.date_order, splitting.language)
+    timestamps = read_dates(dict.fromkeys(texts), splitting.date_order, splitting.language)
     times = np.full(len(articles.keys), np.nan)
-    np.fmin.at(times, articles.of_row, [known[text] for text in texts])
+    np.fmin.at(times, articles.article_of_row, [timestamps[text] for text in texts])
     is_training = articles.origins == TRAIN
-    if undated := articles.count_rows(is_undated := is_training & np.isnan(times)):
+    is_undated = is_training & np.isnan(times)
+    if num_undated := articles.count_rows(is_undated):
         examples = dict.fromkeys(texts[row] for row in articles.first_rows[is_undated])
         total = articles.count_rows(is_training)
-        fault = f"{undated:,} of {total:,} rows have {NO_DATE}: {', '.join(map(repr, list(examples)[:3]))}."
-        if undated == total or undated > splitting.max_bad_share * total:
+        problem = (
+            f"{num_undated:,} of {total:,} rows have {NO_DATE}: {', '.join(map(repr, list(examples)[:3]))}."
+        )
+        if num_undated == total or num_undated > splitting.max_bad_share * total:
             raise UserError(
-                f"{fault} Mend them, choose another --date-column, give the --language of their months, or "
+                f"{problem} Mend them, choose another --date-column, give the --language of their months, or "
                 "raise --max-bad-share to drop them."
             )
-        logger.warning("%s They are dropped.", fault)
-        tally.dropped[NO_DATE] += undated
+        logger.warning("%s They are dropped.", problem)
+        tally.dropped[NO_DATE] += num_undated
     return times
 
 
@@ -131,8 +141,10 @@ def _in_hash_order(
     scratch: Path,
     work: str,
 ) -> list[Part]:
-    """Spools the marked rows again, sorted by `hashes`. The first N articles of a held-out split are then a
-    random sample of it, however the input was sorted."""
+    """Copies the rows that `masks` mark to new spools, sorted by split and then by hash.
+
+    The first N articles of a held-out split are then a random sample of it, however the input was sorted.
+    """
     parts = []
     with (scratch / "drawn").open("w+b") as drawn:
         offsets = [0]

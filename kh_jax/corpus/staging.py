@@ -1,7 +1,7 @@
-"""The two steps of `prepare` that touch every record. Each works on a part alone, so parts can run anywhere.
+"""The two steps of `prepare` that process every record. Their jobs are independent, and can run anywhere.
 
-`stage` reads, cleans and filters files into spools. Once every row has a split, `finish` adds keyphrases and
-extracts to one spool's records and writes them as shards.
+`stage` reads, cleans and filters files into spools, which are temporary JSON Lines files. Once every row has
+a split, `finish` adds keyphrases and extracts to one spool's records and writes them as shards.
 """
 
 import dataclasses
@@ -36,6 +36,8 @@ IN_OTHER_LANGUAGE = "article is written in "
 
 @dataclass(frozen=True)
 class StageJob:
+    """The input of `stage`: some files of one split. The paths of its spools start with `prefix`."""
+
     sources: list[Source]
     split: int
     options: ReadOptions
@@ -48,8 +50,14 @@ class StageJob:
 
 @dataclass(frozen=True)
 class Spool:
-    """A JSON Lines file of records that came from one split's files. `keys` joins their `record_key`s. The
-    file `grams` joins their `five_grams`, of which each has `gram_counts` [rows]."""
+    """A temporary JSON Lines file of records from one split's files.
+
+    Attributes:
+        keys: each record's `record_key`, concatenated.
+        grams: the path of a file with each record's `five_grams`, concatenated.
+        gram_counts: [rows], each record's number of 5-grams.
+        has_keyphrases, has_queries: whether any record has some.
+    """
 
     location: str
     split: int
@@ -57,13 +65,20 @@ class Spool:
     grams: str
     gram_counts: np.ndarray
     dates: list[str]
-    with_keyphrases: int
-    with_queries: int
+    has_keyphrases: bool
+    has_queries: bool
 
 
 @dataclass(frozen=True)
 class FinishJob:
-    """`splits` [rows] holds each spooled row's split, or a negative number if it is dropped."""
+    """The input of `finish`.
+
+    Attributes:
+        spool: the path of the spool.
+        splits: [rows], each row's split, or a negative number if it is dropped.
+        keyphrases: where keyphrases come from, as in `Corpus.keyphrase_source`.
+        idf: the path of the serialised `Idf`.
+    """
 
     spool: str
     splits: np.ndarray
@@ -85,26 +100,26 @@ def stage(job: StageJob) -> tuple[list[Spool], Tally]:
 
 
 def _write_spool(records: Iterator[Record], location: str, split: int) -> Spool:
-    keys, grams, dates, with_keyphrases, with_queries = bytearray(), [], [], 0, 0
+    keys, grams, dates, has_keyphrases, has_queries = bytearray(), [], [], False, False
     with storage.path(location).open("wb") as file:
         for record in records:
             file.write(json.dumps(to_fields(record)).encode() + b"\n")
             keys += record_key(record)
             grams.append(five_grams(record.article))
             dates.append(record.date)
-            with_keyphrases += bool(record.keyphrases)
-            with_queries += bool(record.queries)
+            has_keyphrases |= bool(record.keyphrases)
+            has_queries |= bool(record.queries)
     storage.write_bytes(grams_file := f"{location}.grams", np.concatenate(grams).tobytes())
     counts = np.array(list(map(len, grams)))
-    return Spool(location, split, bytes(keys), grams_file, counts, dates, with_keyphrases, with_queries)
+    return Spool(location, split, bytes(keys), grams_file, counts, dates, has_keyphrases, has_queries)
 
 
 def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
-    objection = filters.FILTERS[job.filter]
+    reason_to_drop = filters.FILTERS[job.filter]
     if job.mining:
         records = _mined(job, job.mining, tally)
         if job.filter == "keyaware":
-            objection = filters.keyaware_lengths  # Mining has checked the rest.
+            reason_to_drop = filters.keyaware_lengths  # Mining has checked the rest.
     else:
         records = read_records(job.sources, job.options, tally, need_headline=not job.unlabelled)
     for record in records:
@@ -114,9 +129,9 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
             tally.dropped["article is only its headline"] += 1
         elif float(record.columns.get(WEIGHT, 1)) == 0:
             tally.dropped["weight is 0"] += 1
-        elif found := other_language(record.article, job.language):
-            tally.dropped[IN_OTHER_LANGUAGE + language_name(found)] += 1
-        elif reason := objection(record):
+        elif detected := other_language(record.article, job.language):
+            tally.dropped[IN_OTHER_LANGUAGE + language_name(detected)] += 1
+        elif reason := reason_to_drop(record):
             tally.dropped[reason] += 1
         else:
             yield record
@@ -128,10 +143,10 @@ def _mined(job: StageJob, mining: Mining, tally: Tally) -> Iterator[Record | Bad
         yield from mine(read_rows(job.sources, job.options, tally), mining, tally, str(scratch))
 
 
-def read_spool(location: str, wanted: np.ndarray) -> Iterator[Record]:
-    """Yields the rows that `wanted` [rows] marks."""
+def read_spool(location: str, mask: np.ndarray) -> Iterator[Record]:
+    """Yields the records for which `mask` [rows] is true."""
     with storage.path(location).open("rb") as file:
-        for line in itertools.compress(file, wanted):
+        for line in itertools.compress(file, mask):
             yield from_fields(json.loads(line))
 
 
@@ -155,7 +170,7 @@ def _with_keyphrases(record: Record, job: FinishJob, idf: Idf, changed: Counter[
         else record.keyphrases
     )
     if source == "headline" and (rejected := record.columns.get(REJECTED)):
-        # Under a keyphrase that only the chosen headline has, the pair would teach nothing but to include it.
+        # Prefer keyphrases that both headlines contain. Otherwise the pair would only teach to include one.
         phrases = [phrase for phrase in phrases if contains_phrase(rejected, phrase, language)] or phrases
     if not phrases:
         changed["no keyphrase, so given the top TF-IDF phrase"] += 1

@@ -1,4 +1,4 @@
-"""Figures that describe a corpus, taken on a sample."""
+"""Statistics of a corpus, computed on a sample of its records."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,20 @@ from kh_jax.text.words import fold, words
 
 
 def describe(sample: Sequence[Record], language: str = ENGLISH) -> dict[str, float]:
-    """Means per article. `first_sentence_overlap` counts the headline's words that the first sentence has."""
-    article_words = headline_words = overlap = one_sentence = 0
-    for record in sample:
-        sentences = split_sentences(record.article, language)
-        first = set(words(fold(sentences[0], language))) if sentences else set()
-        headline = words(fold(record.headline, language))
-        article_words += len(record.article.split())
-        headline_words += len(headline)
-        overlap += sum(word in first for word in headline)
-        one_sentence += len(sentences) <= 1
+    """Returns the sample's size and its means per article.
+
+    `first_sentence_overlap` is the number of the headline's words that occur in the article's first sentence.
+    """
+    articles = [split_sentences(record.article, language) for record in sample]
+    headlines = [words(fold(record.headline, language)) for record in sample]
+    openings = [set(words(fold(sentences[0], language))) if sentences else set() for sentences in articles]
+    overlap = sum(
+        word in opening for headline, opening in zip(headlines, openings, strict=True) for word in headline
+    )
     return {
         "sample": len(sample),
-        "article_words": round(article_words / len(sample), 2),
-        "headline_words": round(headline_words / len(sample), 2),
+        "article_words": round(sum(len(record.article.split()) for record in sample) / len(sample), 2),
+        "headline_words": round(sum(map(len, headlines)) / len(sample), 2),
         "first_sentence_overlap": round(overlap / len(sample), 2),
-        "one_sentence_share": round(one_sentence / len(sample), 4),
+        "one_sentence_share": round(sum(len(sentences) <= 1 for sentences in articles) / len(sample), 4),
     }

@@ -28,8 +28,15 @@ LIST_FIELDS = ("references", "keyphrases", "queries", "extracts", "column_names"
 
 @dataclass(frozen=True)
 class Corpus:
-    """`keyphrase_source` is "column", "clicks", "headline" or "none". `fingerprint` depends only on the
-    records, their splits and their order. `manifest` also says what was dropped and why."""
+    """A corpus that `prepare` has written. Open one with `Corpus.open`.
+
+    Attributes:
+        splits: the number of records in each split.
+        fingerprint: a hash that depends only on the records, their splits and their order.
+        keyphrase_source: "column", "clicks", "headline" or "none".
+        one_sentence_share: the share of sampled articles that are a single sentence.
+        manifest: the whole manifest, which also says what was dropped and why.
+    """
 
     location: str
     splits: dict[str, int]
@@ -71,12 +78,15 @@ class Corpus:
 
     @property
     def columns(self) -> list[str]:
-        """The names in its training records' `columns`."""
+        """The names of the extra features in the training records' `Record.columns`."""
         return self.manifest["columns"]
 
     def evaluation_limit(self, split: str) -> int | None:
-        """How many articles are scored unless the user says. A split that is a share of the corpus has no
-        bound on its size, and is stored in hash order, so its first articles are a random sample."""
+        """Returns how many of the split's articles are evaluated by default, or None for all.
+
+        A split that is a share of the corpus can be arbitrarily large. It is stored in hash order, so its
+        first articles are a random sample.
+        """
         return SAMPLED_ARTICLES if split in self.manifest["sampled_splits"] else None
 
     def records(self, split: str) -> Sequence[Record]:
@@ -94,7 +104,10 @@ class Corpus:
         return Idf.from_bytes((storage.path(self.location) / IDF_FILE).read_bytes())
 
     def local_file(self, name: str) -> str:
-        """ArrayRecord seeks, so a file in an object store is first copied to this machine's cache."""
+        """Returns a local path for the corpus's file `name`, after verifying its checksum.
+
+        ArrayRecord needs to seek, so a file in an object store is first copied to this machine's cache.
+        """
         file = source = storage.path(self.location) / name
         expected = checksums.read(self.location).get(name)
         if storage.is_remote(source):
@@ -112,7 +125,7 @@ class Corpus:
 
 
 class _Records(Sequence[Record]):
-    """One split. Shards are opened when first read, so a host fetches only those it needs."""
+    """The records of one split. Shards are opened when first read, so a host fetches only those it needs."""
 
     _MAX_OPEN_SHARDS = 128
 
@@ -133,21 +146,17 @@ class _Records(Sequence[Record]):
     @overload
     def __getitem__(self, index: slice) -> list[Record]: ...
     def __getitem__(self, index: int | slice) -> Record | list[Record]:
-        if isinstance(index, slice):
-            places = range(len(self))[index]
-            return (
-                list(self._between(places.start, places.stop))
-                if places.step == 1
-                else [self[n] for n in places]
-            )
-        place = range(len(self))[index]
-        shard = bisect.bisect_right(self._starts, place) - 1
-        return self._read(shard, place - self._starts[shard], 1)[0]
+        selected = range(len(self))[index]
+        if isinstance(selected, int):
+            return next(self._iterate(selected, selected + 1))
+        if selected.step == 1:
+            return list(self._iterate(selected.start, selected.stop))
+        return [self[position] for position in selected]
 
     def __iter__(self) -> Iterator[Record]:
-        return self._between(0, len(self))
+        return self._iterate(0, len(self))
 
-    def _between(self, first: int, stop: int) -> Iterator[Record]:
+    def _iterate(self, first: int, stop: int) -> Iterator[Record]:
         while first < stop:
             shard = bisect.bisect_right(self._starts, first) - 1
             count = min(256, stop - first, self._starts[shard + 1] - first)
@@ -175,7 +184,7 @@ class _Records(Sequence[Record]):
 
 
 def to_fields(record: Record) -> dict[str, Any]:
-    """A record as `TEXT_FIELDS` and `LIST_FIELDS`."""
+    """Returns the record as a dictionary with the keys `TEXT_FIELDS` and `LIST_FIELDS`."""
     fields = dict(vars(record))
     columns = fields.pop("columns")
     return fields | {"column_names": list(columns), "column_values": list(columns.values())}
@@ -189,7 +198,8 @@ def from_fields(fields: dict[str, Any]) -> Record:
     return Record(**values, columns=columns)
 
 
-# TFDS's own encoding and decoding go through NumPy, at several times the cost.
+# `encode` and `_decode` use the proto directly. TFDS's functions go through NumPy, and are several times
+# slower.
 def encode(record: Record) -> bytes:
     from tensorflow_datasets.proto import tf_example_pb2
 

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kh_jax import storage
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, encode
@@ -21,7 +20,10 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 
 @dataclass(frozen=True)
 class Shard:
-    """`digests` joins a hash of each record, so that a fingerprint need not depend on the sharding."""
+    """One ArrayRecord file, with its number of `records` and their `size` in bytes.
+
+    `digests` concatenates a hash of each record, so that the fingerprint does not depend on the sharding.
+    """
 
     location: str
     split: str
@@ -31,16 +33,8 @@ class Shard:
     sha256: str
 
 
-def _dataset_info(folder: storage.PathLike) -> Any:
-    tfds = import_tfds()
-    features = {name: tfds.features.Text() for name in TEXT_FIELDS}
-    features |= {name: tfds.features.Sequence(tfds.features.Text()) for name in LIST_FIELDS}
-    identity = tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), str(folder), "kh_jax")
-    return tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
-
-
 def write_shards(records: Iterable[tuple[str, Record]], prefix: str) -> list[Shard]:
-    """Writes one shard, named `prefix` and the split, for each split that has records."""
+    """Writes (split, record) pairs to one shard for each split, at the path `prefix`.SPLIT."""
     remote, shards = storage.is_remote(prefix), []
     with tempfile.TemporaryDirectory(dir=None if remote else Path(prefix).parent) as folder:
         try:
@@ -49,24 +43,24 @@ def write_shards(records: Iterable[tuple[str, Record]], prefix: str) -> list[Sha
             if folder not in str(error):
                 raise
             raise OSError(f"Could not write the corpus ({error}). Free some disk.") from None
-        for split, joined in digests.items():
+        for split, record_hashes in digests.items():
             file, location = Path(folder, split), f"{prefix}.{split}"
-            count, sha256 = len(joined) // 8, checksums.digest(file)
-            shards.append(Shard(location, split, count, sizes[split], bytes(joined), sha256))
+            count, sha256 = len(record_hashes) // 8, checksums.digest(file)
+            shards.append(Shard(location, split, count, sizes[split], bytes(record_hashes), sha256))
             (storage.copy_file if remote else Path.replace)(file, location)
     return shards
 
 
 def _write(records: Iterable[tuple[str, Record]], folder: str) -> tuple[dict[str, bytearray], Counter[str]]:
-    """Writes a file for each split, and returns each one's joined record hashes and its records' bytes."""
+    """Writes a file for each split. Returns each one's concatenated record hashes and size in bytes."""
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    writers, digests, sizes = {}, dict[str, bytearray](), Counter[str]()
+    writers, digests, sizes = {}, defaultdict[str, bytearray](bytearray), Counter[str]()
     for split, record in records:
         if split not in writers:
             writers[split] = ArrayRecordWriter(f"{folder}/{split}", "group_size:1")
-            digests[split] = bytearray()
-        writers[split].write(example := encode(record))
+        example = encode(record)
+        writers[split].write(example)
         digests[split] += hashlib.sha256(json.dumps(vars(record), sort_keys=True).encode()).digest()[:8]
         sizes[split] += len(example)
     for writer in writers.values():
@@ -79,9 +73,12 @@ def shard_name(split: str, number: int) -> str:
 
 
 def write_metadata(shards: Mapping[str, Sequence[Shard]], folder: Path) -> None:
-    """After this, `tfds.builder_from_directory` opens the folder."""
+    """Writes the metadata with which `tfds.builder_from_directory` can open the folder."""
     tfds = import_tfds()
-    info = _dataset_info(folder)
+    features = {name: tfds.features.Text() for name in TEXT_FIELDS}
+    features |= {name: tfds.features.Sequence(tfds.features.Text()) for name in LIST_FIELDS}
+    identity = tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), str(folder), "kh_jax")
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
     info.set_file_format("array_record")
     splits = [
         tfds.core.SplitInfo(
@@ -106,6 +103,5 @@ def fingerprint(shards: Mapping[str, Sequence[Shard]]) -> str:
     digest = hashlib.sha256()
     for split, parts in shards.items():
         digest.update(f"{split} {sum(shard.records for shard in parts)}".encode())
-        for shard in parts:
-            digest.update(shard.digests)
+        digest.update(b"".join(shard.digests for shard in parts))
     return digest.hexdigest()[:32]

@@ -66,7 +66,7 @@ def test_stop_words_and_symbols_leave_queries_and_may_stand_in_the_article():
 
 
 def test_funnel_accounts_for_every_row_of_a_scattered_log(monkeypatch):
-    monkeypatch.setattr(clicks, "_REMEMBERED_ARTICLES", 2)
+    monkeypatch.setattr(clicks, "_MAX_REMEMBERED_ARTICLES", 2)
     monkeypatch.setattr(clicks, "_BATCH_ROWS", 3)
     shared = [("red river", "1,200"), ("Red river map", 2000.0)]
     articles = [

@@ -144,8 +144,8 @@ def test_a_footer_that_is_also_an_article_makes_no_giant_cluster(prepared):
 
 
 def test_a_much_repeated_story_trains_and_is_compared_in_linear_time(prepared, monkeypatch):
-    compared, shared = [], NearDuplicates._shared
-    monkeypatch.setattr(NearDuplicates, "_shared", lambda *pair: compared.append(1) or shared(*pair))
+    compared, shared = [], NearDuplicates._count_shared
+    monkeypatch.setattr(NearDuplicates, "_count_shared", lambda *pair: compared.append(1) or shared(*pair))
     copies = [f"Paper {n} reports: {text('wire')}" for n in range(600)]
     corpus, splits = prepared([*copies, *map(text, range(100))], test_size=20)
     assert {splits[n] for n in range(600)} == {"train"} and corpus.splits["test"] == 20
