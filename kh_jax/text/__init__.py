@@ -1,1 +1,1 @@
-"""Tokenizers, sentences, and text as people write it."""
+"""Tokenizers, and tools for plain text: words, sentences, numbers, names, languages and detokenisation."""

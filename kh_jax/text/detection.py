@@ -1,6 +1,6 @@
-"""Tells the language of articles with CLD2, which is offline and takes microseconds.
+"""Detects the language of articles with CLD2, which works offline and takes microseconds.
 
-Only a clear verdict counts. Short text, mixed text and tables get none, and so are never refused.
+Only a confident detection counts. Short text, mixed text and tables get none, and so are never refused.
 """
 
 import functools
@@ -12,14 +12,15 @@ import regex
 from kh_jax.errors import UserError
 from kh_jax.text.languages import ENGLISH, language_name
 
-# A verdict needs this many bytes of letters, and this percentage of them in one language.
-_LEAST_BYTES, _LEAST_PERCENT = 80, 80
-# In characters. An article that opens in the expected language is read no further.
-_OPENING, _LONGEST = 200, 20_000
+# A confident detection needs this many bytes of letters, and this percentage of them in one language.
+_MIN_BYTES, _MIN_PERCENT = 80, 80
+# If an article's opening is in the expected language, the rest is not examined.
+_OPENING_CHARACTERS, _MAX_CHARACTERS = 200, 20_000
 _SAMPLE_ARTICLES = 1000
+# CLD2's codes where they differ from ours.
 _ISO_CODES = {"bh": "hi", "iw": "he", "jw": "jv", "zh-Hant": "zh"}
-# Languages that share so much of their writing that CLD2 takes one for another.
-_CLOSE = [
+# Languages that are written so similarly that CLD2 confuses them.
+_SIMILAR_LANGUAGES = [
     {"bs", "hr", "sr", "sh"},
     {"da", "nb", "nn", "no"},
     {"id", "ms"},
@@ -34,57 +35,61 @@ _UNREADABLE = regex.compile(r"\p{C}")
 
 
 def detect_language(text: str) -> str | None:
-    """The two-letter code of the language that the text is plainly in, or None."""
-    code, is_clear = _detect(text[:_LONGEST])
-    return code if is_clear and len(code) == 2 and code in _detectable() else None
+    """Returns the two-letter code of the text's language, or None if the detection is not confident."""
+    code, is_confident = _detect(text[:_MAX_CHARACTERS])
+    return code if is_confident and len(code) == 2 and code in _detectable() else None
 
 
 def other_language(text: str, expected: str) -> str | None:
-    """The language of the text, if that is plainly not the `expected` one. Cheap enough for each row."""
-    if _is_close(_detect(text[:_OPENING])[0], expected):
+    """Returns the text's language if it is clearly not `expected`, or else None.
+
+    It is fast enough to call on every row.
+    """
+    if _is_similar(_detect(text[:_OPENING_CHARACTERS])[0], expected):
         return None
-    found = detect_language(text)
-    return found if found and _contradicts(found, expected) else None
+    detected = detect_language(text)
+    return detected if detected and _contradicts(detected, expected) else None
 
 
 def sample_language(texts: Sequence[str], given: str | None = None) -> str:
-    """The language in which to treat a collection: the `given` one, else the commonest, else English.
+    """Returns the language to use for `texts`: `given`, or else their most common language, or else English.
 
     Raises:
-        UserError: if the texts are plainly in another language than the `given` one, and under a tenth of
-            them are in that.
+        UserError: if over nine tenths of the texts with a detected language contradict `given`.
     """
     sample = texts[:: max(1, len(texts) // _SAMPLE_ARTICLES)]
     votes = Counter(filter(None, map(detect_language, sample)))
     if 2 * votes.total() <= len(sample):
-        # Texts that are too short to tell one by one, such as headlines, are read together.
-        votes = Counter(filter(None, [detect_language("\n".join(text[:_OPENING] for text in sample))]))
+        # Texts that are too short to detect one by one, such as headlines, are detected together.
+        votes = Counter(
+            filter(None, [detect_language("\n".join(text[:_OPENING_CHARACTERS] for text in sample))])
+        )
     if given is None:
         return max(votes, key=votes.__getitem__, default=ENGLISH)
-    against = Counter({code: count for code, count in votes.items() if _contradicts(code, given)})
-    if 10 * against.total() > 9 * votes.total():
-        found = max(against, key=against.__getitem__)
+    contradicting = Counter({code: count for code, count in votes.items() if _contradicts(code, given)})
+    if 10 * contradicting.total() > 9 * votes.total():
+        detected = max(contradicting, key=contradicting.__getitem__)
         raise UserError(
-            f"These articles are in {language_name(found)}, not {language_name(given)}. "
-            f"To read them as {language_name(found)}, give --language {found}."
+            f"These articles are in {language_name(detected)}, not {language_name(given)}. "
+            f"To read them as {language_name(detected)}, give --language {detected}."
         )
     return given
 
 
 def language_error(article: str, model_language: str) -> str | None:
-    """Why a model of that language must not answer the article, if it must not."""
-    if not (found := other_language(article, model_language)):
+    """Returns an error message if the article is clearly not in the model's language, or else None."""
+    if not (detected := other_language(article, model_language)):
         return None
-    name = language_name(found)
+    name = language_name(detected)
     return (
         f"The article is in {name}, but the model's language is {language_name(model_language)}. Use a model "
-        f"that was trained on {name}. If this one was, give --language {found} "
-        f'(in Python, language="{found}").'
+        f"that was trained on {name}. If this one was, give --language {detected} "
+        f'(in Python, language="{detected}").'
     )
 
 
 def _detect(text: str) -> tuple[str, bool]:
-    """CLD2's best guess, and whether it is clear."""
+    """Returns CLD2's best guess, and whether it is confident."""
     import pycld2
 
     try:
@@ -92,16 +97,20 @@ def _detect(text: str) -> tuple[str, bool]:
     except (pycld2.error, TypeError, ValueError):
         is_reliable, size, guesses = pycld2.detect(_UNREADABLE.sub(" ", text), isPlainText=True)
     _, code, percent, _ = guesses[0]
-    return _ISO_CODES.get(code, code), is_reliable and size >= _LEAST_BYTES and percent >= _LEAST_PERCENT
+    return _ISO_CODES.get(code, code), is_reliable and size >= _MIN_BYTES and percent >= _MIN_PERCENT
 
 
-def _is_close(first: str, second: str) -> bool:
-    return first == second or any(first in group and second in group for group in _CLOSE)
+def _is_similar(first: str, second: str) -> bool:
+    return first == second or any(first in group and second in group for group in _SIMILAR_LANGUAGES)
 
 
-def _contradicts(found: str, expected: str) -> bool:
-    """CLD2 takes a language that it does not know for one that it does, so its verdict then says nothing."""
-    return expected in _detectable() and not _is_close(found, expected)
+def _contradicts(detected: str, expected: str) -> bool:
+    """Whether detecting `detected` shows that a text is not in `expected`.
+
+    It never does if CLD2 does not know `expected`, since CLD2 then reports one of the languages that it
+    knows.
+    """
+    return expected in _detectable() and not _is_similar(detected, expected)
 
 
 @functools.cache

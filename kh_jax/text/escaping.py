@@ -1,4 +1,4 @@
-"""Keeps a user's text from being read as markup, a formula or a terminal's command."""
+"""Escapes a user's text, so that it is not read as markup, a spreadsheet formula or a terminal command."""
 
 import logging
 import re
@@ -24,7 +24,7 @@ def for_latex(text: str) -> str:
 
 
 def for_spreadsheet(text: str) -> str:
-    """A plain negative number is no formula, and stays a number."""
+    """Puts an apostrophe before text that would be read as a formula. A negative number is left alone."""
     if re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?", text):
         return text
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) else text
@@ -36,12 +36,15 @@ def from_spreadsheet(text: str) -> str:
 
 
 def for_terminal(text: str) -> str:
-    """One line, without the control characters that would drive a terminal."""
+    """Returns the text as one line, without the control characters that a terminal would interpret."""
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
 
 
 def without_controls(text: str) -> str:
-    """A message whose lines stay, with the control characters of a file's or a variant's name spelled out."""
+    """Writes control characters as escapes such as \\x1b, except for tabs and line feeds.
+
+    It is for messages that quote a name from the user, such as that of a file or a sweep's variant.
+    """
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\x{ord(control[0]):02x}", text)
 
 

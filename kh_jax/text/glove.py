@@ -1,4 +1,4 @@
-"""Word vectors from a GloVe text file: on each line a word, then its numbers, separated by spaces."""
+"""Loads word vectors from a GloVe text file. Each line has a word and its numbers, separated by spaces."""
 
 import gzip
 import itertools
@@ -11,14 +11,17 @@ from kh_jax.errors import UserError
 
 
 def _lines(path: storage.PathLike) -> Iterator[tuple[int, bytes]]:
-    """Numbered lines, without blank ones or a word2vec header. Bytes, as words may hold Unicode spaces."""
+    """Yields numbered lines, skipping blank ones and a word2vec header.
+
+    They stay bytes, because a word may contain Unicode white space.
+    """
     try:
         with storage.path(path).open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if str(path).endswith(".gz") else file  # type: ignore[arg-type]
             for number, raw in enumerate(stream, 1):
                 line = raw.rstrip(b" \r\n").removeprefix(b"\xef\xbb\xbf")
-                header = number == 1 and line.count(b" ") == 1 and line.replace(b" ", b"").isdigit()
-                if line and not header:
+                is_header = number == 1 and line.count(b" ") == 1 and line.replace(b" ", b"").isdigit()
+                if line and not is_header:
                     yield number, line
     except (OSError, EOFError) as error:
         raise UserError(
@@ -35,7 +38,10 @@ def _vector(fields: list[bytes], width: int) -> np.ndarray | None:
 
 
 def check_glove(path: storage.PathLike, width: int) -> None:
-    """Only the first line shows the width for certain: later words may themselves hold spaces."""
+    """Raises `UserError` unless the file's vectors have `width` numbers.
+
+    It checks only the first line, because later words may themselves contain spaces.
+    """
     for _, line in itertools.islice(_lines(path), 1):
         if line.count(b" ") != width:
             raise UserError(
@@ -47,25 +53,26 @@ def check_glove(path: storage.PathLike, width: int) -> None:
 def load_glove(
     path: storage.PathLike, vocabulary: dict[str, int], width: int, seed: int
 ) -> tuple[np.ndarray, float]:
-    """Returns a float32 table [size, width], and the share of the vocabulary that the file holds (0 to 1).
+    """Returns a float32 embedding table [vocabulary, width], and the share of the words that the file has.
 
-    Missing words get uniform values with the variance of those found. A word's first line counts.
+    Missing words get uniform random values, with the same variance as the loaded vectors. If the file has a
+    word twice, its first line is used.
     """
     check_glove(path, width)
-    wanted = {word.encode(): index for word, index in vocabulary.items()}
-    found: dict[int, np.ndarray] = {}
+    ids_by_word = {word.encode(): index for word, index in vocabulary.items()}
+    vectors_by_id: dict[int, np.ndarray] = {}
     for number, line in _lines(path):
         word, *fields = line.rsplit(b" ", width)
-        if len(fields) < width or word in wanted:
+        if len(fields) < width or word in ids_by_word:
             vector = _vector(fields, width)
             if vector is None:
                 raise UserError(f"Line {number} of {path} is not a word and {width} numbers. Fetch it again.")
-            found.setdefault(wanted[word], vector)
-    if not found:
+            vectors_by_id.setdefault(ids_by_word[word], vector)
+    if not vectors_by_id:
         raise UserError(f"{path} holds none of the vocabulary's words. Use a lower-case GloVe text file.")
 
-    vectors = np.stack(list(found.values()))
+    vectors = np.stack(list(vectors_by_id.values()))
     limit = np.sqrt(3) * vectors.std()
     table = np.random.default_rng(seed).uniform(-limit, limit, (max(vocabulary.values()) + 1, width))
-    table[list(found)] = vectors
-    return table.astype(np.float32), len(found) / len(vocabulary)
+    table[list(vectors_by_id)] = vectors
+    return table.astype(np.float32), len(vectors_by_id) / len(vocabulary)

@@ -1,4 +1,4 @@
-"""A headline in sentence case or title case. Names keep the article's capitals."""
+"""Converts a headline to sentence case or title case. Names keep the capitals that the article gives them."""
 
 import regex
 
@@ -6,26 +6,31 @@ from kh_jax.text.languages import ENGLISH
 from kh_jax.text.names import PARTICLES
 from kh_jax.text.words import upper, word_spans
 
-# English. They stay small in a title, unless they open or close it.
-_MINOR = frozenset("a an and as at but by for in nor of on or per the to via vs".split())  # noqa: SIM905
-_OPENS = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«]?$|(?:^|\s)[\"'“‘«]$")
+# English words that stay in lower case in a title, unless they are its first or last word.
+_MINOR_WORDS = frozenset("a an and as at but by for in nor of on or per the to via vs".split())  # noqa: SIM905
+# Text after which a word is capitalised: nothing, ":", "?", "!", a dash, or an opening quotation mark.
+_BEFORE_OPENING_WORD = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«]?$|(?:^|\s)[\"'“‘«]$")
+# The first letter of each hyphenated part that is all in lower case: "s" and "r" in "state-run".
 _FIRST_LETTER = regex.compile(r"(?<=^|[-‐])\p{Ll}(?=[\p{Ll}'’]*(?:[-‐]|$))")
 
 
 def in_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
-    """`case` is "sentence", "title", or anything else to leave the text alone. A word with a capital inside
-    it, such as "iPhone" or "NATO", never changes, unless the whole headline is in capitals."""
+    """Returns `text` in the `case` "sentence" or "title". Any other `case` leaves it unchanged.
+
+    A word with a capital inside it, such as "iPhone" or "NATO", never changes, unless the whole headline is
+    in capitals.
+    """
     if case not in ("sentence", "title"):
         return text
     spans, result = word_spans(text), text
     for start, end in reversed(spans):
-        word, opens = text[start:end], bool(_OPENS.search(text, endpos=start))
+        word, is_opening_word = text[start:end], bool(_BEFORE_OPENING_WORD.search(text, endpos=start))
         if text.isupper() or case == "sentence":
-            word = "-".join(_as_inside(part, article, text.isupper()) for part in word.split("-"))
-        is_minor = case == "title" and word.lower() in _MINOR and end != spans[-1][1] and word != "A"
-        if not opens and (is_minor or _is_particle(text[start:], article)):
+            word = "-".join(_mid_sentence_spelling(part, article, text.isupper()) for part in word.split("-"))
+        is_minor = case == "title" and word.lower() in _MINOR_WORDS and end != spans[-1][1] and word != "A"
+        if not is_opening_word and (is_minor or _is_particle(text[start:], article)):
             word = word.lower()
-        elif case == "title" or (opens and word.split("-")[0].islower()):
+        elif case == "title" or (is_opening_word and word.split("-")[0].islower()):
             word = _FIRST_LETTER.sub(
                 lambda letter: upper(letter[0], language), word, count=0 if case == "title" else 1
             )
@@ -34,24 +39,24 @@ def in_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
 
 
 def _is_particle(rest: str, article: str) -> bool:
-    """Whether `rest` opens with a word that the article writes small before the same part of a name."""
-    found = regex.match(r"((?:\L<particles> )+)(\w+)", rest, regex.I, particles=PARTICLES)
-    return bool(found) and f" {found[1].lower()}{found[2][0].upper()}" in article  # type: ignore[index]
+    """Whether `rest` starts with a name's particle that the article has in lower case, as in "van Dam"."""
+    match = regex.match(r"((?:\L<particles> )+)(\w+)", rest, regex.I, particles=PARTICLES)
+    return bool(match) and f" {match[1].lower()}{match[2][0].upper()}" in article  # type: ignore[index]
 
 
-def _as_inside(word: str, article: str, shouted: bool) -> str:
-    """The word as the article would write it inside a sentence."""
+def _mid_sentence_spelling(word: str, article: str, is_all_capitals: bool) -> str:
+    """Returns the word as the article would write it inside a sentence."""
     stem, possessive = regex.fullmatch(r"(.*?)(['’][sS])?", word).groups("")  # type: ignore[union-attr]
-    if not stem or not (shouted or stem.istitle()) or stem == "I":
+    if not stem or not (is_all_capitals or stem.istitle()) or stem == "I":
         return word
-    found = list(
+    matches = list(
         regex.finditer(rf"(?<![\p{{L}}\p{{N}}]){regex.escape(stem)}(?![\p{{L}}\p{{N}}])", article, regex.I)
     )
-    inside = [
-        each[0]
-        for each in found
-        if regex.search(r"[\p{Ll},] $|-$", article[max(0, each.start() - 2) : each.start()])
+    mid_sentence = [
+        match[0]
+        for match in matches
+        if regex.search(r"[\p{Ll},] $|-$", article[max(0, match.start() - 2) : match.start()])
     ]
-    spellings = inside or [each[0] for each in found]
+    spellings = mid_sentence or [match[0] for match in matches]
     # A word that only ever opens a sentence may be a name, so it keeps its capital.
     return (max(spellings, key=spellings.count) if spellings else stem.lower()) + possessive.lower()

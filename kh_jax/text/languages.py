@@ -1,6 +1,7 @@
-"""Stop words, stems and sentence ends of languages other than English, from libraries.
+"""Language codes, and the stop words and stemmers of languages other than English.
 
-A language is its two-letter code. English has the project's own rules, on which the papers' figures rest.
+A language is identified by its two-letter code. Other languages use libraries. English uses this project's
+own rules, because the figures that are compared with the papers depend on them.
 """
 
 import functools
@@ -19,21 +20,21 @@ log = logging.getLogger(__name__)
 
 @functools.cache
 def language_code(name: str) -> str:
-    """Takes "fr", "fr-CA", "fra" or "French", in any letter case."""
-    first = re.split("[-_]", name.strip().lower())[0]
-    if first in (ENGLISH, "english"):
+    """Returns the two-letter code for a name such as "fr", "fr-CA", "fra" or "French", in any letter case."""
+    primary = re.split("[-_]", name.strip().lower())[0]
+    if primary in (ENGLISH, "english"):
         return ENGLISH
-    if first == MULTIPLE:
+    if primary == MULTIPLE:
         return MULTIPLE
     import pycountry
 
-    for known in pycountry.languages:
-        code = getattr(known, "alpha_2", "")
-        if code and first in (
+    for entry in pycountry.languages:
+        code = getattr(entry, "alpha_2", "")
+        if code and primary in (
             code,
-            known.alpha_3,
-            getattr(known, "bibliographic", code),
-            _plain_name(known.name),
+            entry.alpha_3,
+            getattr(entry, "bibliographic", code),
+            _plain_name(entry.name).lower(),
         ):
             return code
     raise UserError(f"There is no language {name!r}. Give its two-letter code, such as fr or de.")
@@ -43,28 +44,29 @@ def language_name(language: str) -> str:
     """The English name of a language code."""
     import pycountry
 
-    known = pycountry.languages.get(alpha_2=language)
-    return known.name.removeprefix("Modern ").partition(" (")[0] if known else language
+    entry = pycountry.languages.get(alpha_2=language)
+    return _plain_name(entry.name) if entry else language
 
 
 def _plain_name(name: str) -> str:
-    return name.lower().removeprefix("modern ").partition(" (")[0]
+    """Shortens a name such as "Modern Greek (1453-)" to "Greek"."""
+    return name.removeprefix("Modern ").partition(" (")[0]
 
 
 @functools.cache
 def listed_stop_words(language: str) -> frozenset[str]:
     import stopwordsiso
 
-    if not (found := stopwordsiso.stopwords({"nb": "no", "nn": "no"}.get(language, language))):
+    if not (stop_words := stopwordsiso.stopwords({"nb": "no", "nn": "no"}.get(language, language))):
         log.warning(
             "There is no list of stop words for the language %r, so any word may end a keyphrase.", language
         )
-    return frozenset(found)
+    return frozenset(stop_words)
 
 
 @functools.lru_cache(1 << 16)
 def stem(word: str, language: str = ENGLISH) -> str:
-    """Of a word in lower case. It stays whole in a language that Snowball lacks."""
+    """Returns the stem of a lower-case word, or the word itself if Snowball lacks the language."""
     if language == ENGLISH:
         return porter.stem(word)
     import snowballstemmer
@@ -79,10 +81,3 @@ def stemmer_name(language: str) -> str | None:
 
     name = language_name(language).lower().partition(" ")[0]
     return name if name in snowballstemmer.algorithms() else None
-
-
-def segment(paragraph: str, language: str) -> list[str]:
-    """Each piece keeps the space after it."""
-    import sentencex
-
-    return sentencex.segment(language, paragraph)

@@ -5,11 +5,12 @@ import re
 
 from kh_jax.text.words import fold, words
 
+# The ending of a nationality, a plural or a country, after at least three letters: "ian" in "iranian".
 _ENDING = re.compile(r"(?<=...)(?:ians?|ans?|ese|ish|is?|ia|ey|[aeoys])$")
-# They stand inside a name in small letters: "Anna van der Berg".
+# Words that are written in lower case inside a name, as in "Anna van der Berg".
 PARTICLES = frozenset("al bin da das de del della der den di dos du el ibn la le ten ter van von".split())  # noqa: SIM905
 _LINKING_WORDS = ("of", "and", "for", "the", "on")
-# Names for one country that no ending relates.
+# Names for one country that differ by more than an ending. Each maps to the first of its group.
 _SAME_COUNTRY = {
     name: group.split()[0]
     for group in [
@@ -24,12 +25,12 @@ _SAME_COUNTRY = {
 
 
 def name_parts(text: str) -> list[str]:
-    """The words as written, cut at hyphens and without a possessive ending."""
+    """Returns the words as written, split at hyphens and without possessive endings."""
     return [part for word in words(text) for part in re.split(r"['’][sS]$|[-‐‑]", word) if part]
 
 
 def root(name: str) -> str:
-    """What a name shares with its plural and its nationality."""
+    """Returns the stem that a name shares with its plural and its nationality: "iran" for "Iranians"."""
     name = fold(name).replace(".", "")
     name = _SAME_COUNTRY.get(name, name)
     # Twice, because a country's own name may end as a nationality does: "Sudan", "Sudanese".
@@ -37,14 +38,19 @@ def root(name: str) -> str:
 
 
 def initials(text: str) -> dict[str, list[str]]:
-    """The acronym of each run of 2 to 6 capitalised words, with and without its "of" and "and"."""
-    found = {}
-    for named, group in itertools.groupby(name_parts(text), lambda w: w[0].isupper() or w in _LINKING_WORDS):
-        run = list(group) if named else []
-        for kept in (run, [word for word in run if word[0].isupper()]):
-            for first in range(len(kept)):
-                for last in range(first + 1, min(first + 6, len(kept))):
-                    if kept[first][0].isupper() and kept[last][0].isupper():
-                        name = kept[first : last + 1]
-                        found["".join(word[0] for word in name).upper()] = name
-    return found
+    """Maps the acronym of each run of 2 to 6 capitalised words to those words.
+
+    A name with linking words gives two acronyms: "Bank of England" gives "BOE" and "BE".
+    """
+    acronyms = {}
+    for is_name, group in itertools.groupby(
+        name_parts(text), lambda word: word[0].isupper() or word in _LINKING_WORDS
+    ):
+        run = list(group) if is_name else []
+        for run_words in (run, [word for word in run if word[0].isupper()]):
+            for first in range(len(run_words)):
+                for last in range(first + 1, min(first + 6, len(run_words))):
+                    if run_words[first][0].isupper() and run_words[last][0].isupper():
+                        name = run_words[first : last + 1]
+                        acronyms["".join(word[0] for word in name).upper()] = name
+    return acronyms

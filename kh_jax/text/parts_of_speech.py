@@ -4,23 +4,25 @@ from kh_jax.text.words import words
 
 
 def tags(clause: list[str]) -> tuple[list[str], list[str]]:
-    """Each word's commonest part of speech, and its part of speech in this clause."""
+    """Returns each word's most common part of speech, and its part of speech in the context of `clause`."""
     from textblob.en import lexicon, parser
 
     tagged = parser.find_tags(clause)
-    alone = [tag for _, tag in tagged]
-    return alone, [tag for _, tag in lexicon.context.apply(tagged)]
+    context_free = [tag for _, tag in tagged]
+    return context_free, [tag for _, tag in lexicon.context.apply(tagged)]
 
 
 def has_verb(headline: str) -> bool:
-    """Whether the headline says something of its subject, unlike "The start hut in St. Moritz". An infinitive
-    counts, as in "Library to close"."""
+    """Whether the headline has a verb, unlike "The start hut in St. Moritz".
+
+    An infinitive counts, as in "Library to close".
+    """
     from textblob.en import lexicon
 
-    own = [word.lower() for word in words(headline)]
-    if any(tag.startswith(("VB", "MD", "TO")) for tag in tags(own)[1]):
+    headline_words = [word.lower() for word in words(headline)]
+    if any(tag.startswith(("VB", "MD", "TO")) for tag in tags(headline_words)[1]):
         return True
-    # The tagger learnt from prose in the past tense, and takes many a headline's verb for a plural noun.
-    # "Crashes" can be a verb, since "crashed" is one.
-    stems = [word[:-cut] for word in own[1:] if word.endswith("s") for cut in (1, 2)]
+    # The tagger was trained on prose in the past tense, and often takes a headline's verb for a plural noun.
+    # So a word such as "crashes" counts as a verb if "crashed" is one.
+    stems = [word[:-cut] for word in headline_words[1:] if word.endswith("s") for cut in (1, 2)]
     return any(lexicon.get(stem + "ed", "").startswith("VB") for stem in stems)

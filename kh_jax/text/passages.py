@@ -1,7 +1,8 @@
-"""What a model reads of an article that is longer than its source.
+"""Chooses what a model reads of an article that is longer than its input: the lead and a keyphrase's passage.
 
-The card of a transformers export holds this function's source, so it may use nothing but `bisect` and `re`.
-Its rule for the end of a sentence is rough, which only moves the passage a little.
+The model card of a transformers export includes the source of `lead_and_passage`, so that function may use
+nothing but `bisect` and `re`. Its rule for sentence ends is rough, but an error only shifts the passage a
+little.
 """
 
 import bisect
@@ -9,53 +10,67 @@ import re
 from collections.abc import Callable
 
 
-def lead_and_passage(article: str, keyphrase: str, room: int, count: Callable[[str], int]) -> str:
-    """The article's opening, and then its text from a little before the keyphrase on. The caller cuts that at
-    `room` tokens, which `count` counts. If the keyphrase's sentence is read anyway, it is the article."""
-    words = r"\s+".join(map(re.escape, keyphrase.split()))
+def lead_and_passage(
+    article: str, keyphrase: str, max_tokens: int, count_tokens: Callable[[str], int]
+) -> str:
+    """Returns the article's opening, " ... ", and its text from a little before the keyphrase to its end.
+
+    The caller truncates the result to `max_tokens`. The article is returned unchanged if it lacks the
+    keyphrase, or if the keyphrase's sentence is within its first `max_tokens` anyway.
+    """
+    pattern = r"\s+".join(map(re.escape, keyphrase.split()))
     # Chinese and Japanese have no spaces between words.
     is_letter = re.compile(r"[^\W\u3040-\u9fff]").match
-    whole = (
+    whole_word_matches = (
         match
-        for flags in (0, re.IGNORECASE)  # The same capitals come first, since "WHO" is not "who".
-        for match in re.finditer(words, article, flags)
+        for flags in (0, re.IGNORECASE)  # Prefer a match in the same case, since "WHO" is not "who".
+        for match in re.finditer(pattern, article, flags)
         if not (match.start() and is_letter(article, match.start() - 1))
         and not is_letter(article, match.end())
     )
-    if not words or not (found := next(whole, None)):
+    if not pattern or not (occurrence := next(whole_word_matches, None)):
         return article
 
-    def fits(start: int, end: int, most: int) -> bool:
-        return end - start <= 16 * most and count(" ".join(article[start:end].split())) <= most
+    def fits(start: int, end: int, budget: int) -> bool:
+        return end - start <= 16 * budget and count_tokens(" ".join(article[start:end].split())) <= budget
 
+    # A stop after a word but not after "Mr" or "U.S", a Chinese or Japanese stop, or a paragraph break.
     sentence_end = r"(?:(?<=[^\WA-Z]{3})|(?<=[%)\"”’]))[.!?][\"”’]?\s+|[。！？]|\n\s*\n|(?<=[.!?\"”])\n"
-    sentences = [0]
+    sentence_starts = [0]
     for stop in re.finditer(sentence_end, article):
-        sentences.append(stop.end())
-        if stop.end() >= found.end():
+        sentence_starts.append(stop.end())
+        if stop.end() >= occurrence.end():
             break
     else:
-        sentences.append(len(article))
-    end = sentences[-1]
-    if fits(0, end, room):
+        sentence_starts.append(len(article))
+    end = sentence_starts[-1]
+    if fits(0, end, max_tokens):
         return article
-    spaces = [0, *(gap.end() for gap in re.finditer(r"\s+", article[: found.start()]))]
+    word_starts = [0, *(gap.end() for gap in re.finditer(r"\s+", article[: occurrence.start()]))]
 
-    def last_end(places: list[int], most: int) -> int:
-        return places[max(0, bisect.bisect(places, False, key=lambda at: not fits(0, at, most)) - 1)]
+    def last_end(positions: list[int], budget: int) -> int:
+        return positions[
+            max(0, bisect.bisect(positions, False, key=lambda position: not fits(0, position, budget)) - 1)
+        ]
 
-    def first_start(places: list[int], end: int, most: int) -> int | None:
-        places = [place for place in places if place <= found.start()]
-        first = bisect.bisect(places, False, key=lambda at: fits(at, end, most))
-        return places[first] if first < len(places) else None
+    def first_start(positions: list[int], end: int, budget: int) -> int | None:
+        positions = [position for position in positions if position <= occurrence.start()]
+        first = bisect.bisect(positions, False, key=lambda position: fits(position, end, budget))
+        return positions[first] if first < len(positions) else None
 
-    lead_end = last_end(sentences, room // 2) or last_end(spaces, room // 2)
+    lead_end = last_end(sentence_starts, max_tokens // 2) or last_end(word_starts, max_tokens // 2)
     lead = article[:lead_end].rstrip() + " ... "
-    left = room - count(" ".join(lead.split()))
+    remaining = max_tokens - count_tokens(" ".join(lead.split()))
+    # In order of preference: earlier whole sentences that leave room for what follows, the keyphrase's own
+    # sentence, and the middle of that sentence.
     starts = (
-        first_start(sentences, end, 2 * left // 3),  # Whole sentences, with room for what follows.
-        first_start(sentences[: bisect.bisect(sentences, found.start())][-1:], found.end(), left),
-        first_start(spaces, found.end(), left // 2),
+        first_start(sentence_starts, end, 2 * remaining // 3),
+        first_start(
+            sentence_starts[: bisect.bisect(sentence_starts, occurrence.start())][-1:],
+            occurrence.end(),
+            remaining,
+        ),
+        first_start(word_starts, occurrence.end(), remaining // 2),
     )
-    start = next((start for start in starts if start is not None), found.start())
+    start = next((start for start in starts if start is not None), occurrence.start())
     return article if start <= lead_end else lead + article[start:]

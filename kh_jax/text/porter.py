@@ -35,7 +35,7 @@ def stem(word: str) -> str:
 
 
 def _without_inflection(word: str) -> str:
-    """Step 1."""
+    """Porter's step 1, which removes plural endings, "ed" and "ing"."""
     if word.endswith(("sses", "ies")):
         word = word[:-2]
     elif not word.endswith("ss"):
@@ -54,10 +54,10 @@ def _without_inflection(word: str) -> str:
     return word[:-1] + "i" if word.endswith("y") and "v" in _shape(word[:-1]) else word
 
 
-def _replace_ending(word: str, endings: dict[str, str], least_measure: int) -> str:
-    """Tries only the longest ending that the word has."""
+def _replace_ending(word: str, endings: dict[str, str], min_measure: int) -> str:
+    """Replaces the longest of `endings` that the word has, if what precedes it has at least `min_measure`."""
     ending = max(filter(word.endswith, endings), key=len, default=None)
-    if ending is None or _measure(word[: -len(ending)]) < least_measure:
+    if ending is None or _measure(word[: -len(ending)]) < min_measure:
         return word
     return word[: -len(ending)] + endings[ending]
 
@@ -71,6 +71,7 @@ def _shape(word: str) -> str:
 
 
 def _measure(word: str) -> int:
+    """Porter's m: the number of times that a vowel is followed by a consonant."""
     return _shape(word).count("vc")
 
 

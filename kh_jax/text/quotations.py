@@ -1,8 +1,9 @@
-"""The words that a text puts between quotation marks."""
+"""Finds the text between quotation marks."""
 
 import regex
 
-# A single mark opens only before a word, and closes only after one and not inside one, as in "it's".
+# Matches "this", «this» or 'this'. A single mark opens only before a word (but not in '90s or 'n'), and
+# closes only after a word, so the apostrophe in "it's" is not one.
 _QUOTED = regex.compile(
     r"""(?: ["“„] (?P<words>[^"“”„]+) (?:["”“]|$)
           | [«‹] (?P<words>[^«»‹›]+) (?:[»›]|$)
@@ -10,11 +11,15 @@ _QUOTED = regex.compile(
             (?:(?<=\S)['’‘](?![\p{L}\p{N}])|$) )""",
     regex.VERBOSE | regex.DOTALL,
 )
-# In running text a plural's apostrophe is common, and a mark that is left open ends with its paragraph.
+# Paragraphs are searched one by one, so that an unclosed mark or a stray apostrophe affects only its own.
 _PARAGRAPH = regex.compile(r"\n\s*\n")
-_LONGEST = 1500
+_MAX_CHARACTERS = 1500
 
 
 def quotations(text: str) -> list[str]:
-    """A quotation that is never closed runs to the end of its paragraph."""
-    return [match["words"][:_LONGEST] for part in _PARAGRAPH.split(text) for match in _QUOTED.finditer(part)]
+    """Returns the text of each quotation. One that is never closed runs to the end of its paragraph."""
+    return [
+        match["words"][:_MAX_CHARACTERS]
+        for part in _PARAGRAPH.split(text)
+        for match in _QUOTED.finditer(part)
+    ]

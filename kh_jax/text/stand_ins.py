@@ -1,7 +1,7 @@
-"""Carries the characters that a tokenizer lacks through a model.
+"""Replaces characters that a tokenizer lacks with ASCII stand-ins, and restores them in the model's output.
 
-The model reads and writes "Sorby" for "Sørby", and "4 1/4%" for "4¼%". What it writes is then spelled again
-as the article has it.
+The model reads and writes "Sorby" for "Sørby", and "4 1/4%" for "4¼%". Its output then gets the article's
+spelling back.
 """
 
 import functools
@@ -12,9 +12,9 @@ import regex
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.words import fold, is_stop_word, words
 
-# A word or a figure with its signs, or else any one mark.
+# What is replaced as a whole: a word, a number with its signs such as "≥4.5%", or any single other character.
 _UNIT = regex.compile(r"[\p{L}\p{M}\p{N}\p{S}]+(?:[.,]\p{N}[\p{L}\p{N}\p{S}]*)*%?|\S")
-_BEFORE_FIGURE = {
+_WORDS_BEFORE_NUMBER = {
     "<": "less than ",
     ">": "more than ",
     "≤": "at most ",
@@ -22,77 +22,89 @@ _BEFORE_FIGURE = {
     "~": "about ",
     "≈": "about ",
 }
-_FIGURE_FOLLOWS = regex.compile(r"[-−+]?\p{Sc}?\d")
-_MARKS = {"<": "(", "{": "(", "}": ")", "~": "-", "^": "*", "\\": "/", "`": "'", "°": " deg "}
+_NUMBER_START = regex.compile(r"[-−+]?\p{Sc}?\d")
+_MARK_STAND_INS = {"<": "(", "{": "(", "}": ")", "~": "-", "^": "*", "\\": "/", "`": "'", "°": " deg "}
 _LETTER = regex.compile(r"\p{L}")
-_SAMPLE = 2000
+_SAMPLE_CHARACTERS = 2000
 
 
 class StandIns:
-    """A vocabulary of whole words gets none: what it lacks is words, and not characters."""
+    """The stand-ins for one tokenizer. A whole-word vocabulary gets none, since what it lacks is words."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._is_lacking = functools.cache(self._lacks)
+        self._is_unencodable = functools.cache(self._fails_round_trip)
 
-    def _lacks(self, character: str) -> bool:
+    def _fails_round_trip(self, character: str) -> bool:
         tokenizer = self._tokenizer
         if character.isspace() or tokenizer.kind == "WordLevel":
             return False
         text = f"{character}a{character}"
         (ids,) = tokenizer.encode([text])
-        # The other kinds lose case, accents and spacing, which `detokenize` takes from the article.
-        written = tokenizer.decode(ids)
-        lost = written != text if tokenizer.keeps_spaces else fold(written).replace(" ", "") != fold(text)
-        return lost or tokenizer.unknown in ids
+        # A tokenizer that does not keep spaces may also lose case and accents, but `detokenize` restores
+        # those.
+        decoded = tokenizer.decode(ids)
+        is_lost = decoded != text if tokenizer.keeps_spaces else fold(decoded).replace(" ", "") != fold(text)
+        return is_lost or tokenizer.unknown in ids
 
     def lacking_share(self, text: str) -> float:
-        """Of the letters at the start of the text."""
-        if not any(map(self._is_lacking, set(text[:_SAMPLE]))):
+        """Returns the share of the letters at the start of `text` that the tokenizer cannot encode."""
+        if not any(map(self._is_unencodable, set(text[:_SAMPLE_CHARACTERS]))):
             return 0.0
-        letters = _LETTER.findall(text[:_SAMPLE])
-        return sum(map(self._is_lacking, letters)) / max(1, len(letters))
+        letters = _LETTER.findall(text[:_SAMPLE_CHARACTERS])
+        return sum(map(self._is_unencodable, letters)) / max(1, len(letters))
 
     def writable(self, text: str) -> str:
+        """Returns `text` with a stand-in for each character that the tokenizer cannot encode."""
         text = text if text.isascii() else unicodedata.normalize("NFC", text)
-        if not (lacking := set(filter(self._is_lacking, set(text)))):
+        if not (unencodable := set(filter(self._is_unencodable, set(text)))):
             return text
         return _UNIT.sub(
-            lambda unit: unit[0] if lacking.isdisjoint(unit[0]) else self._stand_in(unit[0]), text
+            lambda unit: unit[0] if unencodable.isdisjoint(unit[0]) else self._stand_in(unit[0]), text
         )
 
     def _stand_in(self, unit: str) -> str:
-        """A word changes as a whole, so that it is never half in one script."""
+        """Returns the stand-in for one `_UNIT`. If one letter changes they all do, so no word mixes two
+        scripts."""
         from anyascii import anyascii
 
-        letters_change = any(self._is_lacking(each) for each in unit if each.isalpha())
+        transliterate = any(self._is_unencodable(each) for each in unit if each.isalpha())
         parts = []
-        for place, character in enumerate(unit):
-            if not self._is_lacking(character) and not (letters_change and character.isalpha()):
+        for index, character in enumerate(unit):
+            if not self._is_unencodable(character) and not (transliterate and character.isalpha()):
                 part = character
-            elif character in _BEFORE_FIGURE and _FIGURE_FOLLOWS.match(unit, place + 1):
-                part = f" {_BEFORE_FIGURE[character]}"
+            elif character in _WORDS_BEFORE_NUMBER and _NUMBER_START.match(unit, index + 1):
+                part = f" {_WORDS_BEFORE_NUMBER[character]}"
             elif unicodedata.decomposition(character).startswith("<fraction>"):
                 part = f" {anyascii(character)}"
             else:
-                plain = _MARKS.get(character) or anyascii(character)
-                part = "".join(_MARKS.get(each, each) if self._is_lacking(each) else each for each in plain)
+                ascii_text = _MARK_STAND_INS.get(character) or anyascii(character)
+                part = "".join(
+                    _MARK_STAND_INS.get(each, each) if self._is_unencodable(each) else each
+                    for each in ascii_text
+                )
                 part = part.replace("'", "").replace("`", "") if character.isalpha() else part
-            parts.append(character if any(map(self._is_lacking, part)) else part)
-        return " ".join("".join(parts).split()) or "x" * any(map(str.isalnum, unit))
+            parts.append(character if any(map(self._is_unencodable, part)) else part)
+        # A word with no transliteration becomes "x", so that it does not vanish.
+        return " ".join("".join(parts).split()) or ("x" if any(map(str.isalnum, unit)) else "")
 
     def respell(self, text: str, article: str, keyphrase: str = "") -> str:
-        """Undoes `writable` in what a model wrote."""
+        """Undoes `writable` in a model's output `text`, with the spellings of `article` and `keyphrase`."""
         spellings = self._spellings(article)
-        if keyphrase and (written := self.writable(keyphrase)) != keyphrase:
-            own = self._spellings(keyphrase) | {_key(written): unicodedata.normalize("NFC", keyphrase)}
-            spellings = spellings | own
+        if keyphrase and (stand_in := self.writable(keyphrase)) != keyphrase:
+            keyphrase_spellings = self._spellings(keyphrase) | {
+                _key(stand_in): unicodedata.normalize("NFC", keyphrase)
+            }
+            spellings = spellings | keyphrase_spellings
         if not (keys := [key for key in spellings if key in _key(text)]):
             return text
-        # Longest first. A model may space the marks in its own way.
-        patterns = (_spaced(self.writable(spellings[key])) for key in sorted(keys, key=len, reverse=True))
+        # Try the longest first. The model may have put different spaces around punctuation.
+        patterns = (
+            _flexible_spacing_pattern(self.writable(spellings[key]))
+            for key in sorted(keys, key=len, reverse=True)
+        )
 
-        def spelled(match: regex.Match[str]) -> str:
+        def original_spelling(match: regex.Match[str]) -> str:
             spelling = spellings.get(_key(match[0]), match[0])
             return (
                 spelling[0].upper() + spelling[1:]
@@ -102,27 +114,32 @@ class StandIns:
 
         return regex.sub(
             rf"(?<![\p{{L}}\p{{N}}])(?:{'|'.join(patterns)})(?![\p{{L}}\p{{N}}])",
-            spelled,
+            original_spelling,
             text,
             flags=regex.I,
         )
 
-    @functools.lru_cache(8)  # noqa: B019  An article's headlines come one after another.
+    @functools.lru_cache(8)  # noqa: B019  All headlines of one article are respelled one after another.
     def _spellings(self, text: str) -> dict[str, str]:
-        """By their stand-ins. One that the text also has as a word of its own is ambiguous, and stays."""
+        """Maps the `_key` of each stand-in to its original spelling in `text`.
+
+        A stand-in that is a stop word, or is itself a word of `text`, is ambiguous and is left out.
+        """
         if self.writable(text) == text:
             return {}
         text = unicodedata.normalize("NFC", text)
         pairs = [(self.writable(unit), unit) for unit in dict.fromkeys([*_UNIT.findall(text), *words(text)])]
-        plain = {_key(unit) for written, unit in pairs if written == unit}
+        unchanged = {_key(unit) for stand_in, unit in pairs if stand_in == unit}
         return {
-            _key(written): unit
-            for written, unit in reversed(pairs)
-            if _key(written) not in plain and any(map(str.isalnum, written)) and not is_stop_word(written)
+            _key(stand_in): unit
+            for stand_in, unit in reversed(pairs)
+            if _key(stand_in) not in unchanged
+            and any(map(str.isalnum, stand_in))
+            and not is_stop_word(stand_in)
         }
 
 
-def _spaced(text: str) -> str:
+def _flexible_spacing_pattern(text: str) -> str:
     """A pattern for the text with or without a space beside each mark."""
     return " ?".join(map(regex.escape, regex.findall(r"[\p{L}\p{M}\p{N}]+|\S", text)))
 

@@ -1,8 +1,8 @@
-"""Tensor2Tensor's subword vocabulary, which no `tokenizer.json` can express.
+"""Tensor2Tensor's subword tokenizer, which a `tokenizer.json` cannot express.
 
-Text is cut into runs of letters and digits, and runs of everything else. One space between two words is left
-out. Each run gets a closing "_", and is then cut into the longest subwords that the vocabulary has. A
-character that the vocabulary lacks is written as its number, so there is no unknown token.
+Text is split into runs of letters and digits, and runs of everything else. A single space between two words
+is dropped. Each run gets a closing "_", and is then split greedily into the longest subwords in the
+vocabulary. A character that the vocabulary lacks is escaped as its code point, so there is no unknown token.
 """
 
 import functools
@@ -16,6 +16,7 @@ from kh_jax.text.tokenizer import Encoded, SpecialTokens, Tokenizer
 
 DEFINITION_START = '{"tensor2tensor_subwords": '
 _RUN = re.compile(r"[^\W_]+|[\W_]+")
+# The escapes: "\u" for an underscore, "\\" for a backslash, and "\233;" for the code point 233.
 _ESCAPED = re.compile(r"\\(u|\\|[0-9]+;)")
 _ESCAPES = {"\\": "\\\\", "_": "\\u"}
 _ESCAPE_CHARACTERS = frozenset("\\_u;0123456789")
@@ -23,12 +24,12 @@ _CACHED_RUNS = 1 << 16
 
 
 def subwords_definition(subwords: Sequence[str]) -> str:
-    """What a run or an export stores in the place of a `tokenizer.json`."""
+    """Returns the text that a run or an export stores instead of a `tokenizer.json`."""
     return f"{DEFINITION_START}{json.dumps(list(subwords))}}}"
 
 
 class SubwordTokenizer(Tokenizer):
-    """Padding, id 0, also stands for the start token and the unknown one. The end token is id 1."""
+    """Id 0 is padding, and also serves as the start and unknown tokens. Id 1 is the end token."""
 
     kind, keeps_spaces, cased, marks_word_ends = "Subwords", True, True, True
     start, end, unknown = 0, 1, 0
@@ -41,46 +42,55 @@ class SubwordTokenizer(Tokenizer):
             raise UserError(
                 "This is no subword vocabulary of Tensor2Tensor's: it lacks a digit or an escape."
             )
-        self._alphabet, self._longest = set("".join(self._subwords)) - {"\n"}, max(map(len, self._subwords))
+        self._alphabet, self._max_subword_length = (
+            set("".join(self._subwords)) - {"\n"},
+            max(map(len, self._subwords)),
+        )
         self.tokens = SpecialTokens(self._subwords[0], self._subwords[1], self._subwords[0], opens=False)
         self.special, self.size, self.opening = frozenset((self.start, self.end)), len(self._subwords), []
-        self._cut = functools.lru_cache(_CACHED_RUNS)(self._cut_run)
+        self._encode_run = functools.lru_cache(_CACHED_RUNS)(self._encode_run_uncached)
 
     def normalize(self, text: str) -> str:
         return text
 
-    def _cut_run(self, run: str) -> Encoded:
-        """Offsets are within the run. A closing "_" that stands alone gets the run's last character."""
-        parts = [_ESCAPES.get(c) or (c if c in self._alphabet else f"\\{ord(c)};") for c in run]
+    def _encode_run_uncached(self, run: str) -> Encoded:
+        """Encodes one run, with offsets into it. A lone closing "_" gets those of the last character."""
+        parts = [
+            _ESCAPES.get(char) or (char if char in self._alphabet else f"\\{ord(char)};") for char in run
+        ]
         escaped = "".join(parts) + "_"
-        places = [place for place, part in enumerate(parts) for _ in part] + [len(run) - 1]
-        found, start = Encoded([], []), 0
+        positions = [position for position, part in enumerate(parts) for _ in part] + [len(run) - 1]
+        encoded, start = Encoded([], []), 0
         while start < len(escaped):
-            ends = range(min(len(escaped), start + self._longest), start, -1)
+            ends = range(min(len(escaped), start + self._max_subword_length), start, -1)
             if (end := next((end for end in ends if escaped[start:end] in self._ids), None)) is None:
                 raise UserError(f"The subword vocabulary is damaged: it lacks {escaped[start]!r} by itself.")
-            found.ids.append(self._ids[escaped[start:end]])
-            found.offsets.append((places[start], places[end - 1] + 1))
+            encoded.ids.append(self._ids[escaped[start:end]])
+            encoded.offsets.append((positions[start], positions[end - 1] + 1))
             start = end
-        return found
+        return encoded
 
     def _runs(self, text: str) -> Iterator[tuple[int, Encoded]]:
         for run in _RUN.finditer(text):
             if run[0] != " " or run.start() in (0, len(text) - 1):
-                yield run.start(), self._cut(run[0])
+                yield run.start(), self._encode_run(run[0])
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [[id_ for _, cut in self._runs(text) for id_ in cut.ids] for text in texts]
+        return [[id_ for _, encoded in self._runs(text) for id_ in encoded.ids] for text in texts]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoded]:
         offsets = (
-            [(at + start, at + end) for at, cut in self._runs(text) for start, end in cut.offsets]
+            [
+                (run_start + start, run_start + end)
+                for run_start, encoded in self._runs(text)
+                for start, end in encoded.offsets
+            ]
             for text in texts
         )
         return list(map(Encoded, self.encode(texts), offsets))
 
     def piece_bytes(self, id_: int) -> bytes:
-        """A token's UTF-8, before a space if it closes a word."""
+        """Returns a token's UTF-8 bytes, followed by a space if it ends a word."""
         subword = self._subwords[id_] if 0 <= id_ < self.size else ""
         text = _unescaped(subword.removesuffix("_"))
         closes_word = subword.endswith("_") and (text[-1:].isalnum() or not text)

@@ -1,4 +1,4 @@
-"""One face for word pieces, sentence pieces, byte-level BPE and word vocabularies."""
+"""One interface to WordPiece, SentencePiece, byte-level BPE and whole-word tokenizers."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from kh_jax.errors import UserError
 
 
 class SpecialTokens(NamedTuple):
-    """`start` is the decoder's first input. If it `opens`, an article begins with it too."""
+    """`start` is the decoder's first input. If `opens` is true, the encoder's input begins with it too."""
 
     start: str
     end: str
@@ -19,8 +19,8 @@ class SpecialTokens(NamedTuple):
     opens: bool
 
 
-# For a tokenizer that no family speaks for, or that lacks its family's tokens.
-_USUAL = {
+# By kind of tokenizer. These apply if the model family names no special tokens, or the vocabulary lacks them.
+_DEFAULT_SPECIAL_TOKENS = {
     "WordPiece": SpecialTokens("[CLS]", "[SEP]", "[UNK]", opens=True),
     "Unigram": SpecialTokens("<pad>", "</s>", "<unk>", opens=False),
     "BPE": SpecialTokens("<s>", "</s>", "<unk>", opens=True),
@@ -28,12 +28,14 @@ _USUAL = {
 }
 # Byte-level BPE writes a byte as itself if that is printable, and else as a letter from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {256 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_BY_CODE_POINT = {256 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 def with_prefix_space(definition: str) -> str:
-    """Makes a byte-level tokenizer put a space before the first word, as the other kinds do. A keyphrase then
-    has the same tokens at any place in a headline."""
+    """Returns `definition`, changed so that a byte-level tokenizer puts a space before the first word.
+
+    The other kinds already do. A keyphrase then has the same tokens at any position in a headline.
+    """
     if '"ByteLevel"' not in definition:
         return definition
     parts = json.loads(definition)
@@ -43,16 +45,27 @@ def with_prefix_space(definition: str) -> str:
 
 
 class Encoded(NamedTuple):
-    """Token ids, and each token's characters in the text."""
+    """Token ids, and each token's (start, end) character offsets in the text."""
 
     ids: list[int]
     offsets: list[tuple[int, int]]
 
 
 class Tokenizer:
-    """Made from the text of a `tokenizer.json`. A user's "[SEP]" or "</s>" never becomes that token."""
+    """Wraps a Hugging Face tokenizer. A "[SEP]" or "</s>" in a user's text never becomes that special token.
 
-    # Whether a token says that it closes a word. In all but Tensor2Tensor's, it says that it opens one.
+    Attributes:
+        definition: the text of its `tokenizer.json`.
+        kind: the name of its model: "WordPiece", "Unigram", "BPE" or "WordLevel".
+        start, end, unknown: the ids of the special tokens, whose text is in `tokens`.
+        special: the ids of all special tokens.
+        size: the size of the vocabulary.
+        opening: the ids that come before the encoder's input, either `[start]` or none.
+        keeps_spaces: whether decoding restores the text's spacing. If not, `detokenize` has to.
+        cased: whether it distinguishes upper from lower case.
+    """
+
+    # Whether tokens mark the end of a word, as Tensor2Tensor's do. All other kinds mark its start.
     marks_word_ends = False
 
     def __init__(self, definition: str, special: SpecialTokens | None = None) -> None:
@@ -65,7 +78,7 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = True
         self.kind = type(self._tokenizer.model).__name__
-        for tokens in filter(None, (special, _USUAL.get(self.kind))):
+        for tokens in filter(None, (special, _DEFAULT_SPECIAL_TOKENS.get(self.kind))):
             ids = [id_ for id_ in map(self._tokenizer.token_to_id, tokens[:3]) if id_ is not None]
             if len(ids) == 3:
                 break
@@ -78,7 +91,6 @@ class Tokenizer:
         )
         self.size: int = self._tokenizer.get_vocab_size()
         self.opening = [self.start] if self.tokens.opens else []
-        # The other kinds cut text at every mark, and `detokenize` must put it together again.
         self.keeps_spaces = self.kind in ("Unigram", "BPE")
         self._byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         self.cased = self.normalize("A") != self.normalize("a")
@@ -92,41 +104,46 @@ class Tokenizer:
         return normalizer.normalize_str(text) if normalizer else text
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids without opening or closing tokens."""
+        """Returns each text's ids, without start or end tokens."""
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [self._plain(encoding.ids) for encoding in encodings]
+        return [self._without_special_ids(encoding.ids) for encoding in encodings]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoded]:
         encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        return [Encoded(self._plain(encoding.ids), encoding.offsets) for encoding in encodings]
+        return [Encoded(self._without_special_ids(encoding.ids), encoding.offsets) for encoding in encodings]
 
-    def _plain(self, ids: list[int]) -> list[int]:
+    def _without_special_ids(self, ids: list[int]) -> list[int]:
         if self.special.isdisjoint(ids):
             return ids
         return [self.unknown if id_ in self.special else id_ for id_ in ids]
 
     def piece_bytes(self, id_: int) -> bytes:
-        """A token's UTF-8, after a space if it opens a word. It may be a part of a character. Ids that the
-        tokenizer lacks give nothing."""
+        """Returns a token's UTF-8 bytes, preceded by a space if it starts a word.
+
+        The bytes may be only part of a character. An id outside the vocabulary gives b"".
+        """
         token = self._tokenizer.id_to_token(id_) or ""
         if self._byte_level:
-            return token.translate(_BYTES).encode("latin-1", "ignore")
+            return token.translate(_BYTE_BY_CODE_POINT).encode("latin-1", "ignore")
         if self.keeps_spaces:
             one_byte = token.startswith("<0x") and re.fullmatch("<0x([0-9A-F]{2})>", token)
             return bytes.fromhex(one_byte[1]) if one_byte else token.replace("▁", " ").encode()
         if self.kind == "WordPiece" and token.startswith("##") and len(token) > 2:
             return token[2:].encode()
-        return (token and " " + token).encode()
+        return f" {token}".encode() if token else b""
 
     def piece(self, id_: int) -> str:
         return self.piece_bytes(id_).decode(errors="replace")
 
     def first_pieces(self, ids: Sequence[int]) -> list[int]:
-        """Those that open a word."""
+        """Returns those of `ids` that start a word."""
         return [id_ for id_ in ids if self.piece(id_).startswith(" ")]
 
     def decode(self, ids: Iterable[int], extra_words: Sequence[str] = ()) -> str:
-        """Joins pieces into words. Ids past the vocabulary are places in `extra_words`."""
+        """Returns the text of `ids`, skipping padding and all special tokens but the unknown one.
+
+        The id `size + i` stands for `extra_words[i]`, a word that a copy model took from the article.
+        """
         extra = dict(enumerate((f" {word}".encode() for word in extra_words), self.size))
         pieces = (
             extra.get(id_) or self.piece_bytes(id_)

@@ -1,6 +1,7 @@
-"""A vocabulary of whole words, built from a corpus.
+"""Builds a whole-word tokenizer from a corpus.
 
-The tokenizer holds the whole text pipeline, so its `tokenizer.json` alone turns raw text into ids.
+Normalisation and word splitting are part of the tokenizer, so its `tokenizer.json` alone turns raw text into
+ids.
 """
 
 import itertools
@@ -50,7 +51,7 @@ def _pipeline(vocabulary: dict[str, int], mask_digits: bool) -> Tokenizer:
 
 
 def _count_words(texts: Iterable[str], tokenizer: Tokenizer) -> Counter[str]:
-    # No word spans a space, so the pipeline need see each distinct run of other characters only once.
+    # No word contains a space, so the pipeline needs to process each distinct space-separated run only once.
     runs = Counter(itertools.chain.from_iterable(text.split(" ") for text in texts))
     counts: Counter[str] = Counter()
     for run, count in runs.items():

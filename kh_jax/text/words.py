@@ -1,4 +1,7 @@
-"""Words as a reader counts them: "U.S.", "won't", "4.5%", "1,200" and "Coca-Cola" are one each."""
+"""Splits text into words, normalises them for comparison, and finds phrases.
+
+A word is what a reader would count as one: "U.S.", "won't", "4.5%", "1,200" and "Coca-Cola" are one each.
+"""
 
 import functools
 import unicodedata
@@ -8,16 +11,19 @@ import regex
 
 from kh_jax.text.languages import ENGLISH, listed_stop_words
 
-# Chinese is written without spaces, so each ideograph is a word, as it is for BERT.
+# Initials such as "U.S.", or a run of letters and digits.
 _RUN = r"(?:(?:\p{L}\.){2,}(?![\p{L}\p{N}])|[[\p{L}\p{N}]--\p{Han}][[\p{L}\p{N}\p{M}]--\p{Han}]*)"
-# Persian writes the zero-width non-joiner (U+200C) inside words, and Sinhala the joiner (U+200D).
+# What joins two runs into one word: a hyphen, apostrophe, dot or "&", or one of ",:/" between digits. Persian
+# also writes the zero-width non-joiner (U+200C) inside words, and Sinhala the joiner (U+200D).
 _JOINER = r"(?:[-‐‑'’.&]|[\u200c\u200d]+|(?<=\d)[,:/](?=\d))"
+# Joined runs, with any currency sign or "%". Chinese has no spaces, so each ideograph is a word, as for BERT.
 _ANY_WORD = rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?"
 _WORD = regex.compile(rf"[A-Za-z]++(?= )|{_ANY_WORD}", regex.V1)  # The first branch only saves time.
 _AROUND_WORDS = regex.compile(f"({_WORD.pattern})", regex.V1)
-_PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
+# The parts of a folded word: "l'" and "europe", "iran" and "'s", "$" and "5", or "coca" and "cola".
+_WORD_PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_SPACED = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
+_SPACED_WORD = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
 _ACCENT = regex.compile("[\u0300-\u036f]")
 _PLAIN_MARKS = str.maketrans("’‘‐‑“”", "''--\"\"")
 # Joiners, soft hyphens and direction marks. A zero-width space stays, since it separates words.
@@ -25,7 +31,7 @@ _INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}--\u200b]", regex.
 # Turkish and Azerbaijani pair "I" with "ı", and "İ" with "i".
 _DOTLESS_I = ("tr", "az")
 
-# English. "us" is left out because in news it is mostly the country.
+# The English stop words. "us" is left out because in news it is mostly the country.
 STOP_WORDS = frozenset(
     """
     a about above across after again against all along already also although always am amid among an and
@@ -51,19 +57,21 @@ def words(text: str) -> list[str]:
 
 
 def spaced_words(text: str) -> list[str]:
-    """Runs between spaces, each with the space after it. In Chinese and Japanese, each character is one."""
-    return _SPACED.findall(text)
+    """Splits after each run of white space, and after each Chinese or Japanese character."""
+    return _SPACED_WORD.findall(text)
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
     """Where each word starts and ends, in characters."""
-    # Giving up Python's lock at each word would take a fifth of the time.
+    # `concurrent=False` keeps the GIL. Releasing it at each word would take a fifth of the time.
     return [match.span() for match in _WORD.finditer(text, concurrent=False)]
 
 
 def gaps_and_words(text: str) -> list[str]:
-    """The text cut into a gap, a word, a gap and so on. It begins and ends with a gap, which may be empty.
-    Over a whole article, this is faster than slicing at `word_spans`."""
+    """Splits the text into [gap, word, gap, ..., word, gap]. The first and last gap may be empty.
+
+    Over a whole article, this is faster than slicing at `word_spans`.
+    """
     return _AROUND_WORDS.split(text, concurrent=False)
 
 
@@ -79,8 +87,11 @@ def upper(text: str, language: str = ENGLISH) -> str:
 
 
 def casefold(text: str, language: str = ENGLISH) -> str:
-    """The form in which text is scored: one case, no invisible characters, plain quotation marks and hyphens.
-    Letters keep their accents, except for the stress mark of Greek, which capitals do not carry."""
+    """Normalises text for scoring: lower case, no invisible characters, and ASCII quotation marks and
+    hyphens.
+
+    Letters keep their accents, except for the Greek stress mark, which is not written on capitals.
+    """
     if text.isascii():
         return lower(text, language)
     text = lower(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)), language).casefold()
@@ -90,13 +101,16 @@ def casefold(text: str, language: str = ENGLISH) -> str:
 
 
 def unaccented(text: str) -> str:
-    """Lower case, no accents, plain quotation marks and hyphens."""
+    """Returns the text in lower case, without accents, and with ASCII quotation marks and hyphens."""
     return _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_PLAIN_MARKS)
 
 
 def fold(text: str, language: str = ENGLISH) -> str:
-    """The form in which words are matched. English writes a name with or without its accents, so it loses
-    them, and "ı" counts as "i". Elsewhere an accent makes another word, and this is `casefold`."""
+    """Normalises text for matching words.
+
+    English writes names with or without accents, so they are removed, and "ı" counts as "i". In other
+    languages an accent makes a different word, and this is the same as `casefold`.
+    """
     if language != ENGLISH:
         return casefold(text, language)
     return text.lower() if text.isascii() else unaccented(text).replace("ı", "i")
@@ -107,15 +121,15 @@ def stop_words(language: str = ENGLISH) -> frozenset[str]:
 
 
 def is_stop_word(word: str, language: str = ENGLISH) -> bool:
-    plain = lower(word, language).replace("’", "'")
+    lowered = lower(word, language).replace("’", "'")
     if language == ENGLISH:
-        return plain in STOP_WORDS and word not in _NAMES_LIKE_STOP_WORDS
+        return lowered in STOP_WORDS and word not in _NAMES_LIKE_STOP_WORDS
     listed = listed_stop_words(language)
-    return plain in listed or all(part in listed for part in plain.split("'"))  # As in "qu'il".
+    return lowered in listed or all(part in listed for part in lowered.split("'"))  # As in "qu'il".
 
 
 def content_words(text: str, language: str = ENGLISH) -> list[str]:
-    """Folded, and cut as by `word_parts`."""
+    """Returns the folded `word_parts` of the text, without stop words and signs."""
     folded = _folded_stop_words(language)
     parts = (part for part, _, _ in word_parts(text, language))
     return [part for part in parts if part[0].isalnum() and part.rstrip("'") not in folded]
@@ -127,15 +141,17 @@ def _folded_stop_words(language: str) -> frozenset[str]:
 
 
 def is_plain_gap(gap: str) -> bool:
-    """Whether a phrase may run over what stands between two words: no punctuation, no blank line."""
+    """Whether a phrase may span `gap`, the text between two words: no punctuation and no blank line."""
     return gap == " " or (not gap.strip() and gap.count("\n") < 2)
 
 
 def phrase_positions(
     text: str, spans: list[tuple[int, int]], language: str = ENGLISH
 ) -> Iterator[tuple[int, int]]:
-    """Yields the first and last word of each run of 1 to 4 words with no stop word at either end and no
-    punctuation inside. `spans` is `word_spans(text)`."""
+    """Yields the indices of the first and last word of each candidate phrase. `spans` is `word_spans(text)`.
+
+    A candidate has 1 to 4 words, no stop word at either end, and no punctuation inside.
+    """
     starts: list[int] = []
     previous_end = 0
     for last, (start, end) in enumerate(spans):
@@ -143,53 +159,54 @@ def phrase_positions(
             starts = []
         previous_end = end
         if not is_stop_word(text[start:end], language):
-            starts = [first for first in starts if last - first < 4]
-            starts.append(last)
+            starts = [first for first in starts if last - first < 4] + [last]
             for first in starts:
                 yield first, last
 
 
 def word_parts(text: str, language: str = ENGLISH) -> list[tuple[str, int, int]]:
-    """Folded words, cut at hyphens, possessives, French elisions, `%` and currency signs, each with its
-    word's span."""
+    """Returns (part, start, end) for each part of each folded word. The offsets are those of the whole word.
+
+    Words are split at hyphens, possessives, French elisions, `%` and currency signs.
+    """
     return [
         (part, match.start(), match.end())
         for match in _WORD.finditer(text)
         for word in [fold(match[0], language)]
-        for part in ([word] if word.isalnum() else _PART.findall(word))
+        for part in ([word] if word.isalnum() else _WORD_PART.findall(word))
     ]
 
 
 def find_phrase(
     text: str, phrase: str, language: str = ENGLISH, *, skip_stop_words: bool = False
 ) -> tuple[int, int] | None:
-    """The characters of the first whole words of `text` that hold `phrase`, in any case.
+    """Returns the character offsets of the first occurrence of `phrase` as whole words, in any case, or None.
 
-    "Iran" is found in "Iran's" and "Iran-backed", but "won" not in "won't", nor "4" in "4.5". Punctuation may
-    stand between two words only where the phrase has some. `skip_stop_words` lets "10 wanted" match
-    "10 most wanted".
+    "Iran" is found in "Iran's" and "Iran-backed", but "won" not in "won't", nor "4" in "4.5". The text may
+    have punctuation between two words only where the phrase has some. `skip_stop_words` lets "10 wanted"
+    match "10 most wanted".
     """
-    wanted = word_parts(phrase, language)
-    if not wanted:
+    phrase_parts = word_parts(phrase, language)
+    if not phrase_parts:
         return None
-    found = word_parts(text, language)
-    for first, (part, start, end) in enumerate(found):
-        if part != wanted[0][0]:
+    text_parts = word_parts(text, language)
+    for first, (part, start, end) in enumerate(text_parts):
+        if part != phrase_parts[0][0]:
             continue
-        matched = 1
-        for position in range(first + 1, len(found)):
-            if matched == len(wanted):
+        num_matched = 1
+        for position in range(first + 1, len(text_parts)):
+            if num_matched == len(phrase_parts):
                 break
-            part, part_start, part_end = found[position]
-            own_gap = phrase[wanted[matched - 1][2] : wanted[matched][1]]
-            if is_plain_gap(own_gap) and not is_plain_gap(text[end:part_start]):
+            part, part_start, part_end = text_parts[position]
+            phrase_gap = phrase[phrase_parts[num_matched - 1][2] : phrase_parts[num_matched][1]]
+            if is_plain_gap(phrase_gap) and not is_plain_gap(text[end:part_start]):
                 break
-            if part == wanted[matched][0]:
-                matched += 1
+            if part == phrase_parts[num_matched][0]:
+                num_matched += 1
             elif not (skip_stop_words and (part in _folded_stop_words(language) or part == "'s")):
                 break
             end = part_end
-        if matched == len(wanted):
+        if num_matched == len(phrase_parts):
             return start, end
     return None
 
