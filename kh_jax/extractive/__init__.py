@@ -1,1 +1,1 @@
-"""The seven extractive summarisers."""
+"""Seven extractive summarisers: Lead, Luhn, LSA, LexRank, TextRank, SumBasic and KL-Sum."""

@@ -7,33 +7,36 @@ import numpy as np
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import lower, stop_words, words
 
-# Up to here a dense table is quicker than setting up a sparse one.
+# Up to this size, a dense matrix product is faster than setting up a sparse one.
 _MAX_DENSE_CELLS = 50_000
 
 
 def terms(sentence: str, language: str = ENGLISH) -> list[str]:
-    """The sentence's words in lower case. Figures are left out, as sumy's own tokeniser leaves them out."""
+    """Returns the sentence's words in lower case. Numbers are left out, as in sumy's tokeniser."""
     return [word for word in words(lower(sentence, language).replace("’", "'")) if word[0].isalpha()]
 
 
 class Document:
-    """A token is one use of a content word. An entry is a cell of the sentence-by-term table that is not 0.
+    """An article as a sparse sentence-by-term count matrix.
+
+    A term is a distinct content word, and a token is one occurrence of a term. An entry is a non-zero cell of
+    the matrix.
 
     Attributes:
         size: the number of sentences.
-        lengths, content_lengths: [sentence] words, with and without the stop words.
-        frequency: [term] uses in the whole article.
-        token_sentence, token_term, token_position: [token], in reading order. Positions count stop words.
-        entry_sentence, entry_term, entry_count: [entry], ordered by sentence.
+        lengths, content_lengths: [sentence] the number of words, with and without stop words.
+        frequency: [term] the number of occurrences in the whole article.
+        token_sentence, token_term, token_position: [token], in reading order. Positions count stop words too.
+        entry_sentence, entry_term, entry_count: [entry] the row, column and value, ordered by sentence.
     """
 
     def __init__(self, sentences: Sequence[str], language: str = ENGLISH) -> None:
-        stopped = stop_words(language)
+        stop_list = stop_words(language)
         tokenised = [terms(sentence, language) for sentence in sentences]
-        numbers: dict[str, int] = {}
-        every_word = np.array(
+        term_ids: dict[str, int] = {}
+        word_ids = np.array(
             [
-                -1 if word in stopped else numbers.setdefault(word, len(numbers))
+                -1 if word in stop_list else term_ids.setdefault(word, len(term_ids))
                 for sentence in tokenised
                 for word in sentence
             ],
@@ -41,13 +44,13 @@ class Document:
         )
         self.size = len(sentences)
         self.lengths = np.array([len(sentence) for sentence in tokenised], dtype=np.int64)
-        self.token_position = np.flatnonzero(every_word >= 0)
-        self.token_term = every_word[self.token_position]
+        self.token_position = np.flatnonzero(word_ids >= 0)
+        self.token_term = word_ids[self.token_position]
         self.token_sentence = np.repeat(np.arange(self.size), self.lengths)[self.token_position]
         self.content_lengths = np.bincount(self.token_sentence, minlength=self.size)
         self.frequency = np.bincount(self.token_term)
 
-        width = max(len(numbers), 1)
+        width = max(len(term_ids), 1)
         cells, self.entry_count = np.unique(self.token_sentence * width + self.token_term, return_counts=True)
         self.entry_sentence, self.entry_term = np.divmod(cells, width)
         self._first_entry = np.searchsorted(self.entry_sentence, np.arange(self.size + 1))
@@ -56,11 +59,11 @@ class Document:
         return slice(self._first_entry[sentence], self._first_entry[sentence + 1])
 
     def sum_by_sentence(self, values: np.ndarray) -> np.ndarray:
-        """[entry] -> [sentence]."""
+        """Sums `values` [entry] within each sentence, and returns [sentence]."""
         return np.bincount(self.entry_sentence, weights=values, minlength=self.size)
 
     def dot_products(self, values: np.ndarray) -> np.ndarray:
-        """[entry] -> [sentence, sentence]: the products of the rows of the table that holds `values`."""
+        """Returns the rows' dot products, [sentence, sentence], of the matrix whose entries are `values`."""
         shape = (self.size, len(self.frequency))
         if shape[0] * shape[1] <= _MAX_DENSE_CELLS:
             dense = np.zeros(shape)

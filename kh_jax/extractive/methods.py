@@ -1,4 +1,4 @@
-"""The seven extracts of an article (Tan, Wan and Xiao 2017)."""
+"""Summarises an article with each of the seven extractive methods of Tan, Wan and Xiao (2017)."""
 
 import importlib
 import logging
@@ -12,35 +12,48 @@ from kh_jax.text.words import spaced_words
 METHODS = ("lead", "luhn", "lsa", "lexrank", "textrank", "sumbasic", "klsum")
 BACKENDS = {"native": "kh_jax.extractive.native", "sumy": "kh_jax.extractive.sumy_backend"}
 WORDS = 50
-# LexRank and TextRank hold tables of sentence by sentence: 200 MB each at this size.
+# LexRank and TextRank build sentence-by-sentence matrices, which take 200 MB each at this size.
 MAX_SENTENCES = 5_000
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def extract(
     article: str, words: int = WORDS, backend: str = "native", language: str = ENGLISH
 ) -> tuple[str, ...]:
-    """Returns an extract of at most `words` words for each of METHODS. A blank article gives empty ones."""
+    """Summarises an article with each of METHODS.
+
+    Args:
+        article: the text. A blank one gives empty extracts.
+        words: the most words in an extract.
+        backend: "native", or "sumy" for the slower reference implementation, which needs that package.
+        language: the language of the stop words and the sentence splitter.
+
+    Returns:
+        One extract for each of METHODS, in that order.
+    """
     sentences = distinct_sentences(article, language)
     return tuple(
-        "".join(spaced_words(" ".join(sentences[number] for number in chosen))[:words]).rstrip()
+        "".join(spaced_words(" ".join(sentences[index] for index in chosen))[:words]).rstrip()
         for chosen in choose(sentences, words, backend, language)
     )
 
 
 def distinct_sentences(article: str, language: str = ENGLISH) -> list[str]:
-    """Repeats, such as captions, stand once: copies rank alike, and would fill an extract between them."""
+    """Returns the article's sentences without repeats, such as captions.
+
+    Copies of a sentence get the same rank, so together they could fill a whole extract.
+    """
     return list(dict.fromkeys(split_sentences(article, language)))
 
 
 def choose(
     sentences: Sequence[str], words: int = WORDS, backend: str = "native", language: str = ENGLISH
 ) -> list[list[int]]:
-    """Returns the numbers of the sentences that each of METHODS takes, in article order."""
+    """Returns the indices of the sentences that each of METHODS selects, in article order."""
     check_settings(words, backend)
     if len(sentences) > MAX_SENTENCES:
-        _log.warning(
+        log.warning(
             "The article that opens %r has %d sentences; the summarisers leave out the last %d.",
             sentences[0][:40],
             len(sentences),
@@ -55,13 +68,13 @@ def choose(
 
 
 def fill(ranking: Iterable[int], lengths: Sequence[int], words: int) -> list[int]:
-    """Takes sentences by rank until one does not fit. The best is taken however long it is."""
+    """Takes sentences in ranked order until one exceeds the budget of `words`. The first is always taken."""
     chosen: list[int] = []
-    for number in ranking:
-        words -= lengths[number]
+    for index in ranking:
+        words -= lengths[index]
         if words < 0 and chosen:
             break
-        chosen.append(number)
+        chosen.append(index)
     return sorted(chosen)
 
 

@@ -1,4 +1,7 @@
-"""Six summarisers on arrays. Each yields sentence numbers, best first, by the formulas of sumy 0.13."""
+"""Six extractive summarisers in NumPy, with the formulas of sumy 0.13.
+
+Each takes a `Document`, and gives its sentence indices, best first.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +21,7 @@ _TEXTRANK_TOLERANCE = 1e-4
 
 
 def rankings(sentences: Sequence[str], language: str = ENGLISH) -> list[Iterable[int]]:
-    """One ranking for each method after Lead."""
+    """Returns a ranking of the sentences for each of `methods.METHODS` except Lead."""
     document = Document(sentences, language)
     methods = (luhn, lsa, lexrank, textrank, sumbasic, klsum)
     if not len(document.frequency):
@@ -48,7 +51,7 @@ def lsa(document: Document) -> Iterable[int]:
     largest = np.zeros(document.size, dtype=np.int64)
     np.maximum.at(largest, document.entry_sentence, document.entry_count)
     cells = _LSA_SMOOTHING + (1 - _LSA_SMOOTHING) * document.entry_count / largest[document.entry_sentence]
-    # Smoothing lifts the absent terms too, except in a sentence that has no terms at all.
+    # Smoothing also gives absent terms a weight, except in a sentence that has no terms at all.
     floor = len(document.frequency) * _LSA_SMOOTHING**2 * (largest > 0)
     return best_first(np.sqrt(floor + document.sum_by_sentence(cells**2 - _LSA_SMOOTHING**2)))
 
@@ -100,7 +103,7 @@ def sumbasic(document: Document) -> Iterator[int]:
         yield best
         taken[best] = True
         entries = document.entries(best)
-        # One squaring for each use. Any probability under 1 has reached 0 long before the 64th.
+        # A term is squared once for each occurrence. Any probability below 1 reaches 0 before 64 squarings.
         probability[document.entry_term[entries]] **= 2.0 ** np.minimum(document.entry_count[entries], 64)
 
 
@@ -117,10 +120,10 @@ def klsum(document: Document) -> Iterator[int]:
     length, mass, partial_sum = 0, 0.0, 0.0  # of the summary: n, the sum of p, the sum of p log(p / c)
     taken = np.zeros(document.size, dtype=bool)
     for _ in range(document.size):
-        held = counts[document.entry_term]
-        is_new = held == 0
+        summary_counts = counts[document.entry_term]
+        is_new = summary_counts == 0
         masses = mass + document.sum_by_sentence(p * is_new)
-        change = p * np.log(np.where(is_new, p, held) / (held + document.entry_count))
+        change = p * np.log(np.where(is_new, p, summary_counts) / (summary_counts + document.entry_count))
         partial_sums = partial_sum + document.sum_by_sentence(change)
         divergence = partial_sums + masses * np.log(np.maximum(length + document.content_lengths, 1))
         best = first_best(np.where(taken, -np.inf, -divergence))
@@ -133,5 +136,5 @@ def klsum(document: Document) -> Iterator[int]:
 
 
 def _norm(vector: np.ndarray) -> float:
-    """On a dozen numbers, `np.linalg.norm` spends most of its time checking its arguments."""
+    """Returns the L2 norm. On short vectors, `np.linalg.norm` spends most of its time checking arguments."""
     return math.sqrt(vector.dot(vector))

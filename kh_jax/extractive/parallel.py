@@ -1,4 +1,4 @@
-"""Extracts for a stream of articles, on all cores."""
+"""Summarises a stream of articles in parallel, on all cores."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ from kh_jax.errors import UserError
 from kh_jax.extractive.methods import WORDS, check_settings, extract
 from kh_jax.text.languages import ENGLISH
 
-# Starting workers costs about this much, so they start only once the work has cost as much.
+# Starting the workers takes about this long, so they start only after this much time was spent without them.
 _SECONDS_BEFORE_POOL = 1.0
 _BATCH = 64
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -28,31 +28,35 @@ def extract_all(
     workers: int | None = None,
     language: str = ENGLISH,
 ) -> Iterator[tuple[str, ...]]:
-    """Yields `extract` of each article, in order, reading only a few batches ahead.
+    """Summarises many articles in worker processes, and reads only a few batches ahead.
 
-    `workers` defaults to the number of cores this process may use. They are fresh interpreters, so the caller
-    may have JAX loaded, and needs no `__main__` guard.
+    The workers are fresh interpreters, so the caller may have JAX loaded, and needs no `__main__` guard.
+
+    Args:
+        articles: any iterable of texts.
+        words, backend, language: as in `extract`.
+        workers: the number of processes. None uses every core that this process may use.
+
+    Returns:
+        An iterator over the result of `extract` for each article, in order.
     """
     check_settings(words, backend)
     if workers is not None and workers < 1:
         raise UserError(f"Cannot summarise with {workers} workers. Ask for 1 or more.")
-    remaining, one = (
-        iter(articles),
-        functools.partial(extract, words=words, backend=backend, language=language),
-    )
-    spent = 0.0
+    extract_one = functools.partial(extract, words=words, backend=backend, language=language)
+    remaining, seconds_spent = iter(articles), 0.0
     for article in remaining:
-        if spent >= _SECONDS_BEFORE_POOL:
-            yield from _extract_in_pool(chain([article], remaining), one, workers)
+        if seconds_spent >= _SECONDS_BEFORE_POOL:
+            yield from _extract_in_pool(chain([article], remaining), extract_one, workers)
             return
         start = time.perf_counter()
-        extracts = one(article)
-        spent += time.perf_counter() - start
+        extracts = extract_one(article)
+        seconds_spent += time.perf_counter() - start
         yield extracts
 
 
 def _extract_in_pool(
-    articles: Iterator[str], one: Callable[[str], tuple[str, ...]], workers: int | None
+    articles: Iterator[str], extract_one: Callable[[str], tuple[str, ...]], workers: int | None
 ) -> Iterator[tuple[str, ...]]:
     # loky starts fresh interpreters. A fork can deadlock under JAX's threads, and multiprocessing's "spawn"
     # runs the caller's script again in each worker, with its imports.
@@ -60,7 +64,7 @@ def _extract_in_pool(
 
     workers = workers or loky.cpu_count()
     if workers == 1:
-        yield from (one(article) for article in articles)
+        yield from map(extract_one, articles)
         return
     pool = loky.ProcessPoolExecutor(
         workers, initializer=follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
@@ -68,7 +72,7 @@ def _extract_in_pool(
     pending: deque[Future[list[tuple[str, ...]]]] = deque()
     try:
         while batch := list(islice(articles, _BATCH)):
-            pending.append(pool.submit(_extract_batch, batch, one))
+            pending.append(pool.submit(_extract_batch, batch, extract_one))
             if len(pending) > 4 * workers:
                 yield from pending.popleft().result()
         while pending:
@@ -77,8 +81,10 @@ def _extract_in_pool(
         pool.shutdown(kill_workers=bool(pending))
 
 
-def _extract_batch(articles: list[str], one: Callable[[str], tuple[str, ...]]) -> list[tuple[str, ...]]:
-    return [one(article) for article in articles]
+def _extract_batch(
+    articles: list[str], extract_one: Callable[[str], tuple[str, ...]]
+) -> list[tuple[str, ...]]:
+    return [extract_one(article) for article in articles]
 
 
 def follow_parent(parent: int) -> None:

@@ -35,9 +35,10 @@ _SUMMARIZERS = (
 
 
 def rankings(sentences: Sequence[str], language: str = ENGLISH) -> list[Iterable[int]]:
-    """One ranking for each method after Lead.
+    """Returns a ranking of the sentences for each of `methods.METHODS` except Lead.
 
-    sumy's own order among tied sentences is not kept: in LSA it changes with Python's hash seed.
+    Ties go to the earlier sentence. sumy's own order is not kept, since in LSA it depends on Python's hash
+    seed.
     """
     return [best_first(scores) for scores in ratings(sentences, language=language)]
 
@@ -45,7 +46,7 @@ def rankings(sentences: Sequence[str], language: str = ENGLISH) -> list[Iterable
 def ratings(
     sentences: Sequence[str], summarizers: Sequence[type] = _SUMMARIZERS, language: str = ENGLISH
 ) -> list[np.ndarray]:
-    """sumy's [sentence] ratings for each method after Lead; 0 where it gives none, or NaN."""
+    """Returns each summariser's ratings, [sentence], with 0 where sumy gives no rating or NaN."""
     # sumy's English tokeniser needs a download, and its parser drops lines in capitals.
     tokenizer = SimpleNamespace(to_words=lambda sentence: terms(sentence, language))
     document = ObjectDocumentModel([Paragraph(Sentence(text, tokenizer) for text in sentences)])
@@ -63,5 +64,5 @@ def _rate(summarizer: Any, document: Any, language: str) -> np.ndarray:
     summarizer.stop_words = stop_words(language)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # LSA warns of few words, and LexRank divides 0 by 0
-        summarizer(document, record)  # a function in place of a count is handed every rating
+        summarizer(document, record)  # Given a function instead of a count, sumy passes it every rating.
     return np.nan_to_num(scores)

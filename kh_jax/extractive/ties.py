@@ -1,4 +1,4 @@
-"""Equal scores go to the earlier sentence, even where rounding has left them a hair apart.
+"""Breaks ties in favour of the earlier sentence, and treats scores that differ only by rounding as tied.
 
 The last bits of a score depend on the order of summation, and so on the processor and the BLAS library.
 """
@@ -9,7 +9,7 @@ _TOLERANCE = 1e-12
 
 
 def best_first(scores: np.ndarray) -> list[int]:
-    """[sentence] scores -> sentence numbers, from the highest score down."""
+    """Returns the sentence indices in descending order of `scores` [sentence]."""
     order = (-scores).argsort(kind="stable")
     ranked = scores[order]
     drops = np.zeros(len(scores), dtype=bool)
@@ -18,6 +18,6 @@ def best_first(scores: np.ndarray) -> list[int]:
 
 
 def first_best(scores: np.ndarray) -> int:
-    """[sentence] scores -> the number of the first sentence with the highest score."""
+    """Returns the index of the first sentence that has the highest of `scores` [sentence]."""
     top = scores.max()
     return int((scores >= top - _TOLERANCE * abs(top)).argmax())

@@ -1,5 +1,7 @@
-"""Notices damage to stored files. A folder lists their hashes as `sha256sum` does, so that tool checks them
-too."""
+"""Detects damage to stored files.
+
+A folder lists its files' SHA-256 hashes in the format of `sha256sum`, so that tool can check them too.
+"""
 
 import hashlib
 import re
@@ -13,14 +15,11 @@ FILE = "SHA256SUMS"
 
 def digest(file: storage.PathLike) -> str:
     with storage.path(file).open("rb") as data:
-        found = hashlib.sha256()
-        while block := data.read(1 << 22):
-            found.update(block)
-    return found.hexdigest()
+        return hashlib.file_digest(data, "sha256").hexdigest()
 
 
 def write(folder: storage.PathLike, names: Iterable[str], known: Mapping[str, str] = {}) -> None:
-    """`known` are the digests of files that need not be read again."""
+    """Writes the folder's checksum file for the files `names`, and for those whose digests are `known`."""
     sums = {name: digest(storage.path(folder) / name) for name in names} | dict(known)
     storage.write_text(
         storage.path(folder) / FILE, "".join(f"{sums[name]}  {name}\n" for name in sorted(sums))
@@ -28,7 +27,7 @@ def write(folder: storage.PathLike, names: Iterable[str], known: Mapping[str, st
 
 
 def read(folder: storage.PathLike) -> dict[str, str]:
-    """A folder without the file is read unchecked."""
+    """Returns each listed file's digest by name, or {} if the folder has no checksum file."""
     try:
         text = (storage.path(folder) / FILE).read_bytes().decode(errors="replace")
     except (FileNotFoundError, NotADirectoryError):
@@ -45,6 +44,7 @@ def read(folder: storage.PathLike) -> dict[str, str]:
 
 
 def matches(file: storage.PathLike, expected: str | None) -> bool:
+    """Whether the file has the `expected` digest. None, for a file with no checksum, always matches."""
     try:
         return expected is None or digest(file) == expected
     except FileNotFoundError:
@@ -52,14 +52,15 @@ def matches(file: storage.PathLike, expected: str | None) -> bool:
 
 
 def damaged(folder: storage.PathLike, name: str) -> UserError:
+    """Returns the error to raise for a file that fails its checksum."""
     return UserError(
         f"{storage.path(folder) / name} is missing or damaged: it does not match its line in {FILE}. "
-        f"Restore the "
-        "folder from a copy, or make it again."
+        "Restore the folder from a copy, or make it again."
     )
 
 
 def verify(folder: storage.PathLike, but: Iterable[str] = ()) -> None:
+    """Raises if any listed file is missing or damaged. The files named in `but` are skipped."""
     sums = read(folder)
     for name in sorted(sums.keys() - set(but)):
         if not matches(storage.path(folder) / name, sums[name]):
@@ -67,7 +68,7 @@ def verify(folder: storage.PathLike, but: Iterable[str] = ()) -> None:
 
 
 def is_sound(folder: storage.PathLike) -> bool:
-    """For a cache, which always has checksums, and is made again if it fails them."""
+    """Whether the folder has checksums and passes them. This is for caches, which are rebuilt if not."""
     try:
         verify(folder)
         return bool(read(folder))
@@ -76,12 +77,14 @@ def is_sound(folder: storage.PathLike) -> bool:
 
 
 def sealed(content: bytes, key: bytes = b"") -> bytes:
-    """For a small file that carries its own checksum, on its first line. `key` must be given again to read
-    it."""
+    """Returns `content` after a line that holds its checksum, for a small file that checks itself.
+
+    The checksum also covers `key`, so `unsealed` needs the same key.
+    """
     return hashlib.sha256(key + content).hexdigest().encode() + b"\n" + content
 
 
 def unsealed(data: bytes, key: bytes = b"") -> bytes | None:
-    """None, if the data is damaged or was sealed with another key."""
+    """Returns the content that was given to `sealed`, or None if the data is damaged or has another key."""
     content = data.partition(b"\n")[2]
     return content if sealed(content, key) == data else None

@@ -1,4 +1,4 @@
-"""The names of the files that corpora, runs and exports have in common, or are told apart by."""
+"""The names of the files and folders inside corpora, runs and exports."""
 
 from kh_jax import storage
 
@@ -6,7 +6,7 @@ CORPUS_MANIFEST = "corpus.json"
 RUN_MANIFEST = "run.json"
 RUN_CONFIG = "config.gin"
 CHECKPOINTS = "checkpoints"
-# In a run: the weights that training reads and never changes.
+# The folder of a run's frozen weights, which training reads and never updates.
 FROZEN = "frozen"
 EXPORT_MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
@@ -17,7 +17,7 @@ KEYPHRASE_MODEL = "keyphrases"
 # A copy of the entailment model's files, in a run or export whose headlines are checked.
 CHECKER = "checker"
 EVALUATIONS = "evaluations"
-# In a run on several hosts or in a bucket: its compiled programs.
+# The compilation cache of a run that is on several hosts or in a bucket.
 PROGRAMS = "programs"
 STATUS = "status.json"
 

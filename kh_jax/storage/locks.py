@@ -17,42 +17,44 @@ import filelock
 from kh_jax.errors import TransientError, UserError, is_transient, status_of
 from kh_jax.storage import s3
 
-# What locks a folder from inside: in an object store, and on a disk.
+# The names of the lock files inside a folder: LOCK in an object store, and FOLDER_LOCK on a disk.
 LOCK, FOLDER_LOCK = ".lock", ".lock.held"
 
-# A holder renews its lease this many times in the period after which it would lapse.
-_RENEWALS = 8
+# How many times a holder renews its lease within one expiry period.
+_RENEWALS_PER_PERIOD = 8
 
-# The version of each lease that this process last saw in another's hands, and since when.
-_SEEN: dict[str, tuple[Any, float]] = {}
+# For each lease that another job holds: the version that this process last saw, and when it first saw it.
+_LAST_SEEN: dict[str, tuple[Any, float]] = {}
 
 log = logging.getLogger(__name__)
 
 
 class Taken(UserError):
+    """Another job holds the lock on an output."""
+
     def __init__(self, output: Any) -> None:
         super().__init__(f"Another job is writing {output}. Wait for it, or choose another --out.")
 
 
 @contextlib.contextmanager
 def file_lock(file: Path, output: Any) -> Iterator[None]:
-    """Holds `file`, which is there only meanwhile, or raises `Taken`. A process that dies frees its locks."""
-    lock = filelock.FileLock(file)
+    """Locks `file` for the block, or raises `Taken` with the name `output`.
+
+    The file exists only while it is locked. The operating system releases the lock if the process dies.
+    """
     with file.open("ab") as opened:
         try:
-            lock.acquire(timeout=0)
+            lock = filelock.FileLock(file).acquire(timeout=0)
         except filelock.Timeout:
             raise Taken(output) from None
-        try:
-            # A holder removes the file as it leaves, and a lock on a removed file would keep nobody out.
+        with lock:
+            # A holder deletes the file on release, and a lock on a deleted file would keep nobody out.
             if not (file.exists() and os.path.samestat(os.fstat(opened.fileno()), file.stat())):
                 raise Taken(output)
             try:
                 yield
             finally:
                 file.unlink(missing_ok=True)
-        finally:
-            lock.release()
 
 
 def _open_store(folder_url: str) -> Any:
@@ -68,15 +70,15 @@ class _GoogleStore:
         self._store = _open_store(folder_url)
 
     def read(self, name: str) -> tuple[bytes, Any]:
-        found = self._store.read(name).result()
-        return found.value, found.stamp.generation
+        result = self._store.read(name).result()
+        return result.value, result.stamp.generation
 
     def write(self, name: str, content: bytes | None, version: Any) -> bool:
         return bool(self._store.write(name, content, if_equal=version).result().generation)
 
 
 def _conditional_store(folder_url: str) -> _GoogleStore | s3.ConditionalStore:
-    """epath has no conditional writes."""
+    """Opens the folder for conditional writes, which epath does not offer."""
     if not folder_url.startswith("s3://"):
         return _GoogleStore(folder_url)
     store = s3.ConditionalStore(folder_url)
@@ -85,57 +87,65 @@ def _conditional_store(folder_url: str) -> _GoogleStore | s3.ConditionalStore:
 
 
 class Lease:
-    """An object that its holder keeps rewriting, and that is empty when free. Whoever sees it unchanged for
-    `seconds` may take it. Each write is conditional on the version just read, so no clocks need agree.
+    """A lock in an object store, as a context manager.
+
+    The lock is an object that its holder keeps rewriting, and that is empty or absent when free. A job that
+    sees it unchanged for `seconds` may take it over. Each write is conditional on the version that was just
+    read, so the machines' clocks need not agree.
 
     Args:
-        file: lease this file of the folder, and not the whole folder.
-        stays: whether the empty object stays after the lease ends.
+        folder_url: the folder to lock, ending in a slash.
+        seconds: how long the lease lasts without renewal.
+        patient: whether to wait and see if a current holder is alive. If False, `Taken` is raised at once,
+            unless earlier calls in this process have seen the same version for the whole period.
+        file: the name of one file in the folder, to lock only that file.
+        keep_object: whether releasing the lease leaves an empty object, instead of deleting it.
     """
 
     def __init__(
-        self, folder_url: str, seconds: float, patient: bool = True, file: str = "", stays: bool = True
+        self, folder_url: str, seconds: float, patient: bool = True, file: str = "", keep_object: bool = True
     ) -> None:
         self._folder_url, self._seconds, self._patient = folder_url, seconds, patient
         self._url, self._name = folder_url + file, f".{file}{LOCK}" if file else LOCK
-        self._when_free = b"" if stays else None
+        self._released_content = b"" if keep_object else None
         self._owner = uuid.uuid4().hex
-        self._renewing, self._done = threading.Lock(), threading.Event()
+        self._renew_lock, self._released = threading.Lock(), threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> "Lease":
-        with self._reporting_failure():
+        with self._translating_errors():
             self._store = _conditional_store(self._folder_url)
         holder, version = self._read()
         if holder and not self._patient:
-            if _SEEN.get(self._url, (b"", 0))[0] != version:
-                _SEEN[self._url] = version, time.monotonic()
-            if time.monotonic() - _SEEN[self._url][1] < holder["seconds"]:
+            if _LAST_SEEN.get(self._url, (b"", 0))[0] != version:
+                _LAST_SEEN[self._url] = version, time.monotonic()
+            if time.monotonic() - _LAST_SEEN[self._url][1] < holder["seconds"]:
                 raise Taken(self._url)
         elif holder:
             log.info("A job on %s held %s. Waiting to see whether it is alive.", holder["host"], self._url)
             deadline = time.monotonic() + holder["seconds"]
             while holder and time.monotonic() < deadline:
-                time.sleep(holder["seconds"] / _RENEWALS / 2)
+                time.sleep(holder["seconds"] / _RENEWALS_PER_PERIOD / 2)
                 before, (holder, version) = version, self._read()
                 if holder and version != before:
                     raise Taken(self._url)
-        self._write(self._claim(), version)
+        self._write(self._holder_record(), version)
         if self._read()[0].get("owner") != self._owner:
             raise Taken(self._url)
         self._renewer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
+        self._released.set()
         self._renewer.join()
-        with contextlib.suppress(OSError):  # Then it lapses.
+        with contextlib.suppress(OSError):  # A lease that cannot be released expires.
             holder, version = self._read()
             if holder.get("owner") == self._owner:
-                self._write(self._when_free, version)
+                self._write(self._released_content, version)
 
     def renew(self) -> None:
-        with self._renewing:
+        """Extends the lease, or raises if another job has taken it over."""
+        with self._renew_lock:
             # A write that was retried may report a conflict with itself, so a second read decides.
             for _ in range(2):
                 holder, version = self._read()
@@ -144,29 +154,29 @@ class Lease:
                         f"Another job took over {self._url} while this one was silent. This one stops, and "
                         "writes nothing more."
                     )
-                if self._write(self._claim(), version):
+                if self._write(self._holder_record(), version):
                     return
 
     def _keep_renewing(self) -> None:
-        while not self._done.wait(self._seconds / _RENEWALS):
-            with contextlib.suppress(OSError, UserError):  # The holder's own call reports these.
+        while not self._released.wait(self._seconds / _RENEWALS_PER_PERIOD):
+            with contextlib.suppress(OSError, UserError):  # The holder's next call of `renew` raises them.
                 self.renew()
 
-    def _claim(self) -> bytes:
+    def _holder_record(self) -> bytes:
         claim = {"owner": self._owner, "host": socket.gethostname(), "seconds": self._seconds}
         return json.dumps(claim | {"renewed": time.time()}).encode()
 
     def _read(self) -> tuple[dict[str, Any], Any]:
-        with self._reporting_failure():
+        with self._translating_errors():
             content, version = self._store.read(self._name)
         return json.loads(content or b"{}"), version
 
     def _write(self, content: bytes | None, version: Any) -> bool:
-        with self._reporting_failure():
+        with self._translating_errors():
             return self._store.write(self._name, content, version)
 
     @contextlib.contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

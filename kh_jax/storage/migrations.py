@@ -1,11 +1,11 @@
-"""The versions of the stored formats, and every reading of an older one.
+"""The versions of the stored formats, and all code that reads an older version.
 
-Corpora, runs, exports and sweeps each have a JSON manifest with a `format_version`. A change of a schema
-raises that format's version, and adds one function to `_MIGRATIONS` that converts the version before. Readers
-get today's schema from this module, so no other code knows that an older one existed. Reading never rewrites
-a file.
+Corpora, runs, exports and sweeps each have a JSON manifest with a `format_version`. To change a schema, add a
+function to `_MIGRATIONS` that converts from the previous version, which also raises the format's version.
+Readers get the current schema from this module, so no other code deals with older ones. Reading never
+rewrites a file.
 
-Version 1 has two shapes, which only missing keys tell apart.
+Version 1 has an early and a late form, and the early one only lacks some keys.
 """
 
 import json
@@ -24,7 +24,7 @@ _DROPPED_IN_2 = "Mesh.scan_layers"
 
 
 def _settings_from_1(settings: Json) -> Json:
-    return {_RENAMED_IN_2.get(name, name): x for name, x in settings.items() if name != _DROPPED_IN_2}
+    return {_RENAMED_IN_2.get(name, name): value for name, value in settings.items() if name != _DROPPED_IN_2}
 
 
 def _training_data_from_1(data: Json) -> Json:
@@ -48,23 +48,23 @@ def _export_from_1(manifest: Json) -> Json:
 
 
 def _sweep_from_1(manifest: Json) -> Json:
-    """Its rows' folders are named by digests of the settings under their old names."""
+    """Version 1 names each row by a digest that hashes some settings under their old names."""
     return manifest | {"digest_names": {new: old for old, new in _RENAMED_IN_2.items()}}
 
 
 def _sweep_from_2(manifest: Json) -> Json:
-    """It lists rows, and knows no tuning. A system's name is its variant and then its point of the grid."""
+    """Version 2 has a flat list of rows, and no tuning.
+
+    A system's name there is its variant followed by its grid point, so the name is split to recover both.
+    """
     systems: dict[str, Json] = {}
     for row in manifest["rows"]:
         variant, *point = re.split(r", (?=\w+\.[\w.]+=)", row["system"])
         candidate: Json = {"values": {}, "trials": [], "rows": []}
-        system = {
-            "name": row["system"],
-            "variant": variant,
-            "point": ", ".join(point),
-            "candidates": [candidate],
-        }
-        system = systems.setdefault(row["system"], system)
+        system = systems.setdefault(
+            row["system"],
+            {"name": row["system"], "variant": variant, "point": ", ".join(point), "candidates": [candidate]},
+        )
         system["candidates"][0]["rows"].append({"name": row["name"], "run": row["run"], "fraction": 1.0})
     return {name: value for name, value in manifest.items() if name != "rows"} | {
         "baseline": systems[manifest["baseline"]]["variant"],
@@ -85,8 +85,10 @@ FORMAT_VERSIONS = {kind: len(steps) + 1 for kind, steps in _MIGRATIONS.items()}
 
 
 def read_manifest(location: storage.PathLike, kind: str) -> Json:
-    """The manifest of a corpus, run, export or sweep in today's schema. Its `format_version` stays that of
-    the file."""
+    """Reads the manifest of a corpus, run, export or sweep, and converts it to the current schema.
+
+    The result keeps the file's `format_version`.
+    """
     file = storage.path(location)
     try:
         manifest = json.loads(file.read_bytes())
@@ -106,7 +108,7 @@ def read_manifest(location: storage.PathLike, kind: str) -> Json:
 
 
 def gin_text(location: storage.PathLike, text: str) -> str:
-    """A run's own config.gin with today's names. Any other gin file is returned as it is."""
+    """Updates the settings' names in the text of a run's config.gin. Other gin files are left as they are."""
     file = storage.path(location)
     if file.name != RUN_CONFIG or RUN_MANIFEST not in storage.names_in(file.parent):
         return text
@@ -117,24 +119,31 @@ def gin_text(location: storage.PathLike, text: str) -> str:
     return text
 
 
-# The files below have no version of their own. A run or sweep that goes on keeps its old ones beside the new.
+# The files below have no version field. A run or sweep that was resumed may hold both old and new ones.
 
 
 def checkpoint_progress(stored: Json) -> Json:
-    """The first runs of version 1 chose their best checkpoint by the validation loss alone. The later ones
-    could follow a decoded score, but decoded around the reference's keyphrase, which scores far higher."""
+    """Converts a checkpoint's progress record to the current schema.
+
+    Early runs of version 1 stored "best_loss", since they chose the best checkpoint by validation loss alone.
+    Late ones could choose by a decoded score, but decoded with the reference's keyphrase. That scores far
+    higher, so their scores are marked as stale.
+    """
     return {"best_value": stored.get("best_loss"), "stale_scores": "previous_step" not in stored} | stored
 
 
 def evaluation(scores: Json) -> Json:
-    """Earlier ones have their samples among the scores, and no other details."""
+    """Converts a stored evaluation. An old one has its "samples" among the scores, and no other details."""
     details = {"samples": scores["samples"]} if scores.get("samples") else {}
     kept = {name: value for name, value in scores.items() if name != "samples"}
     return {"averaged": None, "trained_on": None, "details": details} | kept
 
 
 def sweep_result(result: Json) -> Json:
-    """Earlier ones have the articles' values of one score only, and name it by its label in the table."""
+    """Converts a sweep row's result.
+
+    An old one has per-article values for only one score, which it names by its column heading.
+    """
     if isinstance(result.get("per_article"), list):
         labels = {"ROUGE-1 recall": "rouge1.recall", "R@1": "recall@1"}
         name = labels.get(result["compared"]) or result["compared"].replace("ROUGE-1, K=", "rouge1@")

@@ -28,14 +28,14 @@ from kh_jax.storage.paths import (
 
 # How long a killed command keeps its output in an object store locked.
 _LEASE_SECONDS = 60
-# Lists the files that are being moved into a folder, and the one whose arrival completes it.
+# A JSON file that lists the "names" being moved into a folder, and the "last" one, which completes the move.
 _JOURNAL = ".moving.partial"
 _PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{32}\.partial")
 _SCRATCH = "kh_jax-scratch"
 
 
-def _partials(folder: PathLike, name: str | None = None) -> list[epath.Path]:
-    """The unfinished work in a folder: all of it, or that on one output."""
+def _partial_entries(folder: PathLike, name: str | None = None) -> list[epath.Path]:
+    """Returns the folder's entries that `partial_name` named: all of them, or those of the output `name`."""
     matches = filter(None, map(_PARTIAL.fullmatch, names_in(folder)))
     return [path(folder) / match[0] for match in matches if name in (None, match[1])]
 
@@ -43,20 +43,26 @@ def _partials(folder: PathLike, name: str | None = None) -> list[epath.Path]:
 def _remove(*entries: epath.Path) -> None:
     for entry in entries:
         with contextlib.suppress(FileNotFoundError):
-            remove_folder(entry) if entry.is_dir() else entry.unlink()
+            if entry.is_dir():
+                remove_folder(entry)
+            else:
+                entry.unlink()
 
 
 @contextlib.contextmanager
 def lock_output(location: PathLike) -> Iterator[Callable[[], None]]:
-    """Locks a file, or a local folder that is not there yet, and removes what a killed job left beside it.
-    Yields a check to call before writing, which raises if the lock has passed to another job."""
-    target = _resolved(location)
+    """Locks a file, or a local folder that may not exist yet, for the block.
+
+    On a disk, it also removes the partial files that a killed job left for this output. It yields a function
+    to call before writing, which raises if another job has taken over the lock.
+    """
+    target = _real_path(location)
     if is_remote(target):
-        with locks.Lease(f"{target.parent}/", _LEASE_SECONDS, file=target.name, stays=False) as lease:
+        with locks.Lease(f"{target.parent}/", _LEASE_SECONDS, file=target.name, keep_object=False) as lease:
             yield lease.renew
         return
     with locks.file_lock(Path(target.parent, f".{target.name}{locks.LOCK}"), path(location)):
-        _remove(*_partials(target.parent, target.name))
+        _remove(*_partial_entries(target.parent, target.name))
         yield lambda: None
 
 
@@ -66,19 +72,25 @@ def write_output(location: PathLike, data: bytes) -> None:
         write_bytes(location, data)
 
 
-def _resolved(location: PathLike) -> epath.Path:
+def _real_path(location: PathLike) -> epath.Path:
     return path(location if is_remote(location) else os.path.realpath(path(location)))
 
 
 @contextlib.contextmanager
 def scratch_folder(within: PathLike) -> Iterator[Path]:
-    """A local folder that lasts for the block: inside `within` if that is local, so that files can be
-    moved. Those that killed jobs left in the same place are removed."""
+    """Yields a local temporary folder, and removes it after the block.
+
+    If `within` is local the folder is made inside it, so that files can be moved there by a rename. Scratch
+    folders that killed jobs left in the same parent are removed first.
+    """
     parent = cache_folder("staging") if is_remote(within) else Path(within)
     parent.mkdir(parents=True, exist_ok=True)
-    for left in _partials(parent, _SCRATCH):
-        with contextlib.suppress(locks.Taken, OSError), locks.file_lock(Path(f"{left}{locks.LOCK}"), left):
-            _remove(left)
+    for leftover in _partial_entries(parent, _SCRATCH):
+        with (
+            contextlib.suppress(locks.Taken, OSError),
+            locks.file_lock(Path(f"{leftover}{locks.LOCK}"), leftover),
+        ):
+            _remove(leftover)
     folder = parent / partial_name(_SCRATCH)
     with locks.file_lock(Path(f"{folder}{locks.LOCK}"), folder):
         try:
@@ -89,14 +101,17 @@ def scratch_folder(within: PathLike) -> Iterator[Path]:
 
 
 def check_new_folder(location: PathLike) -> epath.Path:
-    """What a killed job left there, and the folder that a new file system comes with, do not count."""
-    target = _resolved(location)
+    """Raises unless a new folder can be written at `location`, and returns its path with links resolved.
+
+    An existing folder must be empty, apart from lock files, a killed job's leftovers and `lost+found`.
+    """
+    target = _real_path(location)
     names = names_in(target) - {
         "lost+found",
         _JOURNAL,
         locks.LOCK if is_remote(target) else locks.FOLDER_LOCK,
     }
-    if target.is_file() or any(not _PARTIAL.fullmatch(name) for name in names - _half_moved(target)):
+    if target.is_file() or any(not _PARTIAL.fullmatch(name) for name in names - _partly_moved_names(target)):
         raise UserError(
             f"{path(location)} already exists and is not empty. Choose another place, or remove it."
         )
@@ -104,8 +119,8 @@ def check_new_folder(location: PathLike) -> epath.Path:
     return target
 
 
-def _half_moved(target: epath.Path) -> set[str]:
-    """What a job has moved into `target`, if it has not finished."""
+def _partly_moved_names(target: epath.Path) -> set[str]:
+    """Returns the names that an unfinished move has put into `target`."""
     if _JOURNAL in (present := names_in(target)):
         with contextlib.suppress(FileNotFoundError):
             journal = json.loads((target / _JOURNAL).read_bytes())
@@ -114,64 +129,74 @@ def _half_moved(target: epath.Path) -> set[str]:
 
 
 def begin_move(location: PathLike, names: Iterable[str], last: str) -> None:
-    """Call before putting files straight into a `new_folder`. They are removed unless `last` follows."""
+    """Records that the files `names` are about to be put directly into the target of a `new_folder`.
+
+    They are removed again unless the file named `last` arrives too.
+    """
     target = path(location)
-    write_json(target / _JOURNAL, {"names": sorted({*_half_moved(target), *names}), "last": last})
+    write_json(target / _JOURNAL, {"names": sorted({*_partly_moved_names(target), *names}), "last": last})
 
 
 def _clear_unfinished(target: epath.Path) -> None:
-    _remove(*(target / name for name in _half_moved(target)), *_partials(target), target / _JOURNAL)
+    _remove(
+        *(target / name for name in _partly_moved_names(target)), *_partial_entries(target), target / _JOURNAL
+    )
 
 
 @contextlib.contextmanager
 def new_folder(location: PathLike, last: str) -> Iterator[Path]:
-    """Locks `location`, and yields a local scratch folder whose files become it if the block succeeds.
+    """Locks `location`, and yields a local scratch folder whose files move there if the block succeeds.
 
-    A new local folder appears by one rename. One that is there may be a mount point or the current folder,
-    and an object store has no rename. So into those, the file named `last`, which readers look for first,
-    goes last, and a journal lets the next job undo a move that was cut short.
+    A new local folder appears by one atomic rename. That is not possible for an existing folder, which may be
+    a mount point or the working directory, nor in an object store. There the files move one by one, ending
+    with the file named `last`, which readers look for first. A journal lets the next job undo an interrupted
+    move.
     """
     target = check_new_folder(location)
-    remote, is_there = is_remote(target), not is_remote(target) and target.is_dir()
-    with _lock_folder(target, is_there) as check_lock, contextlib.ExitStack() as stack:
-        check_new_folder(location)  # Another job may have finished since the first look.
+    remote, is_local_dir = is_remote(target), not is_remote(target) and target.is_dir()
+    with _lock_folder(target, is_local_dir) as check_lock, contextlib.ExitStack() as stack:
+        check_new_folder(location)  # Another job may have finished since the first check.
         _clear_unfinished(target)
         try:
             if remote:
                 scratch = stack.enter_context(scratch_folder(target))
             else:
-                scratch = Path(target if is_there else target.parent, partial_name(target.name))
+                scratch = Path(target if is_local_dir else target.parent, partial_name(target.name))
                 stack.callback(shutil.rmtree, scratch, ignore_errors=True)
                 scratch.mkdir()
             yield scratch
-            if not remote and not is_there:
+            if not remote and not is_local_dir:
                 scratch.replace(target)
                 return
             check_lock()
             begin_move(target, os.listdir(scratch), last)
             entries = filter(Path.is_file, scratch.rglob("*")) if remote else scratch.iterdir()
+            move = copy_file if remote else os.replace
             for entry in sorted(entries, key=lambda entry: entry == scratch / last):
                 if entry == scratch / last:
                     check_lock()
-                (copy_file if remote else os.replace)(entry, target / entry.relative_to(scratch))
+                move(entry, target / entry.relative_to(scratch))
         finally:
-            if remote or is_there:
-                with contextlib.suppress(OSError, UserError):  # Then it falls to the next holder of the lock.
+            if remote or is_local_dir:
+                with contextlib.suppress(OSError, UserError):  # The lock's next holder will clean up.
                     check_lock()
                     _clear_unfinished(target)
 
 
 @contextlib.contextmanager
-def _lock_folder(target: epath.Path, is_there: bool) -> Iterator[Callable[[], None]]:
-    """A folder that is there is locked from inside, as a run is, since its parent may be read-only."""
+def _lock_folder(target: epath.Path, is_local_dir: bool) -> Iterator[Callable[[], None]]:
+    """Locks an output folder, and yields a function that raises if another job has taken over the lock.
+
+    An existing local folder gets a lock file inside it, as a run does, since its parent may be read-only.
+    """
     with contextlib.ExitStack() as stack:
         if is_remote(target):
-            yield stack.enter_context(locks.Lease(f"{target}/", _LEASE_SECONDS, stays=False)).renew
+            yield stack.enter_context(locks.Lease(f"{target}/", _LEASE_SECONDS, keep_object=False)).renew
             return
-        if is_there:
+        if is_local_dir:
             stack.enter_context(locks.file_lock(Path(target, locks.FOLDER_LOCK), target))
-        # It is locked from outside too, against a job that began before the folder was made.
-        if not is_there or os.access(target.parent, os.R_OK | os.W_OK):
+        # A lock in the parent also excludes a job that started before the folder existed.
+        if not is_local_dir or os.access(target.parent, os.R_OK | os.W_OK):
             target.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock_output(target))
         yield lambda: None

@@ -19,16 +19,16 @@ from kh_jax.storage import s3
 
 PathLike = str | os.PathLike[str]
 
-# The client of each scheme, and the extra that installs it.
+# For each URL scheme: the client's package, and the extra of kh_jax that installs it.
 _CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
 
 log = logging.getLogger(__name__)
-# It logs a traceback of each error that it raises, and those are reported here in a line.
+# gcsfs logs a traceback for every error that it raises, and kh_jax already reports those in one line.
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
 
 
 class MissingClient(UserError):
-    """This machine lacks the client of an object store. Another may have it."""
+    """An object store's client package is not installed here. The machines of a launched job may have it."""
 
 
 def is_remote(location: PathLike) -> bool:
@@ -36,7 +36,7 @@ def is_remote(location: PathLike) -> bool:
 
 
 def path(location: PathLike) -> epath.Path:
-    """An absolute path, local or remote."""
+    """Returns an absolute path, local or remote, and sets up the object store's client if one is needed."""
     if is_remote(location):
         _set_up_client(os.fspath(location).partition("://")[0])
         return epath.Path(location)
@@ -52,55 +52,64 @@ def _set_up_client(scheme: str) -> None:
         raise MissingClient(f"{scheme}:// needs {client}. Install the extra: pip install 'kh_jax[{extra}]'.")
     import fsspec.config
 
-    # It would remember a folder's listing for ever, and so miss what Orbax and other hosts write.
+    # fsspec would cache directory listings for ever, and so miss the files that Orbax and other hosts write.
     fsspec.config.conf.setdefault(scheme, {})["use_listings_cache"] = False
 
 
 def remote_cache(name: str) -> epath.Path | None:
-    """The folder through which machines share that cache, if `$KH_JAX_CACHE` is in an object store."""
-    chosen = os.environ.get("KH_JAX_CACHE", "")
-    return path(chosen) / name if is_remote(chosen) else None
+    """Returns the cache folder `name` that machines share, or None unless `$KH_JAX_CACHE` is remote."""
+    root = os.environ.get("KH_JAX_CACHE", "")
+    return path(root) / name if is_remote(root) else None
 
 
 def cache_folder(name: str) -> Path:
-    """A local folder for things that can be made again, under `$KH_JAX_CACHE` or the user's cache."""
+    """Returns the local cache folder `name`, under `$KH_JAX_CACHE` or else the user's cache directory.
+
+    If that is not writable, it returns a temporary folder that lasts as long as this process.
+    """
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kh_jax"
-    chosen = os.environ.get("KH_JAX_CACHE", "")
-    folder = Path(chosen if chosen and not is_remote(chosen) else default).absolute() / name
+    root = os.environ.get("KH_JAX_CACHE", "")
+    folder = Path(root if root and not is_remote(root) else default).absolute() / name
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
-        folder = Path(_passing_cache(str(folder).removesuffix(name)).name) / name
+        folder = Path(_temporary_cache(str(folder).removesuffix(name)).name) / name
         folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 @functools.cache
-def _passing_cache(in_place_of: str) -> tempfile.TemporaryDirectory[str]:
+def _temporary_cache(unwritable_root: str) -> tempfile.TemporaryDirectory[str]:
     log.warning(
         "%s cannot be written, so nothing is kept for next time. Set KH_JAX_CACHE to a folder that can.",
-        in_place_of,
+        unwritable_root,
     )
     return tempfile.TemporaryDirectory(prefix="kh_jax-")
 
 
 def names_in(location: PathLike) -> set[str]:
-    """What a folder holds, or nothing if it is not there. `exists` and `is_dir` answer False when the storage
-    fails; this raises, so it is safe to act on."""
+    """Returns the names in a folder, or an empty set if there is no such folder.
+
+    Prefer this to `exists` and `is_dir` before acting on the answer. They return False on a storage error,
+    whereas this raises.
+    """
     try:
-        # S3's console makes a folder as an empty object, which a listing gives as the folder itself.
+        # The S3 console creates a folder as an empty object, which then appears in the folder's own listing.
         return {entry.name for entry in path(location).iterdir() if entry != path(location)}
     except (FileNotFoundError, NotADirectoryError):
         return set()
 
 
 def partial_name(name: str) -> str:
-    """A fresh name for unfinished work on the output `name`. The next job to lock that output removes it."""
+    """Returns a unique temporary name for the output `name` while it is being written.
+
+    If the writer is killed, the next job that locks the output removes the leftover.
+    """
     return f".{name}.{uuid.uuid4().hex}.partial"
 
 
 def remove_folder(location: PathLike) -> None:
-    """With all that it holds, if it is there."""
+    """Removes a folder and its contents, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         path(location).rmtree()
     if os.fspath(location).startswith("s3://"):
@@ -108,12 +117,12 @@ def remove_folder(location: PathLike) -> None:
 
 
 def write_bytes(location: PathLike, data: bytes) -> None:
-    """Replaces a file in one move. Object stores do that by themselves."""
+    """Replaces a file atomically: by a rename on a disk, and by a plain write in an object store."""
     target = path(location)
     if is_remote(target):
         target.write_bytes(data)
         return
-    target = path(os.path.realpath(target))  # A link stays a link.
+    target = path(os.path.realpath(target))  # Writes through a symbolic link, instead of replacing it.
     partial = Path(target.parent / partial_name(target.name))
     try:
         partial.write_bytes(data)
@@ -131,7 +140,7 @@ def write_json(location: PathLike, value: Any) -> None:
 
 
 def check_file(flag: str, location: PathLike) -> None:
-    """Before the work, that its result can be written there."""
+    """Raises if the local output file that `flag` names could not be written. Call it before the work."""
     if is_remote(location):
         return
     target = path(location)
@@ -144,7 +153,7 @@ def check_file(flag: str, location: PathLike) -> None:
 
 
 def check_writable(location: PathLike) -> None:
-    """That a folder could be written there. In an object store only a try can tell."""
+    """Raises if a folder could not be written at `location`. In an object store this writes a probe file."""
     target = path(location)
     if os.fspath(target).startswith("s3://"):
         s3.ConditionalStore(f"{target}/").check_server()
@@ -156,9 +165,10 @@ def check_writable(location: PathLike) -> None:
 
 
 def check_local_folder(location: PathLike) -> None:
+    """Raises if a local folder could not be created or written. A remote location is not checked."""
     if is_remote(target := path(location)):
         return
-    nearest = next(place for place in (target, *target.parents) if os.path.lexists(place))
+    nearest = next(folder for folder in (target, *target.parents) if os.path.lexists(folder))
     if not os.path.isdir(nearest):
         raise UserError(f"{target} cannot be written, since {nearest} is not a folder.")
     if not os.access(nearest, os.W_OK):
@@ -175,6 +185,6 @@ def copy_file(source: PathLike, target: PathLike) -> None:
         except BaseException:
             from fsspec.spec import AbstractBufferedFile
 
-            if isinstance(writer, AbstractBufferedFile):  # Closing would publish the first part.
+            if isinstance(writer, AbstractBufferedFile):  # Closing it would upload a truncated file.
                 writer.closed = True
             raise

@@ -1,6 +1,7 @@
-"""What S3 needs beyond epath's file operations: conditional writes for locks, and an address for TensorStore.
+"""What S3 needs beyond epath's file operations: conditional writes for locks, and a TensorStore spec.
 
-Credentials, the region and the endpoint come from AWS's own variables and files, such as `AWS_ENDPOINT_URL`.
+Credentials, the region and the endpoint come from AWS's usual variables and files, such as
+`AWS_ENDPOINT_URL`.
 """
 
 import concurrent.futures
@@ -11,9 +12,9 @@ from typing import Any
 
 from kh_jax.errors import UserError, http_status
 
-# A server refuses a conditional write with the first status, and one that races another with the second.
+# 412: the write's condition did not hold. 409: the write raced with another.
 _CONDITION_FAILED = (412, 409)
-_RIVALS = 8
+_RACING_WRITERS = 8
 _CHECKED_BUCKETS: set[str] = set()
 
 
@@ -29,12 +30,15 @@ def _split(url: str) -> tuple[str, str]:
 
 
 def tensorstore_spec(url: str) -> dict[str, Any]:
-    """The same place for TensorStore, which reads AWS's credentials by itself, and not its endpoint."""
+    """Returns TensorStore's kvstore spec for `url`.
+
+    TensorStore finds AWS's credentials by itself, but has to be told a custom endpoint.
+    """
     (bucket, key), settings = _split(url), _client().s3.meta
-    # By default it only imitates conditional writes on other servers than Amazon's, and on some it then
-    # retries for ever. A job writes only where `check_server` has found them to work.
+    # By default TensorStore only emulates conditional writes on servers other than Amazon's, and on some it
+    # then retries for ever. Real ones are safe, since a job writes only where `check_server` has passed.
     spec = {"driver": "s3", "bucket": bucket, "path": key, "use_conditional_write": True}
-    if os.environ.get("AWS_ACCESS_KEY_ID"):  # This spares a page of errors about AWS's absent files.
+    if os.environ.get("AWS_ACCESS_KEY_ID"):  # Avoids many logged errors about missing credential files.
         spec["aws_credentials"] = {"type": "environment"}
     if settings.endpoint_url.endswith("amazonaws.com") and ".vpce." not in settings.endpoint_url:
         return spec
@@ -43,15 +47,18 @@ def tensorstore_spec(url: str) -> dict[str, Any]:
 
 
 def remove_empty_folders(url: str) -> None:
-    """Amazon's S3 has no folders, but some servers keep one whose objects are gone. It would still exist."""
+    """Removes the empty folders under `url`, which some S3-compatible servers keep and report as existing."""
     for folder, _, _ in list(_client().walk(url, topdown=False)):
         bucket, key = _split(folder)
         _client().call_s3("delete_object", Bucket=bucket, Key=f"{key}/")
 
 
 class ConditionalStore:
-    """A folder's objects, each written only if it still has the version that was read. The version of an
-    absent object is None."""
+    """Reads and writes a folder's objects with compare-and-swap.
+
+    A write succeeds only if the object still has the version that was read. A missing object's version is
+    None.
+    """
 
     def __init__(self, folder_url: str) -> None:
         self._bucket, self._prefix = _split(folder_url)
@@ -63,15 +70,19 @@ class ConditionalStore:
         from fsspec.asyn import sync
 
         try:
-            found = self._call("get_object", name)
+            response = self._call("get_object", name)
         except FileNotFoundError:
             return b"", None
-        return sync(_client().loop, found["Body"].read), found["ETag"]
+        return sync(_client().loop, response["Body"].read), response["ETag"]
 
     def write(self, name: str, content: bytes | None, version: Any) -> bool:
-        """Whether the object had that version, and so was written. None deletes it."""
+        """Writes the object if it is still at `version`, and returns whether it was.
+
+        A `content` of None deletes the object.
+        """
         if content is None:
-            # Few servers make a delete conditional. So the holder first extends its lease.
+            # Few servers support a conditional delete. So the holder first renews its lease with a
+            # conditional write, which keeps other jobs from taking it before the delete.
             if is_holder := self.write(name, self.read(name)[0] + b" ", version):
                 self._call("delete_object", name)
             return is_holder
@@ -85,19 +96,25 @@ class ConditionalStore:
         return True
 
     def check_server(self) -> None:
-        """Some S3-compatible servers accept a write's condition and ignore it, which would let two jobs hold
-        one lock. So several writes race for one object, once for each bucket, and only one may win."""
+        """Raises unless the server enforces conditional writes. Each bucket is checked once in a process.
+
+        Some S3-compatible servers accept a write's condition and ignore it, which would let two jobs hold one
+        lock. So several writes race for one object, and at most one may win.
+        """
         if self._bucket in _CHECKED_BUCKETS:
             return
         name = f".lock-{uuid.uuid4().hex}"
 
-        def winners(version: Any) -> int:
-            with concurrent.futures.ThreadPoolExecutor(_RIVALS) as pool:
-                return sum(pool.map(lambda _: self.write(name, uuid.uuid4().bytes, version), range(_RIVALS)))
+        def count_winners(version: Any) -> int:
+            with concurrent.futures.ThreadPoolExecutor(_RACING_WRITERS) as pool:
+                return sum(
+                    pool.map(lambda _: self.write(name, uuid.uuid4().bytes, version), range(_RACING_WRITERS))
+                )
 
         try:
-            # All may lose a race, by conflicting with each other. So a last write has no rival.
-            has_one_winner = winners(None) <= 1 and winners(self.read(name)[1]) <= 1
+            # All racing writes may fail by conflicting with each other. So a last write, made alone, checks
+            # that one can succeed.
+            has_one_winner = count_winners(None) <= 1 and count_winners(self.read(name)[1]) <= 1
             is_safe = has_one_winner and self.write(name, b"", self.read(name)[1])
         except OSError as error:
             if http_status(error) != 501:  # Not implemented.
