@@ -1,4 +1,4 @@
-"""Scores a saved model on a split. `evaluate`, `report`, `sweep` and the demo all do so here."""
+"""Scores a saved model on a split. `evaluate`, `report`, `sweep` and `demo` all use `evaluate_model`."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from kh_jax.data.dataset import Split
 from kh_jax.errors import UserError
 from kh_jax.evaluation import article_scores, scoring
-from kh_jax.evaluation.custom_metrics import OwnMetrics
+from kh_jax.evaluation.custom_metrics import CustomMetrics
 from kh_jax.inference.attention_map import attention
 from kh_jax.inference.finders import TfIdfFinder, finds_keyphrases, model_finder, named_finder
 from kh_jax.inference.pipeline import Outcome, Pipeline
@@ -23,14 +23,16 @@ _BLOCKS = 20
 
 
 @dataclass(frozen=True)
-class Evaluated:
-    """
-    Args:
+class EvaluationResult:
+    """The result of `evaluate_model`.
+
+    Attributes:
         scores: what `evaluate --json` prints.
-        details: what a report needs besides, as JSON. "compared" names the score that it tests by default.
-            "per_article", "untrained_per_article" and "per_block" hold the values of `article_scores`, and
-            "scored" describes their articles. "samples" and "attention" are for the page.
-        outcomes: each article's headlines. A keyphrase model has none.
+        details: further JSON for reports. "compared" names the score that is tested by default.
+            "per_article", "untrained_per_article" (the baseline that needs no training) and "per_block" hold
+            the values of `article_scores`, and "scored" describes the articles. "samples" and "attention" are
+            for the HTML page.
+        outcomes: each article's headlines. It is empty for a keyphrase model.
     """
 
     scores: dict[str, Any]
@@ -48,74 +50,87 @@ def evaluate_model(
     decoding_changes: Mapping[str, Any] = {},
     imports: Collection[str] = (),
     heat_map: bool = False,
-) -> Evaluated:
-    """
+) -> EvaluationResult:
+    """Decodes the split with a headline model or a keyphrase model, and scores the outputs.
+
     Args:
         k: how many headlines or keyphrases each article gets.
-        keyphrases: "tfidf", "gold" or a run. None takes the model's own keyphrase model, or else TF-IDF.
-        variant: the ROUGE of the first headline.
+        keyphrases: where keyphrases come from: "tfidf", "gold" or a run. None takes the keyphrase model that
+            `saved` carries, or TF-IDF if it has none.
+        variant: the ROUGE variant for the first headline.
+        decoding_changes: `Decoding` settings that override the model's.
         imports: the modules that the run named by `keyphrases` may use.
-        heat_map: whether to add the first headline's attention to the details.
+        heat_map: whether to add the attention weights of the first article's first headline to the details.
     """
     if finds_keyphrases(saved):
-        return _keyphrases(saved, split.records, k)
-    records, gold = split.records, keyphrases == "gold"
+        return _evaluate_keyphrase_model(saved, split.records, k)
+    records, use_gold = split.records, keyphrases == "gold"
     variant = dataclasses.replace(variant or Variant(stem=True), language=saved.config.features.language)
-    pipeline = Pipeline(saved, named_finder("tfidf" if gold else keyphrases, saved, imports))
+    pipeline = Pipeline(saved, named_finder("tfidf" if use_gold else keyphrases, saved, imports))
     decoding = pipeline.settings(**decoding_changes)
-    source = "none" if not pipeline.uses_keyphrases(decoding) else "gold" if gold else pipeline.finder.name
-    done = scoring.evaluate_headlines(
+    source = "none"
+    if pipeline.uses_keyphrases(decoding):
+        source = "gold" if use_gold else pipeline.finder.name
+    result = scoring.evaluate_headlines(
         pipeline,
         records,
         k,
         decoding,
         given_keyphrases=source == "gold",
         variant=variant,
-        own=OwnMetrics(saved.config.evaluation, split, pipeline.searcher.runner),
+        custom_metrics=CustomMetrics(saved.config.evaluation, split, pipeline.searcher.runner),
         blocks=min(_BLOCKS, len(records) // 2),
     )
     limited = bool(variant.limit_words or variant.limit_bytes)
     masked = scoring.masks_digits(pipeline, decoding)
-    per_article = article_scores.of_headlines(done.outcomes, records, k, variant, masked)
+    per_article = article_scores.headline_scores(result.outcomes, records, k, variant, masked)
     details: dict[str, Any] = {
         "compared": "rouge1.recall" if limited else f"rouge1@{k}",
-        "scored": article_scores.described(records),
+        "scored": article_scores.describe_articles(records),
         "per_article": {
             name: values
             for name, values in per_article.items()
-            if name in article_scores.flat_scores(done.scores)
+            if name in article_scores.flat_scores(result.scores)
         },
-        "untrained_per_article": article_scores.of_prefixes(records, variant, masked) if limited else {},
-        "per_block": article_scores.by_name(done.blocks, "own."),
+        "untrained_per_article": article_scores.prefix_baseline_scores(records, variant, masked)
+        if limited
+        else {},
+        "per_block": article_scores.by_name(result.blocks, "own."),
         "samples": _samples(
             records,
             [record.headline for record in records],
-            [[(h.text, h.keyphrase) for h in outcome.headlines] for outcome in done.outcomes],
+            [
+                [(headline.text, headline.keyphrase) for headline in outcome.headlines]
+                for outcome in result.outcomes
+            ],
         ),
     }
-    if heat_map and (written := done.outcomes[0].headlines):
-        rows, columns, weights = attention(pipeline, records[0], written[0])
-        details["attention"] = written[0].text, rows, columns, weights.astype(float).round(3).tolist()
-    about = {"step": saved.history["step"], "keyphrases": source, "limited": limited}
-    return Evaluated(about | done.scores | {"decoding": dataclasses.asdict(decoding)}, details, done.outcomes)
+    if heat_map and (headlines := result.outcomes[0].headlines):
+        rows, columns, weights = attention(pipeline, records[0], headlines[0])
+        details["attention"] = headlines[0].text, rows, columns, weights.astype(float).round(3).tolist()
+    header = {"step": saved.history["step"], "keyphrases": source, "limited": limited}
+    return EvaluationResult(
+        header | result.scores | {"decoding": dataclasses.asdict(decoding)}, details, result.outcomes
+    )
 
 
-def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> Evaluated:
-    """Against each record's first keyphrase, and beside TF-IDF."""
+def _evaluate_keyphrase_model(saved: SavedModel, records: Sequence[Record], k: int) -> EvaluationResult:
+    """Scores a keyphrase model, and TF-IDF as its baseline, against each record's first keyphrase."""
     count, language, ks = len(records), saved.config.features.language, scoring.reported_ks(k)
     records = [record for record in records if record.keyphrases and words(record.keyphrases[0])]
     if not records:
         raise UserError(
             "This corpus has no keyphrases to score against. Prepare it with --keyphrases headline."
         )
-    scoring.checked_language(records, language)
+    scoring.check_language(records, language)
     gold, finder = [record.keyphrases[0] for record in records], model_finder(saved)
     ranked = scoring.ranked_keyphrases(finder, records, k)
     by_tfidf = scoring.ranked_keyphrases(TfIdfFinder(saved.idf, language=language), records, k)
 
     def per_article(rankings: list[list[str]]) -> article_scores.Values:
         rows = [
-            keyphrase_metrics([each], [one], ks, language) for each, one in zip(rankings, gold, strict=True)
+            keyphrase_metrics([ranking], [gold_phrase], ks, language)
+            for ranking, gold_phrase in zip(rankings, gold, strict=True)
         ]
         return {name: values for name, values in article_scores.by_name(rows).items() if "@" in name}
 
@@ -128,22 +143,22 @@ def _keyphrases(saved: SavedModel, records: Sequence[Record], k: int) -> Evaluat
     }
     details = {
         "compared": "recall@1",
-        "scored": article_scores.described(records),
+        "scored": article_scores.describe_articles(records),
         "per_article": per_article(ranked),
         "untrained_per_article": per_article(by_tfidf),
         "samples": _samples(records, gold, [[(phrase, None) for phrase in phrases] for phrases in ranked]),
     }
-    return Evaluated(scores, details)
+    return EvaluationResult(scores, details)
 
 
 def _samples(records: Sequence[Record], references: Sequence[str], outputs: Sequence[Any]) -> list[Any]:
-    """`outputs` holds each record's texts, each with its keyphrase."""
+    """Returns a few evenly spaced examples. `outputs` holds each record's (text, keyphrase) pairs."""
 
     def opening(article: str) -> str:
         return article[:_SAMPLE_CHARACTERS] + "…" if len(article) > _SAMPLE_CHARACTERS else article
 
-    numbers = range(0, len(records), max(1, len(records) // _SAMPLES))[:_SAMPLES]
+    indices = range(0, len(records), max(1, len(records) // _SAMPLES))[:_SAMPLES]
     return [
-        {"article": opening(records[n].article), "reference": references[n], "outputs": outputs[n]}
-        for n in numbers
+        {"article": opening(records[i].article), "reference": references[i], "outputs": outputs[i]}
+        for i in indices
     ]

@@ -1,4 +1,4 @@
-"""Leaves out of a held-out split the articles that any of the models involved was trained on."""
+"""Removes from an evaluation split the articles that any of the models involved was trained on."""
 
 import logging
 
@@ -9,9 +9,15 @@ log = logging.getLogger(__name__)
 
 
 def unseen_by(split: Split, *models: str | None) -> Split:
-    """`models` are runs or exports, or as for `--keyphrases`, the name of a method that has no training."""
-    locations = [model for model in models if model and model not in ("tfidf", "gold")]
-    digests = {location: read_with_keyphrase_model(location) for location in locations}
+    """Returns the split without the training articles of `models`, which are locations of runs or exports.
+
+    None, "tfidf" and "gold" are ignored, so that the value of `--keyphrases` can be passed as it is.
+    """
+    digests = {
+        model: read_with_keyphrase_model(model)
+        for model in models
+        if model and model not in ("tfidf", "gold")
+    }
     for location in (location for location, digest in digests.items() if not len(digest)):
         log.warning("%s has no record of its training articles, so none is left out for it.", location)
     unseen = split.without(union(digests.values()))

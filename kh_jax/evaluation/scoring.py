@@ -1,4 +1,4 @@
-"""Decodes records and scores it."""
+"""Generates headlines or keyphrases for records, and computes their scores over the whole set."""
 
 import dataclasses
 import logging
@@ -13,7 +13,7 @@ import tqdm
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
-from kh_jax.evaluation.custom_metrics import OwnMetrics
+from kh_jax.evaluation.custom_metrics import CustomMetrics
 from kh_jax.inference.finders import Finder
 from kh_jax.inference.pipeline import Outcome, Pipeline
 from kh_jax.metrics.evidence import Evidence
@@ -33,9 +33,14 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """`scores` is what `evaluate --json` prints. `outcomes` are the headlines that were scored.
-    `blocks` holds the scores that the user's own metrics give to each block of the articles."""
+class ScoredHeadlines:
+    """The result of `evaluate_headlines`.
+
+    Attributes:
+        scores: what `evaluate --json` prints.
+        outcomes: each article's headlines.
+        blocks: the values of the user's metrics on each block of the articles.
+    """
 
     scores: dict[str, Any]
     outcomes: list[Outcome]
@@ -43,18 +48,19 @@ class Evaluation:
 
 
 def reported_ks(k: int) -> list[int]:
+    """Returns the values of K at which scores are reported: `k`, and those of 1, 3 and 5 below it."""
     return sorted({k, *(smaller for smaller in (1, 3, 5) if smaller < k)})
 
 
 def references_of(records: Iterable[Record], mask_digits: bool = False) -> list[list[str]]:
     texts = [[text for text in (record.headline, *record.references) if text] for record in records]
-    return [[_masked(text) for text in group] for group in texts] if mask_digits else texts
+    return [[_mask_digits(text) for text in group] for group in texts] if mask_digits else texts
 
 
 def prefixes_of(records: Iterable[Record], mask_digits: bool = False, language: str = ENGLISH) -> list[str]:
-    """What the baseline PREFIX writes: each article's first sentence."""
+    """Returns the output of the PREFIX baseline: each article's first sentence."""
     texts = [next(iter(split_sentences(record.article, language)), "") for record in records]
-    return [_masked(text) for text in texts] if mask_digits else texts
+    return [_mask_digits(text) for text in texts] if mask_digits else texts
 
 
 def evaluate_headlines(
@@ -65,18 +71,27 @@ def evaluate_headlines(
     *,
     given_keyphrases: bool = False,
     variant: Variant | None = None,
-    own: OwnMetrics | None = None,
+    custom_metrics: CustomMetrics | None = None,
     blocks: int = 0,
-) -> Evaluation:
-    """With `given_keyphrases` the records' own are used, and otherwise the pipeline finds them. `variant`
-    is the ROUGE of the first headline; best-of-K has its tokens, and is always stemmed F1."""
+) -> ScoredHeadlines:
+    """Generates up to `k` headlines for each record, and scores them against its references.
+
+    Args:
+        given_keyphrases: whether to use the records' keyphrases. Otherwise the pipeline finds them.
+        variant: the ROUGE variant for the first headline. Best-of-K uses its tokenisation, but is always
+            stemmed F1.
+        custom_metrics: the user's metrics, whose values go under "own".
+        blocks: the number of blocks of records on which those are also computed.
+    """
     if not all(record.headline for record in records):
         raise UserError("Some of these records have no headline to score against.")
     if given_keyphrases and not any(record.keyphrases for record in records):
         raise UserError("This corpus has no keyphrases. Evaluate with --keyphrases tfidf.")
-    language = checked_language(records, pipeline.saved.config.features.language)
-    asked = (record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records)
-    stream = pipeline.stream(asked, k, decoding)
+    language = check_language(records, pipeline.saved.config.features.language)
+    inputs = (
+        record if given_keyphrases else dataclasses.replace(record, keyphrases=()) for record in records
+    )
+    stream = pipeline.stream(inputs, k, decoding)
     outcomes = list(
         tqdm.tqdm(
             stream,
@@ -102,23 +117,24 @@ def evaluate_headlines(
         "headlines_per_article": float(np.mean(list(map(len, texts)))),
         **score_headlines(texts, records, k, variant, masked),
     }
-    if not pipeline.saved.tokenizer.cased or not _have_both_cases(texts):
-        # Names are known by their capitals. An invented one has none here, so its share would be too low.
+    if not pipeline.saved.tokenizer.cased or not _mostly_mixed_case(texts):
+        # Names are detected by their capitals. Without those, invented names would be undercounted.
         del scores["unsupported"], scores["unsupported_name"]
-    scores |= check_scores(outcomes, language)
-    whole, *of_blocks = own.with_blocks(texts, first_scores(outcomes), blocks) if own else [{}]
-    if whole:
-        scores["own"] = whole
-    return Evaluation(scores, outcomes, of_blocks)
+    scores |= headline_check_rates(outcomes, language)
+    top_scores = [outcome.headlines[0].score if outcome.headlines else -np.inf for outcome in outcomes]
+    overall, *per_block = custom_metrics(texts, top_scores, blocks) if custom_metrics else [{}]
+    if overall:
+        scores["own"] = overall
+    return ScoredHeadlines(scores, outcomes, per_block)
 
 
 def masks_digits(pipeline: Pipeline, decoding: Decoding) -> bool:
-    """A model that writes digits as # is compared with references that are masked alike."""
+    """Whether the model writes digits as #, so that the references have to be masked in the same way."""
     return pipeline.saved.tokenizer.masks_digits and not decoding.refill_digits
 
 
-def check_scores(outcomes: Sequence[Outcome], language: str) -> dict[str, float]:
-    """The percentages of headlines that contain their keyphrase, and that the checker supports."""
+def headline_check_rates(outcomes: Sequence[Outcome], language: str) -> dict[str, float]:
+    """Returns the percentages of headlines that contain their keyphrase, and that the checker supports."""
     headlines = [headline for outcome in outcomes for headline in outcome.headlines]
     flags = {
         "contains_keyphrase": [
@@ -126,17 +142,13 @@ def check_scores(outcomes: Sequence[Outcome], language: str) -> dict[str, float]
         ],
         "supported": [h.support >= 0.5 for h in headlines if h.support is not None],
     }
-    return {name: 100 * float(np.mean(each)) for name, each in flags.items() if each}
+    return {name: 100 * float(np.mean(values)) for name, values in flags.items() if values}
 
 
-def _have_both_cases(texts: Sequence[Sequence[str]]) -> bool:
+def _mostly_mixed_case(texts: Sequence[Sequence[str]]) -> bool:
     """Whether most headlines mix capitals and small letters."""
     mixed = [text not in (text.lower(), text.upper()) for group in texts for text in group]
     return 2 * sum(mixed) >= len(mixed)
-
-
-def first_scores(outcomes: Sequence[Outcome]) -> list[float]:
-    return [outcome.headlines[0].score if outcome.headlines else -np.inf for outcome in outcomes]
 
 
 def score_headlines(
@@ -146,39 +158,44 @@ def score_headlines(
     variant: Variant | None = None,
     masked: bool = False,
 ) -> dict[str, Any]:
-    """Any system's headlines, beside two baselines that copy from the article: `lead` its first words, and
-    `prefix` its first sentence."""
+    """Scores any system's headlines, which `texts` holds for each record, best first.
+
+    The result also has the ROUGE of two baselines that copy from the article: "lead" copies its first words,
+    and "prefix" its first sentence. With `masked`, ROUGE sees every digit as #.
+    """
     references = references_of(records, masked)
     articles = [record.article for record in records]
     variant = variant or Variant(stem=True)
     language = variant.language
 
-    def top(headlines: Sequence[str]) -> dict[str, Any]:
-        return rouge([_masked(text) if masked else text for text in headlines], references, variant).means()
+    def mean_rouge(headlines: Sequence[str]) -> dict[str, Any]:
+        return rouge(
+            [_mask_digits(text) if masked else text for text in headlines], references, variant
+        ).means()
 
     scores = {
         "rouge_variant": str(variant),
-        **top([group[0] if group else "" for group in texts]),
-        "lead": top(["".join(spaced_words(article)[:LEAD_WORDS]) for article in articles]),
-        "prefix": top(prefixes_of(records, language=language)),
+        **mean_rouge([group[0] if group else "" for group in texts]),
+        "lead": mean_rouge(["".join(spaced_words(article)[:LEAD_WORDS]) for article in articles]),
+        "prefix": mean_rouge(prefixes_of(records, language=language)),
         **headline_metrics(texts, references, reported_ks(k), language, unicode=variant.unicode),
         **wording_scores(texts, articles, language),
     }
     queries = [record.queries for record in records]
     if any(queries):
         scores["retrieval"] = {
-            f"k={n}": retrieval_metrics(texts, queries, n, language=language) for n in reported_ks(k)
+            **{f"k={n}": retrieval_metrics(texts, queries, n, language=language) for n in reported_ks(k)},
+            "human": retrieval_metrics(
+                [[record.headline] for record in records], queries, 1, language=language
+            ),
         }
-        scores["retrieval"]["human"] = retrieval_metrics(
-            [[record.headline] for record in records], queries, 1, language=language
-        )
     return scores
 
 
 def wording_scores(
     texts: Sequence[Sequence[str]], articles: Sequence[str], language: str
 ) -> dict[str, float]:
-    """The scores that need no reference. They are means over all headlines."""
+    """Returns the scores that need no reference, as means over all headlines."""
     copied = [
         share
         for group, article in zip(texts, articles, strict=True)
@@ -192,15 +209,15 @@ def wording_scores(
 
 
 def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list[list[str]]:
-    """The finder's own ranking, near-copies included."""
-    chunks = (records[first : first + 256] for first in range(0, len(records), 256))
+    """Returns the finder's top `k` phrases for each record, without removing near-duplicates."""
+    chunks = (records[start : start + 256] for start in range(0, len(records), 256))
     return [phrases[:k] for chunk in chunks for phrases in finder.rank(chunk, k)]
 
 
-def checked_language(records: Sequence[Record], language: str) -> str:
-    """A split in another language is refused as a whole, where it would otherwise score 0."""
+def check_language(records: Sequence[Record], language: str) -> str:
+    """Returns the records' language. Raises if it is not the model's, since every article would score 0."""
     return sample_language([record.article for record in records], language)
 
 
-def _masked(text: str) -> str:
+def _mask_digits(text: str) -> str:
     return re.sub(r"\d", "#", text)

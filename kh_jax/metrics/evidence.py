@@ -1,4 +1,7 @@
-"""What an article offers in support of a headline."""
+"""Finds the evidence for a headline in its article.
+
+This picks the sentences that the entailment model reads, and measures word overlap with the article.
+"""
 
 import functools
 import itertools
@@ -8,75 +11,88 @@ from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import fold, spaced_words, words
 
-_MOST_WORDS = 100
-# The lead says what the story is about, so it counts as if it shared this many more words with the headline.
+_MAX_PASSAGE_WORDS = 100
+# The first sentence gives the story's subject, so it counts as sharing this many more words with the
+# headline.
 _LEAD_BONUS = 2
-# docs/results.md has the measurements that chose this.
+# The exponent of word overlap in `support`. docs/results.md has the measurements behind it.
 _OVERLAP_POWER = 2
 
 
 class Evidence:
-    """One article, ready to be held against any number of headlines."""
+    """One article, split into sentences and stemmed once, to check any number of headlines against."""
 
     def __init__(self, article: str, language: str = ENGLISH) -> None:
-        # A sentence that would not fit, as in a transcript, counts as several.
-        pieces = [
-            own[first : first + step]
-            for own in map(spaced_words, split_sentences(article, language))
-            for step in [_MOST_WORDS // 2 if len(own) > _MOST_WORDS else _MOST_WORDS]
-            for first in range(0, len(own), step)
-        ]
-        self.sentences, self._lengths = ["".join(own).rstrip() for own in pieces], list(map(len, pieces))
+        pieces = [piece for sentence in split_sentences(article, language) for piece in _pieces(sentence)]
+        self.sentences, self._lengths = ["".join(piece).rstrip() for piece in pieces], list(map(len, pieces))
         self._language = language
         self._stems = [content_stems(sentence, language) for sentence in self.sentences]
         self._all_stems = set[str]().union(*self._stems)
 
     def passage(self, headline: str) -> str:
-        """The sentences that an entailment model reads, in the article's order. Each in turn is the one that
-        has most of the headline's words that are still missing. So a name in one sentence and the deed in
-        another are both read. The nearest of the others then fill the room."""
-        wanted = content_stems(headline, self._language)
-        missing, chosen, room = set(wanted), [], _MOST_WORDS
-        others = list(range(len(self.sentences)))
+        """Returns the sentences that the entailment model reads as its premise, in the article's order.
 
-        def worth(place: int) -> tuple[int, int]:
-            stems = self._stems[place]
-            return len(missing & stems), len(wanted & stems) + _LEAD_BONUS * (place == 0)
+        They are chosen greedily: each covers the most headline words that are not covered yet. So a name in
+        one sentence and the action in another are both included. The remaining space goes to the sentences
+        that share the most words with the headline.
+        """
+        headline_stems = content_stems(headline, self._language)
+        missing, chosen, words_left = set(headline_stems), [], _MAX_PASSAGE_WORDS
+        candidates = list(range(len(self.sentences)))
 
-        while others:
-            chosen.append(best := max(others, key=worth))
+        def priority(index: int) -> tuple[int, int]:
+            stems = self._stems[index]
+            return len(missing & stems), len(headline_stems & stems) + (_LEAD_BONUS if index == 0 else 0)
+
+        while candidates:
+            best = max(candidates, key=priority)
+            chosen.append(best)
             missing -= self._stems[best]
-            room -= self._lengths[best]
-            others = [place for place in others if place != best and self._lengths[place] <= room]
-        return " ".join(self.sentences[place] for place in sorted(chosen))
+            words_left -= self._lengths[best]
+            candidates = [
+                index for index in candidates if index != best and self._lengths[index] <= words_left
+            ]
+        return " ".join(self.sentences[index] for index in sorted(chosen))
 
     def overlap(self, headline: str) -> float:
-        """The share of the headline's content words that the article has in some form."""
-        own = content_stems(headline, self._language)
-        return len(own & self._all_stems) / max(1, len(own))
+        """Returns the fraction of the headline's content words that the article has, after stemming."""
+        stems = content_stems(headline, self._language)
+        return len(stems & self._all_stems) / max(1, len(stems))
 
     def nearest_sentence(self, headline: str, keyphrase: str | None = None) -> tuple[str, float]:
-        """Of the sentences that have the keyphrase's words, the one with most of the headline's content
-        words, and its share of them."""
-        own, phrase = (content_stems(text, self._language) for text in (headline, keyphrase or ""))
-        everywhere = range(len(self.sentences))
-        places = [place for place in everywhere if phrase <= self._stems[place]] or everywhere
-        best = max(places, key=lambda place: len(own & self._stems[place]))
-        return self.sentences[best], len(own & self._stems[best]) / max(1, len(own))
+        """Returns the sentence with the most of the headline's content words, and the fraction that it has.
+
+        If some sentences have all the keyphrase's content words, only those are considered.
+        """
+        stems, phrase_stems = (content_stems(text, self._language) for text in (headline, keyphrase or ""))
+        all_indices = range(len(self.sentences))
+        candidates = [index for index in all_indices if phrase_stems <= self._stems[index]] or all_indices
+        best = max(candidates, key=lambda index: len(stems & self._stems[index]))
+        return self.sentences[best], len(stems & self._stems[best]) / max(1, len(stems))
 
     def copied_pairs(self, headline: str) -> float:
-        """The share of the headline's pairs of neighbouring words that stand so in the article."""
-        own = _word_pairs(headline, self._language)
-        return sum(pair in self._pairs for pair in own) / max(1, len(own))
+        """Returns the fraction of the headline's word bigrams that occur in the article."""
+        pairs = _word_pairs(headline, self._language)
+        return sum(pair in self._pairs for pair in pairs) / max(1, len(pairs))
 
     @functools.cached_property
     def _pairs(self) -> set[tuple[str, str]]:
         return {pair for sentence in self.sentences for pair in _word_pairs(sentence, self._language)}
 
     def support(self, headline: str, entailment: float) -> float:
-        """From the probability that `passage` entails the headline. An entailment model notices swapped roles
-        and overlooks added detail, and word overlap does the opposite."""
+        """Combines word overlap with `entailment`, the probability that `passage` entails the headline.
+
+        An entailment model notices swapped roles but overlooks added detail, and word overlap does the
+        opposite.
+        """
         return entailment * self.overlap(headline) ** _OVERLAP_POWER
+
+
+def _pieces(sentence: str) -> list[list[str]]:
+    """Returns the sentence's words as one piece, or in several if it is too long, as in a transcript."""
+    tokens = spaced_words(sentence)
+    step = _MAX_PASSAGE_WORDS // 2 if len(tokens) > _MAX_PASSAGE_WORDS else _MAX_PASSAGE_WORDS
+    return [tokens[start : start + step] for start in range(0, len(tokens), step)]
 
 
 def _word_pairs(text: str, language: str) -> list[tuple[str, str]]:

@@ -21,34 +21,52 @@ _PLAIN_ACRONYMS = frozenset({"TV", "CEO", "MP", "MPs", "PM", "OK"})
 
 
 def faithfulness_metrics(headlines: Sequence[Sequence[str]], articles: Sequence[str]) -> dict[str, float]:
-    """The shares of all headlines, from 0 to 100, with an "unsupported_number", an "unsupported_name", and
-    either ("unsupported")."""
+    """Measures how often headlines have a number or a name that their article lacks.
+
+    Args:
+        headlines: a list of headlines for each article.
+        articles: the articles' texts.
+
+    Returns:
+        Percentages of all headlines: "unsupported_number", "unsupported_name", and "unsupported" for either.
+    """
     flags = [
         (bool(unsupported_numbers(headline, article)), bool(unsupported_names(headline, article)))
         for group, article in zip(headlines, articles, strict=True)
         for headline in group
     ]
-    share = 100 / max(len(flags), 1)
+    percent_each = 100 / max(len(flags), 1)
     return {
-        "unsupported": share * sum(map(any, flags)),
-        "unsupported_number": share * sum(number for number, _ in flags),
-        "unsupported_name": share * sum(name for _, name in flags),
+        "unsupported": percent_each * sum(map(any, flags)),
+        "unsupported_number": percent_each * sum(number for number, _ in flags),
+        "unsupported_name": percent_each * sum(name for _, name in flags),
     }
 
 
 def unsupported_numbers(headline: str, article: str) -> list[str]:
-    """The headline's numbers, as written, that the article gives in no spelling, or only with another sign,
-    unit or currency. A headline may leave the unit out. A rounded number counts as missing."""
+    """Returns the headline's numbers that the article does not support, as the headline writes them.
+
+    A number is supported if the article has it in any spelling, with the same sign, unit and currency. The
+    headline may leave the unit out. A rounded number is unsupported.
+
+    Args:
+        headline: the text to check.
+        article: the text to check it against.
+    """
     numbers = [number for number in find_numbers(headline) if number.text.lower() not in _IDIOMS]
-    known = _numbers_of(article) if numbers else []
-    faults: dict[str, str] = {}
-    for _, readings in itertools.groupby(numbers, lambda number: number.full):
-        # A range's first number has two readings, and either will do.
-        own = list(readings)
-        equal = [(number, other) for number in own for other in known if _same_amount(number, other)]
+    in_article = _numbers_of(article) if numbers else []
+    unsupported: dict[str, str] = {}
+    for _, group in itertools.groupby(numbers, lambda number: number.full):
+        # The first number of "5 to 6 million" can be read as 5 or as 5 million, and either may match.
+        readings = list(group)
+        equal = [
+            (number, other) for number in readings for other in in_article if _same_amount(number, other)
+        ]
         if not any(_same_measure(*pair) for pair in equal):
-            faults[own[0].full] = own[0].full if equal or own[0].face < 0 else own[0].text
-    return list(dict.fromkeys(faults.values()))
+            unsupported[readings[0].full] = (
+                readings[0].full if equal or readings[0].face < 0 else readings[0].text
+            )
+    return list(dict.fromkeys(unsupported.values()))
 
 
 _numbers_of = functools.lru_cache(8)(find_numbers)
@@ -61,34 +79,46 @@ def _same_amount(number: Number, other: Number) -> bool:
 
 
 def _same_measure(number: Number, other: Number) -> bool:
-    """A figure that stands alone, as in a table, may measure anything. "5 million people" are no dollars."""
+    """Whether the headline's `number` has a unit or currency that agrees with the article's `other`.
+
+    A bare figure in the article, as in a table, agrees with any unit. One that counts something does not, so
+    "5 million people" does not support "$5 million".
+    """
     if not number.measure or other.measure:
         return number.measure in ("", other.measure)
     return not other.next_word or is_stop_word(other.next_word) or other.next_word in ("vs", "m")
 
 
 def unsupported_quotations(headline: str, article: str) -> list[str]:
-    """The headline's quotations whose words do not stand, in that order, in a quotation of the article. So a
-    reporter's words put in someone's mouth count as invented."""
-    wanted = [quoted for quoted in quotations(headline) if words(quoted)]
-    said = [_bare(quoted) for quoted in quotations(article)] if wanted else []
-    return [quoted for quoted in wanted if not any(_bare(quoted) in own for own in said)]
+    """Returns the headline's quotations that are not, word for word, part of a quotation in the article.
+
+    So a reporter's words that the headline attributes to a speaker count as invented.
+    """
+    in_headline = [quoted for quoted in quotations(headline) if words(quoted)]
+    in_article = [_normalized_words(quoted) for quoted in quotations(article)] if in_headline else []
+    return [
+        quoted
+        for quoted in in_headline
+        if not any(_normalized_words(quoted) in source for source in in_article)
+    ]
 
 
-def _bare(text: str) -> str:
+def _normalized_words(text: str) -> str:
     return f" {' '.join(fold(word) for word in words(text))} "
 
 
-def is_supported(headline: str, article: str, least: float, language: str = ENGLISH) -> bool:
-    """Whether the article has the headline's numbers and quotations, and `least` of its content words."""
-    own = content_stems(headline, language)
-    # Stemming a whole article is slow, so words that begin unlike any of the headline's are left out.
-    starts = tuple(each[:2] for each in (*own, *content_words(headline, language)))
-    near = [
-        each for each in set(article.split()) if not each.isalpha() or fold(each, language).startswith(starts)
+def is_supported(headline: str, article: str, min_overlap: float, language: str = ENGLISH) -> bool:
+    """Whether the article has the headline's numbers and quotations, and enough of its content words."""
+    stems = content_stems(headline, language)
+    # Stemming a whole article is slow, so words whose first two letters match no headline word are skipped.
+    prefixes = tuple(word[:2] for word in (*stems, *content_words(headline, language)))
+    candidates = [
+        word
+        for word in set(article.split())
+        if not word.isalpha() or fold(word, language).startswith(prefixes)
     ]
-    known = content_stems(" ".join(near) if language == ENGLISH else article, language)
-    return len(own & known) >= least * len(own) and not (
+    article_stems = content_stems(" ".join(candidates) if language == ENGLISH else article, language)
+    return len(stems & article_stems) >= min_overlap * len(stems) and not (
         unsupported_numbers(headline, article) or unsupported_quotations(headline, article)
     )
 
@@ -98,7 +128,7 @@ def content_stems(text: str, language: str = ENGLISH) -> set[str]:
 
 
 def article_numbers(article: str) -> set[str]:
-    """The runs of digits, with their inner commas and points, that a headline may use.
+    """Returns the spellings in digits of the article's numbers, which a headline is allowed to use.
 
     "twelve" gives "12"; "1,200" also gives "1200"; "2,500,000" also gives "2.5", for "2.5 million".
     """
@@ -114,20 +144,24 @@ def article_numbers(article: str) -> set[str]:
 
 
 def unsupported_names(headline: str, article: str) -> list[str]:
-    """The headline's names, as written, that the article has in no form.
+    """Returns the headline's names that the article does not have in any form, as the headline writes them.
 
-    A name is a word whose capitals say that it is one. So none is found in an all-capitals or lower-case
-    headline, and only such as "NASA" and "McAdam" at the start of a sentence or in Title Case. "Iran" is
-    supported by "Iranian", and "US" by "U.S." or "United States".
+    Names are detected by their capitals. So none is found in an all-capitals or lower-case headline. At the
+    start of a sentence or in Title Case, only words with inner capitals count, such as "NASA" and "McAdam".
+    "Iran" is supported by "Iranian", and "US" by "U.S." or "United States".
+
+    Args:
+        headline: the text to check.
+        article: the text to check it against.
     """
     names = list(_names(headline))
     if not names:
         return []
-    written = name_parts(article)
+    article_names = name_parts(article)
     # In a cased article, "us" and "who" do not stand for "US" and "WHO".
     pronouns = () if article.islower() else ("us", "who")
-    known = {root(name) for name in [*written, *initials(article)] if name not in pronouns}
-    acronyms = {name.replace(".", "") for name in written if name.isupper()}
+    known = {root(name) for name in [*article_names, *initials(article)] if name not in pronouns}
+    acronyms = {name.replace(".", "") for name in article_names if name.isupper()}
     spelled_out = {
         word for letters, name in initials(headline).items() if letters in acronyms for word in name
     }
@@ -137,20 +171,19 @@ def unsupported_names(headline: str, article: str) -> list[str]:
 def _names(headline: str) -> Iterator[str]:
     if sum(map(str.isupper, headline)) > sum(map(str.islower, headline)):
         return
-    spans = word_spans(headline)
     title_case = not any(
         word.islower() and word.isalpha() and len(word) > 2 and not is_stop_word(word)
         for word in words(headline)
     )
     previous_end = 0
-    for start, end in spans:
+    for start, end in word_spans(headline):
         gap = headline[previous_end:start]
-        opens = previous_end == 0 or bool(re.search(r"[.:!?|;–—(\[]|\s-|[\"'“‘]$", gap))
+        starts_sentence = previous_end == 0 or bool(re.search(r"[.:!?|;–—(\[]|\s-|[\"'“‘]$", gap))
         previous_end = end
         for position, part in enumerate(name_parts(headline[start:end])):
             letters = part.replace(".", "")
             if len(letters) < 2 or not letters.isalpha() or letters.islower() or letters in _PLAIN_ACRONYMS:
                 continue
-            plain_capital = letters[0].isupper() and not (title_case or (opens and position == 0))
+            plain_capital = letters[0].isupper() and not (title_case or (starts_sentence and position == 0))
             if any(map(str.isupper, letters[1:])) or (plain_capital and not is_stop_word(part)):
                 yield part

@@ -1,4 +1,7 @@
-"""What an editor would send back in a headline's form, whatever it claims."""
+"""Finds flaws in a headline's form, whatever it claims: an unclosed quotation, a cut-off end, a repeat.
+
+It also finds the inflected forms of a keyphrase in a text.
+"""
 
 import functools
 import itertools
@@ -15,7 +18,7 @@ OPEN_QUOTATION = "a quotation or bracket left open"
 MID_AIR = "an end in mid-air"
 REPEAT = "a word said twice"
 
-_LOOSE_END = re.compile(
+_DANGLING_END = re.compile(
     r"""([,:;–—-] | \.\.\. | (?<![\w'’-])
          (a|an|the|and|or|but|of|to|for|with|from|as|at|by|that|into|towards?|after|amid|during|between|than|if
           |because|which|whose|its|their|his|our|is|are|has|have|been|be|would|could|should)
@@ -23,8 +26,8 @@ _LOOSE_END = re.compile(
     re.VERBOSE,
 )
 _NAME = regex.compile(r"\p{Lu}[\w'’-]*(?: \p{Lu}[\w'’-]*)+")
-# A name is whole without these.
-_AFTER_A_NAME = re.compile(
+# Capitalised words that can follow a name that is already complete, as in "Apple Inc" or "Texas Gov".
+_NAME_SUFFIX = re.compile(
     r"""(?:Inc|Corp|Co|Ltd|Plc|PLC|AG|SA|Jr|Sr|Party|Group|I|[A-Z][a-z]+day|Gov|Sen|Rep|Governor|Mayor|President
           |Prime|Premier|Senator|Congress\w+|Police|Chief|Attorney|Administration|Government)\b""",
     re.VERBOSE,
@@ -33,17 +36,17 @@ _INFLECTION = re.compile(r"(?<=..)(?:ie|ied|ing|ed|y|e)$")
 
 
 def blemishes(headline: str, article: str, language: str = ENGLISH) -> list[str]:
-    """Those of OPEN_QUOTATION, MID_AIR and REPEAT that the headline has."""
-    found = {
-        OPEN_QUOTATION: _is_left_open(headline),
-        MID_AIR: _ends_in_mid_air(headline, article, language),
+    """Returns those of OPEN_QUOTATION, MID_AIR and REPEAT that apply to the headline."""
+    checks = {
+        OPEN_QUOTATION: _has_unclosed_mark(headline),
+        MID_AIR: _is_cut_off(headline, article, language),
         REPEAT: _repeats_needlessly(headline, article, language),
     }
-    return [name for name, has in found.items() if has]
+    return [name for name, applies in checks.items() if applies]
 
 
-def _is_left_open(text: str) -> bool:
-    """The marks in '90s and in 13" open nothing."""
+def _has_unclosed_mark(text: str) -> bool:
+    """Whether a quotation or a bracket is unbalanced. The marks in '90s and in 13" do not count."""
     opened = len(re.findall(r"(?<!\S)['‘](?!\d0s)(?=\w)", text))
     closed = len(re.findall(r"(?<=\S)['’](?!\w)", text))
     double = re.findall(r'(\d?)["“”„]', text)
@@ -54,76 +57,88 @@ def _is_left_open(text: str) -> bool:
     )
 
 
-def _ends_in_mid_air(headline: str, article: str, language: str) -> bool:
-    if not (own := words(headline)):
+def _is_cut_off(headline: str, article: str, language: str) -> bool:
+    """Whether the headline ends on a function word, on punctuation that needs more, or inside a name."""
+    if not (headline_words := words(headline)):
         return False
-    last = own[-1]
+    last = headline_words[-1]
     if language != ENGLISH:
         return is_stop_word(last, language)
     # "Plan A" and "fight IS" end in a name.
     is_name = last == "A" or (last.isupper() and not headline.isupper())
-    if _LOOSE_END.search(headline if is_name else headline.lower()):
+    if _DANGLING_END.search(headline if is_name else headline.lower()):
         return True
     is_possessive = headline.endswith(("'s", "’s"))
     if not (is_possessive or last.istitle()):
         return False
     following = re.findall(rf"(?<!\w){re.escape(last)}(?!\w)(?: (\w+))?", article)
-    if is_possessive:  # "Sainsbury's" is whole if the article lets it stand alone.
+    if is_possessive:  # "Sainsbury's" is complete if the article also uses it with no noun after it.
         return all(word and not is_stop_word(word) for word in following)
-    # The start of a name, as in "missiles towards South": the article never has this word without the rest.
-    return bool(following) and all(word.istitle() and not _AFTER_A_NAME.match(word) for word in following)
+    # A name is cut off, as in "missiles towards South", if the article always continues it with a capital.
+    return bool(following) and all(word.istitle() and not _NAME_SUFFIX.match(word) for word in following)
 
 
 def _repeats_needlessly(headline: str, article: str, language: str) -> bool:
-    """A word may come again only beside different neighbours, each of which it has in the article."""
-    own, counts = _folded(headline, language), Counter(content_words(headline, language))
+    """Whether the headline repeats a content word without support from the article.
+
+    A repeat is allowed if the word is in `repeatable_words`, and each use forms different bigrams of the
+    article's.
+    """
+    headline_words, counts = _folded_words(headline, language), Counter(content_words(headline, language))
     for word in (word for word, count in counts.items() if count > 1):
         if word not in repeatable_words(article, language):
             return True
-        known = _word_pairs(article, language)
-        around = [
-            known.intersection(itertools.pairwise(own[max(0, place - 1) : place + 2]))
-            for place in range(len(own))
-            if own[place] == word
+        article_bigrams = _word_pairs(article, language)
+        bigrams_by_use = [
+            article_bigrams.intersection(itertools.pairwise(headline_words[max(0, index - 1) : index + 2]))
+            for index in range(len(headline_words))
+            if headline_words[index] == word
         ]
-        if not all(around) or any(one == other for one, other in itertools.combinations(around, 2)):
+        if not all(bigrams_by_use) or any(
+            one == other for one, other in itertools.combinations(bigrams_by_use, 2)
+        ):
             return True
     return False
 
 
-def _folded(text: str, language: str) -> list[str]:
+def _folded_words(text: str, language: str) -> list[str]:
     return [part for part, _, _ in word_parts(text, language)]
 
 
 @functools.lru_cache(8)
 def _word_pairs(article: str, language: str = ENGLISH) -> frozenset[tuple[str, str]]:
-    return frozenset(itertools.pairwise(_folded(article, language)))
+    return frozenset(itertools.pairwise(_folded_words(article, language)))
 
 
 @functools.lru_cache(128)
 def repeatable_words(article: str, language: str = ENGLISH) -> frozenset[str]:
-    """The folded words with which the article says two different things. In one sentence, that is a word with
-    two partners on the same side ("tax cut", "tax rise"), or one that comes straight back ("step by step").
-    Anywhere, it is a part of two names that is no name by itself ("North Korea", "South Korea")."""
-    found = set()
+    """Returns the case-folded words that the article uses for two things, so that a headline may repeat them.
+
+    A word qualifies if one sentence has it with two different neighbours on the same side ("tax cut", "tax
+    rise"), or twice with one word between ("step by step"). It also qualifies if it is part of two names
+    anywhere in the article, and never occurs outside a name ("North Korea", "South Korea").
+    """
+    repeatable = set()
     for sentence in split_sentences(article, language):
-        parts, content = _folded(sentence, language), set(content_words(sentence, language))
+        parts, content = _folded_words(sentence, language), set(content_words(sentence, language))
         pairs = {pair for pair in itertools.pairwise(parts) if content.issuperset(pair)}
         for side in (0, 1):
-            found |= {word for word, count in Counter(pair[side] for pair in pairs).items() if count > 1}
-        found |= {word for word, again in zip(parts, parts[2:], strict=False) if word == again} & content
+            repeatable |= {word for word, count in Counter(pair[side] for pair in pairs).items() if count > 1}
+        repeatable |= {word for word, again in zip(parts, parts[2:], strict=False) if word == again} & content
     names = {frozenset(content_words(name, language)) for name in _NAME.findall(article)}
     # "Keir Starmer" and "Sir Keir Starmer" are one name.
     names_with: dict[str, list[frozenset[str]]] = {}
     for name in names:
         for word in name:
             names_with.setdefault(word, []).append(name)
-    shared = {word for word, own in names_with.items() if len(frozenset().union(*own)) > max(map(len, own))}
-    return frozenset(found | shared - set(_folded(_NAME.sub("", article), language)))
+    shared = {
+        word for word, group in names_with.items() if len(frozenset().union(*group)) > max(map(len, group))
+    }
+    return frozenset(repeatable | shared - set(_folded_words(_NAME.sub("", article), language)))
 
 
 def _lemma(word: str, language: str) -> str:
-    """What a word shares with its inflections. A stem would join "university" and "universal"."""
+    """Returns a key that a word shares with its inflections. A stem joins "university" and "universal"."""
     if language != ENGLISH:
         return stem(word, language)
     singular = word if word == "news" else re.sub(r"(?<=..[^s])s$", "", word)
@@ -131,12 +146,12 @@ def _lemma(word: str, language: str) -> str:
 
 
 def forms_in(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
-    """The phrase's occurrences in `text`, in any form of its words and as written: "boats" for "boat"."""
-    wanted = [_lemma(part, language) for part, _, _ in word_parts(phrase, language)]
+    """Returns the phrase's occurrences in `text`, in any inflection and as written: "boats" for "boat"."""
+    phrase_lemmas = [_lemma(part, language) for part, _, _ in word_parts(phrase, language)]
     parts = word_parts(text, language)
-    stems = [_lemma(part, language) for part, _, _ in parts]
+    lemmas = [_lemma(part, language) for part, _, _ in parts]
     return [
-        text[parts[first][1] : parts[first + len(wanted) - 1][2]]
-        for first in range(len(parts) - len(wanted) + 1)
-        if wanted and stems[first : first + len(wanted)] == wanted
+        text[parts[start][1] : parts[start + len(phrase_lemmas) - 1][2]]
+        for start in range(len(parts) - len(phrase_lemmas) + 1)
+        if phrase_lemmas and lemmas[start : start + len(phrase_lemmas)] == phrase_lemmas
     ]

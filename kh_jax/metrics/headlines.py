@@ -1,4 +1,4 @@
-"""How good the best of an article's K headlines is, and how much they differ."""
+"""Metrics for K headlines of one article: best-of-K ROUGE for quality, and Distinct-n for diversity."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -21,9 +21,18 @@ def headline_metrics(
     *,
     unicode: bool = True,
 ) -> dict[str, float]:
-    """For each K: "rouge1@K", "rouge2@K" and "rougeL@K", the means of `best_of_k`, from 0 to 100; and the
-    figures of `distinct`, such as "distinct2@K", from 0 to 1. `language` and `unicode` are those of
-    `Variant`."""
+    """Scores the quality and the diversity of each article's first K headlines.
+
+    Args:
+        headlines: a list of headlines for each article, best first.
+        references: a list of reference headlines for each article.
+        ks: the values of K.
+        language, unicode: as in `Variant`.
+
+    Returns:
+        For each K, "rouge1@K", "rouge2@K" and "rougeL@K": the mean over articles of the best stemmed F1 among
+        K headlines, from 0 to 100. Also Distinct-1 and Distinct-2, such as "distinct2@K", from 0 to 1.
+    """
     ks = checked_ks(ks)
     scores = _f1_by_rank(headlines, references, max(ks), language, unicode)
     metrics: dict[str, float] = {}
@@ -36,8 +45,11 @@ def headline_metrics(
 def best_of_k(
     headlines: Headlines, references: Headlines, k: int, language: str = ENGLISH, *, unicode: bool = True
 ) -> dict[str, np.ndarray]:
-    """For "rouge1", "rouge2" and "rougeL": the best stemmed F1 of each article's first `k` headlines,
-    [article], from 0 to 100. It is an oracle: the reference picks the winner, for each metric apart."""
+    """Returns the best stemmed F1 among each article's first `k` headlines, [article], from 0 to 100.
+
+    The keys are "rouge1", "rouge2" and "rougeL". These are oracle scores: the reference picks the best
+    headline, separately for each metric.
+    """
     checked_ks([k])
     return {
         metric: values.max(axis=1)
@@ -46,24 +58,25 @@ def best_of_k(
 
 
 def distinct(headlines: Headlines, k: int, language: str = ENGLISH) -> dict[str, float]:
-    """Distinct-1 and Distinct-2 of each article's first `k` headlines. No n-gram runs across two headlines.
+    """Returns Distinct-1 and Distinct-2 of each article's first `k` headlines. No n-gram spans two headlines.
 
-    "distinctN" is different n-grams over words, and "distinctN_once" is n-grams that occur once over words;
-    both are means over articles. "distinctN_pooled" is the former with all articles taken together.
+    "distinctN" is the number of different n-grams divided by the number of words, and "distinctN_once" counts
+    only the n-grams that occur once. Both are means over articles. "distinctN_pooled" is "distinctN" with all
+    articles taken together.
     """
     articles = [[words(casefold(headline, language)) for headline in group[:k]] for group in headlines]
     lengths = np.array([sum(map(len, group)) for group in articles])
-    figures = {}
+    metrics = {}
     for n in (1, 2):
         counts = [
             Counter(gram for text in group for gram in ngrams(text, n).elements()) for group in articles
         ]
         different = np.array([len(grams) for grams in counts])
         once = np.array([list(grams.values()).count(1) for grams in counts])
-        figures[f"distinct{n}"] = float(np.mean(different / lengths.clip(min=1)))
-        figures[f"distinct{n}_once"] = float(np.mean(once / lengths.clip(min=1)))
-        figures[f"distinct{n}_pooled"] = len(set().union(*counts)) / max(int(lengths.sum()), 1)
-    return figures
+        metrics[f"distinct{n}"] = float(np.mean(different / lengths.clip(min=1)))
+        metrics[f"distinct{n}_once"] = float(np.mean(once / lengths.clip(min=1)))
+        metrics[f"distinct{n}_pooled"] = len(set().union(*counts)) / max(int(lengths.sum()), 1)
+    return metrics
 
 
 def checked_ks(ks: Iterable[int]) -> list[int]:
@@ -76,7 +89,7 @@ def checked_ks(ks: Iterable[int]) -> list[int]:
 def _f1_by_rank(
     headlines: Headlines, references: Headlines, k: int, language: str, unicode: bool
 ) -> dict[str, np.ndarray]:
-    """[article, k] for each metric. A missing headline scores 0."""
+    """Returns each headline's F1, [article, k], for each ROUGE metric. A missing headline scores 0."""
     if len(headlines) != len(references):
         raise UserError(
             f"There are headlines for {len(headlines)} articles, references for {len(references)}."

@@ -12,41 +12,51 @@ from kh_jax.metrics.headlines import Headlines, checked_ks
 from kh_jax.text.languages import ENGLISH, stem
 from kh_jax.text.words import content_words
 
-_USUAL_NS = (1, 3, 5, 10)
+DEFAULT_NS = (1, 3, 5, 10)
 
 
 def retrieval_metrics(
     headlines: Headlines,
     queries: Sequence[Sequence[str]],
     k: int,
-    ns: Iterable[int] = _USUAL_NS,
+    ns: Iterable[int] = DEFAULT_NS,
     *,
     join: bool = True,
     language: str = ENGLISH,
 ) -> dict[str, float]:
-    """Indexes every article by its first `k` headlines with BM25, and searches for each article's queries.
+    """Indexes every article by its headlines with BM25, and searches for each article's queries.
 
-    "hit@N" is the share of queries whose article is in the top N, the keyphrase-aware paper's mAP@N.
-    "mrr@N" is the mean reciprocal rank within the top N. Both run from 0 to 100; "queries" is their count.
-    An article's headlines form one document, or with `join=False` its best headline counts. The paper's HUMAN
-    row is this test on the gold headlines with `k=1`.
+    The HUMAN row of the keyphrase-aware paper is this test on the gold headlines with `k=1`.
+
+    Args:
+        headlines: a list of headlines for each article, best first.
+        queries: a list of search queries for each article.
+        k: how many of an article's headlines are indexed.
+        ns: the values of N.
+        join: whether an article's headlines form one document. Otherwise its best-matching headline counts.
+        language: the language of the stop words and the stemmer.
+
+    Returns:
+        "hit@N" and "mrr@N" for each N, from 0 to 100, and the number of "queries". "hit@N" is the percentage
+        of queries whose article is in the top N, which the paper calls mAP@N. "mrr@N" is the mean reciprocal
+        rank within the top N.
     """
     ns = checked_ks(ns)
-    chances = _rank_chances(headlines, queries, k, max(ns), join, language)
-    return {**_figures(chances, ns), "queries": len(chances)}
+    probabilities = _rank_probabilities(headlines, queries, k, max(ns), join, language)
+    return {**_hits_and_mrr(probabilities, ns), "queries": len(probabilities)}
 
 
 def retrieval_by_article(
     headlines: Headlines, queries: Sequence[Sequence[str]], k: int, language: str = ENGLISH
 ) -> list[dict[str, float]]:
-    """The figures of `retrieval_metrics` for each article's own queries. It has none without a query."""
-    chances = _rank_chances(headlines, queries, k, max(_USUAL_NS), True, language)
-    by_article = np.split(chances, np.cumsum([len(group) for group in queries])[:-1])
-    return [_figures(each, _USUAL_NS) if len(each) else {} for each in by_article]
+    """Returns the scores of `retrieval_metrics` for each article's queries, or {} where it has no query."""
+    probabilities = _rank_probabilities(headlines, queries, k, max(DEFAULT_NS), True, language)
+    by_article = np.split(probabilities, np.cumsum([len(group) for group in queries])[:-1])
+    return [_hits_and_mrr(rows, DEFAULT_NS) if len(rows) else {} for rows in by_article]
 
 
-def _figures(chances: np.ndarray, ns: Sequence[int]) -> dict[str, float]:
-    by_rank = 100 * chances.mean(axis=0)
+def _hits_and_mrr(probabilities: np.ndarray, ns: Sequence[int]) -> dict[str, float]:
+    by_rank = 100 * probabilities.mean(axis=0)
     reciprocal = by_rank / np.arange(1, len(by_rank) + 1)
     return {
         **{f"hit@{n}": float(by_rank[:n].sum()) for n in ns},
@@ -54,10 +64,10 @@ def _figures(chances: np.ndarray, ns: Sequence[int]) -> dict[str, float]:
     }
 
 
-def _rank_chances(
+def _rank_probabilities(
     headlines: Headlines, queries: Sequence[Sequence[str]], k: int, ranks: int, join: bool, language: str
 ) -> np.ndarray:
-    """[query, rank]: the chance that the query's article stands at that rank."""
+    """Returns the probability that each query's article has each rank, [query, rank], with random ties."""
     if len(headlines) != len(queries):
         raise UserError(f"There are headlines for {len(headlines)} articles, queries for {len(queries)}.")
     checked_ks([k])
@@ -73,9 +83,9 @@ def _rank_chances(
     documents = [_terms(text, language) for group in groups for text in group]
     first_documents = np.cumsum([0, *map(len, groups)])[:-1]
 
-    chances = np.zeros((len(searches), ranks))
+    probabilities = np.zeros((len(searches), ranks))
     if any(documents):
-        index = _bm25s().BM25(k1=1.2, b=0.75, method="lucene", dtype="float64")
+        index = _import_bm25s().BM25(k1=1.2, b=0.75, method="lucene", dtype="float64")
         index.index(documents, show_progress=False)
         for row, (article, terms) in enumerate(searches):
             if not terms:
@@ -84,18 +94,18 @@ def _rank_chances(
             if scores[article] > 0:
                 # Tied articles share their ranks evenly, so the order of the corpus favours none.
                 ahead, tied = (scores > scores[article]).sum(), (scores == scores[article]).sum()
-                chances[row, ahead : ahead + tied] = 1 / tied
-    return chances
+                probabilities[row, ahead : ahead + tied] = 1 / tied
+    return probabilities
 
 
 def _terms(text: str, language: str) -> list[str]:
-    """Readers type "us" for "U.S.", hence no full stops."""
+    """Returns the stemmed content words. Full stops are removed, since readers type "us" for "U.S."."""
     parts = content_words(text, language)
     return [stem(part.replace(".", ""), language) if part[0].isalpha() else part for part in parts]
 
 
-def _bm25s() -> Any:
-    """On import, bm25s loads JAX and takes hold of the accelerator, for a top-k that is not used here."""
+def _import_bm25s() -> Any:
+    """Imports bm25s without letting it load JAX, which would take the accelerator for a top-k unused here."""
     hide_jax = "jax" not in sys.modules
     if hide_jax:
         sys.modules["jax.lax"] = None  # type: ignore[assignment]

@@ -35,10 +35,17 @@ _LOST_LETTER = regex.compile(r"[\p{L}--\p{ASCII}]", regex.V1)
 
 @dataclass(frozen=True)
 class Variant:
-    """`stem`, `limit_words` and `limit_bytes` are the Perl script's `-m`, `-l` and `-b`. Words keep their
-    letters; `unicode=False` gives the script's tokens, which keep only a to z and digits. The script is for
-    English, so another `language` always has Unicode tokens, with its own case folding and Snowball's
-    stemmer. `str(variant)` says all this in words."""
+    """The options of a ROUGE score. `str(variant)` describes them in words.
+
+    Args:
+        stem: whether to stem words, as the Perl script's `-m` does.
+        limit_words: cut each text after this many words, as `-l` does. None keeps all.
+        limit_bytes: cut each text after this many bytes, as `-b` does. Give at most one of the two limits.
+        unicode: whether words keep all their letters. False gives the script's tokens, which keep only a to z
+            and digits.
+        language: the texts' language. The script is for English, so any other always has Unicode tokens, with
+            its own case folding and Snowball's stemmer.
+    """
 
     stem: bool = False
     limit_words: int | None = None
@@ -73,7 +80,8 @@ class Variant:
         )
 
     def tokens(self, text: str) -> list[str]:
-        # The cut comes first, so a comma that stands alone uses up a word, and a byte cut can split one.
+        # The length limit applies before tokenising. So a lone comma counts as a word, and a byte limit can
+        # split a word.
         data = text.encode(errors="replace").strip()[: self.limit_bytes]
         if self.unicode:
             kept = "".join(spaced_words(data.decode(errors="ignore"))[: self.limit_words])
@@ -92,11 +100,11 @@ class Scores:
     variant: Variant
 
     def each(self, metric: str, measure: str) -> np.ndarray:
-        """[prediction], from 0 to 100."""
+        """Returns one measure of one metric for each prediction, [prediction], from 0 to 100."""
         return 100 * self.values[:, METRICS.index(metric), MEASURES.index(measure)]
 
     def means(self) -> dict[str, dict[str, float]]:
-        """`{"rouge1": {"recall", "precision", "f1"}, ...}`, from 0 to 100."""
+        """Returns the means over predictions as `{metric: {measure: value}}`, from 0 to 100."""
         return {
             metric: {measure: float(self.each(metric, measure).mean()) for measure in MEASURES}
             for metric in METRICS
@@ -104,7 +112,17 @@ class Scores:
 
 
 def rouge(predictions: Sequence[str], references: Sequence[Sequence[str]], variant: Variant) -> Scores:
-    """Scores each prediction against its own references."""
+    """Computes ROUGE-1, ROUGE-2 and ROUGE-L of each prediction against its references.
+
+    Args:
+        predictions: the texts to score.
+        references: a list of reference texts for each prediction.
+        variant: the tokenisation, stemming and length limit.
+
+    Returns:
+        A `Scores`. `means()` gives the mean "recall", "precision" and "f1" of "rouge1", "rouge2" and
+        "rougeL", and `each(metric, measure)` gives an array [prediction]. Both run from 0 to 100.
+    """
     if len(predictions) != len(references):
         raise UserError(f"There are {len(predictions)} predictions for {len(references)} sets of references.")
     if not predictions:
@@ -125,19 +143,29 @@ def ngrams(tokens: Sequence[str], n: int) -> Counter[tuple[str, ...]]:
 
 
 def _score(prediction: list[str], references: list[list[str]]) -> list[tuple[float, float, float]]:
-    """Hits and totals are summed over the references before they are divided."""
+    """Returns (recall, precision, F1) for each of METRICS, from counts summed over the references."""
     scores = []
     for n in (1, 2):
         predicted = ngrams(prediction, n)
-        wanted = [ngrams(reference, n) for reference in references]
-        hits = sum((predicted & grams).total() for grams in wanted)
-        scores.append(_rates(hits, sum(grams.total() for grams in wanted), predicted.total() * len(wanted)))
+        reference_ngrams = [ngrams(reference, n) for reference in references]
+        hits = sum((predicted & grams).total() for grams in reference_ngrams)
+        scores.append(
+            _recall_precision_f1(
+                hits,
+                sum(grams.total() for grams in reference_ngrams),
+                predicted.total() * len(reference_ngrams),
+            )
+        )
     hits = sum(_longest_common_subsequence(prediction, reference) for reference in references)
-    return [*scores, _rates(hits, sum(map(len, references)), len(prediction) * len(references))]
+    return [*scores, _recall_precision_f1(hits, sum(map(len, references)), len(prediction) * len(references))]
 
 
-def _rates(hits: int, wanted: int, predicted: int) -> tuple[float, float, float]:
-    return (hits / wanted, hits / predicted, 2 * hits / (wanted + predicted)) if hits else (0.0, 0.0, 0.0)
+def _recall_precision_f1(hits: int, reference_total: int, predicted_total: int) -> tuple[float, float, float]:
+    return (
+        (hits / reference_total, hits / predicted_total, 2 * hits / (reference_total + predicted_total))
+        if hits
+        else (0.0, 0.0, 0.0)
+    )
 
 
 def _longest_common_subsequence(first: list[str], second: list[str]) -> int:

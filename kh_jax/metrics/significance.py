@@ -1,10 +1,10 @@
-"""Whether one system beats another on the same articles.
+"""Significance tests of whether one system beats another on the same articles.
 
-`compare` is for two fixed sets of headlines, where only the articles are a sample. `compare_over_seeds` is
-for two recipes, where the seeds are a sample too. It reads a system's scores as a table of seeds by articles,
-with random effects of both. The seeds' part of the variance gets Welch's degrees of freedom, and each part
-has a t quantile of its own (Banerjee, 1961). One quantile for both parts finds too many false differences
-with two or three seeds.
+`compare` is for two fixed sets of headlines, where only the articles are a random sample.
+`compare_over_seeds` is for two training recipes, where the seeds are a sample too. It models a system's
+scores as a table of seeds by articles, with a random effect for each. The seeds' part of the variance gets
+Welch's degrees of freedom, and each part gets its own t quantile (Banerjee, 1961). One quantile for both
+parts gives too many false positives with two or three seeds.
 """
 
 import math
@@ -18,7 +18,8 @@ from numpy.typing import ArrayLike
 from kh_jax.errors import UserError
 
 _ALPHA = 0.05
-_LEAST_P, _NO_VARIANCE = 1e-10, 1e-20
+_RESAMPLES = 10_000
+_MIN_P_VALUE, _MIN_VARIANCE = 1e-10, 1e-20
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,18 @@ class Comparison:
 
 
 def compare(first: ArrayLike, second: ArrayLike, *, seed: int = 0, comparisons: int = 1) -> Comparison:
-    """`first` and `second` are two systems' scores, [article]. Gives the mean `difference`, its 95% bootstrap
-    interval (`low`, `high`), and the `p_value` of a two-tailed paired t-test. If this is one of several
-    `comparisons`, both are corrected for their number, by Bonferroni's method."""
+    """Tests whether two systems differ on the same articles.
+
+    Args:
+        first, second: the two systems' scores, [article].
+        seed: the seed of the bootstrap.
+        comparisons: how many comparisons are made together. The interval and the p-value get Bonferroni's
+            correction for that number.
+
+    Returns:
+        A `Comparison` with the mean `difference` of first minus second, its 95% bootstrap interval (`low`,
+        `high`), and the `p_value` of a two-tailed paired t-test.
+    """
     low, high = paired_bootstrap(first, second, confidence=1 - _ALPHA / comparisons, seed=seed)
     p_value = min(1.0, comparisons * paired_t_test(first, second))
     return Comparison(float(_differences(first, second).mean()), low, high, p_value)
@@ -43,9 +53,9 @@ def compare(first: ArrayLike, second: ArrayLike, *, seed: int = 0, comparisons: 
 class SeedNoise(NamedTuple):
     """How much a system's scores vary from seed to seed.
 
-    Args:
-        variance: of one run's mean over articles.
-        residual: the part of `variance` that is each article's own noise, which more articles average away.
+    Attributes:
+        variance: the variance between seeds of a run's mean over articles.
+        residual: the part of `variance` that comes from per-article noise, and shrinks with more articles.
         degrees: the estimate's degrees of freedom.
     """
 
@@ -55,14 +65,17 @@ class SeedNoise(NamedTuple):
 
 
 def seed_noise(systems: Iterable[np.ndarray]) -> SeedNoise | None:
-    """Pooled over those `systems` that have several seeds. Each holds scores, [seed, article]."""
+    """Estimates the variance between seeds, pooled over `systems`, which each hold scores [seed, article].
+
+    Returns None if no system has more than one seed.
+    """
     variance, residual, degrees = 0.0, 0.0, 0
     for scores in systems:
         seeds, articles = scores.shape
         means = scores.mean(axis=1, keepdims=True)
         variance += np.sum((means - means.mean()) ** 2)
-        rest = scores - means - scores.mean(axis=0) + means.mean()
-        residual += np.sum(rest**2) / (articles * max(articles - 1, 1))
+        residuals = scores - means - scores.mean(axis=0) + means.mean()
+        residual += np.sum(residuals**2) / (articles * max(articles - 1, 1))
         degrees += seeds - 1
     return SeedNoise(variance / degrees, residual / degrees, degrees) if degrees else None
 
@@ -81,25 +94,27 @@ def compare_over_seeds(
     from scipy.special import stdtrit
 
     mean, articles = float(differences.mean()), len(differences)
-    of_seeds = sum(noise.variance / seeds for noise, seeds in noises)
-    # The residual is in both the seeds' variance and the articles', and counts once.
-    counted = sum(noise.residual / seeds for noise, seeds in noises)
-    parts = [(max(0.0, differences.var(ddof=1) / articles - counted), articles - 1.0)]
-    if of_seeds > _NO_VARIANCE:
-        welch = of_seeds**2 / sum((noise.variance / seeds) ** 2 / noise.degrees for noise, seeds in noises)
-        parts.append((of_seeds, welch))
+    seed_variance = sum(noise.variance / seeds for noise, seeds in noises)
+    # The residual is part of both the seeds' variance and the articles', so it is subtracted from the latter.
+    residual_variance = sum(noise.residual / seeds for noise, seeds in noises)
+    parts = [(max(0.0, differences.var(ddof=1) / articles - residual_variance), articles - 1.0)]
+    if seed_variance > _MIN_VARIANCE:
+        welch_degrees = seed_variance**2 / sum(
+            (noise.variance / seeds) ** 2 / noise.degrees for noise, seeds in noises
+        )
+        parts.append((seed_variance, welch_degrees))
 
     def margin(alpha: float) -> float:
         return math.sqrt(sum(stdtrit(degrees, alpha / 2) ** 2 * variance for variance, degrees in parts))
 
-    if abs(mean) < math.sqrt(_NO_VARIANCE):
+    if abs(mean) < math.sqrt(_MIN_VARIANCE):
         p_value = 1.0
-    elif margin(_LEAST_P) < abs(mean):
+    elif margin(_MIN_P_VALUE) < abs(mean):
         p_value = 0.0
     else:
-        p_value = brentq(lambda alpha: margin(alpha) - abs(mean), _LEAST_P, 1)
-    half = margin(_ALPHA / comparisons)
-    return Comparison(mean, mean - half, mean + half, min(1.0, comparisons * p_value))
+        p_value = brentq(lambda alpha: margin(alpha) - abs(mean), _MIN_P_VALUE, 1)
+    half_width = margin(_ALPHA / comparisons)
+    return Comparison(mean, mean - half_width, mean + half_width, min(1.0, comparisons * p_value))
 
 
 def paired_t_test(first: ArrayLike, second: ArrayLike) -> float:
@@ -109,21 +124,21 @@ def paired_t_test(first: ArrayLike, second: ArrayLike) -> float:
     differences = _differences(first, second)
     error = differences.std(ddof=1) / np.sqrt(len(differences))
     if error == 0:
-        return float(differences[0] == 0)
+        return 1.0 if differences[0] == 0 else 0.0
     return float(2 * stdtr(len(differences) - 1, -abs(differences.mean()) / error))
 
 
 def paired_bootstrap(
-    first: ArrayLike, second: ArrayLike, *, confidence: float = 0.95, resamples: int = 10_000, seed: int = 0
+    first: ArrayLike, second: ArrayLike, *, confidence: float = 0.95, seed: int = 0
 ) -> tuple[float, float]:
     """The percentile interval of the mean of first minus second, with articles drawn with replacement."""
     differences = _differences(first, second)
-    random = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     size = len(differences)
-    at_once = max(1, 1_000_000 // size)  # Bounds the memory.
+    chunk_size = max(1, 1_000_000 // size)  # Bounds the memory.
     means = [
-        differences[random.integers(size, size=(min(at_once, resamples - done), size))].mean(axis=1)
-        for done in range(0, resamples, at_once)
+        differences[rng.integers(size, size=(min(chunk_size, _RESAMPLES - start), size))].mean(axis=1)
+        for start in range(0, _RESAMPLES, chunk_size)
     ]
     low, high = np.quantile(np.concatenate(means), [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)

@@ -1,4 +1,4 @@
-"""Tests the rows of a table against their baselines, on all articles or on groups of them."""
+"""Significance tests of a table's systems against their baselines, on all articles or on groups of them."""
 
 import collections
 import contextlib
@@ -15,19 +15,20 @@ from kh_jax.reports.table_formats import Cell
 
 Result = dict[str, Any]
 HEADER = ["Difference", "95% interval", "p"]
-_QUANTILES, _MOST_GROUPS = 4, 12
+_QUANTILES, _MAX_GROUPS = 4, 12
 
 
 @dataclass(frozen=True)
-class Question:
+class ComparisonSpec:
     """What a report compares.
 
     Args:
-        baselines: the system that each other one is tested against.
-        metric: the score that is tested, or "" for each table's usual one.
-        by: a label of the articles, for a further table by its groups.
-        of_checkpoints: whether the systems are given checkpoints. If they are recipes, as in a sweep, one
-            seed of each says nothing of how seeds vary, so their difference gets no test.
+        baselines: maps each system to the system that it is tested against.
+        metric: the score to test, or "" for each table's default.
+        by: an article label, such as "length", for an extra table by group. "" adds none.
+        of_checkpoints: whether the comparison is about these particular checkpoints. Otherwise it is about
+            training recipes, as in a sweep. One seed of each recipe says nothing about the variance between
+            seeds, so their difference then gets no test.
     """
 
     baselines: Mapping[str, str]
@@ -37,89 +38,114 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A system's `values` of one score, [seed, article], with NaN where it has none. `runs` names each
-    seed's run, and is empty for a system that has no training."""
+class SystemScores:
+    """One system's per-article values of one score.
+
+    Attributes:
+        values: [seed, article], with NaN where the score is undefined.
+        runs: the name of each seed's run. It is empty for a baseline that needs no training.
+    """
 
     values: np.ndarray
     runs: tuple[str, ...] = ()
 
-    def of(self, articles: np.ndarray) -> "Sample":
-        return Sample(self.values[:, articles], self.runs)
+    def select(self, articles: np.ndarray) -> "SystemScores":
+        return SystemScores(self.values[:, articles], self.runs)
 
 
-def testable(result: Result) -> dict[str, list[float | None]]:
+def testable_scores(result: Result) -> dict[str, list[float | None]]:
+    """Returns the result's scores that have a value for each article, or for each block of articles."""
     return result.get("per_article", {}) | result.get("per_block", {})
 
 
-def samples_of(systems: Mapping[str, Sequence[Result]], metric: str) -> dict[str, Sample]:
-    """Of those systems that have the score. At least one must."""
+def system_scores(systems: Mapping[str, Sequence[Result]], metric: str) -> dict[str, SystemScores]:
+    """Returns the values of `metric` for each system that has them. Raises if no system does."""
     samples = {}
     for name, results in systems.items():
-        if all(metric in testable(result) for result in results):
+        if all(metric in testable_scores(result) for result in results):
             runs = tuple(result.get("run", f"{name} {seed}") for seed, result in enumerate(results))
-            samples[name] = Sample(np.array([testable(each)[metric] for each in results], float), runs)
+            samples[name] = SystemScores(
+                np.array([testable_scores(result)[metric] for result in results], float), runs
+            )
     if not samples:
-        known = dict.fromkeys(name for results in systems.values() for name in testable(results[0]))
+        available = dict.fromkeys(
+            name for results in systems.values() for name in testable_scores(results[0])
+        )
         raise UserError(
-            f"These results have no article's value of {metric!r}.{suggestion(metric, known)} They have: "
-            f"{', '.join(known) or 'none'}."
+            f"These results have no article's value of {metric!r}.{suggestion(metric, available)} They have: "
+            f"{', '.join(available) or 'none'}."
         )
     return samples
 
 
-def tested(
-    samples: Mapping[str, Sample], baselines: Mapping[str, str], tables: int = 1, of_checkpoints: bool = False
+def compare_to_baselines(
+    samples: Mapping[str, SystemScores],
+    baselines: Mapping[str, str],
+    tables: int = 1,
+    of_checkpoints: bool = False,
 ) -> dict[str, Comparison]:
-    """Each system against its baseline. The correction counts all these tests, times `tables`."""
+    """Tests each system against its baseline, on the articles where both have a score.
+
+    The Bonferroni correction is for the number of these tests times `tables`.
+    """
     pairs = {name: baseline for name, baseline in baselines.items() if {name, baseline} <= samples.keys()}
-    found = {}
+    tests = {}
     for name, baseline in pairs.items():
         first, second = samples[name], samples[baseline]
         defined = np.isfinite(np.concatenate([first.values, second.values])).all(axis=0)
         if defined.sum() > 1:
             peers = [
-                s.values[:, defined] for s in samples.values() if np.isfinite(s.values[:, defined]).all()
+                sample.values[:, defined]
+                for sample in samples.values()
+                if np.isfinite(sample.values[:, defined]).all()
             ]
-            found[name] = _compare(
-                first.of(defined), second.of(defined), peers, len(pairs) * tables, of_checkpoints
+            tests[name] = _compare(
+                first.select(defined), second.select(defined), peers, len(pairs) * tables, of_checkpoints
             )
-    return found
+    return tests
 
 
 def _compare(
-    first: Sample, second: Sample, peers: list[np.ndarray], comparisons: int, of_checkpoints: bool
+    first: SystemScores, second: SystemScores, peers: list[np.ndarray], comparisons: int, of_checkpoints: bool
 ) -> Comparison:
-    """`peers` are the values of all the table's systems."""
-    sides: list[tuple[Any, float]]
-    counts = [len(sample.runs) for sample in (first, second) if sample.runs]
-    if first.runs == second.runs:  # They differ in decoding alone, so each seed's luck cancels.
-        sides = [(seed_noise([first.values - second.values]), len(first.runs))]
-    elif min(counts) > 1:
-        sides = [(seed_noise([each.values]), len(each.runs)) for each in (first, second) if each.runs]
+    """Tests `first` against `second`, with the best available estimate of the variance between seeds.
+
+    `peers` holds the values of all the table's systems. Their pooled variance is used if either side has only
+    one seed. If no test is possible, the interval and the p-value are NaN.
+    """
+    noises: list[tuple[Any, float]]
+    seed_counts = [len(sample.runs) for sample in (first, second) if sample.runs]
+    if first.runs == second.runs:  # The same runs, decoded differently, so the seeds are paired.
+        noises = [(seed_noise([first.values - second.values]), len(first.runs))]
+    elif min(seed_counts) > 1:
+        noises = [(seed_noise([side.values]), len(side.runs)) for side in (first, second) if side.runs]
     else:
-        sides = [(seed_noise(peers), 1 / sum(1 / count for count in counts))]
+        noises = [(seed_noise(peers), 1 / sum(1 / count for count in seed_counts))]
     means = first.values.mean(axis=0), second.values.mean(axis=0)
-    if sides[0][0] is not None:
-        return compare_over_seeds(means[0] - means[1], sides, comparisons)
+    if noises[0][0] is not None:
+        return compare_over_seeds(means[0] - means[1], noises, comparisons)
     if of_checkpoints or first.runs == second.runs:
         return compare(*means, comparisons=comparisons)
     return Comparison(float(np.mean(means[0] - means[1])), np.nan, np.nan, np.nan)
 
 
-def cells(found: Comparison | None, digits: int) -> list[Cell]:
-    if not found:
+def cells(test: Comparison | None, digits: int) -> list[Cell]:
+    """Returns a test's table cells, for the columns in HEADER."""
+    if not test:
         return [""] * len(HEADER)
-    if np.isnan(found.p_value):
-        return [(found.difference, None, digits), "", ""]
-    p_value: Cell = "<0.001" if found.p_value < 0.001 else (found.p_value, None, 3)
-    return [(found.difference, None, digits), f"[{found.low:.{digits}f}, {found.high:.{digits}f}]", p_value]
+    if np.isnan(test.p_value):
+        return [(test.difference, None, digits), "", ""]
+    p_value: Cell = "<0.001" if test.p_value < 0.001 else (test.p_value, None, 3)
+    return [(test.difference, None, digits), f"[{test.low:.{digits}f}, {test.high:.{digits}f}]", p_value]
 
 
-def method(
-    samples: Mapping[str, Sample], baselines: Mapping[str, str], metric: str, tests: Sequence[Comparison]
+def method_note(
+    samples: Mapping[str, SystemScores],
+    baselines: Mapping[str, str],
+    metric: str,
+    tests: Sequence[Comparison],
 ) -> str:
-    """The sentences that tell a table's reader what was tested, and how."""
+    """Returns the sentences under a table that say what was tested, and how."""
     names = {baseline for name, baseline in baselines.items() if {name, baseline} <= samples.keys()}
     against = next(iter(names)) if len(names) == 1 else "the baseline at the same point of the grid"
     seeds = [len(sample.runs) for sample in samples.values() if sample.runs]
@@ -131,8 +157,7 @@ def method(
     if max(seeds) == 1:
         note += (
             " With one seed each, the interval (a paired bootstrap) and p (a paired t-test) cover the "
-            "articles "
-            "only. They hold for these checkpoints, and say nothing of another seed."
+            "articles only. They hold for these checkpoints, and say nothing of another seed."
         )
     else:
         note += " The t interval and p cover both the articles and the seeds."
@@ -144,8 +169,14 @@ def method(
 
 
 def groups_of(results: Sequence[Result], by: str) -> dict[str, np.ndarray]:
-    """Each group's articles, as a mask. Many different numbers are cut at their quartiles."""
-    labels: dict[str, list[Any]] = next((r["scored"]["labels"] for r in results if "scored" in r), {})
+    """Groups the articles by the label `by`, and returns a boolean mask [article] for each group.
+
+    Lengths, and numeric labels with many values, are split at their quartiles. Other labels with many values
+    keep their most common ones, and the rest form one group.
+    """
+    labels: dict[str, list[Any]] = next(
+        (result["scored"]["labels"] for result in results if "scored" in result), {}
+    )
     if by not in labels:
         raise UserError(
             f"These results cannot be split by {by!r}.{suggestion(by, labels)} They can by: "
@@ -154,12 +185,12 @@ def groups_of(results: Sequence[Result], by: str) -> dict[str, np.ndarray]:
     values = np.array([str(value).strip() for value in labels[by]])
     counts = collections.Counter(values.tolist())
     groups = {value or "(empty)": values == value for value in sorted(counts)}
-    if by == "length" or len(counts) > _MOST_GROUPS:
+    if by == "length" or len(counts) > _MAX_GROUPS:
         with contextlib.suppress(ValueError):
             return _by_quartile(np.array([float(value or "nan") for value in values]))
-    if len(counts) <= _MOST_GROUPS:
+    if len(counts) <= _MAX_GROUPS:
         return groups
-    common = [value for value, _ in counts.most_common(_MOST_GROUPS - 1)]
+    common = [value for value, _ in counts.most_common(_MAX_GROUPS - 1)]
     return {value or "(empty)": values == value for value in common} | {"(others)": ~np.isin(values, common)}
 
 

@@ -1,4 +1,4 @@
-"""One HTML page, with no script and no outside resource, for the results of a run or a sweep."""
+"""Renders the results of runs or of a sweep as one HTML page, with no scripts or external resources."""
 
 import base64
 import importlib.resources
@@ -15,7 +15,7 @@ from kh_jax.reports.table_formats import FORMATS, Table
 from kh_jax.text.words import find_phrase
 
 GENERATOR = '<meta name="generator" content="kh_jax">'
-_INCHES = 12
+_PLOT_WIDTH_INCHES = 12
 
 
 def page(
@@ -25,15 +25,23 @@ def page(
     tables: Sequence[Table],
     advice: tuple[str, str] | None = None,
 ) -> str:
-    """`advice` is the start of a sentence, and the command that ends it."""
+    """Returns the report's HTML.
+
+    Args:
+        about: a sentence on which articles were scored.
+        advice: a suggestion to show, as the start of a sentence and the command that ends it.
+    """
     trained = by_system([result for result in results if "config" in result])
     # Curves, samples and heat maps are those of each system's first seed.
-    firsts = {system: runs[0] for system, runs in trained.items()}
-    samples = [[(system, each) for each in r["samples"]] for system, r in firsts.items() if "samples" in r]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    first_seeds = {system: runs[0] for system, runs in trained.items()}
+    samples = [
+        [(system, sample) for sample in result["samples"]]
+        for system, result in first_seeds.items()
+        if "samples" in result
+    ]
     template = importlib.resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     return (
-        environment.from_string(template)
+        jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
         .render(
             title=title,
             about=about,
@@ -43,12 +51,15 @@ def page(
             unfinished=[result for result in results if "error" in result],
             samples=list(zip(*samples, strict=True)),
             find_phrase=find_phrase,
-            plots={"Quality against diversity": list(_quality(trained)), "Training": list(_curves(firsts))},
-            differing=list(_settings(firsts, differing=True)),
-            same=list(_settings(firsts, differing=False)),
+            plots={
+                "Quality against diversity": list(_quality_plot(trained)),
+                "Training": list(_training_plots(first_seeds)),
+            },
+            differing=list(_setting_rows(first_seeds, differing=True)),
+            same=list(_setting_rows(first_seeds, differing=False)),
             attention={
-                system: _picture(plots.heat_map(*result["attention"]), "Attention to the source")
-                for system, result in firsts.items()
+                system: _embedded(plots.heat_map(*result["attention"]), "Attention to the source")
+                for system, result in first_seeds.items()
                 if "attention" in result
             },
         )
@@ -56,45 +67,56 @@ def page(
     )
 
 
-def _picture(picture: plots.Picture, description: str) -> dict[str, str]:
+def _embedded(picture: plots.Picture, description: str) -> dict[str, str]:
     return {"description": description, "data": base64.b64encode(plots.render(picture, "png")).decode()}
 
 
 def _plot(series: Any, x_label: str, y_label: str, points: bool = False) -> dict[str, str]:
     picture = plots.plot(series, x_label, y_label, points=points)
-    return _picture(picture._replace(size=(_INCHES, picture.size[1] - 0.6)), f"{y_label} against {x_label}")
+    return _embedded(
+        picture._replace(size=(_PLOT_WIDTH_INCHES, picture.size[1] - 0.6)), f"{y_label} against {x_label}"
+    )
 
 
-def _quality(systems: dict[str, list[Result]]) -> Iterator[dict[str, str]]:
+def _quality_plot(systems: dict[str, list[Result]]) -> Iterator[dict[str, str]]:
+    """Yields a plot of ROUGE-1 against Distinct-2, if several systems wrote several headlines each."""
     points, k = {}, 1
     for system, runs in systems.items():
         scores = [run["scores"] for run in runs if "rouge1" in run.get("scores", {})]
         if scores and (k := ks_of(scores[0])[-1]) > 1:
             points[system] = [
-                [statistics.mean(each[f"{name}@{k}"] for each in scores)] for name in ("distinct2", "rouge1")
+                [statistics.mean(seed[f"{name}@{k}"] for seed in scores)] for name in ("distinct2", "rouge1")
             ]
     if len(points) > 1:
         yield _plot(points, f"Distinct-2 of {k} headlines", f"best ROUGE-1 of {k}", points=True)
 
 
-def _curves(systems: dict[str, Result]) -> Iterator[dict[str, str]]:
+def _training_plots(systems: dict[str, Result]) -> Iterator[dict[str, str]]:
     for name in ("loss", "validation_loss", "learning_rate"):
         lines = {
-            s: tuple(zip(*r["curves"][name], strict=True)) for s, r in systems.items() if r["curves"][name]
+            system: tuple(zip(*result["curves"][name], strict=True))
+            for system, result in systems.items()
+            if result["curves"][name]
         }
         if lines:
             yield _plot(lines, "step", name.replace("_", " "))
 
 
-def _settings(systems: dict[str, Result], differing: bool) -> Iterator[tuple[str, str, str]]:
-    """Each setting's values, with the systems that have them. Those that lack the setting are left out."""
+def _setting_rows(systems: dict[str, Result], differing: bool) -> Iterator[tuple[str, str, str]]:
+    """Yields (setting, value, systems) rows for the settings that differ between systems, or that do not.
+
+    A setting's name is on its first row only, and its most common value comes last. A system that lacks the
+    setting is not listed.
+    """
     values: dict[str, dict[str, list[str]]] = {}
     for system, result in systems.items():
         for name, value in result["config"].items():
             values.setdefault(name, {}).setdefault(repr(value), []).append(system)
     for name in sorted(name for name in values if (len(values[name]) > 1) == differing):
-        most = max(values[name].values(), key=len)
-        everyone = sum(map(len, values[name].values())) == len(systems)
-        for place, (value, who) in enumerate(sorted(values[name].items(), key=lambda pair: pair[1] is most)):
-            label = "the others" if who is most and everyone and len(who) > 2 else "; ".join(who)
-            yield name * (place == 0), value, label * (len(who) < len(systems))
+        majority = max(values[name].values(), key=len)
+        all_have_it = sum(map(len, values[name].values())) == len(systems)
+        for index, (value, users) in enumerate(
+            sorted(values[name].items(), key=lambda pair: pair[1] is majority)
+        ):
+            label = "the others" if users is majority and all_have_it and len(users) > 2 else "; ".join(users)
+            yield name if index == 0 else "", value, label if len(users) < len(systems) else ""

@@ -1,4 +1,4 @@
-"""Plots. Labels may hold users' text, so none is read as a formula."""
+"""Line plots and heat maps, drawn with matplotlib. Labels may hold users' text, so mathtext is turned off."""
 
 import io
 import textwrap
@@ -16,15 +16,15 @@ _FORMATS = (".png", ".svg", ".pdf")
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^D"
 _SIZE = (7.5, 4.0)
-# A legend of up to so many names, of up to so many characters, fits beside a plot. Any other goes below.
-_BESIDE_NAMES, _BESIDE_CHARACTERS = 16, 30
-_LINE_CHARACTERS, _LINE_INCHES = 100, 0.18
+# A legend within both limits goes beside the plot. A larger one goes below it.
+_MAX_SIDE_LEGEND_NAMES, _MAX_SIDE_LEGEND_CHARACTERS = 16, 30
+_LEGEND_LINE_CHARACTERS, _LEGEND_LINE_INCHES = 100, 0.18
 
 Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
 
 class Picture(NamedTuple):
-    """`draw` fills a matplotlib Axes. The size is in inches."""
+    """A figure that is not rendered yet: a function that draws on a matplotlib Axes, and a size in inches."""
 
     draw: Callable[[Any], None]
     size: tuple[float, float] = _SIZE
@@ -54,30 +54,32 @@ def save(picture: Picture, path: str) -> None:
 
 
 def plot(series: Series, x_label: str, y_label: str, *, points: bool = False) -> Picture:
-    """A line for each name's (x, y), or with `points` its marks alone."""
+    """Plots one line for each named (x, y) series, or with `points` only its markers."""
     longest = max((len(line) for name in series for line in name.split("\n")), default=0)
-    beside = len(series) <= _BESIDE_NAMES and longest <= _BESIDE_CHARACTERS
-    names = list(series) if beside else [textwrap.fill(name, _LINE_CHARACTERS) for name in series]
-    columns = max(1, _LINE_CHARACTERS // (longest + 8))
-    lines = 0 if beside else -(-sum(name.count("\n") + 1 for name in names) // columns)
+    beside = len(series) <= _MAX_SIDE_LEGEND_NAMES and longest <= _MAX_SIDE_LEGEND_CHARACTERS
+    names = list(series) if beside else [textwrap.fill(name, _LEGEND_LINE_CHARACTERS) for name in series]
+    columns = max(1, _LEGEND_LINE_CHARACTERS // (longest + 8))
+    legend_lines = 0 if beside else -(-sum(name.count("\n") + 1 for name in names) // columns)
 
     def draw(axes: Any) -> None:
-        drawn = []
-        for number, (x, y) in enumerate(series.values()):
-            turn = number // 10 % len(_DASHES)  # There are ten colours.
-            marker = _MARKERS[turn] if points or len(x) < 20 else ""
-            drawn += axes.plot(x, y, linestyle="" if points else _DASHES[turn], marker=marker, markersize=5)
+        artists = []
+        for index, (x, y) in enumerate(series.values()):
+            style = index // 10 % len(_DASHES)  # Changes each time the ten colours repeat.
+            marker = _MARKERS[style] if points or len(x) < 20 else ""
+            artists += axes.plot(
+                x, y, linestyle="" if points else _DASHES[style], marker=marker, markersize=5
+            )
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         if beside:
-            axes.legend(drawn, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+            axes.legend(artists, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
         else:
             axes.figure.legend(
-                drawn, names, loc="outside lower left", ncols=columns, frameon=False, fontsize=8
+                artists, names, loc="outside lower left", ncols=columns, frameon=False, fontsize=8
             )
 
-    return Picture(draw, (_SIZE[0], _SIZE[1] + _LINE_INCHES * lines))
+    return Picture(draw, (_SIZE[0], _SIZE[1] + _LEGEND_LINE_INCHES * legend_lines))
 
 
 def heat_map(title: str, rows: Sequence[str], columns: Sequence[str], weights: Any) -> Picture:

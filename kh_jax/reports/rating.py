@@ -1,4 +1,4 @@
-"""The human study: a blind sheet of headlines for raters, and the scoring of the filled copies."""
+"""Human evaluation: writes a blind spreadsheet of headlines for raters, and scores their filled copies."""
 
 import contextlib
 import csv
@@ -31,7 +31,7 @@ _FORMAT_VERSION = 1
 _COLUMNS = ("item", "story", "article", "headline", "usable")
 _CONTROLS = ("gold", "random")
 _VOTES = dict.fromkeys(["yes", "y", "1", "true"], 1) | dict.fromkeys(["no", "n", "0", "false"], 0)
-_LONGEST_CELL = 32_000  # Excel holds 32,767 characters.
+_MAX_CELL_CHARACTERS = 32_000  # Excel holds 32,767 characters.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ class Item:
 
 
 def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str] | None]]:
-    """Reads outputs of `generate --json` as {file's name: {article id: headlines}}."""
+    """Reads outputs of `generate --json` as {file name: {article id: headlines}}.
+
+    The headlines are None where generation failed, and empty where the system declined to write any.
+    """
     systems: dict[str, dict[str, list[str] | None]] = {}
     for file in files:
         name = storage.path(file).stem
@@ -66,7 +69,8 @@ def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str] | None]]
                 ) from None
             if article in systems[name]:
                 raise UserError(f"{file} has id {article!r} twice. Give each article its own id.")
-            # A system that declined an article stays in the study, or the hard articles would all leave it.
+            # An article that a system declined stays in the study. Otherwise the hard ones would all drop
+            # out.
             texts = [text for text in texts if text]
             systems[name][article] = texts if texts or "why_fewer" in row else None
     return systems
@@ -81,8 +85,11 @@ def draw_items(
     seed: int = 0,
     lower_case: bool = False,
 ) -> list[Item]:
-    """Samples articles, and shuffles for each: every system's first `k` headlines, the gold headline, and
-    another article's gold headline as the "random" one."""
+    """Samples articles, and returns the headlines to rate, shuffled within each article.
+
+    An article gets every system's first `k` headlines and two controls: its gold headline, and as "random"
+    the gold headline of another article.
+    """
     if articles < 1 or k < 1:
         raise UserError("A sheet needs at least one article, and at least one headline from each system.")
     usable, left_out = {}, 0
@@ -95,8 +102,8 @@ def draw_items(
             usable[record.id] = record
         else:
             left_out += 1
-    golds = sorted({record.headline for record in usable.values()})
-    if len(golds) < 2:
+    gold_headlines = sorted({record.headline for record in usable.values()})
+    if len(gold_headlines) < 2:
         raise UserError(
             "A sheet needs two or more articles with different gold headlines, and headlines from every "
             f"system; {len(usable)} of {len(usable) + left_out} have both. Use the file `generate` read."
@@ -106,18 +113,18 @@ def draw_items(
             "Left out %d articles that lack a gold headline, or headlines from some system.", left_out
         )
 
-    generator = random.Random(seed)
+    rng = random.Random(seed)
     items = []
-    for record in generator.sample(list(usable.values()), min(articles, len(usable))):
-        other = next(gold for gold in generator.sample(golds, 2) if gold != record.headline)
-        offered = [
+    for record in rng.sample(list(usable.values()), min(articles, len(usable))):
+        other = next(gold for gold in rng.sample(gold_headlines, 2) if gold != record.headline)
+        system_headlines = [
             (name, text) for name, headlines in systems.items() for text in (headlines[record.id] or ())[:k]
         ]
-        writers = defaultdict(list)
-        for name, text in [*offered, ("gold", record.headline), ("random", other)]:
-            writers[" ".join((text.lower() if lower_case else text).split())].append(name)
-        shuffled = generator.sample(list(writers), len(writers))
-        items += [Item(record, text, tuple(writers[text])) for text in shuffled]
+        systems_by_text = defaultdict(list)
+        for name, text in [*system_headlines, ("gold", record.headline), ("random", other)]:
+            systems_by_text[" ".join((text.lower() if lower_case else text).split())].append(name)
+        shuffled = rng.sample(list(systems_by_text), len(systems_by_text))
+        items += [Item(record, text, tuple(systems_by_text[text])) for text in shuffled]
     return items
 
 
@@ -125,6 +132,10 @@ def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.Pat
     """Writes the CSV file for raters, which names no system, and the key that does."""
     if storage.path(sheet) == storage.path(key):
         raise UserError("The sheet and its key must be two files.")
+    entries = {
+        number: {"id": item.record.id, "headline": item.headline, "systems": item.systems}
+        for number, item in enumerate(items, 1)
+    }
     with contextlib.ExitStack() as stack:
         for location in map(storage.path, (sheet, key)):
             location.parent.mkdir(parents=True, exist_ok=True)
@@ -133,38 +144,43 @@ def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.Pat
                 raise UserError(
                     f"{location} already exists, and may be in use. Choose another name, or remove it."
                 )
-        _write_sheet(items, sheet, key)
+        storage.write_json(key, {"format_version": _FORMAT_VERSION, "items": entries})
+        # Without the byte-order mark, Excel does not read UTF-8.
+        storage.write_bytes(sheet, _sheet_text(items).encode("utf-8-sig"))
 
 
-def _write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.PathLike) -> None:
+def _sheet_text(items: Sequence[Item]) -> str:
+    """Returns the sheet as CSV. Each article's text appears once, beside its first headline."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(_COLUMNS)
     stories: dict[str, int] = {}
     for number, item in enumerate(items, 1):
         article = "" if item.record.id in stories else item.record.article.strip()
-        if len(article) > _LONGEST_CELL:
-            log.warning("Cut article %s to the %d characters that fit a cell.", item.record.id, _LONGEST_CELL)
+        if len(article) > _MAX_CELL_CHARACTERS:
+            log.warning(
+                "Cut article %s to the %d characters that fit a cell.", item.record.id, _MAX_CELL_CHARACTERS
+            )
         story = stories.setdefault(item.record.id, len(stories) + 1)
         writer.writerow(
-            [number, story, for_spreadsheet(article[:_LONGEST_CELL]), for_spreadsheet(item.headline), ""]
+            [
+                number,
+                story,
+                for_spreadsheet(article[:_MAX_CELL_CHARACTERS]),
+                for_spreadsheet(item.headline),
+                "",
+            ]
         )
-    entries = {
-        number: {"id": item.record.id, "headline": item.headline, "systems": item.systems}
-        for number, item in enumerate(items, 1)
-    }
-    storage.write_json(key, {"format_version": _FORMAT_VERSION, "items": entries})
-    # Without the byte-order mark, Excel does not read UTF-8.
-    storage.write_bytes(sheet, text.getvalue().encode("utf-8-sig"))
+    return text.getvalue()
 
 
 def score_sheets(
     key: storage.PathLike, sheets: Sequence[str], min_votes: int | None = None, encoding: str | None = None
 ) -> dict[str, Any]:
-    """Scores one filled sheet per rater. Rates and agreement run from 0 to 100.
+    """Scores one filled sheet for each rater. Rates and agreement run from 0 to 100.
 
-    A headline is qualified with `min_votes` votes: by default 2, or 1 if there is one rater. Items that some
-    rater left blank are left out, and counted as "unrated".
+    A headline is "qualified" if it has `min_votes` yes votes: by default 2, or 1 if there is one rater. Items
+    that any rater left blank are left out, and counted as "unrated".
     """
     if len(set(map(storage.path, sheets))) < len(sheets):
         raise UserError("A sheet is given twice. Give one for each rater.")
@@ -199,7 +215,10 @@ def score_sheets(
 
 
 def _agreement(yes: np.ndarray, raters: int) -> dict[str, float | None]:
-    """From yes votes [item]: how often two raters agree, and Fleiss' kappa. None where undefined."""
+    """Returns the raters' pairwise agreement and Fleiss' kappa, each None where it is undefined.
+
+    `yes` holds the number of yes votes, [item].
+    """
     if raters < 2:
         return {"agreement": None, "kappa": None}
     observed = float(1 - 2 * np.mean(yes * (raters - yes)) / (raters * (raters - 1)))
@@ -224,8 +243,8 @@ def _read_key(location: storage.PathLike) -> dict[str, dict[str, Any]]:
 
 
 def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str | None) -> dict[str, int]:
-    # A sheet is read as a table of articles is. The vote stands in the place of the one column that it must
-    # have.
+    # The sheet goes through the reader for tables of articles. That reader requires an "article" column, so
+    # the vote is mapped to it.
     options = ReadOptions(None, encoding, {"article": "usable", "headline": "headline", "id": "item"})
     try:
         rows = list(read_rows([Source(sheet)], options, Tally()))
@@ -243,7 +262,7 @@ def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str |
             raise UserError(
                 f"{sheet} lacks the columns item, headline and usable. Save the filled sheet as CSV."
             )
-        number = _item_number(as_text(row.cells["id"])) * row.has_own_id
+        number = _item_number(as_text(row.cells["id"])) if row.has_own_id else ""
         vote = as_text(row.cells["article"]).strip().lower().removesuffix(".0")
         if number not in items:
             if vote not in _VOTES:  # A note, or a row of some other kind.
@@ -265,6 +284,7 @@ def _read_votes(sheet: str, items: Mapping[str, dict[str, Any]], encoding: str |
 
 
 def _item_number(cell: str) -> str:
+    """Undoes a spreadsheet's number formatting, so that "3.0" gives "3"."""
     try:
         return f"{float(cell):.15g}"
     except ValueError:
@@ -272,5 +292,5 @@ def _item_number(cell: str) -> str:
 
 
 def _letters(text: str) -> str:
-    """What survives a spreadsheet's change of encoding, quoting and number format."""
+    """Returns the text's ASCII letters, which survive a spreadsheet's changes of encoding and quoting."""
     return re.sub(r"[^A-Za-z]", "", unicodedata.normalize("NFC", text))

@@ -1,4 +1,7 @@
-"""Results as the papers' tables, with the mean and spread over seeds and a test against the baseline."""
+"""Builds result tables in the papers' layout.
+
+Each system gets a row with its mean and standard deviation over seeds, and a test against its baseline.
+"""
 
 import dataclasses
 import statistics
@@ -9,15 +12,16 @@ import numpy as np
 
 from kh_jax.errors import UserError
 from kh_jax.evaluation.article_scores import flat_scores
+from kh_jax.metrics.retrieval import DEFAULT_NS
 from kh_jax.metrics.significance import Comparison
 from kh_jax.reports import comparisons
-from kh_jax.reports.comparisons import Question, Result, Sample
+from kh_jax.reports.comparisons import ComparisonSpec, Result, SystemScores
 from kh_jax.reports.table_formats import Cell, Table
 from kh_jax.sweeps.tuning import Search, describe, score_of
 
-# Its heading, how to read it from a run's scores, and its decimal places.
+# A column's heading, a function that reads its value from a run's scores, and its number of decimal places.
 Column = tuple[str, Callable[[Any], float | None], int]
-_ROUGES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"}
+_ROUGE_LABELS = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"}
 
 
 def by_system(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -28,42 +32,46 @@ def by_system(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def ks_of(scores: dict[str, Any]) -> list[int]:
+    """Returns the values of K in the names of these scores, such as 3 for "rouge1@3"."""
     return sorted({int(name.split("@")[1]) for name in scores if "@" in name})
 
 
 def result_tables(
-    results: Sequence[Result], question: Question | None = None, untrained: bool = False
+    results: Sequence[Result], spec: ComparisonSpec | None = None, untrained: bool = False
 ) -> list[Table]:
-    """With `untrained`, the headlines' table also has the baselines that copy from the article."""
-    question = question or Question({})
-    finders = [result for result in results if "tfidf" in result.get("scores", {})]
-    writers = [result for result in results if "rouge1" in result.get("scores", {})]
-    # A metric is of keyphrases or of headlines. In a sweep that has both, the other table keeps its own.
-    is_of_finders = question.metric.startswith(("em@", "recall@"))
-    usual = dataclasses.replace(question, metric="") if finders and writers else question
-    of_finders, of_writers = (question, usual) if is_of_finders else (usual, question)
-    tables = [_keyphrases(finders, of_finders)] if finders else []
-    if writers and writers[0]["scores"].get("limited"):
-        tables.append(_recall(writers, of_writers))
-    elif writers:
-        tables.append(_best_of_k(writers, of_writers, untrained))
-    if question.by:
+    """Returns every table that the results have scores for.
+
+    With `untrained`, the headline table also has the LEAD and PREFIX baselines, which copy from the article.
+    """
+    spec = spec or ComparisonSpec({})
+    keyphrase_results = [result for result in results if "tfidf" in result.get("scores", {})]
+    headline_results = [result for result in results if "rouge1" in result.get("scores", {})]
+    # A metric applies to keyphrases or to headlines. If there are both tables, the other keeps its default.
+    is_keyphrase_metric = spec.metric.startswith(("em@", "recall@"))
+    other_spec = dataclasses.replace(spec, metric="") if keyphrase_results and headline_results else spec
+    keyphrase_spec, headline_spec = (spec, other_spec) if is_keyphrase_metric else (other_spec, spec)
+    tables = [_keyphrase_table(keyphrase_results, keyphrase_spec)] if keyphrase_results else []
+    if headline_results and headline_results[0]["scores"].get("limited"):
+        tables.append(_recall_table(headline_results, headline_spec))
+    elif headline_results:
+        tables.append(_best_of_k_table(headline_results, headline_spec, untrained))
+    if spec.by:
         tables += [
-            _by_group(each, asked) for each, asked in ((finders, of_finders), (writers, of_writers)) if each
+            _group_table(group, group_spec)
+            for group, group_spec in ((keyphrase_results, keyphrase_spec), (headline_results, headline_spec))
+            if group
         ]
-    if names := dict.fromkeys(name for result in writers for name in result["scores"].get("own", ())):
+    if names := dict.fromkeys(
+        name for result in headline_results for name in result["scores"].get("own", ())
+    ):
         columns = [_column(name, "own", name, digits=3) for name in names]
-        tables += [
-            _table(
-                "Your metrics",
-                "Of each article's first headline, unless they ask for all.",
-                columns,
-                {},
-                writers,
-                None,
-            )
-        ]
-    return tables + ([_retrieval(writers)] if writers and "retrieval" in writers[0]["scores"] else [])
+        note = "Of each article's first headline, unless they ask for all."
+        tables.append(_table("Your metrics", note, columns, {}, headline_results, None))
+    return tables + (
+        [_retrieval_table(headline_results)]
+        if headline_results and "retrieval" in headline_results[0]["scores"]
+        else []
+    )
 
 
 def _column(heading: str, *path: str, digits: int = 2) -> Column:
@@ -75,49 +83,43 @@ def _column(heading: str, *path: str, digits: int = 2) -> Column:
     return heading, read, digits
 
 
-def _keyphrases(results: list[Result], question: Question) -> Table:
+def _keyphrase_table(results: list[Result], spec: ComparisonSpec) -> Table:
     scores = results[0]["scores"]
     names = {"em": "EM", "recall": "R"}
     columns = [_column(f"{label}@{k}", f"{name}@{k}") for name, label in names.items() for k in ks_of(scores)]
     note = f"EM counts the {scores['em_rows']} articles whose gold phrase has two to four words."
-    return _table("Keyphrases", note, columns, {"TF-IDF": scores["tfidf"]}, results, question)
+    return _table("Keyphrases", note, columns, {"TF-IDF": scores["tfidf"]}, results, spec)
 
 
-def _best_of_k(results: list[Result], question: Question, with_untrained: bool) -> Table:
+def _best_of_k_table(results: list[Result], spec: ComparisonSpec, with_untrained: bool) -> Table:
     ks = ks_of(results[0]["scores"])
-    columns = [_column(f"{label} K={k}", f"{name}@{k}") for name, label in _ROUGES.items() for k in ks]
+    columns = [_column(f"{label} K={k}", f"{name}@{k}") for name, label in _ROUGE_LABELS.items() for k in ks]
     columns += [_column(f"Distinct-{n} K={k}", f"distinct{n}@{k}", digits=3) for n in (1, 2) for k in ks[1:]]
     sources = {result["scores"]["keyphrases"] for result in results} - {"none"}
-    note = "Stemmed F1 of the best of K headlines, as picked by the reference." + _variants(results)
-    note += f" Keyphrases: {', '.join(sorted(sources))}." * bool(sources)
-    note += " Gold ones leak the answer." * ("gold" in sources)
+    note = "Stemmed F1 of the best of K headlines, as picked by the reference." + _rouge_variant_note(results)
+    note += f" Keyphrases: {', '.join(sorted(sources))}." if sources else ""
+    note += " Gold ones leak the answer." if "gold" in sources else ""
     scores = results[0]["scores"]
     untrained = {
-        label: {f"{name}@1": scores[kind][name]["f1"] for name in _ROUGES}
+        label: {f"{name}@1": scores[kind][name]["f1"] for name in _ROUGE_LABELS}
         for kind, label in (("lead", "LEAD"), ("prefix", "PREFIX"))
         if with_untrained and kind in scores
     }
-    note += " LEAD is an article's first ten words, and PREFIX its first sentence." * bool(untrained)
-    return _table("Headlines", note, columns, untrained, results, question)
+    note += " LEAD is an article's first ten words, and PREFIX its first sentence." if untrained else ""
+    return _table("Headlines", note, columns, untrained, results, spec)
 
 
-def _recall(results: list[Result], question: Question) -> Table:
-    scores = results[0]["scores"]
-    columns = [_column(label, name, "recall") for name, label in _ROUGES.items()] + [
-        _column("Words", "mean_words", digits=1)
+def _recall_table(results: list[Result], spec: ComparisonSpec) -> Table:
+    columns = [
+        *(_column(label, name, "recall") for name, label in _ROUGE_LABELS.items()),
+        _column("Words", "mean_words", digits=1),
     ]
-    return _table(
-        "Recall",
-        _variants(results).lstrip(),
-        columns,
-        {"PREFIX": scores["prefix"]},
-        results,
-        question,
-    )
+    untrained = {"PREFIX": results[0]["scores"]["prefix"]}
+    return _table("Recall", _rouge_variant_note(results).lstrip(), columns, untrained, results, spec)
 
 
-def _variants(results: list[Result]) -> str:
-    """A sentence for each ROUGE variant in the table. If there are several, it names the systems of each."""
+def _rouge_variant_note(results: list[Result]) -> str:
+    """Returns a sentence for each ROUGE variant in the table. With several, each names its systems."""
     systems: dict[str, dict[str, None]] = {}
     for result in results:
         if variant := result["scores"].get("rouge_variant"):
@@ -127,11 +129,11 @@ def _variants(results: list[Result]) -> str:
     return "".join(f" {', '.join(names)}: {variant}." for variant, names in systems.items())
 
 
-def _retrieval(results: list[Result]) -> Table:
+def _retrieval_table(results: list[Result]) -> Table:
     scores = results[0]["scores"]
     columns = [
         _column(f"Top {n} K={k}", "retrieval", f"k={k}", f"hit@{n}")
-        for n in (1, 3, 5, 10)
+        for n in DEFAULT_NS
         for k in ks_of(scores)
     ]
     human = {"retrieval": {"k=1": scores["retrieval"]["human"]}}
@@ -145,13 +147,17 @@ def _table(
     columns: list[Column],
     untrained: dict[str, Any],
     results: list[Result],
-    question: Question | None,
+    spec: ComparisonSpec | None,
 ) -> Table:
-    """`untrained` holds the scores of systems that have no training. With a `question`, rows are tested."""
+    """Builds a table with one row for each system.
+
+    `untrained` holds the scores of baselines that need no training, by name. With a `spec`, each row is also
+    tested against its baseline.
+    """
     groups = by_system(results)
-    if question and question.metric:
-        metric = question.metric
-        comparisons.samples_of(groups, metric)  # It names the scores that there are.
+    if spec and spec.metric:
+        metric = spec.metric
+        comparisons.system_scores(groups, metric)  # Raises if no system has this metric.
         columns = [*columns, (metric, lambda scores: flat_scores(scores).get(metric), _digits(metric))]
     rows: list[list[Cell]] = [[name, "", *_cells(columns, [scores])] for name, scores in untrained.items()]
     rows += [
@@ -160,21 +166,20 @@ def _table(
     header = ["System", "Seeds", *(heading for heading, _, _ in columns)]
     if any(len(runs) > 1 for runs in groups.values()):
         note += " ± is the standard deviation over seeds."
-    if question and question.baselines:
-        metric, baselines = question.metric or results[0]["compared"], dict(question.baselines)
-        samples = comparisons.samples_of(groups, metric)
-        if values := results[0].get("untrained_per_article", {}).get(metric):
-            for name in untrained if len(set(baselines.values())) == 1 else ():
-                samples[name], baselines[name] = (
-                    Sample(np.array([values], float)),
-                    next(iter(baselines.values())),
-                )
-        if found := comparisons.tested(samples, baselines, of_checkpoints=question.of_checkpoints):
+    if spec and spec.baselines:
+        metric, baselines = spec.metric or results[0]["compared"], dict(spec.baselines)
+        samples = comparisons.system_scores(groups, metric)
+        values = results[0].get("untrained_per_article", {}).get(metric)
+        # The untrained rows are tested only if all systems share one baseline.
+        if values and len(set(baselines.values())) == 1:
+            samples |= dict.fromkeys(untrained, SystemScores(np.array([values], float)))
+            baselines |= dict.fromkeys(untrained, next(iter(baselines.values())))
+        if tests := comparisons.compare_to_baselines(samples, baselines, of_checkpoints=spec.of_checkpoints):
             header += comparisons.HEADER
-            note += comparisons.method(samples, baselines, metric, list(found.values()))
+            note += comparisons.method_note(samples, baselines, metric, list(tests.values()))
             for row in rows:
-                row += comparisons.cells(found.get(str(row[0])), _digits(metric))
-    if question and any(result.get("values") for result in results):
+                row += comparisons.cells(tests.get(str(row[0])), _digits(metric))
+    if spec and any(result.get("values") for result in results):
         header.append("Chosen")
         for row in rows:
             row.append(describe(groups[str(row[0])][0]["values"]) if row[0] in groups else "")
@@ -185,33 +190,35 @@ def _digits(metric: str) -> int:
     return 3 if metric.startswith(("distinct", "own.")) else 2
 
 
-def _by_group(results: list[Result], question: Question) -> Table:
-    metric = question.metric or results[0]["compared"]
-    samples = comparisons.samples_of(by_system(results), metric)
+def _group_table(results: list[Result], spec: ComparisonSpec) -> Table:
+    metric = spec.metric or results[0]["compared"]
+    samples = comparisons.system_scores(by_system(results), metric)
     if any(metric in result.get("per_block", {}) for result in results):
-        raise UserError(f"{metric} has no value for single articles, so it cannot be split by {question.by}.")
-    groups, digits = comparisons.groups_of(results, question.by), _digits(metric)
+        raise UserError(f"{metric} has no value for single articles, so it cannot be split by {spec.by}.")
+    groups, digits = comparisons.groups_of(results, spec.by), _digits(metric)
     rows: list[list[Cell]] = []
     tests: list[Comparison] = []
     for label, articles in groups.items():
-        of_group = {name: sample.of(articles) for name, sample in samples.items()}
-        found = comparisons.tested(of_group, question.baselines, len(groups), question.of_checkpoints)
-        tests += found.values()
-        for name, sample in of_group.items():
+        group_samples = {name: sample.select(articles) for name, sample in samples.items()}
+        group_tests = comparisons.compare_to_baselines(
+            group_samples, spec.baselines, len(groups), spec.of_checkpoints
+        )
+        tests += group_tests.values()
+        for name, sample in group_samples.items():
             means = [float(np.nanmean(seed)) for seed in sample.values if np.isfinite(seed).any()]
-            test = comparisons.cells(found.get(name), digits) if question.baselines else []
-            rows.append([name, label, int(articles.sum()), _mean(means, digits), *test])
-    heading = "Words" if question.by == "length" else question.by
-    header = ["System", heading, "Articles", metric, *(comparisons.HEADER if question.baselines else [])]
+            test = comparisons.cells(group_tests.get(name), digits) if spec.baselines else []
+            rows.append([name, label, int(articles.sum()), _mean_cell(means, digits), *test])
+    heading = "Words" if spec.by == "length" else spec.by
+    header = ["System", heading, "Articles", metric, *(comparisons.HEADER if spec.baselines else [])]
     note = f"The mean of {metric} over each group's articles."
-    note += comparisons.method(samples, question.baselines, metric, tests) if tests else ""
-    return Table(f"By {question.by}", note, header, rows)
+    note += comparisons.method_note(samples, spec.baselines, metric, tests) if tests else ""
+    return Table(f"By {spec.by}", note, header, rows)
 
 
 def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metric: str) -> list[Table]:
-    """Each trial's validation score at the last stage that it reached. It is empty without tuning."""
+    """Returns a table of each tuning trial's validation score at its last stage, or [] without tuning."""
     rows: list[list[Cell]] = []
-    for trial in {(each["system"], describe(each["values"])): each for each in trials}.values():
+    for trial in {(result["system"], describe(result["values"])): result for result in trials}.values():
         winner = searches[trial["system"]].winner
         score: Cell = "diverged" if trial.get("diverged") else ""
         if np.isfinite(value := score_of(trial, metric)):
@@ -225,9 +232,11 @@ def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metri
 
 
 def _cells(columns: list[Column], scores: list[Any]) -> list[Cell]:
-    return [_mean([x for x in map(read, scores) if x is not None], digits) for _, read, digits in columns]
+    return [
+        _mean_cell([x for x in map(read, scores) if x is not None], digits) for _, read, digits in columns
+    ]
 
 
-def _mean(values: list[float], digits: int) -> Cell:
+def _mean_cell(values: list[float], digits: int) -> Cell:
     spread = statistics.stdev(values) if len(values) > 1 else None
     return (statistics.mean(values), spread, digits) if values else ""

@@ -1,19 +1,19 @@
-"""An evaluation's scores as plain text."""
+"""Formats the scores of one evaluation as plain text, for the terminal."""
 
 from collections.abc import Sequence
 from typing import Any
 
+# Not imported from `metrics`, since the command line loads this module at start-up.
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 def _table(header: Sequence[str], rows: dict[str, Sequence[float | None]], digits: int = 2) -> list[str]:
     width = max(map(len, [header[0], *rows]))
-    lines = [header[0].ljust(width) + "".join(f"{name:>12}" for name in header[1:])]
-    for name, values in rows.items():
-        lines.append(
-            name.ljust(width) + "".join(f"{'-':>12}" if x is None else f"{x:12.{digits}f}" for x in values)
-        )
-    return [*lines, ""]
+    lines = [
+        name.ljust(width) + "".join(f"{'-':>12}" if x is None else f"{x:12.{digits}f}" for x in values)
+        for name, values in rows.items()
+    ]
+    return [header[0].ljust(width) + "".join(f"{name:>12}" for name in header[1:]), *lines, ""]
 
 
 def _ks(scores: dict[str, Any], metric: str) -> list[str]:
@@ -21,7 +21,10 @@ def _ks(scores: dict[str, Any], metric: str) -> list[str]:
 
 
 def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
-    """`measure` is what the first table shows: "f1", or "recall" for ROUGE with a length limit."""
+    """Formats a headline model's scores.
+
+    `measure` is what the first table shows: "f1", or "recall" for ROUGE with a length limit.
+    """
     systems = {
         "first headline": scores,
         "lead (first 10 words)": scores["lead"],
@@ -29,7 +32,9 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     }
     names = ("ROUGE-1", "ROUGE-2", "ROUGE-L")
     lines = [f"ROUGE: {scores['rouge_variant']}", ""]
-    rows = {name: [found[rouge][measure] for rouge in _ROUGES] for name, found in systems.items()}
+    rows = {
+        name: [system_scores[rouge][measure] for rouge in _ROUGES] for name, system_scores in systems.items()
+    }
     lines += _table(["F1" if measure == "f1" else "Recall", *names], rows)  # type: ignore[arg-type]
     if ks := _ks(scores, "rouge1")[1:]:
         columns = [*_ROUGES, "distinct1", "distinct2"]
@@ -45,11 +50,15 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     number = f"{scores['unsupported_number']:.1f}%"
     if "unsupported" in scores:
         name = f"{scores['unsupported_name']:.1f}%"
-        lacking = f"{scores['unsupported']:.1f}% have a number ({number}) or a name ({name}) "
-        lacking += "that the article lacks."
+        unsupported_note = (
+            f"{scores['unsupported']:.1f}% have a number ({number}) or a name ({name}) "
+            "that the article lacks."
+        )
     else:
-        lacking = f"{number} have a number that the article lacks. Names are counted only for cased models."
-    lines.append(f"Headlines average {scores['mean_words']:.1f} words. {lacking}")
+        unsupported_note = (
+            f"{number} have a number that the article lacks. Names are counted only for cased models."
+        )
+    lines.append(f"Headlines average {scores['mean_words']:.1f} words. {unsupported_note}")
     if "copied_pairs" in scores:
         lines.append(
             f"{scores['copied_pairs']:.1f}% of their pairs of neighbouring words stand so in the article."

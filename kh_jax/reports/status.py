@@ -1,4 +1,4 @@
-"""How far a run or a sweep has come, from its folder alone."""
+"""Works out the progress of a run or a sweep from the files in its folder, for `kh-jax status`."""
 
 import dataclasses
 import re
@@ -22,12 +22,15 @@ WAITING = "waiting"
 
 @dataclass
 class RunStatus:
-    """`state` is running, stopped, failed or finished; or waiting, for a sweep's row whose turn has not come.
-    What is not known is None. For a run that is not running, `step` is that of its latest checkpoint.
+    """The progress of one run. A field that is not known is None.
 
-    `goodput` is the share of its jobs' wall time that went into steps that were kept. The rest went into
-    starting, compiling, validating and saving, and into steps that a crash undid. Time between jobs, as in a
-    queue, does not count. `seconds_left` assumes that steps go on at their latest pace.
+    Attributes:
+        state: running, stopped, failed or finished; or waiting, for a sweep's row that has not started.
+        step: the current step. For a run that is not running, it is the step of the latest checkpoint.
+        seconds_left: the time to the last step, at the latest speed.
+        goodput: the fraction of the jobs' wall time that went into steps that were kept. The rest went into
+            starting, compiling, validating and saving, and into steps that were lost in a crash. Time between
+            jobs, as in a queue, does not count.
     """
 
     state: str
@@ -52,58 +55,60 @@ def is_begun(run: storage.PathLike) -> bool:
     return bool(storage.names_in(run) & {RUN_MANIFEST, STATUS})
 
 
-def _judged(status: dict[str, Any]) -> dict[str, Any]:
-    """A job that says that it runs, and has not said so lately, has failed."""
-    silence = time.time() - status.get("updated", 0)
-    if status.get("state") != RUNNING or silence <= status["stale_after_seconds"]:
+def _failed_if_stale(status: dict[str, Any]) -> dict[str, Any]:
+    """Returns the status, marked as failed if it says "running" but its heartbeat is too old."""
+    age = time.time() - status.get("updated", 0)
+    if status.get("state") != RUNNING or age <= status["stale_after_seconds"]:
         return status
     return status | {
         "state": FAILED,
-        "error": f"Its job has been silent for {silence:,.0f} s, and was probably killed.",
+        "error": f"Its job has been silent for {age:,.0f} s, and was probably killed.",
     }
 
 
 def run_status(run: storage.PathLike) -> RunStatus:
     if not is_begun(run):
         return RunStatus(WAITING)
-    found = _judged(read_status(run))
+    stored = _failed_if_stale(read_status(run))
     if RUN_MANIFEST in storage.names_in(run) and (
-        found.get("state") not in (RUNNING, FINISHED) or "steps" not in found
+        stored.get("state") not in (RUNNING, FINISHED) or "steps" not in stored
     ):
-        found |= _as_saved(storage.path(run))
-    is_complete = found.get("steps") is not None and found["step"] >= found["steps"]
-    found.setdefault("state", FINISHED if is_complete else STOPPED)
-    status = RunStatus(**{name: found[name] for name in RunStatus.__dataclass_fields__ if name in found})
+        stored |= _status_at_checkpoint(storage.path(run))
+    is_complete = stored.get("steps") is not None and stored["step"] >= stored["steps"]
+    stored.setdefault("state", FINISHED if is_complete else STOPPED)
+    status = RunStatus(**{name: stored[name] for name in RunStatus.__dataclass_fields__ if name in stored})
     if status.state == FINISHED:
         status.seconds_left = 0
     elif status.steps and status.step_seconds:
         status.seconds_left = (status.steps - status.step) * status.step_seconds
-    if "starts" in found:
-        status.restarts = found["starts"] - 1
-    if status.job_seconds and found.get("uncounted_steps") == 0:
+    if "starts" in stored:
+        status.restarts = stored["starts"] - 1
+    if status.job_seconds and stored.get("uncounted_steps") == 0:
         # A killed job's time is known only up to its last heartbeat.
-        status.goodput = found["kept_seconds"] / max(status.job_seconds, found["kept_seconds"])
+        status.goodput = stored["kept_seconds"] / max(status.job_seconds, stored["kept_seconds"])
     return status
 
 
-def _as_saved(run: Any) -> dict[str, Any]:
-    """The run at its latest checkpoint, where it would resume. Reading its config in full would import the
-    user's own modules, so three settings are read as text."""
-    saved = whole_steps(run / CHECKPOINTS)
-    progress = read_progress(run / CHECKPOINTS / str(saved[-1])) if saved else Progress()
+def _status_at_checkpoint(run: Any) -> dict[str, Any]:
+    """Returns the run's status at its latest checkpoint, from which it would resume.
+
+    Loading its config would import the user's modules, so the three settings needed are read from the text.
+    """
+    saved_steps = whole_steps(run / CHECKPOINTS)
+    progress = read_progress(run / CHECKPOINTS / str(saved_steps[-1])) if saved_steps else Progress()
     summary = StepSummary()
     for row in read_metrics(run):
         if row["step"] <= progress.step:
             summary.add(row)
-    bound = dict(
+    bindings = dict(
         re.findall(r"^Training\.(\w+) = ['\"]?(.*?)['\"]?$", (run / RUN_CONFIG).read_text(), re.MULTILINE)
     )
-    metric, best = bound.get("best_metric", Training.best_metric), progress.best_value
-    mode: Any = bound.get("best_mode", Training.best_mode)
+    metric, best = bindings.get("best_metric", Training.best_metric), progress.best_value
+    mode: Any = bindings.get("best_mode", Training.best_mode)
     sign = Training(best_metric=metric, best_mode=mode, decode_examples=1).best_sign
     return summary.to_json() | {
         "step": progress.step,
-        "steps": int(bound["steps"]),
+        "steps": int(bindings["steps"]),
         "best_metric": metric,
         "best_step": progress.best_step,
         "best_score": None if best is None else sign * best,
@@ -112,36 +117,43 @@ def _as_saved(run: Any) -> dict[str, Any]:
 
 @dataclass
 class SweepStatus:
-    """`rows` are by name. `seconds_left` is of training alone, with as many runs at a time as there are now.
-    A run that has not begun is taken to last as long as the others do on average."""
+    """The progress of a sweep, and of each of its `rows` by name.
+
+    `seconds_left` counts training only. It assumes that as many runs train at once as do now, and that a run
+    which has not started will take the average time of the others.
+    """
 
     state: str
     rows: dict[str, RunStatus]
     seconds_left: float | None
 
 
-def _seconds_to(run: RunStatus, share: float, usual: float | None) -> float | None:
-    """Until it has done this share of its steps. `usual` is the time that a whole run takes."""
+def _seconds_to_fraction(run: RunStatus, fraction: float, mean_run_seconds: float | None) -> float | None:
+    """Estimates the time until the run has done `fraction` of its steps, or returns None if it cannot."""
     if run.seconds_left is None:
-        return usual and usual * share
-    return max(0, run.seconds_left - (1 - share) * (run.steps or 0) * (run.step_seconds or 0))
+        return None if mean_run_seconds is None else mean_run_seconds * fraction
+    return max(0, run.seconds_left - (1 - fraction) * (run.steps or 0) * (run.step_seconds or 0))
 
 
 def sweep_status(folder: SweepFolder) -> SweepStatus:
-    contents, place = folder.read(), storage.path(folder.location) / "runs"
+    contents, runs_folder = folder.read(), storage.path(folder.location) / "runs"
     results = list({result["name"]: result for result in (*contents.results, *contents.trials)}.values())
     ended = {result["name"] for result in results if "scores" in result}
     ended |= {trial["name"] for trial in contents.trials if is_decided(trial)}
     # A keyphrase model has a run and no row.
-    names = sorted({result["run"] for result in results} | storage.names_in(place))
-    runs = dict(zip(names, in_parallel(lambda name: run_status(place / name), names), strict=True))
-    beating = sorted(storage.names_in(folder.heartbeat()))
-    beats = dict(
-        zip(beating, in_parallel(lambda n: _judged(read_status(folder.heartbeat(n))), beating), strict=True)
+    names = sorted({result["run"] for result in results} | storage.names_in(runs_folder))
+    runs = dict(zip(names, in_parallel(lambda name: run_status(runs_folder / name), names), strict=True))
+    heartbeat_names = sorted(storage.names_in(folder.heartbeat()))
+    heartbeats = dict(
+        zip(
+            heartbeat_names,
+            in_parallel(lambda n: _failed_if_stale(read_status(folder.heartbeat(n))), heartbeat_names),
+            strict=True,
+        )
     )
     rows = {}
     for result in results:
-        run, scoring = runs[result["run"]], beats.get(result["name"], {})
+        run, scoring = runs[result["run"]], heartbeats.get(result["name"], {})
         if result["name"] in ended:
             state, error = FINISHED, result.get("error")
         elif RUNNING in (run.state, scoring.get("state")):
@@ -152,23 +164,30 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
             state, error = scoring.get("state", WAITING), scoring.get("error")
         else:
             state, error = run.state, run.error
-        seconds = 0 if state == FINISHED else _seconds_to(run, result["fraction"], None)
+        seconds = 0 if state == FINISHED else _seconds_to_fraction(run, result["fraction"], None)
         rows[result["name"]] = dataclasses.replace(run, state=state, error=error, seconds_left=seconds)
 
-    running = sum(run.state == RUNNING for run in runs.values())
-    lengths = [run.steps * run.step_seconds for run in runs.values() if run.steps and run.step_seconds]
-    usual = statistics.mean(lengths) if lengths else None
-    # The share of its steps that each open run has to reach. A trial may pause before its last step.
-    shares = {name: 1.0 for name, run in runs.items() if run.state == RUNNING}
-    shares |= {result["run"]: result["fraction"] for result in results if result["name"] not in ended}
-    left = [_seconds_to(runs[name], share, usual) for name, share in shares.items()]
-    known = [seconds for seconds in left if seconds is not None]
-    later = (usual or 0) * sum(search.runs_to_come for search in contents.searches.values())
-    seconds_left = max([(sum(known) + later) / max(1, running), *known]) if known == left else None
+    running_count = sum(run.state == RUNNING for run in runs.values())
+    run_seconds = [run.steps * run.step_seconds for run in runs.values() if run.steps and run.step_seconds]
+    mean_run_seconds = statistics.mean(run_seconds) if run_seconds else None
+    # The fraction of its steps that each unfinished run has to reach. A trial may pause before its last step.
+    fractions = {name: 1.0 for name, run in runs.items() if run.state == RUNNING}
+    fractions |= {result["run"]: result["fraction"] for result in results if result["name"] not in ended}
+    estimates = [
+        _seconds_to_fraction(runs[name], fraction, mean_run_seconds) for name, fraction in fractions.items()
+    ]
+    known = [seconds for seconds in estimates if seconds is not None]
+    seconds_not_due = (mean_run_seconds or 0) * sum(
+        search.runs_to_come for search in contents.searches.values()
+    )
+    seconds_left = (
+        max([(sum(known) + seconds_not_due) / max(1, running_count), *known]) if known == estimates else None
+    )
     states = {row.state for row in rows.values()} | {FAILED for s in contents.searches.values() if s.error}
     if states == {FINISHED}:
         state = FINISHED
+    elif running_count or any(heartbeat.get("state") == RUNNING for heartbeat in heartbeats.values()):
+        state = RUNNING
     else:
-        is_alive = running or any(beat.get("state") == RUNNING for beat in beats.values())
-        state = RUNNING if is_alive else FAILED if FAILED in states else STOPPED
+        state = FAILED if FAILED in states else STOPPED
     return SweepStatus(state, rows, seconds_left)

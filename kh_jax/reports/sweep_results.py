@@ -2,7 +2,7 @@
 
 from kh_jax import storage
 from kh_jax.config.sweeps import baselines_of
-from kh_jax.reports.comparisons import Question
+from kh_jax.reports.comparisons import ComparisonSpec
 from kh_jax.reports.result_tables import result_tables, trial_tables
 from kh_jax.reports.table_formats import Table
 from kh_jax.sweeps.folder import SweepFolder
@@ -20,14 +20,14 @@ def sweep_results(
     count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
     about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
     baselines = baselines_of(manifest["systems"], baseline or manifest["baseline"])
-    tables = result_tables(results, Question(baselines, metric or manifest["metric"], by))
+    tables = result_tables(results, ComparisonSpec(baselines, metric or manifest["metric"], by))
     if trials and manifest["split"] == "validation":
         note = " The values were chosen on these articles, which flatters them. Use the test split."
         tables = [table._replace(note=table.note + note) for table in tables]
     tables += trial_tables(trials, searches, manifest["metric"])
     undecided = [
-        {"name": name, "system": name, "error": each.error or "Its trials are not all finished."}
-        for name, each in searches.items()
-        if not each.winner
+        {"name": name, "system": name, "error": search.error or "Its trials are not all finished."}
+        for name, search in searches.items()
+        if not search.winner
     ]
     return manifest["title"] or storage.path(folder.location).name, about, results + undecided, tables

@@ -1,4 +1,4 @@
-"""A table as Markdown, CSV, LaTeX or plain text. In each, a user's text stays text."""
+"""Formats a table as Markdown, CSV, LaTeX or plain text, and escapes users' text as each format needs."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kh_jax.text.escaping import for_latex, for_markdown, for_spreadsheet, for_terminal
 
-# Text, a count, or a mean with its spread and decimal places.
+# Text, a count, or (mean, standard deviation or None, decimal places).
 Cell = str | int | tuple[float, float | None, int]
 
 
@@ -19,16 +19,20 @@ class Table(NamedTuple):
     rows: list[list[Cell]]
 
     def texts(self) -> list[list[str]]:
+        """Returns the header and the rows, with every cell as a string."""
         return [self.header, *([_text(cell) for cell in row] for row in self.rows)]
 
     def tiers(self) -> tuple[list[tuple[str, int]], list[str]]:
-        """The header in two rows, as the papers have it: "ROUGE-1" spans its "K=1", "K=3" and "K=5". The
-        upper row gives each name with its span, and is empty if no heading has a K."""
-        found = [re.fullmatch(r"(.+) (K=\d+)", heading) for heading in self.header]
-        above = itertools.groupby(match[1] if match else "" for match in found)
+        """Splits the header into two rows, as in the papers, where "ROUGE-1" spans "K=1", "K=3" and "K=5".
+
+        Returns the upper row as (name, column span) pairs, and the lower row. The upper row is empty if no
+        heading has a K.
+        """
+        matches = [re.fullmatch(r"(.+) (K=\d+)", heading) for heading in self.header]
+        above = itertools.groupby(match[1] if match else "" for match in matches)
         return (
-            [(name, len(list(same))) for name, same in above] if any(found) else [],
-            [match[2] if match else heading for match, heading in zip(found, self.header, strict=True)],
+            [(name, len(list(span))) for name, span in above] if any(matches) else [],
+            [match[2] if match else heading for match, heading in zip(matches, self.header, strict=True)],
         )
 
 
@@ -45,29 +49,27 @@ def as_markdown(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Numbers stay numbers, so a spread gets a column of its own."""
-    spread = [
-        any(isinstance(c, tuple) and c[1] is not None for c in cells)
-        for cells in zip(*table.rows, strict=True)
+    """Writes each standard deviation in its own column, so that a spreadsheet reads both as numbers."""
+    has_spread = [
+        any(isinstance(cell, tuple) and cell[1] is not None for cell in column)
+        for column in zip(*table.rows, strict=True)
     ]
+    header = [[name, f"{name} sd"] for name in table.header]
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        n for name, has in zip(table.header, spread, strict=True) for n in [name, f"{name} sd"][: 1 + has]
-    )
-    for row in table.rows:
-        pairs = (
-            [_text((x, None, cell[2])) if x is not None else "" for x in cell[:2]]
-            if isinstance(cell, tuple)
-            else [for_spreadsheet(str(cell)), ""]
-            for cell in row
-        )
-        writer.writerow(value for pair, has in zip(pairs, spread, strict=True) for value in pair[: 1 + has])
+    for pairs in (header, *(list(map(_value_and_spread, row)) for row in table.rows)):
+        kept = (pair if keep_both else pair[:1] for pair, keep_both in zip(pairs, has_spread, strict=True))
+        csv.writer(text, lineterminator="\n").writerow(itertools.chain.from_iterable(kept))
     return text.getvalue()
 
 
+def _value_and_spread(cell: Cell) -> list[str]:
+    if isinstance(cell, tuple):
+        return ["" if value is None else f"{value:.{cell[2]}f}" for value in cell[:2]]
+    return [for_spreadsheet(str(cell)), ""]
+
+
 def as_latex(table: Table) -> str:
-    """It needs the package booktabs. The braces keep a bracket from being read as an option."""
+    """Returns a tabular that needs booktabs. Each cell is in braces, so that "[" never opens an option."""
     upper, lower = table.tiers()
     header, *rows = (
         " & ".join(f"{{{for_latex(cell)}}}" for cell in row) + r" \\" for row in (lower, *table.texts()[1:])
@@ -81,7 +83,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_text(table: Table) -> str:
-    """For a terminal: the columns line up, and nothing is escaped."""
+    """Aligns the columns for a terminal. Control characters are removed, and nothing else is escaped."""
     rows = [list(map(for_terminal, row)) for row in table.texts()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     header, *lines = (

@@ -1,4 +1,4 @@
-"""Finds the mistakes of a run or a sweep before any work is done. `launch` and `sweep` both check here."""
+"""Finds mistakes in a run or a sweep before any work is done. `launch` and `sweep` both use these checks."""
 
 import functools
 import logging
@@ -47,8 +47,7 @@ log = logging.getLogger(__name__)
 
 
 def check_buildable(config: Config) -> AbstractModel:
-    """Builds the model, the objective, the optimiser and the schedule of a resolved config, on shapes
-    alone."""
+    """Builds a resolved config's model, objective, optimiser and schedule from shapes alone."""
     size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
     abstract_model = AbstractModel(config.model, Vocabulary(size, 1, 2, 0), Execution())
     metric_names(TrainStep(abstract_model, config))
@@ -59,12 +58,17 @@ def check_buildable(config: Config) -> AbstractModel:
 
 @dataclass
 class Preflight:
-    """The checks, for a job that sees what this machine sees. launch/preflight.py adapts them to other jobs.
+    """The checks for a job that can read whatever this machine can.
+
+    launch/preflight.py overrides `at`, `on_hub` and `sent` for jobs that run on other machines.
 
     Args:
-        devices: how many the job has on all its hosts, if that is known.
-        hardware: one of the job's `slices`, to warn if its memory looks short.
-        reads_weights: whether to read pretrained and donor weights too, which may mean a large download.
+        devices: the job's number of devices over all hosts, or None if it is not known.
+        hosts: the job's number of hosts.
+        slices: the job's number of accelerator slices.
+        hardware: the hardware of one slice. If given, a run that may not fit its memory gets a warning.
+        reads_weights: whether to also read the pretrained and warm-start weights, which may be a large
+            download.
         is_the_job: whether this process is the job itself, on the devices that it will train on.
     """
 
@@ -74,26 +78,28 @@ class Preflight:
     hardware: Hardware | None = None
     reads_weights: bool = False
     is_the_job: bool = False
-    _done: dict[Any, Any] = field(default_factory=dict)
+    _memo: dict[Any, Any] = field(default_factory=dict)
 
     def at(self, location: str, check: Callable[[], Result]) -> Result | None:
         """Runs a check that reads `location`. Returns None if that cannot be read from here."""
         return check()
 
     def on_hub(self, check: Callable[[], Result]) -> Result | None:
-        """The same for a check that may ask the Hugging Face Hub."""
+        """Runs a check that may contact the Hugging Face Hub. Returns None if the Hub cannot be reached."""
         return check()
 
     def sent(self, locations: Iterable[str]) -> None:
-        """Checks that the job will have these files of this machine."""
+        """Checks that these local files will be available to the job. A job on this machine has them all."""
 
-    def _once(self, key: Any, work: Callable[[], Result]) -> Result:
-        """A sweep's rows share much that is slow to read."""
-        if key not in self._done:
-            self._done[key] = work()
-        return self._done[key]
+    def _memoized(self, key: Any, compute: Callable[[], Result]) -> Result:
+        """Calls `compute` once for each key. A sweep's rows share data and weights that are slow to read."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
 
     def model(self, location: str) -> None:
+        """Checks that `location` holds a run or an export."""
+
         def check() -> None:
             if not storage.names_in(location) & {RUN_MANIFEST, EXPORT_MANIFEST}:
                 raise UserError(f"There is no run or export at {storage.path(location)}.")
@@ -102,26 +108,30 @@ class Preflight:
         self.at(location, check)
 
     def corpus(self, location: str | None) -> Corpus | None:
+        """Opens the corpus. Returns None if there is no location, or if it cannot be read from here."""
         if not location:
             return None
-        return self._once(("corpus", location), lambda: self.at(location, lambda: Corpus.open(location)))
+        return self._memoized(("corpus", location), lambda: self.at(location, lambda: Corpus.open(location)))
 
-    def config(self, config: Config, before: Config | None = None) -> Config | None:
-        """The config as resolved, if its backbone can be read from here."""
+    def config(self, config: Config, stored: Config | None = None) -> Config | None:
+        """Checks a config and returns it resolved, or returns None if its backbone cannot be read from here.
+
+        `stored` is the config of the run that is being resumed, if any.
+        """
         self._check_devices(config)
         name = config.backbone.name if config.backbone else ""
         glove, checker = config.words.glove if config.words else "", config.decoding.checker
         self.sent(filter(os.path.exists, [name, glove, checker if config.decoding.check else ""]))
         if name.startswith((".", "/", "~")):
-            resolved = self.at(name, lambda: resolve(config, before))
+            resolved = self.at(name, lambda: resolve(config, stored))
         else:
-            resolved = self.on_hub(lambda: resolve(config, before)) if name else resolve(config)
+            resolved = self.on_hub(lambda: resolve(config, stored)) if name else resolve(config)
         if resolved:
             abstract_model = check_buildable(resolved)
             if self.is_the_job:
                 make_engine(resolved, abstract_model.vocabulary)
             if self.reads_weights:
-                self._once(
+                self._memoized(
                     resolved.backbone or (resolved.model, resolved.words),
                     lambda: check_given_weights(
                         resolved, abstract_model.shapes, abstract_model.vocabulary.size
@@ -152,12 +162,13 @@ class Preflight:
         self._check_devices(config)
         check_metrics(config.evaluation)
         if config.backbone and not config.backbone.name:
-            resolve(config)  # It says so without the wait for a bucket.
+            resolve(config)  # Reports the missing name before any slow read from a bucket.
         stored = self._stored_run(out, config) if out else None
         resolved, corpus = self.config(config, stored.config if stored else None), self.corpus(data.corpus)
         if config.words and not (data.corpus or stored or init_from or teacher):
             raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
-        if not out:  # A run at `out` may be one that resumes, and be out of reach.
+        # A resumed run needs no frozen models, and an `out` that cannot be read from here may hold one.
+        if not out:
             check_frozen_models(config, init_from, teacher)
         for model in filter(None, () if stored else (init_from, teacher)):
             if model == init_from and is_training_folder(model):
@@ -167,27 +178,29 @@ class Preflight:
         if not resolved:
             return bool(stored)
         if corpus or not data.corpus:
-            began, taught = (storage.path(place).name if place else None for place in (init_from, teacher))
-            settle = functools.partial(
-                resolve_run, resolved, out or "", bool(stored), corpus, data.task, began, taught
+            init_name, teacher_name = (
+                storage.path(path).name if path else None for path in (init_from, teacher)
+            )
+            resolve_on_data = functools.partial(
+                resolve_run, resolved, out or "", bool(stored), corpus, data.task, init_name, teacher_name
             )
             if out:
-                self.at(out, settle)
+                self.at(out, resolve_on_data)
             else:
-                settle()
+                resolve_on_data()
         needs_keyphrases = resolved.model.reads_keyphrase or resolved.features.target != "headline"
-        lacks_them = corpus and not data.is_task and corpus.keyphrase_source == "none"
-        if needs_keyphrases and lacks_them and not resolved.denoising.enabled:
+        lacks_keyphrases = corpus and not data.is_task and corpus.keyphrase_source == "none"
+        if needs_keyphrases and lacks_keyphrases and not resolved.denoising.enabled:
             raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
         if init_from and not stored and self.reads_weights:
-            start = self._once(("donor", init_from), lambda: warm_start(init_from, imports))
+            start = self._memoized(("donor", init_from), lambda: warm_start(init_from, imports))
             donor_tokenizer(start, resolved)
             if resolved.training.steps:
                 first_step(start, resolved)
         if stored:
             teacher_config = from_json(stored.teacher_config, imports) if stored.teacher_config else None
         else:
-            teacher_config = self._teacher(teacher, resolved, imports) if teacher else None
+            teacher_config = self._checked_teacher_config(teacher, resolved, imports) if teacher else None
         if self.hardware and (
             warning := memory_warning(resolved, self.hardware, self.slices, teacher_config)
         ):
@@ -203,19 +216,25 @@ class Preflight:
         self.at(out, lambda: storage.check_writable(out))
         return stored
 
-    def _teacher(self, location: str, student: Config, imports: Collection[str]) -> Config | None:
-        if (found := self.at(location, lambda: read_settings(location, imports))) is None:
+    def _checked_teacher_config(
+        self, location: str, student: Config, imports: Collection[str]
+    ) -> Config | None:
+        if (settings := self.at(location, lambda: read_settings(location, imports))) is None:
             return None
-        check_fit(storage.path(location).name, found[0], student)
-        return found[0]
+        check_fit(storage.path(location).name, settings[0], student)
+        return settings[0]
 
     def sweep(self, plan: Plan, data: Dataset, out: str) -> None:
-        """Names all the rows that could not run on this data. A run that has begun needs no files again."""
+        """Checks a sweep, and raises one error that names every system that could not run on this data.
+
+        Runs that have started are skipped, since they no longer need the files that they started from.
+        """
         sweep = plan.sweep
         _check_sweep_settings(plan, data)
         self.at(out, lambda: SweepFolder(out).check_is_free())
         self.at(out, lambda: storage.check_writable(out))
-        if self.corpus(data.corpus) if not data.is_task else self.reads_weights:
+        can_read_splits = self.reads_weights if data.is_task else self.corpus(data.corpus)
+        if can_read_splits:
             for split in {row.split for row in plan.rows}:
                 self.at(data.corpus or "", functools.partial(scored_split, sweep, data, split))
         if sweep.keyphrases not in ("tfidf", "gold", "model"):
@@ -227,37 +246,34 @@ class Preflight:
                 raise UserError(
                     f"Sweep.keyphrases: {sweep.keyphrases} writes headlines, and finds no keyphrases."
                 )
-        # The hosts of a job build an engine together, so they must agree on which runs have begun.
+        # All hosts of a job build each engine together, so they must agree on which runs have started.
         on_first: Any = hosts.on_first if self.is_the_job else lambda action: action()
-        begun = on_first(lambda: self.at(out, lambda: SweepFolder(out).begun())) or []
+        started = on_first(lambda: self.at(out, lambda: SweepFolder(out).started_runs())) or []
         rows = {
             row.system: row
             for row in filter(None, (plan.keyphrase_model, *plan.rows))
-            if row.run not in begun
+            if row.run not in started
         }
-        faults = []
+        errors = []
         for system, row in rows.items():
             init_from = sweep.init_from if row.variant else None
             try:
                 self.run(row.config, data, None, init_from, teacher_of(plan, row.config), plan.imports)
             except UserError as error:
-                faults.append(f"{system}: {error}")
-        if faults:
-            raise UserError("\n".join(["Nothing was run.", *faults]))
+                errors.append(f"{system}: {error}")
+        if errors:
+            raise UserError("\n".join(["Nothing was run.", *errors]))
 
 
 def _check_sweep_settings(plan: Plan, data: Dataset) -> None:
-    metric = plan.sweep.metric
-    has_own = data.is_task or any(row.config.evaluation.metrics for row in plan.rows)
-    if (
-        metric
-        and metric not in (known := score_names(plan.sweep.k))
-        and not (has_own and metric.startswith("own."))
-    ):
+    metric, known = plan.sweep.metric, score_names(plan.sweep.k)
+    has_custom_metrics = data.is_task or any(row.config.evaluation.metrics for row in plan.rows)
+    if metric and metric not in known and not (has_custom_metrics and metric.startswith("own.")):
         raise UserError(
             f"Sweep.metric: there is no score {metric!r}.{suggestion(metric, known)} Your own are named "
             f"'own.NAME', and the others are: {', '.join(known)}."
         )
+    # The constructor validates the length limits.
     Variant(stem=True, limit_words=plan.sweep.limit_words, limit_bytes=plan.sweep.limit_bytes)
     if plan.sweep.teacher and not any(needs_teacher(row.config) for row in plan.rows):
         raise UserError("Sweep.teacher is bound, but no variant has objectives/distillation.")

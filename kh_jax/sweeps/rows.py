@@ -27,10 +27,11 @@ from kh_jax.workflows.training import train_on
 
 
 def teacher_of(plan: Plan, config: Config) -> str | None:
-    return plan.sweep.teacher or None if needs_teacher(config) else None
+    return plan.sweep.teacher if plan.sweep.teacher and needs_teacher(config) else None
 
 
 def scored_split(sweep: Sweep, data: Dataset, name: str) -> Split:
+    """Returns the records of the split `name` that the sweep scores: the first ones that are long enough."""
     if not sweep.least_words:
         return data.split([name], sweep.examples)
     if data.is_task:
@@ -46,19 +47,19 @@ def scored_split(sweep: Sweep, data: Dataset, name: str) -> Split:
 
 def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     config, run = row.config, folder.run(row)
-    if not config.training.decode_examples:  # Then metrics can be added to a sweep that is trained.
+    if not config.training.decode_examples:
+        # Training does not use the metrics. Leaving them out lets a user add some to a trained sweep.
         config = dataclasses.replace(config, evaluation=Evaluation())
     process.start()
     if hosts.on_first(lambda: run_folder.is_run(run)):
-        # The run may have begun under another row, which is scored in another way. Its name's digest says
-        # that the bindings which shape its training are the same.
+        # Rows that differ only in scoring share a run, so another row may have started this one. The digest
+        # in the run's name guarantees that the settings which affect training are the same.
         config = run_folder.with_free_settings(run_folder.read_run(run, plan.imports).config, config)
-    init_from = plan.sweep.init_from if row.variant else None
     ending = train_on(
         config,
         run,
         data,
-        init_from=init_from,
+        init_from=plan.sweep.init_from if row.variant else None,
         teacher=teacher_of(plan, config),
         imports=plan.imports,
         fraction=row.fraction,
@@ -69,15 +70,13 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
 
 def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     train_row(plan, row, data, folder)
-    with contextlib.ExitStack() as stack:
-        if hosts.is_first():
-            stack.enter_context(heartbeat_in(folder.heartbeat(row.name)))
+    with heartbeat_in(folder.heartbeat(row.name)) if hosts.is_first() else contextlib.nullcontext():
         _score(plan, row, data, folder)
 
 
 def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     sweep, run = plan.sweep, folder.run(row)
-    # An early stage's trials are compared at the step where they paused.
+    # A trial that paused before its last step is scored at its latest checkpoint, and not at its best one.
     step = whole_steps(storage.path(run) / CHECKPOINTS)[-1] if row.fraction < 1 else None
     saved = read_model(run, imports=plan.imports, step=step)
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
@@ -86,12 +85,12 @@ def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     variant = Variant(
         stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
     )
-    # Every row leaves out the teacher's articles, so that all are scored on the same ones.
+    # Every row leaves out the teacher's training articles, so that all rows are scored on the same articles.
     split = unseen_by(scored_split(sweep, data, row.split), run, keyphrases, sweep.teacher)
-    found = evaluate_model(
+    evaluation = evaluate_model(
         saved, split, sweep.k, keyphrases=keyphrases, variant=variant, imports=plan.imports, heat_map=True
     )
-    result = {"scores": found.scores, **found.details}
+    result = {"scores": evaluation.scores, **evaluation.details}
     hosts.on_first(
-        lambda: folder.write_result(row, training_curves.described(row.system, config, run) | result)
+        lambda: folder.write_result(row, training_curves.training_summary(row.system, config, run) | result)
     )

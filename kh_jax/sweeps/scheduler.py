@@ -1,8 +1,8 @@
-"""Trains and scores the rows of a sweep that are not finished.
+"""Trains and scores the unfinished rows of a sweep.
 
-Rows are shared out in one way, whether between the processes of `--jobs` or the jobs of `launch --parallel`:
-whoever is free claims a run by locking a file in the sweep's folder. A claim ends with its holder, so a dead
-job's run is taken again, from its last checkpoint.
+Rows are distributed in the same way between the processes of `--jobs` and between the jobs of `launch
+--parallel`: whichever is idle claims a run by taking a lock in the sweep's folder. A lock does not outlive
+its holder, so the run of a job that died is claimed again, and resumes from its last checkpoint.
 """
 
 import concurrent.futures
@@ -31,71 +31,79 @@ from kh_jax.training.heartbeat import heartbeat_in
 
 POLL_SECONDS = 0.5
 POLL_BUCKET_SECONDS = 5.0
-# A run that has ended this many jobs is given up, or it would end them all.
-MOST_DEATHS = 3
-_REPORT = "report"
+# A run is abandoned once this many jobs have died while running it. Otherwise it could kill every job.
+MAX_CRASHES = 3
+# The job that holds this claim waits for the last row, and writes the report.
+_REPORT_CLAIM = "report"
 
 log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
-    """The rows that failed, with why, and the signal that ended the sweep early."""
+    """The error of each failed row, by name, and the signal that ended the sweep early, if any."""
 
     failed: dict[str, str]
     signal: int | None = None
 
 
 class Scheduler:
-    """One job's part in a sweep.
+    """Runs one job's share of a sweep.
 
     Args:
-        jobs: how many runs go at once, each in a process of its own. In a launched job every host takes part
-            in each run, so they go in turn, in this process.
-        share: a name that all the jobs started together have, or None if this job is alone. A row that has
-            failed is tried again only under another name, or by a later job that is alone.
+        jobs: how many runs train at once, each in its own process. In a launched job all hosts take part in
+            each run, so runs train one after another, in this process.
+        share: an id common to all jobs that were launched together, or None if this job is the only one. A
+            failed row is retried only by a later launch: one with another id, or a job that runs alone.
     """
 
     def __init__(
         self, plan: Plan, data: Dataset, folder: SweepFolder, jobs: int = 1, share: str | None = None
     ) -> None:
         self._plan, self._data, self._folder, self._jobs = plan, data, folder, jobs
-        self._is_alone, self._launch = not share, share or uuid.uuid4().hex
+        self._is_alone, self._launch_id = not share, share or uuid.uuid4().hex
         self._workers = None if share or process.is_launched() else Workers(jobs)
         if jobs > 1 and not self._workers:
             raise UserError(
                 "A launched or shared sweep gives each run all of a job's hosts. Leave --jobs out."
             )
+        self._call: Callable[..., None] = self._workers.call if self._workers else call_here
         self._manifest, self._rows = manifest_of(plan), {row.name: row for row in plan.rows}
         self._claims = storage.path(folder.location) / "claims"
-        self._ended: dict[str, dict[str, Any]] = {}
-        self._finder_is_trained = plan.keyphrase_model is None
+        self._final_results: dict[str, dict[str, Any]] = {}
+        self._keyphrase_model_is_trained = plan.keyphrase_model is None
 
     def run(self, report: Callable[[], None]) -> Outcome:
-        """One job stays until every row has ended. It calls `report`, and returns the failures."""
+        """Runs rows until none is left for this job.
+
+        Exactly one job stays until every row has ended. That job calls `report`, and returns the failures.
+        """
         with contextlib.ExitStack() as stack:
             try:
-                self._begin(stack)
+                self._set_up(stack)
                 if self._workers:
                     with concurrent.futures.ThreadPoolExecutor(self._jobs) as pool:
                         list(pool.map(self._work, [True] * self._jobs))
                 else:
-                    self._work(to_the_end=self._is_alone)
+                    self._work(until_all_end=self._is_alone)
                 if not self._is_alone:
-                    if not stack.enter_context(self._claim(_REPORT)) or self._notes(_REPORT).get("reported"):
+                    if not stack.enter_context(self._claim(_REPORT_CLAIM)) or self._read_notes(
+                        _REPORT_CLAIM
+                    ).get("reported"):
                         log.info("No row is left for this job. Another reports.")
                         return Outcome({})
-                    self._work(to_the_end=True)
+                    self._work(until_all_end=True)
             except Stopped:
-                return Outcome({}, (self._workers and self._workers.signal) or signal.SIGTERM)
+                received = self._workers.signal if self._workers else None
+                return Outcome({}, received or signal.SIGTERM)
             self._on_first(report)
             if not self._is_alone:
-                self._note(_REPORT, reported=True)
+                self._set_notes(_REPORT_CLAIM, reported=True)
             return Outcome(self._on_first(self._folder.failures))
 
-    def _begin(self, stack: contextlib.ExitStack) -> None:
+    def _set_up(self, stack: contextlib.ExitStack) -> None:
         folder = self._folder
         if self._workers:
-            stack.enter_context(self._workers.passing_signals_on())
+            stack.enter_context(self._workers.forwarding_signals())
         else:
             process.start()
         self._on_first(folder.check_is_free)
@@ -107,52 +115,62 @@ class Scheduler:
             folder.write_manifest(self._plan, self._data.name)
             name = "job" if self._is_alone else f"job-{uuid.uuid4().hex[:8]}"
             stack.enter_context(heartbeat_in(folder.heartbeat(name)))
-            due = folder.due(self._manifest, self._result)
-            finished = sum(self._result(name) != {} for name in due)
+            due = folder.due(self._manifest, self._final_result)
+            finished = sum(self._final_result(name) != {} for name in due)
             log.info("%d of %d rows are finished already.", finished, len(due))
 
         self._on_first(open_folder)
 
     def _on_first(self, action: Callable[[], Any]) -> Any:
-        """Asking which host this is would take hold of the accelerator that the workers need."""
+        """Runs `action` on the first host, and returns its result on every host.
+
+        With worker processes it is called directly: asking JAX for the host's index would take hold of the
+        accelerator, which the workers need.
+        """
         return action() if self._workers else hosts.on_first(action)
 
-    def _call(self, label: str, function: Callable[..., None], *arguments: Any) -> None:
-        (self._workers.call if self._workers else call_here)(label, function, *arguments)
+    def _final_result(self, name: str) -> dict[str, Any]:
+        """Returns a row's result once it has ended, and {} until then.
 
-    def _result(self, name: str) -> dict[str, Any]:
-        """A row's result once it has ended, and until then {}. A failure in an earlier launch is no end."""
-        if name not in self._ended:
+        A row that failed in an earlier launch has not ended, since this launch retries it.
+        """
+        if name not in self._final_results:
             result = self._folder.result(name)
-            is_lost_trial = result.get("diverged") and name in self._plan.trials
-            if "scores" in result or is_lost_trial or result.get("launch") == self._launch:
-                self._ended[name] = {
+            is_diverged_trial = result.get("diverged") and name in self._plan.trials
+            if "scores" in result or is_diverged_trial or result.get("launch") == self._launch_id:
+                self._final_results[name] = {
                     key: result[key] for key in result.keys() & {"scores", "compared", "error", "diverged"}
                 }
-        return self._ended.get(name, {})
+        return self._final_results.get(name, {})
 
-    def _open_rows(self) -> list[Row]:
+    def _pending_rows(self) -> list[Row]:
         def names() -> list[str]:
-            # A row that ends between these two steps would hide the rows that its result makes due.
+            # A row may end after `due` has looked at it, and its result can make further rows due. So the
+            # listing is repeated until no row ends during it.
             while True:
-                ended = len(self._ended)
-                found = [
-                    name for name in self._folder.due(self._manifest, self._result) if not self._result(name)
+                ended_before = len(self._final_results)
+                pending = [
+                    name
+                    for name in self._folder.due(self._manifest, self._final_result)
+                    if not self._final_result(name)
                 ]
-                if len(self._ended) == ended:
-                    return found
+                if len(self._final_results) == ended_before:
+                    return pending
 
         return [self._rows[name] for name in self._on_first(names)]
 
-    def _work(self, to_the_end: bool) -> None:
-        """A job that finds nothing to claim leaves, and frees its devices. It stays while a trial is open,
-        since that will make more rows due."""
-        if self._open_rows():
-            with contextlib.suppress(UserError):  # Each row that needs it will say so.
-                self._train_finder()
-        while rows := self._open_rows():
-            if not self._take_one(rows):
-                if not to_the_end and not any(row.name in self._plan.trials for row in rows):
+    def _work(self, until_all_end: bool) -> None:
+        """Claims and runs rows until all have ended.
+
+        Without `until_all_end`, it returns as soon as there is nothing to claim, so that the job can free its
+        devices. It still waits while a trial is pending, since the trial's result will make more rows due.
+        """
+        if self._pending_rows():
+            with contextlib.suppress(UserError):  # Each row that needs the model reports the error.
+                self._ensure_keyphrase_model()
+        while rows := self._pending_rows():
+            if not self._claim_and_run(rows):
+                if not until_all_end and not any(row.name in self._plan.trials for row in rows):
                     return
                 self._wait()
 
@@ -161,72 +179,81 @@ class Scheduler:
             raise Stopped
         time.sleep(POLL_BUCKET_SECONDS if storage.is_remote(self._claims) else POLL_SECONDS)
 
-    def _take_one(self, rows: list[Row]) -> bool:
-        """Claims one run of these rows, and finishes the open rows that share it."""
+    def _claim_and_run(self, rows: list[Row]) -> bool:
+        """Claims the run of one of these rows, and runs its pending rows. Returns whether a run was free."""
         for run in dict.fromkeys(row.run for row in rows):
-            with self._claim(run) as is_mine:
-                if is_mine:
-                    for row in self._open_rows():
+            with self._claim(run) as claimed:
+                if claimed:
+                    for row in self._pending_rows():
                         if row.run == run:
-                            self._finish(row)
+                            self._run_row(row)
                     return True
         return False
 
-    def _finish(self, row: Row) -> None:
-        """It can train while the keyphrase model does, but is scored after."""
+    def _run_row(self, row: Row) -> None:
+        """Trains and scores a row, or records its failure.
+
+        The row can train while another job trains the keyphrase model, but its scoring has to wait for it.
+        """
         try:
-            if not self._train_finder():
-                self._try(row, train_row)
-            while not self._train_finder():
+            if not self._ensure_keyphrase_model():
+                self._call_counting_crashes(row, train_row)
+            while not self._ensure_keyphrase_model():
                 self._wait()
-            self._try(row, train_and_score)
+            self._call_counting_crashes(row, train_and_score)
             log.info("%s is finished.", row.name)
         except UserError as error:
-            result = {"error": str(error), "diverged": isinstance(error, Diverged), "launch": self._launch}
+            result = {"error": str(error), "diverged": isinstance(error, Diverged), "launch": self._launch_id}
             if result["diverged"] and row.name in self._plan.trials:
                 log.info("The trial %s diverged, and is out.", row.name)
             else:
                 log.error("%s failed, and the sweep goes on: %s", row.name, error)
             self._on_first(lambda: self._folder.write_result(row, result))
 
-    def _train_finder(self) -> bool:
-        """Whether the keyphrase model is trained. It is False while another job is at it."""
-        if self._finder_is_trained or not (finder := self._plan.keyphrase_model):
+    def _ensure_keyphrase_model(self) -> bool:
+        """Trains the sweep's keyphrase model if that is needed. Returns False while another job trains it."""
+        if self._keyphrase_model_is_trained or not (row := self._plan.keyphrase_model):
             return True
-        with self._claim(finder.run) as is_mine:
-            if not is_mine:
+        with self._claim(row.run) as claimed:
+            if not claimed:
                 return False
-            notes = self._notes(finder.run)
+            notes = self._read_notes(row.run)
             if not notes.keys() & {"trained", "error"}:
                 try:
-                    self._try(finder, train_row)
+                    self._call_counting_crashes(row, train_row)
                     notes = {"trained": True}
                 except UserError as error:
                     notes = {"error": f"The keyphrase model failed: {error}"}
-                self._note(finder.run, **notes)
+                self._set_notes(row.run, **notes)
         if "error" in notes:
             raise UserError(notes["error"])
-        self._finder_is_trained = True
+        self._keyphrase_model_is_trained = True
         return True
 
-    def _try(self, row: Row, work: Callable[..., None]) -> None:
-        """A try counts as a death until it is known to have ended otherwise."""
-        deaths = self._notes(row.run).get("deaths", 0)
-        if deaths >= MOST_DEATHS:
+    def _call_counting_crashes(self, row: Row, work: Callable[..., None]) -> None:
+        """Calls `work` on the row, unless too many jobs have died on its run.
+
+        A job that dies cannot record that. So the count goes up before the call, and is restored when the
+        call returns, is stopped, or raises a user error or a transient one.
+        """
+        deaths = self._read_notes(row.run).get("deaths", 0)
+        if deaths >= MAX_CRASHES:
             raise UserError(f"{deaths} jobs died while they ran {row.run}. Memory may have run out.")
-        self._note(row.run, deaths=deaths + 1)
+        self._set_notes(row.run, deaths=deaths + 1)
         try:
             self._call(row.name, work, self._plan, row, self._data, self._folder)
         except Exception as error:
-            # The other hosts may be gone, so this waits for none of them.
+            # The other hosts may have died, so this avoids `_on_first`, which waits for them.
             is_first = self._workers or hosts.is_first()
             if is_first and (isinstance(error, Stopped | UserError) or is_transient(error)):
                 self._write_notes(row.run, {"deaths": deaths})
             raise
-        self._note(row.run, deaths=deaths)
+        self._set_notes(row.run, deaths=deaths)
 
     @contextlib.contextmanager
     def _claim(self, name: str) -> Iterator[bool]:
+        """Tries to lock `name` for the block, without waiting, and yields whether it got the lock."""
+
         def take() -> bool:
             try:
                 stack.enter_context(run_lock.hold(self._claims / name, patient=False))
@@ -237,26 +264,27 @@ class Scheduler:
         with contextlib.ExitStack() as stack:
             yield self._on_first(take)
 
-    def _notes(self, name: str) -> dict[str, Any]:
-        """What holders of this claim have written in this launch."""
+    def _read_notes(self, name: str) -> dict[str, Any]:
+        """Returns what holders of the claim `name` have recorded in this launch, such as its crash count."""
 
         def read() -> dict[str, Any]:
             try:
                 notes = json.loads((self._claims / name / "notes.json").read_bytes())
             except (FileNotFoundError, ValueError):
                 return {}
-            return notes if notes.get("launch") == self._launch else {}
+            return notes if notes.get("launch") == self._launch_id else {}
 
         return self._on_first(read)
 
-    def _note(self, name: str, **notes: Any) -> None:
+    def _set_notes(self, name: str, **notes: Any) -> None:
         self._on_first(lambda: self._write_notes(name, notes))
 
     def _write_notes(self, name: str, notes: dict[str, Any]) -> None:
-        storage.write_json(self._claims / name / "notes.json", {"launch": self._launch, **notes})
+        storage.write_json(self._claims / name / "notes.json", {"launch": self._launch_id, **notes})
 
 
 def call_here(label: str, function: Callable[..., None], *arguments: Any) -> None:
+    """Calls `function` in this process, as `Workers.call` does in a new one."""
     log.info("[%s]", label)
     try:
         function(*arguments)
@@ -270,7 +298,7 @@ def call_here(label: str, function: Callable[..., None], *arguments: Any) -> Non
 
 
 def check(plan: Plan, data: Dataset, folder: SweepFolder, on_these_devices: bool = False) -> None:
-    """A dry run leaves the devices out, since it may be for other ones."""
+    """Runs the sweep's preflight checks. A dry run skips the devices, since the real job may have others."""
     if on_these_devices:
         process.start()
     Preflight(reads_weights=True, is_the_job=on_these_devices).sweep(plan, data, folder.location)

@@ -1,34 +1,33 @@
-"""Which rows of a sweep are due, given the results so far.
+"""Hyperparameter search by successive halving: decides which rows are due, given the results so far.
 
-A system's trials come first, stage by stage, and then the winner's rows. This is a function of the sweep's
-manifest and result files alone, so every job that shares the sweep reaches the same choice.
+A candidate is one choice of values for a system. In each stage the remaining candidates train for a larger
+fraction of the steps, as trials, and the best go on to the next stage. The winner's rows run last. The
+decision depends only on the sweep's manifest and result files, so all jobs that share a sweep agree on it.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from kh_jax.config.search_space import survivors
 from kh_jax.evaluation.article_scores import flat_scores
-
-Json = dict[str, Any]
+from kh_jax.storage.migrations import Json
 
 
 def score_of(result: Json, metric: str) -> float:
-    """`metric` is "" for the one that the result's table compares. It is NaN if the result lacks it."""
+    """Returns the result's value of `metric`, or NaN if it has none. "" means the result's default metric."""
     return flat_scores(result.get("scores", {})).get(metric or result.get("compared", ""), math.nan)
 
 
 @dataclass(frozen=True)
 class Search:
-    """How far one system's tuning has come.
+    """The state of one system's hyperparameter search.
 
-    Args:
-        trials: the manifest's entries for all trials that are due or done, each with its "values".
+    Attributes:
+        trials: the manifest's entry for each trial that can run now or has run, with its "values".
         winner: the chosen candidate, once there is one.
-        error: why there will be none.
-        runs_to_come: the training that is not due yet, counted in whole runs.
+        error: why no candidate can win, if that is so.
+        runs_to_come: how much training is not due yet, in units of one full run.
     """
 
     trials: list[Json]
@@ -42,28 +41,31 @@ class Search:
 
 
 def search(manifest: Json, system: Json, result_of: Callable[[str], Json]) -> Search:
-    """A trial that diverged, or has no value of the metric, has lost. One that failed in any other way holds
-    up the choice until it has been run again, since it might have won. A tie goes to the earlier
-    candidate."""
-    alive, trials = system["candidates"], []
-    fractions = [trial["fraction"] for trial in alive[0]["trials"]]
+    """Replays a system's search on the results so far, which `result_of` gives by row name.
+
+    A trial that diverged, or lacks the metric, is eliminated. A trial that failed in any other way blocks its
+    stage until it has been run again, since it might have won. A tie goes to the earlier candidate.
+    """
+    candidates, trials = system["candidates"], []
+    fractions = [trial["fraction"] for trial in candidates[0]["trials"]]
     for stage in range(len(fractions)):
-        due = [candidate["trials"][stage] | {"values": candidate["values"]} for candidate in alive]
+        due = [candidate["trials"][stage] | {"values": candidate["values"]} for candidate in candidates]
         trials += due
         results = [result_of(trial["name"]) for trial in due]
         if not all(map(is_decided, results)):
-            later, count = float(len(alive[0]["rows"])), len(alive)
+            runs_to_come, count = float(len(candidates[0]["rows"])), len(candidates)
             for before, after in zip(fractions[stage:], fractions[stage + 1 :], strict=False):
-                later += (count := survivors(count)) * (after - before)
-            return Search(trials, runs_to_come=later)
+                count = survivors(count)
+                runs_to_come += count * (after - before)
+            return Search(trials, runs_to_come=runs_to_come)
         sign = 1 if manifest["prefers_low"] else -1
-        losses = [sign * score_of(r, manifest["metric"]) for r in results]
-        ranked = sorted((loss, place) for place, loss in enumerate(losses) if not math.isnan(loss))
+        losses = [sign * score_of(result, manifest["metric"]) for result in results]
+        ranked = sorted((loss, index) for index, loss in enumerate(losses) if not math.isnan(loss))
         if not ranked:
             return Search(trials, error=_why_no_winner(results, manifest["metric"]))
-        kept = [place for _, place in ranked[: survivors(len(alive))]]
-        alive = [alive[place] for place in (kept if stage == len(fractions) - 1 else sorted(kept))]
-    return Search(trials, alive[0])
+        kept = [index for _, index in ranked[: survivors(len(candidates))]]
+        candidates = [candidates[index] for index in (kept if stage == len(fractions) - 1 else sorted(kept))]
+    return Search(trials, candidates[0])
 
 
 def _why_no_winner(results: list[Json], metric: str) -> str:
@@ -75,6 +77,7 @@ def _why_no_winner(results: list[Json], metric: str) -> str:
 
 
 def is_decided(trial: Json) -> bool:
+    """Whether the trial has a final result: it was scored, or it diverged."""
     return "scores" in trial or bool(trial.get("diverged"))
 
 

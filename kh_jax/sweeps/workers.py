@@ -1,4 +1,4 @@
-"""Calls in processes of their own, so that a crash or a lack of memory ends one call and no more."""
+"""Runs each call in its own process, so that a crash or running out of memory ends only that call."""
 
 import contextlib
 import logging
@@ -19,55 +19,58 @@ from kh_jax.text.escaping import TerminalFormatter
 
 
 class Stopped(Exception):
-    """A signal asked for the work to end."""
+    """The work was stopped by a signal."""
 
 
 class Workers:
-    """`call` may be used from `jobs` threads. `signal` is the one that stopped the work, if any has."""
+    """Starts a process for each `call`, which up to `jobs` threads may use at once.
+
+    `signal` is the signal that stopped the work, or None.
+    """
 
     def __init__(self, jobs: int = 1) -> None:
         self.signal: int | None = None
         self._running: set[Any] = set()
-        # Each call gets cores of its own. Else each would start a thread per core, and they would contend.
+        # Each process is pinned to its own cores. Otherwise each would start a thread for every core.
         cores = sorted(os.sched_getaffinity(0))
         self._free_cores: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
         for job in range(jobs):
             self._free_cores.put(cores[job::jobs] if jobs <= len(cores) else cores)
 
     def call(self, label: str, function: Callable[..., None], *arguments: Any) -> None:
-        """Raises a UserError or a PassingFault that says why the call failed."""
+        """Calls `function` in a new process, whose log lines start with `label`, and waits for it.
+
+        Raises `Stopped` after a signal, and a `UserError` or a `TransientError` if the call failed.
+        """
         cores = self._free_cores.get()
         try:
-            self._call(label, cores, function, arguments)
+            if self.signal:
+                raise Stopped
+            context = multiprocessing.get_context("spawn")
+            receiver, sender = context.Pipe(duplex=False)
+            process = context.Process(target=_worker_main, args=(sender, label, cores, function, arguments))
+            process.start()
+            self._running.add(process)
+            sender.close()
+            try:
+                error = receiver.recv()
+            except EOFError:
+                process.join()
+                error = UserError(
+                    f"Its process ended with status {process.exitcode}. If that is -9, memory ran out."
+                )
+            process.join()
+            self._running.discard(process)
         finally:
             self._free_cores.put(cores)
-
-    def _call(self, label: str, cores: list[int], function: Callable[..., None], arguments: tuple) -> None:
-        if self.signal:
-            raise Stopped
-        context = multiprocessing.get_context("spawn")
-        receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(sender, label, cores, function, arguments))
-        process.start()
-        self._running.add(process)
-        sender.close()
-        try:
-            outcome = receiver.recv()
-        except EOFError:
-            process.join()
-            outcome = UserError(
-                f"Its process ended with status {process.exitcode}. If that is -9, memory ran out."
-            )
-        process.join()
-        self._running.discard(process)
-        if outcome and (self.signal or isinstance(outcome, Stopped)):
+        if error and (self.signal or isinstance(error, Stopped)):
             self.signal = self.signal or signal.SIGTERM
             raise Stopped
-        if outcome:
-            raise outcome
+        if error:
+            raise error
 
-    def passing_signals_on(self) -> contextlib.AbstractContextManager[None]:
-        """SIGTERM and Ctrl-C reach each worker as SIGTERM, at which training saves and returns."""
+    def forwarding_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Forwards SIGTERM and Ctrl-C to each worker as SIGTERM, on which training saves and returns."""
 
         def catch(number: int) -> None:
             self.signal = number
@@ -77,10 +80,14 @@ class Workers:
         return signals.catching(catch)
 
 
-def _work(sender: Any, label: str, cores: list[int], function: Callable[..., None], arguments: tuple) -> None:
+def _worker_main(
+    sender: Any, label: str, cores: list[int], function: Callable[..., None], arguments: tuple
+) -> None:
+    """Calls `function` in a worker process, and sends the parent None or the exception to raise."""
+
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)  # Else it would keep its run locked against the sweep that starts next.
+        os._exit(1)  # An orphan would keep its run locked, and block the next sweep.
 
     os.sched_setaffinity(0, cores)
     keep_freed_memory()

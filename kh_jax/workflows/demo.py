@@ -1,11 +1,11 @@
-"""`fit` on real news, and then the scores of its headlines."""
+"""The `demo` command: trains as `fit` does on a small set of real news, and scores the headlines."""
 
 import logging
 from typing import NamedTuple
 
 from kh_jax import storage
 from kh_jax.data.dataset import Dataset, Split
-from kh_jax.evaluation.evaluator import Evaluated, evaluate_model
+from kh_jax.evaluation.evaluator import EvaluationResult, evaluate_model
 from kh_jax.inference.saved_model import read_model
 from kh_jax.reading.record import Record
 from kh_jax.training.run_folder import write_evaluation
@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 class Demo(NamedTuple):
     run: str
     records: list[Record]
-    evaluation: Evaluated
+    evaluation: EvaluationResult
 
 
 def run_demo(out: storage.PathLike) -> Demo:
-    """Whatever an earlier call finished in `out` is used again."""
+    """Runs the demo in the folder `out`, and reuses whatever an earlier call finished there."""
     folder = storage.path(out)
-    fit.start(folder)
+    fit.start_on_one_host(folder)
     log.info("1/4 Preparing the articles.")
     corpus = demo_corpus(folder / "corpus")
     run = fit.train_models(corpus, folder)
@@ -34,7 +34,7 @@ def run_demo(out: storage.PathLike) -> Demo:
     log.info("\n4/4 Writing headlines for %d articles that training never saw.", _SCORED_ARTICLES)
     records = list(corpus.records("test")[:: corpus.splits["test"] // _SCORED_ARTICLES][:_SCORED_ARTICLES])
     split = Split(Dataset(corpus.location), "test", None, records, corpus.fingerprint)
-    found = evaluate_model(read_model(run), split, 3)
-    about = {"corpus": "corpus", "split": "test", "averaged": None, "trained_on": 0}
-    write_evaluation(run, corpus.fingerprint, about | found.scores | {"details": found.details})
-    return Demo(str(run), records, found)
+    evaluation = evaluate_model(read_model(run), split, 3)
+    header = {"corpus": "corpus", "split": "test", "averaged": None, "trained_on": 0}
+    write_evaluation(run, corpus.fingerprint, header | evaluation.scores | {"details": evaluation.details})
+    return Demo(str(run), records, evaluation)

@@ -1,4 +1,8 @@
-"""From a file of articles to a model in one call: a corpus, a tagger, a headline model and an export."""
+"""The `fit` command: from files of articles to an exported model in one call.
+
+It prepares a corpus, trains a keyphrase tagger and a headline model with recipes that suit the hardware, and
+exports the two together.
+"""
 
 import json
 import logging
@@ -30,13 +34,14 @@ from kh_jax.training.loop import Ending
 from kh_jax.training.run_folder import is_run
 from kh_jax.training.train import train
 
-# The most rows of the corpus that a CPU goes through for each model. Flan-T5-base's take about five
-# minutes on two cores, which are twice as fast if they have bfloat16.
+# The most examples that the headline model (by compute dtype) and the tagger train on, on a CPU. Flan-T5-base
+# takes about five minutes for them on two cores, which are twice as fast if they support bfloat16.
 _CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 2160, "float32": 1080}, 20_000
-_LEAST_CPU_MEMORY = 15 * 10**9
-# Whole articles in a device's microbatch. `plan` gives 6 GB a device for that on eight H100s.
-_ACCELERATOR_ROWS = 4
-_INPUTS = "inputs.json"
+_MIN_CPU_MEMORY = 15 * 10**9
+# The examples in one device's microbatch, at full article length. `plan` estimates 6 GB a device for that on
+# eight H100s.
+_EXAMPLES_PER_DEVICE = 4
+_INPUTS_FILE = "inputs.json"
 
 log = logging.getLogger(__name__)
 
@@ -49,57 +54,66 @@ def fit(
     options: ReadOptions | None = None,
     language: str | None = None,
 ) -> Any:
-    """Writes the export `out`, and returns the folder beside it that holds the corpus and the two runs.
-    Whatever an earlier call finished there is used again."""
+    """Trains on `files`, and writes the export `out`.
+
+    Returns the working folder beside `out`, which holds the corpus and the two runs. Whatever an earlier call
+    finished there is reused.
+    """
     target = storage.check_new_folder(out)
-    work = target.parent / f"{target.name}.training"
-    start(work)
+    work_dir = target.parent / f"{target.name}.training"
+    start_on_one_host(work_dir)
     log.info("1/4 Preparing the articles.")
-    corpus = _corpus(files, work, options or ReadOptions(), language)
-    run = train_models(corpus, work, steps)
+    corpus = _prepare_or_reuse_corpus(files, work_dir, options or ReadOptions(), language)
+    run = train_models(corpus, work_dir, steps)
     log.info("\n4/4 Exporting the model.")
     write_export(read_model(run), out)
-    return work
+    return work_dir
 
 
-def start(work: Any) -> None:
-    if work.is_file():
-        raise UserError(f"{work} is a file. Choose another --out.")
-    storage.check_local_folder(work)
+def start_on_one_host(work_dir: Any) -> None:
+    """Checks that the working folder can be written, starts JAX, and refuses a job with several hosts."""
+    if work_dir.is_file():
+        raise UserError(f"{work_dir} is a file. Choose another --out.")
+    storage.check_local_folder(work_dir)
     process.start()
     if jax.process_count() > 1:
         raise UserError("This command uses one host. For several, launch `train` on a prepared corpus.")
 
 
-def _corpus(files: Sequence[str], work: Any, options: ReadOptions, language: str | None) -> Corpus:
-    """A corpus that is there must have come from these very files."""
-    places = [source.location for source in find_sources(files, options.format)]
-    own = os.path.abspath(work) + os.sep  # It may lie inside a folder of articles.
-    places = [place for place in places if not os.path.abspath(place).startswith(own)]
-    for place in places:
-        if not storage.path(place).is_file():
-            raise UserError(f"`fit` reads files, so that it can go on after a stop. Save {place!r} to one.")
+def _prepare_or_reuse_corpus(
+    files: Sequence[str], work_dir: Any, options: ReadOptions, language: str | None
+) -> Corpus:
+    """Prepares the corpus in `work_dir`, or opens the one there if it came from the same files and flags."""
+    paths = [source.location for source in find_sources(files, options.format)]
+    work_prefix = os.path.abspath(work_dir) + os.sep  # It may be inside a folder of articles.
+    paths = [path for path in paths if not os.path.abspath(path).startswith(work_prefix)]
+    for path in paths:
+        if not storage.path(path).is_file():
+            raise UserError(f"`fit` reads files, so that it can go on after a stop. Save {path!r} to one.")
     inputs = {
-        "files": [checksums.digest(storage.path(place)) for place in places],
+        "files": [checksums.digest(storage.path(path)) for path in paths],
         "flags": repr((options, language)),
     }
-    if not is_corpus(work / "corpus"):
-        work.mkdir(parents=True, exist_ok=True)
-        storage.write_json(work / _INPUTS, inputs)
-        return prepare(places, work / "corpus", options=options, language=language)
-    if not (work / _INPUTS).exists() or json.loads((work / _INPUTS).read_bytes()) != inputs:
+    if not is_corpus(work_dir / "corpus"):
+        work_dir.mkdir(parents=True, exist_ok=True)
+        storage.write_json(work_dir / _INPUTS_FILE, inputs)
+        return prepare(paths, work_dir / "corpus", options=options, language=language)
+    if not (work_dir / _INPUTS_FILE).exists() or json.loads((work_dir / _INPUTS_FILE).read_bytes()) != inputs:
         raise UserError(
-            f"{work} was begun with other files or flags. Give those, choose another --out, or remove it."
+            f"{work_dir} was begun with other files or flags. Give those, choose another --out, or remove it."
         )
-    return Corpus.open(work / "corpus")
+    return Corpus.open(work_dir / "corpus")
 
 
-def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
-    """Trains `work`/tagger and `work`/run, and returns the second, which then carries the first."""
-    tagger, run = work / "tagger", work / "run"
-    tagger_recipe, headline_recipe = recipes(corpus.splits["train"], jax.devices(), _memory())
+def train_models(corpus: Corpus, work_dir: Any, steps: int | None = None) -> Any:
+    """Trains the keyphrase tagger in `work_dir`/tagger, and the headline model in `work_dir`/run.
+
+    Returns the headline model's run, with an export of the tagger inside it.
+    """
+    tagger, run = work_dir / "tagger", work_dir / "run"
+    tagger_recipe, headline_recipe = recipes(corpus.splits["train"], jax.devices(), _memory_bytes())
     if not is_run(run):
-        _check_script(corpus, load_config([headline_recipe[0]]))
+        _check_tokenizer_coverage(corpus, load_config([headline_recipe[0]]))
     log.info("\n2/4 Training a tagger to find keyphrases.")
     _train(tagger_recipe, [], tagger, corpus)
     log.info("\n3/4 Fine-tuning Flan-T5 to write headlines.")
@@ -109,16 +123,16 @@ def train_models(corpus: Corpus, work: Any, steps: int | None = None) -> Any:
     return run
 
 
-def _memory() -> int:
-    """In bytes: the machine's, or its container's if that is less."""
+def _memory_bytes() -> int:
+    """Returns the machine's memory, or the container's limit if that is lower."""
     file = Path("/sys/fs/cgroup/memory.max")
     limit = file.read_text().strip() if file.exists() else ""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(total, int(limit)) if limit.isdecimal() else total
 
 
-def _check_script(corpus: Corpus, config: Config) -> None:
-    """Before the tagger is trained in vain."""
+def _check_tokenizer_coverage(corpus: Corpus, config: Config) -> None:
+    """Raises before any training if the backbone's tokenizer cannot encode most of the articles' letters."""
     assert config.backbone
     lacking_share = StandIns(read_tokenizer(config.backbone.name)).lacking_share
     if lacking_share(" ".join(record.article[:200] for record in corpus.records("train")[:100])) > 0.5:
@@ -129,11 +143,13 @@ def _check_script(corpus: Corpus, config: Config) -> None:
 
 
 def recipes(examples: int, devices: Sequence[Any], memory: int) -> list[tuple[str, list[str]]]:
-    """The config and the bindings of the tagger, then of the headline model, for this hardware.
-    `memory` is the machine's, in bytes."""
+    """Returns the (gin config, bindings) of the tagger and of the headline model, for this hardware.
+
+    `examples` is the size of the training split, and `memory` is the machine's memory in bytes.
+    """
     dtype = precision.compute_dtype("auto", devices)
     if devices[0].platform == "cpu":
-        is_small = memory < _LEAST_CPU_MEMORY
+        is_small = memory < _MIN_CPU_MEMORY
         if is_small:
             log.warning(
                 "Flan-T5-base can need 15 GB of memory, so this trains Flan-T5-small, which errs more."
@@ -146,7 +162,7 @@ def recipes(examples: int, devices: Sequence[Any], memory: int) -> list[tuple[st
                 [f"Training.epochs = {epochs}", "Training.validation_examples = 32"],
             ),
         ]
-    rows = _ACCELERATOR_ROWS * len(devices)
+    rows = _EXAMPLES_PER_DEVICE * len(devices)
     microbatches = math.ceil(load_config(["runs/accelerator_headlines"]).training.batch_size / rows)
     batch = [f"Training.microbatches = {microbatches}", f"Training.batch_size = {microbatches * rows}"]
     tagger_batch = math.ceil(load_config(["runs/keyphrases"]).training.batch_size / len(devices)) * len(
@@ -159,8 +175,8 @@ def recipes(examples: int, devices: Sequence[Any], memory: int) -> list[tuple[st
 
 
 def _train(recipe: tuple[str, list[str]], bindings: list[str], out: Any, corpus: Corpus) -> None:
-    """A run that has begun keeps its own settings, so that it can go on with other hardware."""
-    name, own = (str(out / RUN_CONFIG), []) if is_run(out) else recipe
-    config: Config = load_config([name], [*own, *bindings])
+    """Trains one recipe. A started run keeps its stored config, so that it can resume on other hardware."""
+    name, recipe_bindings = (str(out / RUN_CONFIG), []) if is_run(out) else recipe
+    config = load_config([name], [*recipe_bindings, *bindings])
     if train(config, out, Dataset(corpus.location)) >= Ending.INTERRUPTED:
         raise KeyboardInterrupt

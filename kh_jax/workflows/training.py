@@ -1,4 +1,8 @@
-"""The trainer, handed what it may not import: a model to start from, and decoding for its validations."""
+"""Connects the trainer to inference, which the `training` package may not import.
+
+`train_on` calls `train` with the two things that need inference code: the saved models to warm-start from or
+to distil, and a scorer that decodes validation examples.
+"""
 
 import functools
 from collections.abc import Collection
@@ -12,12 +16,13 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset, Split
 from kh_jax.errors import UserError
 from kh_jax.evaluation import scoring
-from kh_jax.evaluation.custom_metrics import OwnMetrics, check_metrics
+from kh_jax.evaluation.custom_metrics import CustomMetrics, check_metrics
 from kh_jax.inference.finders import finds_keyphrases, model_finder
 from kh_jax.inference.pipeline import Pipeline
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.metrics.keyphrases import keyphrase_metrics
+from kh_jax.metrics.rouge import METRICS as ROUGE_METRICS
 from kh_jax.models.custom_code import modules_of
 from kh_jax.models.parameters import Weights
 from kh_jax.storage.file_names import CHECKER
@@ -30,9 +35,8 @@ from kh_jax.training.validation import Scorer, Validated
 from kh_jax.training.warm_start import Donor, WarmStart, tensor2tensor_donor
 
 _SAMPLES = 8
-# As many headlines as `evaluate` asks for. The first of them may depend on it.
+# The same number as `evaluate` asks for, because the first headline can depend on it.
 _HEADLINES = 3
-_ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 def train_on(
@@ -47,7 +51,14 @@ def train_on(
     fraction: float = 1.0,
     profile: int | None = None,
 ) -> Ending:
-    """`imports` are the modules that `init_from` and `teacher` may use, besides the config's own."""
+    """Trains or resumes the run `out`, and returns how training ended.
+
+    Args:
+        init_from: the run, export or Tensor2Tensor folder to take the initial weights from.
+        teacher: the model to distil.
+        imports: the modules that `init_from` and `teacher` may use, besides those of `config`.
+        minutes, fraction, profile: as in `train`.
+    """
     imports = [*imports, *modules_of(config)]
     check_metrics(config.evaluation)
     return train(
@@ -60,11 +71,13 @@ def train_on(
         start=warm_start(init_from, imports) if init_from else None,
         teacher=warm_start(teacher, imports) if teacher else None,
         imports=imports,
-        make_scorer=functools.partial(_scorer, data, out),
+        make_scorer=functools.partial(_make_scorer, data, out),
     )
 
 
 def warm_start(location: str, imports: Collection[str]) -> WarmStart:
+    """Returns a handle that reads the model at `location` when it is first needed, and only once."""
+
     @functools.cache
     def read() -> Donor:
         if is_training_folder(location):
@@ -75,20 +88,24 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
     return WarmStart(location, read)
 
 
-def _scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:
+def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:
+    """Builds the validation scorer, leaving out the articles whose digests are in `trained`."""
     idf = Corpus.open(data.corpus).idf() if data.corpus else Idf.empty()
     checker = storage.path(out) / CHECKER
     has_checker = (checker / "config.json").exists()
     saved = SavedModel(run.config, run.tokenizer, idf, {}, {}, None, str(checker) if has_checker else None)
     split = data.split(["validation"], run.config.training.decode_examples).without(trained)
-    if run.config.features.language == ENGLISH:  # The default, which a stored run may have on any text.
+    # English is the default, so a stored run may record it whatever the language of its text.
+    if run.config.features.language == ENGLISH:
         saved = saved.in_language(sample_language([record.article for record in split.records]))
-    return (_KeyphraseScorer if finds_keyphrases(saved) else _HeadlineScorer)(saved, split)
+    return _KeyphraseScorer(saved, split) if finds_keyphrases(saved) else _HeadlineScorer(saved, split)
 
 
 class _HeadlineScorer:
-    """The first headline's scores, as `evaluate` gives them. So its keyphrase is found in the article, and is
-    not the reference's."""
+    """Scores each validation article's first headline, as `evaluate` does.
+
+    So the keyphrase is found in the article, and is not taken from the reference headline.
+    """
 
     def __init__(self, saved: SavedModel, split: Split) -> None:
         self._records, self._pipeline = list(split.records), Pipeline(saved)
@@ -96,28 +113,33 @@ class _HeadlineScorer:
             raise UserError(
                 "Training.decode_examples needs validation articles that have headlines. Bind it to 0."
             )
-        self._pipeline.checker(self._pipeline.settings())  # If it cannot be had, no step is lost.
-        self._own = OwnMetrics(saved.config.evaluation, split, self._pipeline.searcher.runner)
-        self.names = [*_ROUGES, *_apart(self._own([[record.headline] for record in self._records]))]
+        # Loads the entailment model now, so that a missing one fails before the first step.
+        self._pipeline.checker(self._pipeline.settings())
+        self._custom_metrics = CustomMetrics(saved.config.evaluation, split, self._pipeline.searcher.runner)
+        # Scoring the references themselves reveals the names of the custom metrics.
+        (custom,) = self._custom_metrics([[record.headline] for record in self._records])
+        self.names = [*ROUGE_METRICS, *_without_name_clashes(custom)]
 
     def __call__(self, weights: Weights) -> Validated:
         pipeline = self._pipeline
         pipeline.searcher.runner.use(weights)
-        done = scoring.evaluate_headlines(
-            pipeline, self._records, _HEADLINES, pipeline.settings(), own=self._own
+        result = scoring.evaluate_headlines(
+            pipeline, self._records, _HEADLINES, pipeline.settings(), custom_metrics=self._custom_metrics
         )
-        pipeline.searcher.runner.use({})  # The devices' memory goes back to training.
+        pipeline.searcher.runner.use({})  # Frees the device memory for training.
         samples = [
             (record.headline, "".join(headline.text for headline in outcome.headlines[:1]))
-            for record, outcome in zip(self._records[:_SAMPLES], done.outcomes, strict=False)
+            for record, outcome in zip(self._records[:_SAMPLES], result.outcomes, strict=False)
         ]
-        rouge = {name: done.scores[f"{name}@1"] for name in _ROUGES}
-        return Validated(rouge | _apart(done.scores.get("own", {})), samples)
+        rouge = {name: result.scores[f"{name}@1"] for name in ROUGE_METRICS}
+        return Validated(rouge | _without_name_clashes(result.scores.get("own", {})), samples)
 
 
-def _apart(own: dict[str, float]) -> dict[str, float]:
-    """A Task often has a ROUGE of its own."""
-    return {f"own_{name}" if name in (*_ROUGES, "loss") else name: value for name, value in own.items()}
+def _without_name_clashes(custom: dict[str, float]) -> dict[str, float]:
+    """Prefixes "own_" to custom metrics that have a built-in name. A seqio Task often has its own ROUGE."""
+    return {
+        f"own_{name}" if name in (*ROUGE_METRICS, "loss") else name: value for name, value in custom.items()
+    }
 
 
 class _KeyphraseScorer:
@@ -133,5 +155,5 @@ class _KeyphraseScorer:
         self._finder.runner.use({})
         gold = [next(iter(record.keyphrases), "") for record in self._records]
         scores = keyphrase_metrics(ranked, gold, [1, 5], self._language)
-        samples = [(wanted, "; ".join(found)) for wanted, found in zip(gold, ranked, strict=True)]
+        samples = [(reference, "; ".join(phrases)) for reference, phrases in zip(gold, ranked, strict=True)]
         return Validated({name: scores[name] for name in self.names}, samples[:_SAMPLES])

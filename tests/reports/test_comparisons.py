@@ -14,7 +14,7 @@ from kh_jax.evaluation.article_scores import flat_scores, score_names
 from kh_jax.evaluation.evaluator import evaluate_model
 from kh_jax.inference.saved_model import read_model
 from kh_jax.reports import comparisons
-from kh_jax.reports.comparisons import Question, Sample
+from kh_jax.reports.comparisons import ComparisonSpec, SystemScores
 from kh_jax.reports.result_tables import result_tables
 from kh_jax.reports.table_formats import as_csv
 from kh_jax.storage.migrations import read_manifest
@@ -44,7 +44,7 @@ def simulated(random, seeds, luck, gain=0.0, articles=200):
     """Scores that vary with the article, the system's way with it, the seed, and all of these together."""
     hardness = random.normal(30, 15, articles)
     return {
-        str(system): Sample(
+        str(system): SystemScores(
             hardness
             + gain * (system == 1)
             + random.normal(0, 4, articles)
@@ -58,7 +58,10 @@ def simulated(random, seeds, luck, gain=0.0, articles=200):
 
 def significant_share(tables, seeds, luck, gain=0.0):
     random, baselines = np.random.default_rng(0), {str(system): "0" for system in range(1, len(seeds))}
-    found = [comparisons.tested(simulated(random, seeds, luck, gain), baselines) for _ in range(tables)]
+    found = [
+        comparisons.compare_to_baselines(simulated(random, seeds, luck, gain), baselines)
+        for _ in range(tables)
+    ]
     assert all((c.p_value < 0.05) == (c.low > 0 or c.high < 0) for table in found for c in table.values())
     return np.mean([any(each.p_value < 0.05 for each in table.values()) for table in found])
 
@@ -71,8 +74,8 @@ def test_at_most_seven_in_a_hundred_tables_show_a_difference_that_is_not_there(s
 
 def test_one_seed_each_gets_a_test_only_between_given_checkpoints():
     samples = simulated(np.random.default_rng(0), (1, 1), luck=5)
-    (of_recipes,) = comparisons.tested(samples, {"1": "0"}).values()
-    (of_checkpoints,) = comparisons.tested(samples, {"1": "0"}, of_checkpoints=True).values()
+    (of_recipes,) = comparisons.compare_to_baselines(samples, {"1": "0"}).values()
+    (of_checkpoints,) = comparisons.compare_to_baselines(samples, {"1": "0"}, of_checkpoints=True).values()
     assert comparisons.cells(of_recipes, 2) == [(pytest.approx(of_checkpoints.difference), None, 2), "", ""]
     assert of_checkpoints.p_value < 0.05
 
@@ -84,20 +87,20 @@ def test_a_true_difference_is_found():
 def test_with_no_noise_from_articles_it_is_welchs_test():
     first, second, hardness = np.array([1.0, 2, 4]), np.array([5.0, 5.5, 9, 7]), np.arange(5.0)
     samples = {
-        name: Sample(means[:, None] + hardness, tuple(name * n for n in range(1, len(means) + 1)))
+        name: SystemScores(means[:, None] + hardness, tuple(name * n for n in range(1, len(means) + 1)))
         for name, means in (("a", first), ("b", second))
     }
     expected = scipy.stats.ttest_ind(first, second, equal_var=False)
-    found = comparisons.tested(samples, {"a": "b"})["a"]
+    found = comparisons.compare_to_baselines(samples, {"a": "b"})["a"]
     assert (found.p_value, found.low) == pytest.approx((expected.pvalue, expected.confidence_interval().low))
 
 
 def test_rows_that_share_their_runs_share_their_luck():
     base = simulated(np.random.default_rng(0), [3], luck=10)["0"]
-    wider = Sample(base.values + np.random.default_rng(1).normal(0.5, 1, base.values.shape), base.runs)
-    assert comparisons.tested({"1": base, "4": wider}, {"4": "1"})["4"].p_value < 0.05
-    apart = Sample(wider.values, ("x", "y", "z"))
-    assert comparisons.tested({"1": base, "4": apart}, {"4": "1"})["4"].p_value > 0.5
+    wider = SystemScores(base.values + np.random.default_rng(1).normal(0.5, 1, base.values.shape), base.runs)
+    assert comparisons.compare_to_baselines({"1": base, "4": wider}, {"4": "1"})["4"].p_value < 0.05
+    apart = SystemScores(wider.values, ("x", "y", "z"))
+    assert comparisons.compare_to_baselines({"1": base, "4": apart}, {"4": "1"})["4"].p_value > 0.5
 
 
 def test_scores_are_split_by_length_or_by_a_column():
@@ -110,7 +113,7 @@ def test_scores_are_split_by_length_or_by_a_column():
 
     def rows(by):
         results = [result("a", [0] * 8), result("b", [1, 2, 3, 4, 5, 6, 7, 8])]
-        table = result_tables(results, Question({"b": "a"}, by=by))[1]
+        table = result_tables(results, ComparisonSpec({"b": "a"}, by=by))[1]
         return [row for row in csv.DictReader(io.StringIO(as_csv(table))) if row["System"] == "b"]
 
     assert [(row["desk"], row["Difference"]) for row in rows("desk")] == [

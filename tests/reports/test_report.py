@@ -13,7 +13,7 @@ from kh_jax.evaluation.evaluator import evaluate_model
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reports import plots
-from kh_jax.reports.comparisons import Question
+from kh_jax.reports.comparisons import ComparisonSpec
 from kh_jax.reports.html_report import page
 from kh_jax.reports.result_tables import result_tables
 from kh_jax.reports.table_formats import as_csv, as_latex, as_markdown, as_text
@@ -44,7 +44,7 @@ def result(system, score, each):
 
 
 RESULTS = [result("base", 10, [0, 10, 20]), result("base", 14, [4, 14, 24]), result(NAME, 20, [9, 21, 30])]
-QUESTION = Question({NAME: "base"})
+QUESTION = ComparisonSpec({NAME: "base"})
 
 
 def hostile_page():
@@ -95,7 +95,7 @@ def test_prefix_is_tested_against_the_baseline_by_the_figures_that_it_shows(trai
         read_model(trained_run), split, 1, keyphrases="gold", variant=Variant(stem=True, limit_words=3)
     )
     results = [{"system": name, "scores": found.scores, **found.details} for name in ("model", "twin")]
-    (table,) = result_tables(results, Question({"twin": "model"}))
+    (table,) = result_tables(results, ComparisonSpec({"twin": "model"}))
     prefix, model, twin = csv.DictReader(io.StringIO(as_csv(table)))
     gap = float(prefix["ROUGE-1"]) - float(model["ROUGE-1"])
     assert abs(gap) > 1 and float(prefix["Difference"]) == pytest.approx(gap, abs=0.02)

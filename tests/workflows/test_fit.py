@@ -13,8 +13,8 @@ from tests import toy
 @pytest.mark.parametrize("count", [1, 3, 8, 32])
 def test_an_accelerator_gets_the_large_recipe_in_microbatches_of_four_articles(count):
     devices = [types.SimpleNamespace(platform="gpu", compute_capability="7.5")] * count
-    (tagger, own), (name, bindings) = fit.recipes(5000, devices, 10**9)
-    assert load_config([tagger], own).training.batch_size % count == 0
+    (tagger, tagger_bindings), (name, bindings) = fit.recipes(5000, devices, 10**9)
+    assert load_config([tagger], tagger_bindings).training.batch_size % count == 0
     config = load_config([name], bindings)
     assert config.training.batch_size == 4 * count * config.training.microbatches >= 64
     assert (config.features.source_length, config.training.dtype) == (1024, "float32")
