@@ -1,6 +1,6 @@
 """News headline generators in JAX. The public Python interface is `load`, `Headline` and `UserError`.
 
-`kh_jax.extend` has what code of your own builds on.
+`kh_jax.extend` has the building blocks for custom models and objectives.
 """
 
 import os
@@ -25,18 +25,26 @@ def load(
     dtype: str = "auto",
     language: str | None = None,
 ) -> "Headliner":
-    """Opens a run or an export: `kh_jax.load(path).headlines(articles, k=3)`. `imports` names the modules
-    or Python files of a model that was trained with code of its own. `warm` compiles now what the first calls
-    would. `dtype` is "float32", "bfloat16", or by default the faster one. An article that is plainly
-    not in the model's language gets an error; `language`, such as "fr", replaces the language that the model
-    has recorded."""
+    """Loads a trained model, as in `kh_jax.load(path).headlines(articles, k=3)`.
+
+    Args:
+        path: the folder of a training run or an export.
+        imports: the modules or Python files that define a model's custom code, if it has any.
+        warm: compile now, so that the first calls with few articles do not have to.
+        dtype: "float32", "bfloat16", or "auto" for the one that is faster on this device.
+        language: a code such as "fr", which replaces the language that the model has recorded. An article
+            that is clearly not in the model's language gets an error.
+
+    Returns:
+        A `Headliner`, which has the methods `headlines` and `check`.
+    """
     from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.saved_model import read_model
     from kh_jax.models.custom_code import import_named
     from kh_jax.text.languages import language_code
 
     if not isinstance(path, str | os.PathLike):
-        raise UserError(f"The place of a model is a string or a path, not {type(path).__name__}.")
+        raise UserError(f"`path` must be a string or a path, not {type(path).__name__}.")
     if not isinstance(language, str | None):
         raise UserError(f"`language` is a code such as 'fr', not {type(language).__name__}.")
     code = None if language is None else language_code(language)
@@ -45,7 +53,7 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    # JAX takes seconds to import, so it waits until it is needed.
+    # `Headline` is imported lazily, because its module imports JAX, which takes seconds.
     if name == "Headline":
         from kh_jax.inference.candidates import Headline
 

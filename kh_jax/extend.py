@@ -1,4 +1,4 @@
-"""What code of your own builds on. These names keep working from release to release."""
+"""The building blocks for custom models and objectives. These names are stable across releases."""
 
 from kh_jax.data.batch import Batch
 from kh_jax.layers.blocks import BlockConfig

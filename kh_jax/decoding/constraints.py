@@ -1,7 +1,7 @@
-"""The rules that a headline must keep: its keyphrase, its length, and no repeats.
+"""The constraints on a headline during beam search: a required keyphrase, length limits, and no repeats.
 
-Each beam carries a `Tally`. A token is allowed only if the keyphrase can still be written after it within
-every limit, so no beam is led into a dead end by the keyphrase.
+Each beam carries a `ConstraintState`. A token is allowed only if the keyphrase can still be written after it
+within every limit, so the keyphrase never leads a beam into a dead end.
 """
 
 from collections.abc import Sequence
@@ -14,35 +14,46 @@ import numpy as np
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import SPACE, TokenTable
 
-# A keyphrase may be written in this many ways, which differ in their capitals.
-SPELLINGS = 4
-_NEVER = 1 << 20
+# A keyphrase has up to this many spellings, which differ in capitalisation.
+MAX_SPELLINGS = 4
+_UNLIMITED = 1 << 20
 
 
 class Phrases(NamedTuple):
-    """`ids` [batch, group, spelling, token] end in at least one -1. `rest` [..., token, 4] holds what
-    remains from each token on, in the units of `limits`. A group with no spelling is free."""
+    """The required keyphrases of a batch. A group that has no spelling is unconstrained.
+
+    `ids` [batch, group, spelling, token] is padded with at least one -1. `remaining_cost` [..., token, 4] is
+    the cost of the spelling from each token on, in the units of `limits`.
+    """
 
     ids: Any
-    rest: Any
+    remaining_cost: Any
 
 
-class Tally(NamedTuple):
-    """[batch, group, beam, ...]. `matched` is [..., spelling]: tokens of each spelling just written. `fresh`
-    marks a beam whose last token completed the keyphrase."""
+class ConstraintState(NamedTuple):
+    """What the constraints track for each beam. All arrays begin with [batch, group, beam].
 
-    most_words: jax.Array
-    least_words: jax.Array
+    `max_words` and `min_words` bound the number of words so far, and `ending` says what the text ends in (see
+    `TokenTable`). `matched` [..., spelling] counts the tokens of each spelling that the beam currently ends
+    in. `has_phrase` is true once the keyphrase has been written, and `just_completed` if the last token
+    completed it.
+    """
+
+    max_words: jax.Array
+    min_words: jax.Array
     characters: jax.Array
     ending: jax.Array
     matched: jax.Array
-    done: jax.Array
-    fresh: jax.Array
+    has_phrase: jax.Array
+    just_completed: jax.Array
 
 
 class Rules(NamedTuple):
-    """The settings that a search reads. They are its arguments, so a change compiles nothing. Only the first
-    `width` beams are used, and a group stops once no live beam can enter its best `needed`."""
+    """The settings that the search reads. They are traced arguments, so a new value compiles nothing.
+
+    Only the first `width` beams are used. A group stops once no live beam can enter its best `needed`
+    hypotheses. `limits` is the result of the function `limits`, and the other fields are those of `Decoding`.
+    """
 
     width: Any
     needed: Any
@@ -58,34 +69,40 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, decoding: Decoding, width: int, needed: int) -> "Rules":
-        counts = (width, needed, limits(decoding), decoding.max_tokens, decoding.min_words)
-        values: tuple[Any, ...] = (
-            *(np.asarray(count, np.int32) for count in counts),
-            np.int32(min(decoding.no_repeat_ngram, _NEVER)),
-            np.float32(decoding.length_penalty),
-            np.bool_(decoding.stop_early),
-            np.float32(decoding.diversity),
-            np.bool_(decoding.carry_diversity),
-            None if decoding.top_p is None else np.float32(decoding.top_p),
+        return cls(
+            width=np.asarray(width, np.int32),
+            needed=np.asarray(needed, np.int32),
+            limits=np.asarray(limits(decoding), np.int32),
+            max_tokens=np.asarray(decoding.max_tokens, np.int32),
+            min_words=np.asarray(decoding.min_words, np.int32),
+            no_repeat_ngram=np.int32(min(decoding.no_repeat_ngram, _UNLIMITED)),
+            length_penalty=np.float32(decoding.length_penalty),
+            stop_early=np.bool_(decoding.stop_early),
+            diversity=np.float32(decoding.diversity),
+            carry_diversity=np.bool_(decoding.carry_diversity),
+            top_p=None if decoding.top_p is None else np.float32(decoding.top_p),
         )
-        return cls(*values)
 
 
 def limits(decoding: Decoding) -> np.ndarray:
-    """Doubtful words, tokens, words and characters. A doubtful word counts towards the maximum and not the
-    minimum. The end token takes one token; the first word's space is not written."""
-    words = decoding.max_words or _NEVER - 1
-    characters = decoding.max_characters + 1 if decoding.max_characters else _NEVER - 1
+    """Returns a headline's budget [4] of uncertain words, tokens, words and characters.
+
+    An uncertain word is one that detokenising may join to its neighbour, so it counts towards the maximum
+    number of words but not the minimum. The budgets allow for the end token, and for the space before the
+    first word, which is not written.
+    """
+    words = decoding.max_words or _UNLIMITED - 1
+    characters = decoding.max_characters + 1 if decoding.max_characters else _UNLIMITED - 1
     return np.array([words - decoding.min_words, decoding.max_tokens - 1, words, characters])
 
 
 def spelling_cost(ids: Sequence[int], table: TokenTable) -> np.ndarray:
-    """[token, 4]: what remains to be written from each token on, in the units of `limits`."""
+    """Returns the cost [token, 4] of writing `ids` from each token on, in the units of `limits`."""
     rows = np.minimum(ids, len(table.ending) - 1)
-    before = np.concatenate([[SPACE], table.ending[rows[:-1]]]).astype(int)
-    most, least = table.most_words[before, rows], table.least_words[before, rows]
-    each = np.stack([most - least, np.ones_like(rows), most, table.characters[rows]], -1)
-    return each[::-1].cumsum(0)[::-1]
+    previous_ending = np.concatenate([[SPACE], table.ending[rows[:-1]]]).astype(int)
+    max_words, min_words = table.max_words[previous_ending, rows], table.min_words[previous_ending, rows]
+    per_token = np.stack([max_words - min_words, np.ones_like(rows), max_words, table.characters[rows]], -1)
+    return per_token[::-1].cumsum(0)[::-1]
 
 
 def pack_phrases(
@@ -94,40 +111,48 @@ def pack_phrases(
     length: int,
     table: TokenTable,
 ) -> Phrases:
-    """From ids by article, group and spelling, to arrays for `shape` (batch, group). Each is shorter than
-    `length`, the room for a headline."""
-    ids = np.full((*shape, SPELLINGS, length), -1, np.int32)
-    rest = np.full((*ids.shape, 4), _NEVER, np.int32)
+    """Pads token ids, nested by article, group and spelling, to arrays for `shape` (batch, group).
+
+    Each spelling must be shorter than `length`, the size of the search's length axis.
+    """
+    ids = np.full((*shape, MAX_SPELLINGS, length), -1, np.int32)
+    remaining_cost = np.full((*ids.shape, 4), _UNLIMITED, np.int32)
     for row, article in enumerate(spellings):
-        for group, ways in enumerate(article):
-            for way, tokens in enumerate(ways):
-                ids[row, group, way, : len(tokens)] = tokens
-                rest[row, group, way, : len(tokens)] = spelling_cost(tokens, table)
-    return Phrases(ids, rest)
+        for group, variants in enumerate(article):
+            for spelling, tokens in enumerate(variants):
+                ids[row, group, spelling, : len(tokens)] = tokens
+                remaining_cost[row, group, spelling, : len(tokens)] = spelling_cost(tokens, table)
+    return Phrases(ids, remaining_cost)
 
 
-def first_tally(phrases: Phrases, beams: int) -> Tally:
+def initial_state(phrases: Phrases, beams: int) -> ConstraintState:
     shape = (*phrases.ids.shape[:2], beams)
     zeros = jnp.zeros(shape, jnp.int32)
-    free = jnp.broadcast_to((phrases.ids[..., 0] < 0).all(-1, keepdims=True), shape)
-    return Tally(
-        zeros, zeros, zeros, zeros + SPACE, jnp.zeros((*shape, SPELLINGS), jnp.int32), free, zeros > 0
+    unconstrained = jnp.broadcast_to((phrases.ids[..., 0] < 0).all(-1, keepdims=True), shape)
+    return ConstraintState(
+        max_words=zeros,
+        min_words=zeros,
+        characters=zeros,
+        ending=zeros + SPACE,
+        matched=jnp.zeros((*shape, MAX_SPELLINGS), jnp.int32),
+        has_phrase=unconstrained,
+        just_completed=zeros > 0,
     )
 
 
-def _at(array: jax.Array, matched: jax.Array) -> jax.Array:
-    """array [batch, group, spelling, token, ...] read at matched [batch, group, ..., spelling]."""
+def _at_matched(array: jax.Array, matched: jax.Array) -> jax.Array:
+    """Indexes `array` [batch, group, spelling, token, ...] at `matched` [batch, group, ..., spelling]."""
     batch, group, *_, spelling = jnp.indices(matched.shape, sparse=True)
     return array[batch, group, spelling, matched]
 
 
-def wanted_tokens(tally: Tally, phrases: Phrases) -> jax.Array:
-    """[batch, group, beam, spelling]: the token that would take each spelling further, or -1."""
-    return jnp.where(tally.done[..., None], -1, _at(phrases.ids, tally.matched))
+def next_phrase_tokens(state: ConstraintState, phrases: Phrases) -> jax.Array:
+    """Returns the token [batch, group, beam, spelling] that would continue each spelling, or -1."""
+    return jnp.where(state.has_phrase[..., None], -1, _at_matched(phrases.ids, state.matched))
 
 
 def advance(
-    tally: Tally,
+    state: ConstraintState,
     history: jax.Array,
     tokens: jax.Array,
     position: jax.Array,
@@ -136,69 +161,75 @@ def advance(
     table: TokenTable,
     rules: Rules,
     end: int,
-) -> tuple[Tally, jax.Array]:
-    """The tally after each candidate in tokens [batch, group, beam, candidate], and whether it is allowed.
+) -> tuple[ConstraintState, jax.Array]:
+    """Returns the state after each of `tokens` [batch, group, beam, candidate], and whether it is allowed.
 
     `history` [batch, group, beam, length] holds the tokens before `position`. `repeatable` [batch, token]
-    marks the tokens that may come again.
+    marks the tokens that may be repeated.
     """
-    old = jax.tree.map(lambda x: x[:, :, :, None], tally)
+    old = jax.tree.map(lambda x: x[:, :, :, None], state)
     rows = jnp.clip(tokens, 0, len(table.ending) - 1)
-    continues = tokens[..., None] == wanted_tokens(tally, phrases)[:, :, :, None]
+    continues = tokens[..., None] == next_phrase_tokens(state, phrases)[:, :, :, None]
     restarts = tokens[..., None] == phrases.ids[:, :, None, None, :, 0]
-    matched = jnp.where(old.done[..., None], 0, jnp.where(continues, old.matched + 1, restarts))
-    fresh = ((matched > 0) & (_at(phrases.ids, matched) < 0)).any(-1)
-    new = Tally(
-        most_words=old.most_words + table.most_words[old.ending, rows],
-        least_words=old.least_words + table.least_words[old.ending, rows],
+    matched = jnp.where(old.has_phrase[..., None], 0, jnp.where(continues, old.matched + 1, restarts))
+    just_completed = ((matched > 0) & (_at_matched(phrases.ids, matched) < 0)).any(-1)
+    new = ConstraintState(
+        max_words=old.max_words + table.max_words[old.ending, rows],
+        min_words=old.min_words + table.min_words[old.ending, rows],
         characters=old.characters + table.characters[rows],
         ending=table.ending[rows],
         matched=matched,
-        done=old.done | fresh,
-        fresh=fresh,
+        has_phrase=old.has_phrase | just_completed,
+        just_completed=just_completed,
     )
 
-    doubtful = new.most_words - new.least_words
-    used = jnp.stack([doubtful, jnp.full_like(tokens, position + 1), new.most_words, new.characters], -1)
-    rest = jnp.where(new.done[..., None, None], 0, _at(phrases.rest, matched))
-    fits = (used[..., None, :] + rest <= rules.limits).all(-1).any(-1)
-    can_be_long_enough = new.least_words + rules.max_tokens - 2 - position >= rules.min_words
-    repeats = _repeats(history, tokens, position, rules.no_repeat_ngram) & ~continues.any(-1)
-    repeats &= ~_of_each(repeatable, rows)
-    repeats |= _says_twice(history, rows, new, phrases, jnp.where(repeatable, -1, table.content))
-    goes_on = fits & can_be_long_enough & ~repeats & (table.closes[rows] | ~old.fresh)
-    may_end = old.done & (old.least_words >= rules.min_words)
-    return new, (tokens >= 0) & jnp.where(tokens == end, may_end, goes_on)
+    uncertain = new.max_words - new.min_words
+    used = jnp.stack([uncertain, jnp.full_like(tokens, position + 1), new.max_words, new.characters], -1)
+    remaining_cost = jnp.where(
+        new.has_phrase[..., None, None], 0, _at_matched(phrases.remaining_cost, matched)
+    )
+    fits = (used[..., None, :] + remaining_cost <= rules.limits).all(-1).any(-1)
+    can_be_long_enough = new.min_words + rules.max_tokens - 2 - position >= rules.min_words
+    repeats = _repeats_ngram(history, tokens, position, rules.no_repeat_ngram) & ~continues.any(-1)
+    repeats &= ~_look_up(repeatable, rows)
+    repeats |= _repeats_content_word(
+        history, rows, new, phrases, jnp.where(repeatable, -1, table.content_word)
+    )
+    may_continue = fits & can_be_long_enough & ~repeats & (table.at_word_boundary[rows] | ~old.just_completed)
+    may_end = old.has_phrase & (old.min_words >= rules.min_words)
+    return new, (tokens >= 0) & jnp.where(tokens == end, may_end, may_continue)
 
 
-def _of_each(by_token: jax.Array, ids: jax.Array) -> jax.Array:
-    """by_token [batch, token] read at ids [batch, ...]."""
-    return jax.vmap(lambda own, ids: jnp.take(own, ids, mode="clip"))(by_token, ids)
+def _look_up(by_token: jax.Array, ids: jax.Array) -> jax.Array:
+    """Gathers from `by_token` [batch, token] at `ids` [batch, ...]."""
+    return jax.vmap(lambda row, ids: jnp.take(row, ids, mode="clip"))(by_token, ids)
 
 
-def _says_twice(
-    history: jax.Array, rows: jax.Array, new: Tally, phrases: Phrases, words: jax.Array
+def _repeats_content_word(
+    history: jax.Array, rows: jax.Array, new: ConstraintState, phrases: Phrases, content_word: jax.Array
 ) -> jax.Array:
-    """Whether each candidate repeats a content word, or leaves one of the keyphrase's standing outside it, so
-    that the keyphrase would repeat it later. `words` [batch, token] numbers the content words, and is -1 for
-    the other tokens."""
+    """Returns whether each candidate repeats a content word, or would make the keyphrase repeat one.
+
+    The latter happens if a word of the keyphrase stands outside it before the keyphrase has been written.
+    `content_word` [batch, token] gives each token's content word an id, and is -1 for the other tokens.
+    """
 
     def content(ids: jax.Array) -> jax.Array:
-        return jnp.where(ids >= 0, _of_each(words, ids), -1)
+        return jnp.where(ids >= 0, _look_up(content_word, ids), -1)
 
-    def among(some: jax.Array, others: jax.Array) -> jax.Array:
-        return (some >= 0) & (some[..., None] == others[..., None, :]).any(-1)
+    def is_in(ids: jax.Array, others: jax.Array) -> jax.Array:
+        return (ids >= 0) & (ids[..., None] == others[..., None, :]).any(-1)
 
-    said, next_, phrase = content(history), content(rows), content(phrases.ids[:, :, :1])
-    spent = among(said, phrase).sum(-1, keepdims=True) + among(next_, phrase)
-    return among(next_, said) | (~new.done & (spent > new.matched.max(-1)))
+    written, candidates, phrase = content(history), content(rows), content(phrases.ids[:, :, :1])
+    phrase_words_used = is_in(written, phrase).sum(-1, keepdims=True) + is_in(candidates, phrase)
+    return is_in(candidates, written) | (~new.has_phrase & (phrase_words_used > new.matched.max(-1)))
 
 
-def _repeats(history: jax.Array, tokens: jax.Array, position: jax.Array, n: jax.Array) -> jax.Array:
-    """Whether each candidate would complete an n-gram that its beam already holds."""
-    places = np.arange(history.shape[-1])
-    before_each = history[..., np.maximum(places[:, None] - 1 - places, 0)]
-    before_next = jnp.take(history, position - 1 - places, axis=-1, mode="clip")
-    same_start = ((before_each == before_next[..., None, :]) | (places >= n - 1)).all(-1)
-    followers = jnp.where(same_start & (n > 0) & (n - 1 <= places) & (places < position), history, -2)
+def _repeats_ngram(history: jax.Array, tokens: jax.Array, position: jax.Array, n: jax.Array) -> jax.Array:
+    """Returns whether each candidate would complete an n-gram that its beam already contains."""
+    positions = np.arange(history.shape[-1])
+    contexts = history[..., np.maximum(positions[:, None] - 1 - positions, 0)]
+    next_context = jnp.take(history, position - 1 - positions, axis=-1, mode="clip")
+    same_context = ((contexts == next_context[..., None, :]) | (positions >= n - 1)).all(-1)
+    followers = jnp.where(same_context & (n > 0) & (n - 1 <= positions) & (positions < position), history, -2)
     return (tokens[..., None] == followers[..., None, :]).any(-1)

@@ -1,4 +1,4 @@
-"""What the search must know about each token, so that it can count words and characters inside jit."""
+"""Per-token properties, which let beam search count words and characters inside jit."""
 
 import re
 from typing import Any, NamedTuple
@@ -9,87 +9,104 @@ from kh_jax.text.languages import ENGLISH
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.words import is_stop_word
 
-# What the text so far ends in.
+# What the text so far can end in: a space, a letter or digit, a mark that may join two parts of a word (such
+# as a hyphen), or any other mark.
 SPACE, WORD, JOINER, MARK = range(4)
-# Stands for every id past the table: a word that an extended vocabulary takes from the article.
+# The table's last row is this placeholder. It stands for every id beyond the vocabulary, which is a word that
+# an extended vocabulary copies from the article.
 _EXTRA_WORD = " " + "x" * 12
-# The bytes of UTF-8 that begin no character.
-_CONTINUING = bytes(range(0x80, 0xC0))
+# UTF-8 continuation bytes do not begin a character, so they are not counted.
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class TokenTable(NamedTuple):
-    """Each array ends in a [token] axis. `most_words` and `least_words` are [ending, token]: bounds on the
-    words that a token adds after each kind of ending. They differ where detokenising may join tokens, as in
-    "u . s .". `characters` is a bound from above. `closes` says that a token leaves the word before it
-    whole, and `opens_word` that it begins a new one. `content` numbers the tokens that begin a content
-    word, alike whatever their capitals, and is -1 for the others."""
+    """Properties of each token. Every array's last axis is [token].
+
+    Attributes:
+        banned: whether the token may never be generated.
+        digits: whether it contains a digit.
+        characters: an upper bound on the characters that it adds.
+        ending: what the text ends in after it: `SPACE`, `WORD`, `JOINER` or `MARK`.
+        max_words, min_words: [ending, token] bounds on the words that it adds after each kind of ending. They
+            differ where detokenising may join tokens, as in "u . s .".
+        at_word_boundary: whether it leaves the preceding word complete, and does not extend it.
+        starts_word: whether it begins a new word.
+        content_word: an id for the content word that it begins, ignoring case, or -1 if it begins none.
+    """
 
     banned: Any
     digits: Any
     characters: Any
     ending: Any
-    most_words: Any
-    least_words: Any
-    closes: Any
-    opens_word: Any
-    content: Any
+    max_words: Any
+    min_words: Any
+    at_word_boundary: Any
+    starts_word: Any
+    content_word: Any
 
 
 def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> TokenTable:
-    """`size` is the model's vocabulary, which may have more rows than the tokenizer has tokens."""
+    """Builds the table for a model's vocabulary of `size` ids, which may exceed the tokenizer's."""
     encoded = [*map(tokenizer.piece_bytes, range(size)), _EXTRA_WORD.encode()]
-    # A part of a character is taken for a letter, which most are.
+    # A token that is only part of a UTF-8 character is treated as a letter, since most such characters are.
     pieces = [piece.decode(errors="replace").replace("\ufffd", "x") for piece in encoded]
-    bodies = [piece.strip() for piece in pieces]
-    spaced = np.array([piece.startswith(" ") for piece in pieces])
-    lettered = np.array([any(map(str.isalnum, body)) for body in bodies])
-    starts_lettered = np.array([body[:1].isalnum() for body in bodies])
-    ends_lettered = np.array([body[-1:].isalnum() for body in bodies])
+    stripped = [piece.strip() for piece in pieces]
+    space_precedes = np.array([piece.startswith(" ") for piece in pieces])
+    has_alnum = np.array([any(map(str.isalnum, text)) for text in stripped])
+    starts_alnum = np.array([text[:1].isalnum() for text in stripped])
+    ends_alnum = np.array([text[-1:].isalnum() for text in stripped])
     space_follows = np.array([tokenizer.marks_word_ends and piece.endswith(" ") for piece in pieces])
 
     if tokenizer.keeps_spaces:
         joiners = tuple("-‐‑'’.&")
-        joins = np.array([body.endswith(joiners) for body in bodies]) & (lettered | ~spaced)
+        joins = np.array([text.endswith(joiners) for text in stripped]) & (has_alnum | ~space_precedes)
         ending = np.select(
-            [space_follows, ends_lettered, joins, spaced & ~lettered], [SPACE, WORD, JOINER, SPACE], MARK
+            [space_follows, ends_alnum, joins, space_precedes & ~has_alnum],
+            [SPACE, WORD, JOINER, SPACE],
+            MARK,
         )
-        breaks = spaced | ~(starts_lettered | np.array([body.startswith(joiners) for body in bodies]))
-        most = [lettered, lettered & breaks, lettered & (spaced | ~starts_lettered), lettered]
-        least = [lettered, lettered & spaced, lettered & spaced, lettered & spaced]
+        breaks = space_precedes | ~(starts_alnum | np.array([text.startswith(joiners) for text in stripped]))
+        max_words = [has_alnum, has_alnum & breaks, has_alnum & (space_precedes | ~starts_alnum), has_alnum]
+        min_words = [
+            has_alnum,
+            has_alnum & space_precedes,
+            has_alnum & space_precedes,
+            has_alnum & space_precedes,
+        ]
     else:
-        joins = np.array([body in tuple("-‐‑'’.&,:/") for body in bodies])
-        ending = np.select([lettered, joins], [WORD, JOINER], MARK)
-        opens = lettered & spaced
-        clitic = np.array([body.startswith("'") or body == "n't" for body in bodies])
-        most = [lettered, opens, lettered, lettered]
-        least = [lettered, opens & ~clitic, np.zeros_like(opens), opens]
+        joins = np.array([text in tuple("-‐‑'’.&,:/") for text in stripped])
+        ending = np.select([has_alnum, joins], [WORD, JOINER], MARK)
+        starts_word = has_alnum & space_precedes
+        clitic = np.array([text.startswith("'") or text == "n't" for text in stripped])
+        max_words = [has_alnum, starts_word, has_alnum, has_alnum]
+        min_words = [has_alnum, starts_word & ~clitic, np.zeros_like(starts_word), starts_word]
 
     banned = np.array([not piece or piece.startswith((" [unused", " <extra_id")) for piece in pieces])
     banned |= [bool(_CONTROL.search(piece)) for piece in pieces]
     banned[list(tokenizer.special - {tokenizer.end})] = True
-    # Shorter pieces begin too many different words.
-    telling = [
-        len(body) >= 4 and body.isalpha() and not is_stop_word(body, language) for body in bodies[:-1]
+    # A piece of under four letters begins too many different words to identify one.
+    is_content_word = [
+        len(text) >= 4 and text.isalpha() and not is_stop_word(text, language) for text in stripped[:-1]
     ] + [False]
-    # Where tokens mark the ends of words, a keyphrase's last token has closed its word already.
-    after_word = spaced | tokenizer.marks_word_ends
+    # If the tokenizer marks the ends of words, a keyphrase's last token has already completed its word.
+    after_word = space_precedes | tokenizer.marks_word_ends
     table = TokenTable(
         banned=banned,
-        digits=np.array([any(map(str.isdigit, body)) for body in bodies]),
-        characters=np.array([len(piece.translate(None, _CONTINUING)) for piece in encoded], np.int32),
+        digits=np.array([any(map(str.isdigit, text)) for text in stripped]),
+        characters=np.array([len(piece.translate(None, _CONTINUATION_BYTES)) for piece in encoded], np.int32),
         ending=ending.astype(np.int32),
-        most_words=np.array(most, np.int32),
-        least_words=np.array(least, np.int32),
-        closes=after_word | ~starts_lettered,
-        opens_word=after_word & starts_lettered,
-        content=np.where(
-            (spaced | space_follows) & telling,
-            np.unique([b.lower() for b in bodies], return_inverse=True)[1],
+        max_words=np.array(max_words, np.int32),
+        min_words=np.array(min_words, np.int32),
+        at_word_boundary=after_word | ~starts_alnum,
+        starts_word=after_word & starts_alnum,
+        content_word=np.where(
+            (space_precedes | space_follows) & is_content_word,
+            np.unique([b.lower() for b in stripped], return_inverse=True)[1],
             -1,
         ).astype(np.int32),
     )
-    for counts in (table.characters, table.most_words, table.least_words):
+    for counts in (table.characters, table.max_words, table.min_words):
         counts[..., tokenizer.end] = 0
-    table.closes[tokenizer.end] = table.opens_word[tokenizer.end] = True
+    table.at_word_boundary[tokenizer.end] = table.starts_word[tokenizer.end] = True
     return table

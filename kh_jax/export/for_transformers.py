@@ -1,4 +1,4 @@
-"""Writes a model as a folder that transformers opens, with no need of kh_jax."""
+"""Exports a model as a folder that Hugging Face transformers can load without kh_jax."""
 
 import inspect
 import itertools
@@ -24,37 +24,37 @@ from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.stand_ins import StandIns
 
 _RECIPE = "runs/headlines"
-# Latin letters, punctuation and signs.
-_WITH_STAND_INS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x2045), range(0x2212, 0x2213))
+# Latin letters, punctuation and signs. The exported tokenizer substitutes those that its vocabulary lacks.
+_COMMON_CHARACTERS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x2045), range(0x2212, 0x2213))
 
 
 def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
     saved = without_local_paths(saved)
     portable, tokenizer, config = _portable(saved), saved.tokenizer, saved.config
     assert config.backbone
-    lead, decoding = config.backbone.resolved_family.decoder_lead, config.decoding
-    padding = next(
+    lead_tokens, decoding = config.backbone.resolved_family.decoder_lead, config.decoding
+    pad_token = next(
         (token for token in ("<pad>", "[PAD]") if token in tokenizer.ids_by_token()), tokenizer.tokens.end
     )
-    ids = {
-        "decoder_start_token_id": tokenizer.end if lead else tokenizer.start,
+    special_ids = {
+        "decoder_start_token_id": tokenizer.end if lead_tokens else tokenizer.start,
         "bos_token_id": tokenizer.start,
         "eos_token_id": tokenizer.end,
-        "pad_token_id": tokenizer.ids_by_token()[padding],
+        "pad_token_id": tokenizer.ids_by_token()[pad_token],
     }
     banned = np.flatnonzero(make_table(tokenizer, config.backbone.vocabulary_size).banned).tolist()
     generation = {
-        **ids,
-        **({"forced_bos_token_id": tokenizer.start} if lead else {}),
+        **special_ids,
+        **({"forced_bos_token_id": tokenizer.start} if lead_tokens else {}),
         "forced_eos_token_id": tokenizer.end,
-        "suppress_tokens": [id_ for id_ in banned if not lead or id_ != tokenizer.start],
-        "max_new_tokens": lead + decoding.max_tokens,
-        "min_new_tokens": lead + decoding.min_words,
+        "suppress_tokens": [id_ for id_ in banned if not lead_tokens or id_ != tokenizer.start],
+        "max_new_tokens": lead_tokens + decoding.max_tokens,
+        "min_new_tokens": lead_tokens + decoding.min_words,
         "num_beams": decoding.beam,
         "no_repeat_ngram_size": decoding.no_repeat_ngram,
     }
-    # The general class takes tokenizer.json as it is, where a family's own would build it anew.
-    wrapper = {
+    # The generic class loads tokenizer.json as it is, whereas a model family's own class would rebuild it.
+    tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
         "split_special_tokens": True,
@@ -62,19 +62,22 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
         "bos_token": tokenizer.tokens.start,
         "eos_token": tokenizer.tokens.end,
         "unk_token": tokenizer.tokens.unknown,
-        "pad_token": padding,
+        "pad_token": pad_token,
     }
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in portable.tensors.items()}
     with storage.new_folder(out, "config.json") as folder:
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
         _write_tokenizer(saved, folder / TOKENIZER)
-        storage.write_json(folder / "tokenizer_config.json", wrapper)
+        storage.write_json(folder / "tokenizer_config.json", tokenizer_config)
         storage.write_json(folder / "generation_config.json", generation)
-        storage.write_json(folder / "config.json", portable.config | ids | {"is_encoder_decoder": True})
+        storage.write_json(
+            folder / "config.json", portable.config | special_ids | {"is_encoder_decoder": True}
+        )
         (folder / "README.md").write_text(model_card(saved, _usage(config, bool(tokenizer.opening))), "utf-8")
 
 
 def _portable(saved: SavedModel) -> Portable:
+    """Returns the config and tensors in transformers' layout, or raises UserError if it has no such model."""
     model, features = saved.config.model, saved.config.features
     if type(model) is not Transformer:
         lacking = f"no {type(model).__name__} model"
@@ -92,46 +95,56 @@ def _portable(saved: SavedModel) -> Portable:
         lacking = f"no blocks like this {model.backbone.family!r} backbone's"
     raise UserError(
         f"transformers cannot express this model: it has {lacking}. Train {_RECIPE}, or else models/prompt "
-        f"or "
-        "models/base with --gin Transformer.copy=False on a T5, BART, BERT or RoBERTa."
+        "or models/base with --gin Transformer.copy=False on a T5, BART, BERT or RoBERTa."
     )
 
 
 def _write_tokenizer(saved: SavedModel, file: Path) -> None:
-    """It frames a text as our features do, and has stand-ins for the common characters that it lacks."""
-    own, written = saved.tokenizer, tokenizers.Tokenizer.from_str(saved.tokenizer.definition)
-    written.no_padding()
-    written.no_truncation()
-    frame = [(own.tokens.start, own.start), (own.tokens.end, own.end)]
-    written.post_processor = processors.TemplateProcessing(
-        [own.tokens.start] * own.tokens.opens + ["$A", own.tokens.end], special_tokens=frame
+    """Writes a tokenizer.json that encodes text as training did.
+
+    It adds the same start and end tokens, and substitutes the common characters that the vocabulary lacks.
+    """
+    original, exported = saved.tokenizer, tokenizers.Tokenizer.from_str(saved.tokenizer.definition)
+    exported.no_padding()
+    exported.no_truncation()
+    special_tokens = [(original.tokens.start, original.start), (original.tokens.end, original.end)]
+    exported.post_processor = processors.TemplateProcessing(
+        [*([original.tokens.start] if original.tokens.opens else []), "$A", original.tokens.end],
+        special_tokens=special_tokens,
     )
-    if own.kind == "Unigram" and not written.decoder:
-        written.decoder = tokenizers.decoders.Metaspace()
-    writable = StandIns(own).writable
-    replacing = [
+    if original.kind == "Unigram" and not exported.decoder:
+        exported.decoder = tokenizers.decoders.Metaspace()
+    writable = StandIns(original).writable
+    replacements = [
         normalizers.Replace(character, stand_in)
-        for character in map(chr, itertools.chain(*_WITH_STAND_INS))
+        for character in map(chr, itertools.chain(*_COMMON_CHARACTERS))
         if (stand_in := writable(character)) != character
     ]
-    if own.kind == "Unigram":  # Its model would otherwise read a "</s>" in the article as the end token.
-        frame_tokens = sorted({own.tokens.start, own.tokens.end})
-        replacing += [normalizers.Replace(token, own.tokens.unknown) for token in frame_tokens]
-    if replacing:
-        written.normalizer = normalizers.Sequence([*replacing, *filter(None, [written.normalizer])])
-    written.save(str(file))
+    if original.kind == "Unigram":
+        # A Unigram model would otherwise read a "</s>" in the article as the end token.
+        special_texts = sorted({original.tokens.start, original.tokens.end})
+        replacements += [normalizers.Replace(token, original.tokens.unknown) for token in special_texts]
+    if replacements:
+        exported.normalizer = normalizers.Sequence([*replacements, *filter(None, [exported.normalizer])])
+    exported.save(str(file))
 
 
-def _usage(config: Config, framed: bool) -> list[str]:
-    features, prompts = config.features, config.model.reads_keyphrase
+def _usage(config: Config, has_start_token: bool) -> list[str]:
+    """Returns the model card's lines on how to run the model with transformers."""
+    features, reads_keyphrase = config.features, config.model.reads_keyphrase
     prefix = f"{features.source_prefix!r} + " if features.source_prefix else ""
     prompt = [
         f"    prompt = {features.keyphrase_template!r}.replace('{{}}', ' '.join(keyphrase.split()))",
         f"    ids = tokenizer(prompt, truncation=True, max_length={features.keyphrase_length}, "
-        f"add_special_tokens={framed and features.keyphrase_length > 2}).input_ids + ids",
+        f"add_special_tokens={has_start_token and features.keyphrase_length > 2}).input_ids + ids",
     ]
-    reads = f" It was trained on the {features.source.replace('_', ' ')} of each, so give it the same."
-    # transformers 5 overrides this in a T5's config.json, and then warns that the tables differ.
+    source_note = (
+        ""
+        if features.source in ("article", "lead_and_passage")
+        else f" It was trained on the {features.source.replace('_', ' ')} of each, so give it the same."
+    )
+    # transformers 5 overrides `tie_word_embeddings` in a T5's config.json, and then warns that the input and
+    # output embeddings differ.
     is_untied_t5 = (
         config.backbone
         and isinstance(config.backbone.resolved_family, T5)
@@ -139,8 +152,11 @@ def _usage(config: Config, framed: bool) -> list[str]:
     )
     untied = ", tie_word_embeddings=False" if is_untied_t5 else ""
     has_passages = features.source == "lead_and_passage"
-    room = f"{features.source_length - framed - 1} - count({features.source_prefix.strip()!r})"
-    counting = "def count(text):\n    return len(tokenizer(text, add_special_tokens=False).input_ids)\n\n"
+    num_special = 2 if has_start_token else 1
+    token_budget = f"{features.source_length - num_special} - count({features.source_prefix.strip()!r})"
+    count_function = (
+        "def count(text):\n    return len(tokenizer(text, add_special_tokens=False).input_ids)\n\n"
+    )
     return [
         "```python",
         *(["import bisect", "import re", "from collections.abc import Callable", ""] if has_passages else []),
@@ -151,22 +167,24 @@ def _usage(config: Config, framed: bool) -> list[str]:
         f"model = AutoModelForSeq2SeqLM.from_pretrained('THIS_FOLDER'{untied})",
         "",
         "",
-        *([inspect.getsource(lead_and_passage) + "\n", counting] if has_passages else []),
-        f"def headline(article, {'keyphrase, ' * (prompts or has_passages)}**settings):",
-        *([f"    article = lead_and_passage(article, keyphrase, {room}, count)"] if has_passages else []),
+        *([inspect.getsource(lead_and_passage) + "\n", count_function] if has_passages else []),
+        f"def headline(article, {'keyphrase, ' if reads_keyphrase or has_passages else ''}**settings):",
+        *(
+            [f"    article = lead_and_passage(article, keyphrase, {token_budget}, count)"]
+            if has_passages
+            else []
+        ),
         f"    text = {prefix}' '.join(article.split())",
         f"    ids = tokenizer(text, truncation=True, max_length={features.source_length}).input_ids",
-        *(prompt if prompts else []),
+        *(prompt if reads_keyphrase else []),
         "    written = model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), "
         "**settings)",
         "    return tokenizer.decode(written[0], skip_special_tokens=True).strip()",
         "```",
         "",
         "That is the exact input for an article"
-        + ", and a keyphrase that is spelled as in it" * has_passages
-        + "."
-        + reads * (features.source not in ("article", "lead_and_passage")),
+        + (", and a keyphrase that is spelled as in it" if has_passages else "")
+        + f".{source_note}",
         "kh_jax's own search also keeps limits, requires keyphrases, checks headlines, and spells names as "
-        "the "
-        "article does. transformers does none of that, and the scores below are with it.",
+        "the article does. transformers does none of that, and the scores below are with it.",
     ]

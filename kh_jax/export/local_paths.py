@@ -1,4 +1,4 @@
-"""Keeps the paths of the machine that trained a model out of an export, which is made to be shared."""
+"""Removes the training machine's paths from a model before export, since exports are shared."""
 
 import os
 from dataclasses import replace
@@ -7,21 +7,22 @@ from kh_jax import storage
 from kh_jax.config.bindings import override, to_bindings
 from kh_jax.inference.saved_model import SavedModel
 
-# An export never reads these again: it holds the weights, the tokenizer and a copy of the checker.
-_LOCATIONS = ("Backbone.name", "WordVocabulary.glove", "Decoding.checker")
+# These settings can hold a path. An export never reads them, because it includes the weights, the tokenizer
+# and a copy of the checker.
+_PATH_SETTINGS = ("Backbone.name", "WordVocabulary.glove", "Decoding.checker")
 
 
 def without_local_paths(saved: SavedModel) -> SavedModel:
-    """A folder, a file or a bucket's address is cut to its last name. A name on the Hub stays."""
+    """Shortens each local path or bucket URL in the config to its last component. Hub names are kept."""
     bindings = to_bindings(saved.config)
     names = {
-        setting: storage.path(place).name
-        for setting in _LOCATIONS
-        if os.path.isabs(place := bindings.get(setting, ""))
-        or place.startswith((".", "~"))
-        or storage.is_remote(place)
+        setting: storage.path(location).name
+        for setting in _PATH_SETTINGS
+        if os.path.isabs(location := bindings.get(setting, ""))
+        or location.startswith((".", "~"))
+        or storage.is_remote(location)
     }
-    # Each evaluation lists the settings of its search, with the checker's place. The config has them too.
+    # Each evaluation lists its decoding settings, which include the checker's path, so they are dropped.
     evaluations = [
         {name: x for name, x in scores.items() if name != "decoding"}
         for scores in saved.history["evaluations"]

@@ -8,11 +8,14 @@ from kh_jax.storage.file_names import CHECKER, KEYPHRASE_MODEL
 from kh_jax.text.escaping import for_markdown
 
 
-def model_card(saved: SavedModel, elsewhere: list[str] | None = None) -> str:
-    """`elsewhere` are the lines that say how to use it, for an export that kh_jax does not open."""
+def model_card(saved: SavedModel, external_usage: list[str] | None = None) -> str:
+    """Returns the card as Markdown.
+
+    `external_usage` holds the lines that explain how to run an export that is not in kh_jax's own format.
+    """
     config, history = saved.config, saved.history
     data, backbone = history["data"], config.backbone
-    headlines = config.features.target == "headline"
+    writes_headlines = config.features.target == "headline"
     loss = history["validation_loss"]
     training = config.training
     batch = f"{training.batch_tokens} tokens" if training.batch_tokens else f"{training.batch_size} examples"
@@ -39,42 +42,45 @@ def model_card(saved: SavedModel, elsewhere: list[str] | None = None) -> str:
         facts["LoRA"] = f"rank {config.lora.rank}, merged into the weights"
     if history["averaged"]:
         facts["Averaged"] = f"the last {history['averaged']} checkpoints"
-    if headlines and not elsewhere:
+    if writes_headlines and not external_usage:
         facts["Finds keyphrases with"] = (
             f"the model in {KEYPHRASE_MODEL}/" if saved.keyphrase_model else "TF-IDF"
         )
-    if config.decoding.check and not elsewhere:
+    if config.decoding.check and not external_usage:
         facts["Checks headlines with"] = f"{config.decoding.checker}, in {CHECKER}/"
     usage = (
         "kh-jax generate THIS_FOLDER articles.csv"
-        if headlines
+        if writes_headlines
         else "kh-jax keyphrases articles.csv --run THIS_FOLDER"
     )
     usage += "".join(f" --import {module}" for module in modules_of((config.model, config.own_model)))
     lines = [
-        f"# A {'headline' if headlines else 'keyphrase'} model trained with kh_jax",
+        f"# A {'headline' if writes_headlines else 'keyphrase'} model trained with kh_jax",
         "",
-        *(elsewhere or [f"    {usage}"]),
+        *(external_usage or [f"    {usage}"]),
         "",
-    ]
-    lines += [
         "| | |",
         "|---|---|",
         *(f"| {name} | {for_markdown(str(value))} |" for name, value in facts.items()),
+        "",
+        "## Scores",
+        "",
     ]
-    lines += ["", "## Scores", ""]
     for scores in history["evaluations"]:
         shown = [name for name in scores if re.fullmatch(r"(rouge.|em|recall)@\d+|unsupported", name)]
         lines += [
             f"{scores['articles']} {scores['split']} articles of {for_markdown(scores['corpus'])}; "
-            f"keyphrases: {scores['keyphrases']}."
+            f"keyphrases: {scores['keyphrases']}.",
+            *([scores["warning"]] if "warning" in scores else []),
+            "",
+            f"| {' | '.join(shown)} |",
+            "|---" * len(shown) + "|",
+            f"| {' | '.join(f'{scores[name]:.1f}' for name in shown)} |",
+            "",
         ]
-        lines += [scores["warning"]] if "warning" in scores else []
-        lines += ["", f"| {' | '.join(shown)} |", "|---" * len(shown) + "|"]
-        lines += [f"| {' | '.join(f'{scores[name]:.1f}' for name in shown)} |", ""]
     if not history["evaluations"]:
         lines += ["None. Run `kh-jax evaluate` on the run before exporting it, and they appear here.", ""]
-    elif headlines:
+    elif writes_headlines:
         lines += [
             "`rouge1@K` is the stemmed F1 of the best of K headlines. `unsupported` is the percentage of "
             "headlines with a number or a name that the article lacks.",

@@ -1,4 +1,4 @@
-"""Writes a model as a small folder for inference, with a model card."""
+"""Exports a model in kh_jax's own format: a small folder for inference, with a model card."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def write_export(saved: SavedModel, out: storage.PathLike) -> None:
 
 
 def _write_files(saved: SavedModel, folder: Path) -> None:
-    checker, saved = saved.checker_place(saved.config.decoding), without_local_paths(saved)
+    checker, saved = saved.checker_location(saved.config.decoding), without_local_paths(saved)
     weights = {name: np.ascontiguousarray(weight) for name, weight in saved.weights.items()}
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights))
     (folder / TOKENIZER).write_text(saved.tokenizer.definition, "utf-8")
@@ -41,7 +41,7 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
     storage.write_json(
         folder / EXPORT_MANIFEST, manifest | {"config": to_json(saved.config), "history": saved.history}
     )
-    # The card is the user's to edit.
+    # The model card has no checksum, so that the user can edit it.
     checksums.write(folder, (WEIGHTS, TOKENIZER, IDF, TRAINED_ARTICLES, EXPORT_MANIFEST))
     if saved.config.decoding.check:
         hub.copy_model(checker, folder / CHECKER)

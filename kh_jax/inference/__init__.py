@@ -1,1 +1,1 @@
-"""From a stored model and raw articles to headlines and keyphrases."""
+"""Loads a trained model, and turns raw articles into headlines and keyphrases."""

@@ -1,4 +1,8 @@
-"""Headlines for a whole archive. Each finished part is kept, so that the work can go on after a kill."""
+"""Resumable generation for a large file of articles.
+
+The records are processed in parts, and each finished part is saved. If the process is killed, the same
+command continues after the last saved part.
+"""
 
 import functools
 import hashlib
@@ -17,12 +21,13 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.reading.record import Record
 from kh_jax.storage import checksums
 
-_COMMAND = "command.json"
+_COMMAND_FILE = "command.json"
 
 log = logging.getLogger(__name__)
 
 
 def model_digest(saved: SavedModel) -> str:
+    """Returns a hash of the model's config, and of up to 4,096 evenly spaced values of each weight."""
     digest = hashlib.sha256(json.dumps(to_json(saved.config)).encode())
     for _, weight in sorted(saved.weights.items()):
         digest.update(weight.ravel()[:: weight.size // 4096 + 1].tobytes())
@@ -30,39 +35,40 @@ def model_digest(saved: SavedModel) -> str:
 
 
 def resumable(
-    work: Callable[[Sequence[Record]], Iterable[Outcome]],
+    process: Callable[[Sequence[Record]], Iterable[Outcome]],
     records: Iterable[Record],
-    parts: storage.PathLike,
+    parts_folder: storage.PathLike,
     command: dict[str, Any],
 ) -> Iterator[Outcome]:
-    """`work` on one part after another, unless an earlier try has left that part in the folder `parts`.
-    `command` holds all that decides an outcome besides its record. The parts are those of an unbroken run, so
-    its batches are too. The caller holds the output's lock."""
-    folder, records = storage.path(parts), iter(records)
-    hosts.on_first(functools.partial(_claim, folder, json.loads(json.dumps(command))))
-    for number in itertools.count():
-        if not (part := list(itertools.islice(records, chunk_size()))):
-            return
-        asked = [(r.article, r.headline, r.references, r.keyphrases, r.extracts) for r in part]
-        file, key = folder / f"{number:06}", ascii(asked).encode()
-        if kept := hosts.on_first(functools.partial(_read, file, key)):
-            yield from map(Outcome.from_json, kept)
-            continue
-        outcomes = list(work(part))
-        hosts.on_first(functools.partial(_write, file, key, outcomes))
-        yield from outcomes
+    """Yields the outcomes of `process` on each part of the records, reusing those saved in `parts_folder`.
+
+    `command` must hold everything but the record that determines an outcome. Parts have the same boundaries
+    as in an uninterrupted run, so the batches are the same too. The caller must hold the output's lock.
+    """
+    folder, records = storage.path(parts_folder), iter(records)
+    hosts.on_first(functools.partial(_check_or_record_command, folder, json.loads(json.dumps(command))))
+    for index, part in enumerate(iter(lambda: list(itertools.islice(records, chunk_size())), [])):
+        inputs = [(r.article, r.headline, r.references, r.keyphrases, r.extracts) for r in part]
+        file, key = folder / f"{index:06}", ascii(inputs).encode()
+        if stored := hosts.on_first(functools.partial(_read_part, file, key)):
+            yield from map(Outcome.from_json, stored)
+        else:
+            outcomes = list(process(part))
+            hosts.on_first(functools.partial(_write_part, file, key, outcomes))
+            yield from outcomes
 
 
-def _claim(folder: Any, command: dict[str, Any]) -> None:
+def _check_or_record_command(folder: Any, command: dict[str, Any]) -> None:
+    """Records the command in a new folder, or checks that it matches the one recorded there."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        before = json.loads((folder / _COMMAND).read_bytes())
+        previous = json.loads((folder / _COMMAND_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
-        for file in list(folder.glob("[0-9]*")):  # Nothing says whose they are.
+        for file in list(folder.glob("[0-9]*")):  # These parts may come from any command.
             file.unlink()
-        storage.write_json(folder / _COMMAND, command)
+        storage.write_json(folder / _COMMAND_FILE, command)
         return
-    if changed := [name for name in command if before.get(name) != command[name]]:
+    if changed := [name for name in command if previous.get(name) != command[name]]:
         raise UserError(
             f"{folder} holds unfinished work with another {' and '.join(changed)}. Give the command that "
             "began it, choose another --out, or remove that folder."
@@ -70,12 +76,12 @@ def _claim(folder: Any, command: dict[str, Any]) -> None:
     log.info("Going on from the parts in %s.", folder)
 
 
-def _write(file: Any, key: bytes, outcomes: list[Outcome]) -> None:
+def _write_part(file: Any, key: bytes, outcomes: list[Outcome]) -> None:
     content = json.dumps([outcome.to_json() for outcome in outcomes]).encode()
     storage.write_bytes(file, checksums.sealed(content, key))
 
 
-def _read(file: Any, key: bytes) -> Any:
-    """Nothing, if the part is missing, damaged, or of other articles."""
+def _read_part(file: Any, key: bytes) -> Any:
+    """Returns the part's JSON, or a false value if it is missing, damaged or for other articles."""
     content = checksums.unsealed(file.read_bytes() if file.exists() else b"", key)
     return content and json.loads(content)

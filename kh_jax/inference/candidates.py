@@ -1,7 +1,10 @@
-"""From the search's hypotheses to headlines that keep every rule, as it reads in the finished text."""
+"""`Headline`, and the rules that a headline's decoded text must obey.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+Beam search enforces the rules on tokens, which only approximates them. They are checked again here.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from kh_jax.decoding.settings import Decoding
 from kh_jax.inference.searcher import Hypothesis, Job, Searcher
@@ -20,11 +23,19 @@ _QUOTATION_MARKS = frozenset("\"'“”„‘’‚«»‹›")
 
 @dataclass(frozen=True)
 class Headline:
-    """`score` is the log probability over the length penalty. `unsupported` lists the numbers, names and
-    quotations in `text` that the article lacks, and a keyphrase of the user's that it lacks. Where headlines
-    are checked, `support` is the probability that the article's sentences in `evidence` entail this one,
-    times the square of the share of its content words that the article has.
-    `faults` says which limits and rules a headline of the user's own breaks."""
+    """A headline with its scores. `str(headline)` gives its text.
+
+    Attributes:
+        text: the headline.
+        keyphrase: the keyphrase that it was written for, or None if it had none.
+        score: its log probability, divided by the length penalty.
+        unsupported: the numbers, names and quotations in `text` that the article lacks, and also a keyphrase
+            of yours that the article lacks.
+        support: the probability that `evidence` entails the headline, times the square of the share of its
+            content words that occur in the article. It is None if headlines are not checked.
+        evidence: the sentences of the article that the checker read, or None if headlines are not checked.
+        faults: the limits and rules that it breaks, for a headline of yours that was passed to `check`.
+    """
 
     text: str
     keyphrase: str | None
@@ -39,58 +50,84 @@ class Headline:
         return self.text
 
 
-def identity(text: str) -> tuple[str, ...]:
+def folded_words(text: str) -> tuple[str, ...]:
+    """Returns the case-folded words, by which headlines are compared regardless of case and punctuation."""
     return tuple(words(fold(text)))
 
 
 def is_prefix(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
-    """Whether either of two `identity`s begins the other."""
+    """Returns whether either sequence of words is a prefix of the other, or equal to it."""
     return one[: len(other)] == other[: len(one)]
 
 
-def candidates(
-    offers: Iterable[Hypothesis], phrase: str | None, job: Job, searcher: Searcher, decoding: Decoding
-) -> Iterator[Headline]:
-    """The tokens that put a hypothesis at fault are banned from the job's next search."""
+def as_headlines(hypotheses: Iterable[Hypothesis], phrase: str | None) -> list[Headline]:
+    return [Headline(text, phrase, score, _tokens=tokens) for text, score, tokens in hypotheses]
+
+
+def passes_rules(headline: Headline, job: Job, searcher: Searcher, decoding: Decoding) -> bool:
+    """Returns whether a generated headline obeys the decoding rules.
+
+    If it has a banned word, a number that the article lacks or an invented quotation, the tokens that spell
+    these are added to `job.banned`, so that the job's next search avoids them.
+    """
+    text, phrase, tokens = headline.text, headline.keyphrase, headline._tokens
     language = searcher.runner.features.language
     # Outside English, a stop word may end a good headline ("lehnt Haushalt ab"), and only lowers its rank.
     fatal = {OPEN_QUOTATION, MID_AIR} if language == ENGLISH else {OPEN_QUOTATION}
-    for text, score, tokens in offers:
-        # U+FFFD stands for bytes that make no character.
-        if "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
-            continue
-        if (decoding.polish or decoding.check) and fatal.intersection(blemishes(text, job.article, language)):
-            continue
-        # The limit on tokens forces an end, which falls in mid-sentence or in mid-word.
-        if decoding.polish and len(tokens) >= decoding.max_tokens:
-            continue
-        barred = [form for word in decoding.banned_words for form in forms_in(text, word, language)]
-        barred += [] if decoding.allow_new_numbers else unsupported_numbers(text, _known(job, phrase))
-        if barred:
-            job.banned |= {id_ for id_ in tokens if _is_part(searcher.tokenizer.piece(id_), barred)}
-        elif decoding.check_quotations and unsupported_quotations(text, job.article):
-            marks = _QUOTATION_MARKS.difference(*filter(None, job.phrases))
-            job.banned |= {id_ for id_ in tokens if not marks.isdisjoint(searcher.tokenizer.piece(id_))}
-        else:
-            yield Headline(text, phrase, score, unsupported(text, phrase, job, language), tokens)
+    is_blemished = (decoding.polish or decoding.check) and fatal.intersection(
+        blemishes(text, job.article, language)
+    )
+    # A headline that reaches the token limit was forced to end, in mid-sentence or in mid-word.
+    is_cut_off = decoding.polish and len(tokens) >= decoding.max_tokens
+    # U+FFFD replaces bytes that are not valid UTF-8.
+    if is_blemished or is_cut_off or "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
+        return False
+    forbidden = [form for word in decoding.banned_words for form in forms_in(text, word, language)]
+    forbidden += (
+        [] if decoding.allow_new_numbers else unsupported_numbers(text, _supporting_text(job, phrase))
+    )
+    if forbidden:
+        job.banned |= {id_ for id_ in tokens if _is_piece_of(searcher.tokenizer.piece(id_), forbidden)}
+        return False
+    if decoding.check_quotations and unsupported_quotations(text, job.article):
+        marks = _QUOTATION_MARKS.difference(*filter(None, job.phrases))
+        job.banned |= {id_ for id_ in tokens if not marks.isdisjoint(searcher.tokenizer.piece(id_))}
+        return False
+    return True
 
 
-def _known(job: Job, phrase: str | None) -> str:
-    """What the user asks for may be written, and is flagged as a whole."""
+def flag_unsupported(headline: Headline, job: Job, language: str) -> Headline:
+    """Returns the headline with its field `unsupported` filled in."""
+    return replace(headline, unsupported=find_unsupported(headline.text, headline.keyphrase, job, language))
+
+
+def _supporting_text(job: Job, phrase: str | None) -> str:
+    """Returns the text from which a headline may take names and numbers: the article and the keyphrase.
+
+    A user's keyphrase that the article lacks is flagged as a whole, and not word by word.
+    """
     return f"{job.article}\n\n{phrase or ''}"
 
 
-def unsupported(text: str, phrase: str | None, job: Job, language: str) -> tuple[str, ...]:
-    known = _known(job, phrase)
+def find_unsupported(text: str, phrase: str | None, job: Job, language: str) -> tuple[str, ...]:
+    """Returns the numbers, names, quotations and user's keyphrase that the article lacks."""
+    source = _supporting_text(job, phrase)
     return (
-        *unsupported_numbers(text, known),
-        *unsupported_names(text, known),
+        *unsupported_numbers(text, source),
+        *unsupported_names(text, source),
         *(f'"{quoted}"' for quoted in unsupported_quotations(text, job.article)),
-        *([phrase] if phrase and job.given and lacks_phrase(job.article, phrase, language) else []),
+        *(
+            [phrase]
+            if phrase and job.phrases_from_user and _lacks_phrase(job.article, phrase, language)
+            else []
+        ),
     )
 
 
-def faults(text: str, phrase: str | None, article: str, decoding: Decoding, language: str) -> tuple[str, ...]:
+def find_faults(
+    text: str, phrase: str | None, article: str, decoding: Decoding, language: str
+) -> tuple[str, ...]:
+    """Returns a description of each limit and rule that a user's headline breaks."""
     return (
         *_broken_limits(text, phrase, decoding, language),
         *(f"the banned word {word!r}" for word in decoding.banned_words if forms_in(text, word, language)),
@@ -98,24 +135,26 @@ def faults(text: str, phrase: str | None, article: str, decoding: Decoding, lang
     )
 
 
-def lacks_phrase(article: str, phrase: str, language: str) -> bool:
-    """Its words may stand apart in the article, or in other forms."""
+def _lacks_phrase(article: str, phrase: str, language: str) -> bool:
+    """Returns whether the article lacks the phrase, even with its words apart or in other inflections."""
     return not contains_phrase(article, phrase, language) and bool(
         content_stems(phrase, language) - content_stems(article, language)
         or unsupported_numbers(phrase, article)
     )
 
 
-def _is_part(piece: str, faults: list[str]) -> bool:
+def _is_piece_of(piece: str, phrases: list[str]) -> bool:
+    """Returns whether a token's text is a word of one of the phrases, or a part of a number in one."""
     part = fold(piece).strip(" $%.,()-")
     return bool(part) and any(
-        part in fold(fault).split() or (part[0].isdigit() and part in fault) for fault in faults
+        part in fold(phrase).split() or (part[0].isdigit() and part in phrase) for phrase in phrases
     )
 
 
 def _broken_limits(text: str, phrase: str | None, decoding: Decoding, language: str) -> list[str]:
     count = len(words(text))
-    masked = "#" in text  # Digits that were not refilled are no words to `words`, and were to the search.
+    # The search counted masked numbers ("##") as words, but `words` does not.
+    masked = "#" in text
     broken = {
         f"fewer than {decoding.min_words} words": not masked and count < decoding.min_words,
         f"more than {decoding.max_words} words": count > (decoding.max_words or count),

@@ -1,4 +1,4 @@
-"""An entailment model that says whether a passage entails a headline."""
+"""The checker: a pretrained entailment (NLI) model that scores whether a passage supports a headline."""
 
 import hashlib
 from collections.abc import Sequence
@@ -28,25 +28,28 @@ from kh_jax.models.transformer.deberta import DebertaClassifier
 from kh_jax.models.transformer.entailment import Classifier, Entailment
 from kh_jax.storage import checksums
 
-# Each length is compiled once. A longer pair loses the end of its passage.
-_LENGTHS = (64, 128, 160, 256)
-# What one device takes at once. A CPU gains nothing from a batch, and would pay for its empty rows.
-_CPU_PAIRS, _ACCELERATOR_PAIRS = 1, 64
+# Pairs are padded to these lengths, each of which is compiled once. A longer pair loses the end of its
+# passage.
+_BUCKET_LENGTHS = (64, 128, 160, 256)
+# Pairs per device. A CPU gains nothing from batching, and would spend time on the padding rows.
+_CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 1, 64
 
 
 class Checker:
-    """`place` is a folder, or a model on the Hub. Each of this host's devices takes a share of the pairs."""
+    """An entailment model, replicated on this host's devices. `location` is a folder or a name on the Hub."""
 
-    def __init__(self, place: str, dtype: str = "auto") -> None:
-        place = _local(place)
-        config = hub.read_json(place, "config.json") or {}
+    def __init__(self, location: str, dtype: str = "auto") -> None:
+        location = _local_copy(location)
+        config = hub.read_json(location, "config.json") or {}
         labels, is_deberta = config.get("id2label", {}), config.get("model_type") in Deberta.model_types
-        self._label = next((int(n) for n, label in labels.items() if label.lower().startswith("entail")), -1)
-        backbone = families.resolve(Backbone(place, family=Deberta() if is_deberta else None))
-        if self._label < 0 or not stored_name(backbone, "classify/kernel"):
+        self._entailment_index = next(
+            (int(n) for n, label in labels.items() if label.lower().startswith("entail")), -1
+        )
+        backbone = families.resolve(Backbone(location, family=Deberta() if is_deberta else None))
+        if self._entailment_index < 0 or not stored_name(backbone, "classify/kernel"):
             raise UserError(
                 "Decoding.checker must be a DeBERTa-v3, RoBERTa or XLM-R with the label 'entailment'. "
-                f"{place} is not."
+                f"{location} is not."
             )
         devices = jax.local_devices()
         mesh = local_mesh(devices)
@@ -59,7 +62,7 @@ class Checker:
             ),
             NamedSharding(mesh, PartitionSpec()),
         )
-        self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self._batch_sharding = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
 
         def bind(weights: Weights) -> Any:
             return abstract_model.bind(abstract_model.transposed(weights))
@@ -69,43 +72,48 @@ class Checker:
             lambda weights, *arguments: bind(weights)(*arguments),
             compiler_options=compiling.options(devices),
         )
-        self._size = len(devices) * (_CPU_PAIRS if devices[0].platform == "cpu" else _ACCELERATOR_PAIRS)
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition_of(place))
+        self._batch_size = len(devices) * (
+            _CPU_BATCH_SIZE if devices[0].platform == "cpu" else _ACCELERATOR_BATCH_SIZE
+        )
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition_of(location))
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(_LENGTHS[-1])
+        self._tokenizer.enable_truncation(_BUCKET_LENGTHS[-1])
         self._tokenizer.encode_special_tokens = True
 
     def warm_up(self) -> None:
-        for length in _LENGTHS:
+        for length in _BUCKET_LENGTHS:
             self._probabilities([], length)
 
     def _probabilities(self, rows: Sequence[Sequence[int]], length: int) -> np.ndarray:
-        ids = jax.device_put(pad_rows(rows, (self._size, length)), self._by_row)
-        return np.asarray(self._classify(self._weights, ids, self._constants))[: len(rows), self._label]
+        ids = jax.device_put(pad_rows(rows, (self._batch_size, length)), self._batch_sharding)
+        return np.asarray(self._classify(self._weights, ids, self._constants))[
+            : len(rows), self._entailment_index
+        ]
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
-        """For each passage and headline, the probability that the first entails the second."""
-        rows, found = (
-            [each.ids for each in self._tokenizer.encode_batch_fast(list(pairs))],
-            np.zeros(len(pairs)),
-        )
-        buckets = np.searchsorted(_LENGTHS, list(map(len, rows)))
-        for bucket, length in enumerate(_LENGTHS):
-            own = np.flatnonzero(buckets == bucket)
-            for first in range(0, len(own), self._size):
-                numbers = own[first : first + self._size]
-                found[numbers] = self._probabilities([rows[number] for number in numbers], length)
-        return found
+        """Returns, for each passage and headline, the probability that the passage entails the headline."""
+        rows = [each.ids for each in self._tokenizer.encode_batch_fast(list(pairs))]
+        probabilities = np.zeros(len(pairs))
+        buckets = np.searchsorted(_BUCKET_LENGTHS, list(map(len, rows)))
+        for bucket, length in enumerate(_BUCKET_LENGTHS):
+            in_bucket = np.flatnonzero(buckets == bucket)
+            for start in range(0, len(in_bucket), self._batch_size):
+                indices = in_bucket[start : start + self._batch_size]
+                probabilities[indices] = self._probabilities([rows[index] for index in indices], length)
+        return probabilities
 
 
-def _local(place: str) -> str:
-    if not storage.is_remote(place):
-        checksums.verify(place)
-        return place
-    weights = (storage.path(place) / "model.safetensors").stat()
-    version = checksums.read(place), weights.length, weights.mtime  # S3's client reports no time.
-    copy = storage.cache_folder("checkers") / hashlib.sha256(f"{place} {version}".encode()).hexdigest()[:24]
+def _local_copy(location: str) -> str:
+    """Returns a local location of the model. One in a bucket is first downloaded to the cache."""
+    if not storage.is_remote(location):
+        checksums.verify(location)
+        return location
+    weights = (storage.path(location) / "model.safetensors").stat()
+    version = checksums.read(location), weights.length, weights.mtime  # S3's client reports no mtime.
+    copy = (
+        storage.cache_folder("checkers") / hashlib.sha256(f"{location} {version}".encode()).hexdigest()[:24]
+    )
     with filelock.FileLock(f"{copy}.lock"):
         if not checksums.is_sound(copy):
-            hub.copy_model(place, copy)
+            hub.copy_model(location, copy)
     return str(copy)

@@ -1,4 +1,4 @@
-"""The three ways to find an article's keyphrases: TF-IDF, the SLOT tagger and SEQ2SEQ."""
+"""The three keyphrase finders: TF-IDF, the span tagger (SLOT) and the keyphrase generator (SEQ2SEQ)."""
 
 import functools
 import itertools
@@ -12,11 +12,11 @@ import numpy as np
 
 from kh_jax.data.features import Source
 from kh_jax.errors import UserError
-from kh_jax.inference.footprint import reading_bytes
+from kh_jax.inference.footprint import encoder_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.inference.searcher import Job, Searcher
-from kh_jax.inference.shapes import FEW
+from kh_jax.inference.shapes import MIN_BATCHED_ARTICLES
 from kh_jax.inference.writer import write
 from kh_jax.keyphrases.spans import best_first, scored_spans
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
@@ -25,13 +25,14 @@ from kh_jax.reading.record import Record
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import find_phrase
 
-# SEQ2SEQ writes at least this many phrases, so that some are left when near-copies are passed over.
-_LEAST_PHRASES = 10
-# The tagger's probabilities add up to 1 in each window. Window n has the prior (n + 1) ** -3, which leaves a
-# sixth to all but the first: about the share of headlines' keyphrases that lie past token 96.
+# SEQ2SEQ generates at least this many phrases, so that some remain once near-copies are dropped.
+_MIN_GENERATED_PHRASES = 10
+# The tagger's probabilities sum to 1 within each window, so window n is weighted by the prior (n + 1) ** -3.
+# That gives a sixth of the total to the windows after the first, which is about the share of headlines'
+# keyphrases that lie past token 96.
 _WINDOW_DECAY = 3
 _SENTENCE_END = re.compile(r"[.!?][\"”’]?\s+")
-_LONGEST_WORD = 100
+_MAX_WORD_CHARACTERS = 100
 
 
 class Finder(Protocol):
@@ -39,7 +40,7 @@ class Finder(Protocol):
     def name(self) -> str: ...
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
-        """Each article's phrases, best first: `k` or more, if it has them."""
+        """Returns each article's phrases, best first. There are at least `k` if the article has that many."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,10 @@ class TfIdfFinder:
 
 
 class _Window(NamedTuple):
-    """The part of an article that the tagger reads at once. `number` counts that article's windows."""
+    """The part of an article that the tagger reads at once. `index_in_article` is 0 for the first part."""
 
-    article: int
-    number: int
+    article_index: int
+    index_in_article: int
     text: str
     source: Source
 
@@ -79,35 +80,44 @@ class SlotFinder:
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         windows = self._windows([record.article for record in records])
         scored: list[list[tuple[str, float]]] = [[] for _ in windows]
-        size = functools.partial(reading_bytes, self.runner.abstract_model, self.runner.features)
-        for numbers, inputs in self.runner.batches([w.source for w in windows], 4, size, len(records) < FEW):
-            for number, log_probs in zip(numbers, self._log_probs(self.runner.split(inputs)), strict=False):
-                window = windows[number]
+        bytes_per_window = functools.partial(encoder_bytes, self.runner.abstract_model, self.runner.features)
+        for indices, inputs in self.runner.batches(
+            [w.source for w in windows], 4, bytes_per_window, len(records) < MIN_BATCHED_ARTICLES
+        ):
+            for index, log_probs in zip(
+                indices, self._log_probs(self.runner.shard_batch(inputs)), strict=False
+            ):
+                window = windows[index]
                 offsets = np.array(window.source.offsets)
                 starts, ends = log_probs[:, : len(offsets)]
-                prior = -_WINDOW_DECAY * math.log1p(window.number)
-                if window.number:  # The last window has fewer tokens to share its probability.
+                prior = -_WINDOW_DECAY * math.log1p(window.index_in_article)
+                if window.index_in_article:
+                    # A short last window spreads its probability over fewer spans, so correct for that.
                     prior += 2 * math.log(len(offsets) / self.runner.features.source_length)
-                scored[number] = scored_spans(window.text, offsets, starts + prior, ends)
-        of_article: list[list[tuple[str, float]]] = [[] for _ in records]
+                scored[index] = scored_spans(window.text, offsets, starts + prior, ends)
+        spans_by_article: list[list[tuple[str, float]]] = [[] for _ in records]
         for window, spans in zip(windows, scored, strict=True):
-            of_article[window.article] += spans
-        return list(map(best_first, of_article))
+            spans_by_article[window.article_index] += spans
+        return list(map(best_first, spans_by_article))
 
     def _windows(self, articles: Sequence[str]) -> list[_Window]:
-        """Each begins with the sentence that the one before it could not finish."""
-        windows, rest = [], dict(enumerate(articles))
-        for number in itertools.count() if self.runner.saved.config.decoding.tag_whole_article else [0]:
-            sources = self.runner.featurizer.sources([Record("", text) for text in rest.values()])
-            for (article, text), source in zip(list(rest.items()), sources, strict=True):
+        """Splits the articles into windows, or takes only the first of each without `tag_whole_article`.
+
+        Each window begins with the sentence that the previous window cut off.
+        """
+        windows, remaining = [], dict(enumerate(articles))
+        for index in itertools.count() if self.runner.saved.config.decoding.tag_whole_article else [0]:
+            sources = self.runner.featurizer.sources([Record("", text) for text in remaining.values()])
+            for (article_index, text), source in zip(list(remaining.items()), sources, strict=True):
                 end = max(end for _, end in source.offsets) if source.cut else len(text)
-                # The rest of a word that the window cuts stays in its text, so that no phrase ends inside it.
-                windows.append(_Window(article, number, text[: end + _LONGEST_WORD], source))
-                stops = [stop.end() for stop in _SENTENCE_END.finditer(text, end // 2, end)]
-                rest[article] = text[stops[-1] if stops else text.rfind(" ", end // 2, end) + 1 or end :]
+                # The text keeps the rest of a word that the window cuts, so that no phrase ends in mid-word.
+                windows.append(_Window(article_index, index, text[: end + _MAX_WORD_CHARACTERS], source))
+                sentence_ends = [match.end() for match in _SENTENCE_END.finditer(text, end // 2, end)]
+                next_start = sentence_ends[-1] if sentence_ends else text.rfind(" ", end // 2, end) + 1
+                remaining[article_index] = text[next_start or end :]
                 if not (source.cut and end):
-                    del rest[article]
-            if not rest:
+                    del remaining[article_index]
+            if not remaining:
                 break
         return windows
 
@@ -120,17 +130,17 @@ class Seq2SeqFinder:
         self.runner = self._searcher.runner
 
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
-        sources = self._searcher.runner.featurizer.sources(records)
+        sources = self.runner.featurizer.sources(records)
         jobs = [Job(record.article, source, [None]) for record, source in zip(records, sources, strict=True)]
-        written = write(self._searcher, jobs, max(k, _LEAST_PHRASES), self._decoding)
+        selections = write(self._searcher, None, jobs, max(k, _MIN_GENERATED_PHRASES), self._decoding)
         return [
-            [_as_in(job.article, phrase.text) for phrase in found]
-            for job, found in zip(jobs, written, strict=True)
+            [_with_article_case(job.article, phrase.text) for phrase in selection.headlines]
+            for job, selection in zip(jobs, selections, strict=True)
         ]
 
 
-def _as_in(article: str, phrase: str) -> str:
-    """The phrase with the article's own capitals, if the article has it."""
+def _with_article_case(article: str, phrase: str) -> str:
+    """Returns the phrase with the capitalisation that it has in the article, if it occurs there."""
     span = find_phrase(article, phrase)
     spelled = " ".join(article[span[0] : span[1]].split()) if span else ""
     return spelled if spelled.lower() == phrase.lower() else phrase
@@ -149,18 +159,15 @@ def model_finder(saved: SavedModel, dtype: str = "auto") -> SlotFinder | Seq2Seq
 
 
 def default_finder(saved: SavedModel, dtype: str = "auto") -> Finder:
-    """The model itself if it finds keyphrases; else the keyphrase model it carries; else its TF-IDF."""
-    if finds_keyphrases(saved):
-        return model_finder(saved, dtype)
-    if saved.keyphrase_model:
-        return model_finder(saved.keyphrase_model, dtype)
-    return TfIdfFinder.of(saved)
+    """Returns the model itself if it finds keyphrases, else its bundled keyphrase model, else TF-IDF."""
+    model = saved if finds_keyphrases(saved) else saved.keyphrase_model
+    return model_finder(model, dtype) if model else TfIdfFinder.of(saved)
 
 
 def named_finder(
     name: str | None, saved: SavedModel, imports: Collection[str] = (), dtype: str = "auto"
 ) -> Finder:
-    """`name` is "tfidf", the place of a keyphrase model, or None for the model's default."""
+    """Returns the finder for `name`: "tfidf", a keyphrase model's location, or None for the default."""
     if name is None:
         return default_finder(saved, dtype)
     if name == "tfidf":

@@ -1,4 +1,8 @@
-"""What `kh_jax.load` returns: a headliner that is a good guest in another program."""
+"""`Headliner`, the Python interface that `kh_jax.load` returns.
+
+It is meant to run inside another program, such as a server. So its methods are thread-safe, and they leave
+the program's JAX settings as they were.
+"""
 
 import contextlib
 import threading
@@ -8,22 +12,22 @@ from typing import Any, Literal
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import compiling
 from kh_jax.errors import UserError
-from kh_jax.inference.arguments import listed, per_article, plain, type_fault
+from kh_jax.inference.arguments import per_article, to_list, to_python, type_error_message
 from kh_jax.inference.candidates import Headline
 from kh_jax.inference.finders import Finder
 from kh_jax.inference.pipeline import Outcome, Pipeline, check_k
 from kh_jax.inference.saved_model import SavedModel
-from kh_jax.inference.shapes import FEW
+from kh_jax.inference.shapes import MIN_BATCHED_ARTICLES
 from kh_jax.reading.record import Record
 
 Errors = Literal["raise", "return"]
-# One for all models, since they share the devices and JAX's settings.
-_TURN = threading.RLock()
+# All models share one lock, because they share the devices and JAX's settings.
+_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
-def _in_turn() -> Iterator[None]:
-    with _TURN, compiling.borrowing_cache():
+def _exclusive_jax_access() -> Iterator[None]:
+    with _LOCK, compiling.borrowing_cache():
         yield
 
 
@@ -36,15 +40,14 @@ class Headlines(list[Headline]):
 
 
 class Headliner(Pipeline):
-    """A trained headline model. `headlines` and `check` are its public methods. Threads take turns in
-    them."""
+    """A trained headline model. Its public methods, `headlines` and `check`, run one call at a time."""
 
     def __init__(
         self, saved: SavedModel, finder: Finder | None = None, dtype: str = "auto", warm: bool = False
     ) -> None:
         if dtype not in ("auto", "bfloat16", "float32"):
             raise UserError(f"`dtype` must be 'auto', 'bfloat16' or 'float32', not {dtype!r}.")
-        with _in_turn():
+        with _exclusive_jax_access():
             super().__init__(saved, finder, dtype)
             if warm:
                 self.warm_up(self.settings())
@@ -58,30 +61,33 @@ class Headliner(Pipeline):
         errors: Errors = "raise",
         **decoding: Any,
     ) -> list[Any]:
-        """Writes up to `k` different headlines for each article, and returns one list of `Headline` for each.
+        """Writes up to `k` different headlines for each article.
 
         Args:
-            articles: texts. A single string counts as one article.
-            k: headlines per article. Fewer come back, or none, if no more pass the check or fit the
-                limits. The list's attribute `why_fewer` then says why. `min_support=0` lets all pass.
-            keyphrases: one entry per article: a phrase, a list of phrases, or None to find them. With a
-                single article, the list of its phrases will do.
-            errors: with "return", an article that fails has its `UserError` in the place of its list.
+            articles: the articles' texts. A single string counts as one article.
+            k: the number of headlines per article. Fewer are returned, or none, if no more pass the check or
+                fit the limits. The list's attribute `why_fewer` then says why. `min_support=0` lets all pass.
+            keyphrases: one entry per article: a phrase, a list of phrases, or None to find them
+                automatically. For a single article, a flat list of its phrases also works.
+            errors: "raise", or "return" to get a failed article's `UserError` instead of its list.
             **decoding: any setting of the gin section `Decoding`, such as `max_characters=60`.
 
+        Returns:
+            One list of `Headline` for each article.
+
         Raises:
-            UserError: if an article is empty or plainly in another language than the model's, or if its
-                keyphrase cannot be written within the limits.
+            UserError: if an article is empty or clearly not in the model's language, or if its keyphrase
+                cannot be written within the limits.
         """
-        check_k(k := plain(k))
-        texts = listed(articles, "articles")
+        check_k(k := to_python(k))
+        texts = to_list(articles, "articles")
 
         def write(records: list[Record], settings: Decoding) -> Iterable[Outcome]:
-            if 0 < len(records) < FEW:
+            if 0 < len(records) < MIN_BATCHED_ARTICLES:
                 self.warm_up(settings, [record.article for record in records])
             return self.stream(records, k, settings)
 
-        return self._each(write, texts, [("",)] * len(texts), keyphrases, errors, decoding)
+        return self._process_articles(write, texts, [("",)] * len(texts), keyphrases, errors, decoding)
 
     def check(
         self,
@@ -92,18 +98,28 @@ class Headliner(Pipeline):
         errors: Errors = "raise",
         **decoding: Any,
     ) -> list[Any]:
-        """Scores and checks headlines of your own as it does its own, and returns one list per article.
+        """Gives your own headlines the scores and checks that generated ones get.
 
-        `headlines` has one entry per article: a headline or a list of them. The rest is as in `headlines`.
+        Args:
+            articles: the articles' texts. A single string counts as one article.
+            headlines: one entry per article: a headline or a list of them. For a single article, a flat list
+                of its headlines also works.
+            keyphrases: as in the method `headlines`. A headline is scored under the keyphrase that makes it
+                likeliest.
+            errors: "raise", or "return" to get a failed article's `UserError` instead of its list.
+            **decoding: any setting of the gin section `Decoding`, such as `max_characters=60`.
+
+        Returns:
+            One list of `Headline` for each article, in the given order, with the broken rules in `faults`.
         """
-        texts = listed(articles, "articles")
-        return self._each(
+        texts = to_list(articles, "articles")
+        return self._process_articles(
             self.judged, texts, per_article(headlines, len(texts), "headlines"), keyphrases, errors, decoding
         )
 
-    def _each(
+    def _process_articles(
         self,
-        work: Callable[[list[Record], Decoding], Iterable[Outcome]],
+        process: Callable[[list[Record], Decoding], Iterable[Outcome]],
         articles: list[Any],
         headlines: list[tuple[Any, ...]],
         keyphrases: Iterable[Any] | None,
@@ -115,27 +131,27 @@ class Headliner(Pipeline):
         rows = list(
             zip(articles, headlines, per_article(keyphrases, len(articles), "keyphrases"), strict=True)
         )
-        changes = {name: plain(value) for name, value in decoding.items()}
+        changes = {name: to_python(value) for name, value in decoding.items()}
         if any(phrases for *_, phrases in rows) and not self.saved.config.model.reads_keyphrase:
             changes.setdefault("require_keyphrase", True)
         settings = self.settings(**changes)
 
-        def failure(number: int, reason: str) -> UserError:
-            error = UserError(f"Article {number}: {reason}")
+        def failure(index: int, reason: str) -> UserError:
+            error = UserError(f"Article {index}: {reason}")
             if errors == "raise":
                 raise error
             return error
 
         results: dict[int, list[Headline] | UserError] = {}
         records = []
-        for number, (article, own, phrases) in enumerate(rows):
-            if fault := type_fault(article, *own, *phrases):
-                results[number] = failure(number, fault)
+        for index, (article, texts, phrases) in enumerate(rows):
+            if message := type_error_message(article, *texts, *phrases):
+                results[index] = failure(index, message)
             else:
-                records.append(Record(str(number), article, "".join(own[:1]), own[1:], phrases))
-        with _in_turn():
-            for record, outcome in zip(records, work(records, settings), strict=True):
-                number = int(record.id)
-                found = Headlines(outcome.headlines, outcome.why_fewer)
-                results[number] = failure(number, outcome.error) if outcome.error else found
-        return [results[number] for number in range(len(rows))]
+                records.append(Record(str(index), article, "".join(texts[:1]), texts[1:], phrases))
+        with _exclusive_jax_access():
+            for record, outcome in zip(records, process(records, settings), strict=True):
+                index = int(record.id)
+                result = Headlines(outcome.headlines, outcome.why_fewer)
+                results[index] = failure(index, outcome.error) if outcome.error else result
+        return [results[index] for index in range(len(rows))]

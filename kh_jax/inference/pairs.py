@@ -1,4 +1,4 @@
-"""Preference pairs for training against falsehood, from a model's own samples.
+"""Builds preference pairs from a model's own samples, to train it against unsupported headlines.
 
 For each keyphrase, the chosen headline is the likeliest sample that the checker clearly passes, and the
 rejected one is the likeliest that it fails. Choosing the sample with the most support instead would reward
@@ -9,56 +9,65 @@ import dataclasses
 from collections.abc import Generator, Sequence
 
 from kh_jax.decoding.settings import Decoding
-from kh_jax.inference.candidates import Headline, candidates, identity
+from kh_jax.inference.candidates import Headline, as_headlines, flag_unsupported, folded_words, passes_rules
 from kh_jax.inference.checker import Checker
-from kh_jax.inference.ranking import Choice, Pair, in_batches
+from kh_jax.inference.ranking import Query, Selection, run_with_checker
 from kh_jax.inference.searcher import Job, Searcher
-from kh_jax.inference.shapes import FEW
+from kh_jax.inference.shapes import MIN_BATCHED_ARTICLES
 from kh_jax.metrics.evidence import Evidence
 
-# The checker errs most near its threshold. So a chosen headline's support must be this share of the way from
-# there to 1.
-_MARGIN = 0.5
+# The checker is least reliable near its threshold. So a chosen headline's support must lie at least this
+# fraction of the way from the threshold to 1.
+_PASS_MARGIN = 0.5
 
 
 def write_pairs(
-    searcher: Searcher, checker: Checker, jobs: Sequence[Job], k: int, decoding: Decoding
-) -> list[Choice]:
-    """Each job's pairs for its first `k` keyphrases, as one list: chosen, rejected, chosen, and so on."""
+    searcher: Searcher, checker: Checker | None, jobs: Sequence[Job], k: int, decoding: Decoding
+) -> list[Selection]:
+    """Returns each job's pairs for its first `k` keyphrases, in one list: chosen, rejected, chosen, ..."""
+    assert checker is not None
     jobs = [dataclasses.replace(job, phrases=job.phrases[:k]) for job in jobs]
-    found = searcher.run(jobs, decoding, decoding.beam, decoding.beam, few=len(jobs) < FEW) if jobs else []
-    choosers = []
-    for job, groups in zip(jobs, found, strict=True):
+    language, unbatched = searcher.runner.features.language, len(jobs) < MIN_BATCHED_ARTICLES
+    results = searcher.run(jobs, decoding, decoding.beam, decoding.beam, unbatched=unbatched) if jobs else []
+    generators = []
+    for job, by_group in zip(jobs, results, strict=True):
         samples = [
-            list(candidates(offers, phrase, job, searcher, decoding))
-            for phrase, offers in zip(job.phrases, groups, strict=True)
+            [
+                flag_unsupported(headline, job, language)
+                for headline in as_headlines(hypotheses, phrase)
+                if passes_rules(headline, job, searcher, decoding)
+            ]
+            for phrase, hypotheses in zip(job.phrases, by_group, strict=True)
         ]
-        evidence = Evidence(job.article, searcher.runner.features.language)
-        choosers.append(choose_pairs(samples, evidence, decoding.threshold))
-    return in_batches(choosers, checker)
+        generators.append(choose_pairs(samples, Evidence(job.article, language), decoding.threshold))
+    return run_with_checker(generators, checker)
 
 
 def choose_pairs(
     samples: Sequence[Sequence[Headline]], evidence: Evidence, threshold: float
-) -> Generator[Pair, float, Choice]:
-    """Yields evidence and a headline, and is sent the probability that the one entails the other. `samples`
-    are each keyphrase's, likeliest first. They are checked only until there is a pair."""
+) -> Generator[Query, float, Selection]:
+    """Returns at most one pair for each keyphrase. It is a generator for `run_with_checker`.
+
+    `samples` has a list for each keyphrase, likeliest first, which is checked only until it yields a pair.
+    """
     pairs: list[Headline] = []
     for headlines in samples:
         chosen = rejected = None
         seen = set()
         for headline in headlines:
-            if identity(headline.text) in seen:
+            if folded_words(headline.text) in seen:
                 continue
-            seen.add(identity(headline.text))
+            seen.add(folded_words(headline.text))
             passage = evidence.passage(headline.text)
             support = evidence.support(headline.text, (yield passage, headline.text))
             checked = dataclasses.replace(headline, support=support, evidence=passage)
             if support < threshold:
                 rejected = rejected or checked
-            elif support >= threshold + _MARGIN * (1 - threshold):
+            elif support >= threshold + _PASS_MARGIN * (1 - threshold):
                 chosen = chosen or checked
             if chosen and rejected:
                 pairs += [chosen, rejected]
                 break
-    return Choice(pairs, None if pairs else "No keyphrase had both a sample that passes and one that fails.")
+    return Selection(
+        pairs, None if pairs else "No keyphrase had both a sample that passes and one that fails."
+    )

@@ -1,4 +1,10 @@
-"""From articles to headlines."""
+"""The inference pipeline, which turns a stream of articles into headlines.
+
+Records are read a chunk at a time, and each host takes a share of the chunk. For each article, the pipeline
+tokenises the source and chooses keyphrases, which together make a `Job`. A writer then searches the jobs and
+selects their headlines. An article that cannot be processed gets an `Outcome` with an error, so that one bad
+row does not stop the rest.
+"""
 
 import concurrent.futures
 import dataclasses
@@ -20,11 +26,11 @@ from kh_jax.inference.candidates import Headline
 from kh_jax.inference.checker import Checker
 from kh_jax.inference.finders import Finder, TfIdfFinder, default_finder, finds_keyphrases
 from kh_jax.inference.likelihood import Likelihood
-from kh_jax.inference.ranking import LEAST_PHRASES, SPARE_PHRASES, Choice
+from kh_jax.inference.ranking import MIN_PHRASES, SPARE_PHRASES, Selection
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.inference.settings import changed_settings
-from kh_jax.inference.writer import write, write_checked
+from kh_jax.inference.writer import write
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.keyphrases.whole import whole_phrases
@@ -35,19 +41,22 @@ from kh_jax.text.stand_ins import lacking_message
 from kh_jax.text.words import words
 
 MAX_K = 50
-# Articles that are read at a time: for each host, or for each accelerator.
-_CHUNK, _ACCELERATOR_CHUNK = 128, 512
-# Of those, the articles for each device that are made ready at a time.
-_PART = 256
-# A headline with no keyphrase of its own is scored under as many as K of this size would search.
-_JUDGED_PHRASES = 3
+# The number of articles that are read at a time, per host on CPUs and otherwise per accelerator.
+_CHUNK, _CHUNK_PER_ACCELERATOR = 128, 512
+# The number of a chunk's articles, per device, that are tokenised and given keyphrases at a time.
+_PREFETCH_SIZE = 256
+# A user's headline that comes without a keyphrase is scored under those that this K would search.
+_K_FOR_SCORING = 3
 
-CheckedWriter = Callable[[Searcher, Checker, Sequence[Job], int, Decoding], list[Choice]]
+Writer = Callable[[Searcher, Checker | None, Sequence[Job], int, Decoding], list[Selection]]
 
 
 class Outcome(NamedTuple):
-    """An article's headlines. `error` says why it could not be served, and `why_fewer` why one that was has
-    fewer headlines than were asked for, or none."""
+    """The result for one article.
+
+    `error` says why the article could not be processed. `why_fewer` says why an article that was processed
+    has fewer headlines than were requested, or none.
+    """
 
     headlines: list[Headline]
     error: str | None = None
@@ -65,7 +74,7 @@ class Outcome(NamedTuple):
 
 
 class Pipeline:
-    """A model on its devices: records in, outcomes out."""
+    """A headline model on this host's devices, with its keyphrase finder and its checker."""
 
     def __init__(self, saved: SavedModel, finder: Finder | None = None, dtype: str = "auto") -> None:
         if finds_keyphrases(saved):
@@ -75,30 +84,36 @@ class Pipeline:
         self.saved, self.searcher = saved, Searcher(saved, dtype)
         self.finder, self._language = finder or default_finder(saved, dtype), saved.config.features.language
         self._likelihood = Likelihood(self.searcher.runner)
-        self._checker_at = functools.cache(functools.partial(Checker, dtype=dtype))
-        self._warm: set[Any] = set()
+        self._load_checker = functools.cache(functools.partial(Checker, dtype=dtype))
+        self._compiled: set[Any] = set()
 
     def checker(self, decoding: Decoding) -> Checker | None:
-        return self._checker_at(self.saved.checker_place(decoding)) if decoding.check else None
+        return self._load_checker(self.saved.checker_location(decoding)) if decoding.check else None
 
     def warm_up(self, decoding: Decoding, articles: Sequence[str] | None = None) -> None:
-        """Compiles, side by side, all that calls for few articles use: of these lengths, or of any."""
+        """Compiles, in parallel, the programs that a call with few articles needs.
+
+        It covers the lengths of `articles`, or all lengths if that is None.
+        """
         runner, checker = self.searcher.runner, self.checker(decoding)
         if articles is None:
-            articles = ["news " * (1 << n) for n in range(6, runner.features.source_length.bit_length() + 1)]
-            articles.append("news")
+            articles = [
+                "news",
+                *("news " * (1 << n) for n in range(6, runner.features.source_length.bit_length() + 1)),
+            ]
         records = [Record("", article) for article in articles]
-        usual = shapes.usual(decoding)[: None if self.uses_keyphrases(decoding) else 1]
+        standard = shapes.standard_shapes(decoding)
+        search_shapes = standard if self.uses_keyphrases(decoding) else standard[:1]
         calls: dict[Any, Callable[[], Any]] = {checker: checker.warm_up} if checker else {}
-        for inputs in runner.padding(len(source.ids) for source in runner.featurizer.sources(records)):
-            for shape in usual:
-                if (key := (inputs.shape, shape, decoding.top_p is None)) not in self._warm:
-                    calls[key] = self.searcher.warm_up(inputs, shape, decoding)
+        for inputs in runner.empty_batches(len(source.ids) for source in runner.featurizer.sources(records)):
+            for shape in search_shapes:
+                if (key := (inputs.shape, shape, decoding.top_p is None)) not in self._compiled:
+                    calls[key] = self.searcher.warm_up_call(inputs, shape, decoding)
             calls[inputs.shape] = lambda: [self.finder.rank([record], 1) for record in records]
-        # Programs from two threads could deadlock several devices.
+        # Launching programs from two threads could deadlock, if there are several devices.
         with concurrent.futures.ThreadPoolExecutor(1 if jax.local_device_count() > 1 else None) as pool:
-            list(pool.map(lambda key: calls[key](), calls.keys() - self._warm))
-        self._warm.update(calls)
+            list(pool.map(lambda key: calls[key](), calls.keys() - self._compiled))
+        self._compiled.update(calls)
 
     def settings(self, **changes: Any) -> Decoding:
         return changed_settings(self.saved.config, changes)
@@ -107,93 +122,91 @@ class Pipeline:
         return self.saved.config.model.reads_keyphrase or decoding.require_keyphrase
 
     def stream(
-        self, records: Iterable[Record], k: int, decoding: Decoding, writer: CheckedWriter = write_checked
+        self, records: Iterable[Record], k: int, decoding: Decoding, writer: Writer = write
     ) -> Iterator[Outcome]:
-        """One outcome per record, in order, in bounded memory. Every host of a job calls this with the same
-        records; each decodes its share, and all get all outcomes. `writer` is used if `decoding.check`."""
+        """Yields one outcome per record, in order, using bounded memory.
+
+        In a multi-host job, every host must call this with the same records. Each decodes its share, and all
+        receive all outcomes.
+        """
         check_k(k)
-        records, count, index = iter(records), jax.process_count(), jax.process_index()
-        while chunk := _same_on_all_hosts(list(itertools.islice(records, chunk_size()))):
-            own = self._written(chunk[index::count], k, decoding, writer)
-            if count == 1:
-                yield from own
-                continue
-            shares = hosts.gather([outcome.to_json() for outcome in own])
-            for number in range(len(chunk)):
-                yield Outcome.from_json(shares[number % count][number // count])
+        records, num_hosts, host = iter(records), jax.process_count(), jax.process_index()
+        while chunk := _require_same_on_all_hosts(list(itertools.islice(records, chunk_size()))):
+            local = self._generate(chunk[host::num_hosts], k, decoding, writer)
+            if num_hosts == 1:
+                yield from local
+            else:
+                shares = hosts.gather([outcome.to_json() for outcome in local])
+                yield from (
+                    Outcome.from_json(shares[n % num_hosts][n // num_hosts]) for n in range(len(chunk))
+                )
 
     def judged(self, records: Sequence[Record], decoding: Decoding) -> list[Outcome]:
-        """Each record's own headline and references, with the scores and checks that written ones get."""
+        """Returns each record's headline and references, with the scores and checks of generated ones."""
         # A keyphrase need not fit the limits here.
-        loose = dataclasses.replace(decoding, require_keyphrase=False)
-        runner, errors = self.searcher.runner, []
-        asked: list[tuple[Job, str]] = []
+        relaxed = dataclasses.replace(decoding, require_keyphrase=False)
+        runner, jobs = self.searcher.runner, self._make_jobs(list(records), _K_FOR_SCORING, relaxed)
         texts = [[" ".join(text.split()) for text in (r.headline, *r.references)] for r in records]
-        for record, own, job in zip(
-            records, texts, self._jobs(list(records), _JUDGED_PHRASES, loose), strict=True
-        ):
-            try:
-                if isinstance(job, str):
-                    raise UserError(job)
-                for text in own:
-                    judging.token_count(runner, text, job)
-                job.phrases = record.keyphrases or job.phrases
-                asked += [(job, text) for text in own]
-                errors.append("")
-            except UserError as error:
-                errors.append(str(error))
-        found = iter(judging.judge(runner, self._likelihood, self.checker(decoding), asked, decoding))
+        errors = [
+            job if isinstance(job, str) else judging.headlines_error(runner, record_texts, job)
+            for record_texts, job in zip(texts, jobs, strict=True)
+        ]
+        requests = [
+            (dataclasses.replace(job, phrases=record.keyphrases or job.phrases), text)
+            for record, job, record_texts, error in zip(records, jobs, texts, errors, strict=True)
+            if isinstance(job, Job) and not error
+            for text in record_texts
+        ]
+        headlines = iter(judging.judge(runner, self._likelihood, self.checker(decoding), requests, decoding))
         return [
-            Outcome([], error) if error else Outcome([next(found) for _ in own])
-            for own, error in zip(texts, errors, strict=True)
+            Outcome([], error) if error else Outcome([next(headlines) for _ in record_texts])
+            for record_texts, error in zip(texts, errors, strict=True)
         ]
 
-    def _written(
-        self, records: list[Record], k: int, decoding: Decoding, writer: CheckedWriter
-    ) -> list[Outcome]:
-        """The next part is tokenised, and gets its keyphrases, while the devices decode this one. A model
-        that finds keyphrases takes its turn instead: programs from two threads could deadlock the devices."""
-        size = _PART * jax.local_device_count()
-        parts = [records[first : first + size] for first in range(0, len(records), size)]
-        each: Any = prefetch if len(parts) > 1 and isinstance(self.finder, TfIdfFinder) else map
-        prepared = each(lambda part: self._jobs(part, k, decoding), parts)
-        return [outcome for jobs in prepared for outcome in self._outcomes(jobs, k, decoding, writer)]
+    def _generate(self, records: list[Record], k: int, decoding: Decoding, writer: Writer) -> list[Outcome]:
+        """Returns the records' outcomes, preparing the next part's jobs while the devices decode this one.
 
-    def _jobs(self, records: list[Record], k: int, decoding: Decoding) -> list[Job | str]:
-        """Each record's search, or why it has none."""
-        jobs: list[Job | str] = [self._refusal(record.article) or "" for record in records]
-        usable = [number for number, refusal in enumerate(jobs) if not refusal]
-        # A job's source is the article's start. The searcher finds each keyphrase's passage.
-        starts = [dataclasses.replace(records[number], keyphrases=()) for number in usable]
-        sources = self.searcher.runner.featurizer.sources(starts)
-        lacking = [n for n in usable if self.uses_keyphrases(decoding) and not records[n].keyphrases]
-        ranked = dict(zip(lacking, self.finder.rank([records[n] for n in lacking], k), strict=True))
-        for number, source in zip(usable, sources, strict=True):
+        There is no such prefetching if a model finds the keyphrases, because launching programs from two
+        threads could deadlock the devices.
+        """
+        size = _PREFETCH_SIZE * jax.local_device_count()
+        parts = [records[start : start + size] for start in range(0, len(records), size)]
+        map_parts: Any = prefetch if len(parts) > 1 and isinstance(self.finder, TfIdfFinder) else map
+        prepared = map_parts(lambda part: self._make_jobs(part, k, decoding), parts)
+        return [outcome for jobs in prepared for outcome in self._run_jobs(jobs, k, decoding, writer)]
+
+    def _make_jobs(self, records: list[Record], k: int, decoding: Decoding) -> list[Job | str]:
+        """Returns each record's job, or an error message if it cannot have one."""
+        jobs: list[Job | str] = [self._article_error(record.article) or "" for record in records]
+        usable = [index for index, message in enumerate(jobs) if not message]
+        # A job's source is the start of the article. The searcher adds each keyphrase's passage.
+        without_phrases = [dataclasses.replace(records[index], keyphrases=()) for index in usable]
+        sources = self.searcher.runner.featurizer.sources(without_phrases)
+        need_phrases = [n for n in usable if self.uses_keyphrases(decoding) and not records[n].keyphrases]
+        ranked = dict(zip(need_phrases, self.finder.rank([records[n] for n in need_phrases], k), strict=True))
+        for index, source in zip(usable, sources, strict=True):
             try:
-                phrases = self._phrases(records[number], source, ranked.get(number, []), k, decoding)
-                jobs[number] = Job(records[number].article, source, phrases, bool(records[number].keyphrases))
+                phrases = self._choose_phrases(records[index], source, ranked.get(index, []), k, decoding)
+                jobs[index] = Job(records[index].article, source, phrases, bool(records[index].keyphrases))
             except UserError as error:
-                jobs[number] = str(error)
+                jobs[index] = str(error)
         return jobs
 
-    def _refusal(self, article: str) -> str | None:
-        if not words(article[:10_000]):
-            return "The article has no words."
-        return language_error(article, self._language)
+    def _article_error(self, article: str) -> str | None:
+        return (
+            language_error(article, self._language)
+            if words(article[:10_000])
+            else "The article has no words."
+        )
 
-    def _outcomes(
-        self, jobs: list[Job | str], k: int, decoding: Decoding, writer: CheckedWriter
-    ) -> list[Outcome]:
+    def _run_jobs(self, jobs: list[Job | str], k: int, decoding: Decoding, writer: Writer) -> list[Outcome]:
         searches = [job for job in jobs if isinstance(job, Job)]
-        if checker := self.checker(decoding):
-            written = iter(writer(self.searcher, checker, searches, k, decoding))
-        else:
-            written = map(Choice, write(self.searcher, searches, k, decoding))
+        selections = iter(writer(self.searcher, self.checker(decoding), searches, k, decoding))
 
         def outcome(job: Job | str) -> Outcome:
             if isinstance(job, str):
                 return Outcome([], job)
-            headlines, why_fewer = next(written)
+            headlines, why_fewer = next(selections)
             if len(headlines) == k or why_fewer:
                 return Outcome(headlines, why_fewer=why_fewer)
             if headlines:
@@ -204,10 +217,13 @@ class Pipeline:
 
         return [outcome(job) for job in jobs]
 
-    def _phrases(
+    def _choose_phrases(
         self, record: Record, source: Source, ranked: list[str], k: int, decoding: Decoding
     ) -> Sequence[str | None]:
-        """A keyphrase that was asked for must be writable. One that was found and is not is passed over."""
+        """Returns the keyphrases to search with, where None stands for a search without a keyphrase.
+
+        A user's keyphrase that the model cannot write raises UserError. An automatic one is skipped.
+        """
         backbone, language = self.saved.config.backbone, self._language
         if backbone and self.searcher.runner.featurizer.stand_ins.lacking_share(record.article) > 0.5:
             raise UserError(lacking_message(backbone.name, "this article"))
@@ -229,17 +245,18 @@ class Pipeline:
                 except UserError:
                     continue
 
-        # With spare phrases, one that yields nothing good can give way.
-        count = max(k, LEAST_PHRASES) + SPARE_PHRASES if decoding.check else k
+        # The spare keyphrases are searched if the checker rejects the headlines of the others.
+        count = max(k, MIN_PHRASES) + SPARE_PHRASES if decoding.check else k
         phrases = choose_different(usable(ranked), count, language) or choose_different(
             usable(rank_phrases(record.article, self.saved.idf, language=language)), count, language
         )
         if not phrases:
             raise UserError("The article has no keyphrase that this model can write within the limits.")
-        has_free = decoding.free_first or (decoding.check and decoding.free_candidates)
-        return [None, *phrases][:count] if has_free else phrases
+        search_without_phrase = decoding.free_first or (decoding.check and decoding.free_candidates)
+        return [None, *phrases][:count] if search_without_phrase else phrases
 
     def check_phrase(self, phrase: str, source: Source, decoding: Decoding) -> None:
+        """Raises UserError if the keyphrase has no words, or is required and cannot be written."""
         if not words(phrase):
             raise UserError(f"The keyphrase {phrase!r} has no words.")
         if decoding.require_keyphrase:
@@ -254,11 +271,12 @@ def check_k(k: Any) -> None:
 
 
 def chunk_size() -> int:
+    """Returns the number of articles that are read at a time, over all hosts."""
     on_cpu = jax.default_backend() == "cpu"
-    return _CHUNK * jax.process_count() if on_cpu else _ACCELERATOR_CHUNK * jax.device_count()
+    return _CHUNK * jax.process_count() if on_cpu else _CHUNK_PER_ACCELERATOR * jax.device_count()
 
 
-def _same_on_all_hosts(records: list[Record]) -> list[Record]:
+def _require_same_on_all_hosts(records: list[Record]) -> list[Record]:
     if jax.process_count() > 1:
         digest = zlib.crc32(ascii([(record.article, record.keyphrases) for record in records]).encode())
         if len(set(hosts.gather(digest))) > 1:

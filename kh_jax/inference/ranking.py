@@ -1,212 +1,305 @@
-"""Check, then rank: chooses an article's headlines from the candidates of all its keyphrases."""
+"""Selects an article's K headlines from the candidates that beam search found for its keyphrases.
+
+`Selector` fills K slots in order, each with the best candidate that does not repeat a selected one. What is
+best depends on whether there is a checker (an entailment model):
+
+- Without a checker, the keyphrases take turns, and each offers its candidates in beam order. With
+  `Decoding.polish`, it first offers those with the fewest blemishes, and of these the ones that do not
+  resemble a selected headline.
+- With a checker, candidates are ranked by their merit, a weighted sum of the terms below, and those that the
+  article does not support are dropped. Keyphrases take turns only if the user chose them.
+
+The checker is expensive. An unchecked candidate is therefore ranked by an upper bound on its merit, and is
+checked only when it reaches the top. Selection is a generator that yields its queries to the checker, so that
+`run_with_checker` can batch the queries of many articles.
+"""
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kh_jax.inference.candidates import Headline, identity, is_prefix
+from kh_jax.decoding.settings import Decoding
+from kh_jax.inference.candidates import Headline, flag_unsupported, folded_words, is_prefix
 from kh_jax.inference.searcher import Job
 from kh_jax.metrics.evidence import Evidence
 from kh_jax.metrics.form import blemishes
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.parts_of_speech import has_verb
+from kh_jax.text.words import content_words
 
-# So many keyphrases are searched even for a smaller K, so that a single headline is chosen from as many.
-LEAST_PHRASES = 3
-# Further keyphrases, which are searched if those leave an article short of headlines.
+# With a checker, at least this many keyphrases are searched, so that a small K has as much to choose from.
+MIN_PHRASES = 3
+# The number of extra keyphrases that are searched if the first ones yield fewer than K headlines.
 SPARE_PHRASES = 3
-NEAR_COPY = 0.6
-# A candidate's merit is its search score, which is about -1.5, plus the terms below. docs/results.md says how
-# their weights were chosen.
-_SUPPORT = 3.0
+# With a checker, two headlines are near-copies if the Jaccard similarity of their words is at least this.
+_NEAR_COPY_JACCARD = 0.6
+# Without a checker, two headlines are similar if the Jaccard similarity of their content words is above this.
+_SIMILAR_JACCARD = 0.75
+
+# A candidate's merit is its beam search score, which is about -1.5, plus the terms below. docs/results.md
+# says how their weights were chosen.
+_SUPPORT_WEIGHT = 3.0
 # The checker often passes a headline that wrongly joins two sentences, if it reads both. So the candidate is
-# also held against its nearest sentence alone. These weigh the share of its content words that the sentence
-# has, and the probability that the sentence entails it.
-_SENTENCE_OVERLAP, _SENTENCE_ENTAILMENT = 1.0, 2.0
-# For each word, up to `_FULL_LENGTH`.
-_WORD, _FULL_LENGTH = 0.2, 12
-# Times the share of its word pairs that the article has. A copied stretch is true, and often no headline.
-_COPIED = -1.5
-_BLEMISH = -5.0
-_NO_VERB = -0.7
+# also compared with its nearest sentence alone. These weigh the share of its content words that occur in that
+# sentence, and the probability that the sentence entails it.
+_SENTENCE_OVERLAP_WEIGHT, _SENTENCE_ENTAILMENT_WEIGHT = 1.0, 2.0
+_BONUS_PER_WORD, _MAX_REWARDED_WORDS = 0.2, 12
+# Weighs the share of the candidate's bigrams that occur in the article. Copied text is true, but often does
+# not read as a headline.
+_COPIED_BIGRAMS_WEIGHT = -1.5
+_BLEMISH_WEIGHT = -5.0
+_NO_VERB_WEIGHT = -0.7
 # "Name: claim" often gives the claim to someone who did not make it, and the checker overlooks that.
-_COLON = -0.6
-# Times log(1 + characters before a found keyphrase / `_LEAD_CHARACTERS`). A name from far down the article is
-# seldom the story's subject, and the model makes it one.
-_DEPTH, _LEAD_CHARACTERS = -0.8, 120
-# For each step down the list of keyphrases. The first headline should be about the main point.
-_RANK_IN_FIRST_PLACE, _RANK = -0.1, -0.05
-# A candidate whose merit lies further than this below the first headline's is not returned.
-_MOST_GAP = 2.4
-# A headline for a user's keyphrase that shares less with its nearest sentence must be entailed by that one.
-_LEAST_OVERLAP = 0.65
+_COLON_WEIGHT = -0.6
+# Weighs log(1 + characters before the keyphrase / `_LEAD_CHARACTERS`), unless the user chose the keyphrase. A
+# name from far down the article is seldom the story's subject, but the model writes as if it were.
+_DEPTH_WEIGHT, _LEAD_CHARACTERS = -0.8, 120
+# These weigh the keyphrase's index in its ranked list. The first headline should be about the main point.
+_FIRST_SLOT_RANK_WEIGHT, _RANK_WEIGHT = -0.1, -0.05
 
-Pair = tuple[str, str]
+# A candidate whose merit is more than this below the first headline's is not returned.
+_MAX_MERIT_GAP = 2.4
+# A candidate for a user's keyphrase that overlaps less with its nearest sentence must be entailed by it.
+_MIN_SENTENCE_OVERLAP = 0.65
+
+# A premise from the article, and a headline that it may entail.
+Query = tuple[str, str]
 
 
-class Choice(NamedTuple):
-    """`why_fewer` is set if the check left fewer headlines than were asked for."""
+class Selection(NamedTuple):
+    """An article's headlines. `why_fewer` is set if checking left fewer than were requested."""
 
     headlines: list[Headline]
     why_fewer: str | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Candidate:
-    """`prior` is its merit before the checker is asked. `overlap` and `entailment` are those of its nearest
-    `sentence` alone."""
+    """A headline that may be selected. `group` is its keyphrase's index, and `words` its `folded_words`.
+
+    The other fields are set only with a checker. `sentence` is the article's nearest sentence, and `overlap`
+    and `entailment` are measured against that sentence alone. `prior` is the part of the merit that does not
+    depend on the checker's answers.
+    """
 
     headline: Headline
     group: int
     words: tuple[str, ...]
-    sentence: str
-    overlap: float
-    prior: float
+    sentence: str = ""
+    overlap: float = 0.0
+    prior: float = 0.0
     entailment: float | None = None
 
-    def merit(self, place: int) -> float:
-        """Until it is checked, the most that it could reach."""
+    def merit(self, slot: int) -> float:
+        """Returns the ranking score for `slot`, which is an upper bound until the candidate is checked."""
         support, entailment = (1 if x is None else x for x in (self.headline.support, self.entailment))
-        checked = _SUPPORT * support + _SENTENCE_ENTAILMENT * entailment
-        return self.prior + checked + (_RANK if place else _RANK_IN_FIRST_PLACE) * self.group
+        checker_terms = _SUPPORT_WEIGHT * support + _SENTENCE_ENTAILMENT_WEIGHT * entailment
+        return (
+            self.prior + checker_terms + (_FIRST_SLOT_RANK_WEIGHT if slot == 0 else _RANK_WEIGHT) * self.group
+        )
 
 
-class Pool:
-    """One article's candidates. One passes if its support is `threshold` or more."""
+class Selector:
+    """Holds one article's candidates, and fills its `k` slots with the best of them.
 
-    def __init__(self, job: Job, language: str, threshold: float, free_first: bool = False) -> None:
-        self._job, self._language, self._threshold = job, language, threshold
-        self._free_first = free_first and job.phrases[0] is None
-        self._evidence = Evidence(job.article, language)
-        self._candidates: dict[tuple[int, tuple[str, ...]], _Candidate] = {}
-        self._answers: dict[Pair, float] = {}
-        self._chosen: list[_Candidate] = []
+    `passes_rules` says whether a candidate obeys the decoding rules, and may ban its tokens from the next
+    search if it does not. With a checker, it is applied to every candidate that is added. Without one, it is
+    applied only to a candidate that is about to be selected, so the lower beams cause no bans.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        k: int,
+        decoding: Decoding,
+        language: str,
+        passes_rules: Callable[[Headline], bool],
+        has_checker: bool,
+    ) -> None:
+        self._job, self._k, self._decoding, self._language = job, k, decoding, language
+        self._passes_rules, self._has_checker = passes_rules, has_checker
+        self._candidates: list[_Candidate] = []
+        self._selected: dict[int, _Candidate] = {}  # By slot.
+        self._answers: dict[Query, float] = {}
+        self._count_blemishes = functools.cache(lambda text: len(blemishes(text, job.article, language)))
+        self._content_words = functools.cache(lambda text: set(content_words(text, language)))
+
+    @functools.cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self._job.article, self._language)
 
     def add(self, group: int, headlines: Iterable[Headline]) -> None:
-        for headline in headlines:
-            words = identity(headline.text)
-            if (group, words) not in self._candidates:
+        """Adds candidates for the keyphrase with the index `group`, in beam order."""
+        if not self._has_checker:
+            self._candidates += [_Candidate(h, group, folded_words(h.text)) for h in headlines if h.text]
+            return
+        seen = {candidate.words for candidate in self._candidates if candidate.group == group}
+        for headline in filter(self._passes_rules, headlines):
+            if (words := folded_words(headline.text)) not in seen:
+                seen.add(words)
                 sentence, overlap = self._evidence.nearest_sentence(headline.text, headline.keyphrase)
-                prior = _SENTENCE_OVERLAP * overlap + self._prior(headline, len(words))
-                self._candidates[group, words] = _Candidate(headline, group, words, sentence, overlap, prior)
+                prior = _SENTENCE_OVERLAP_WEIGHT * overlap + self._prior(headline, len(words))
+                self._candidates.append(_Candidate(headline, group, words, sentence, overlap, prior))
 
-    def _prior(self, headline: Headline, length: int) -> float:
-        text, article = headline.text, self._job.article
-        depth = 0 if self._job.given else max(0, article.find(headline.keyphrase or ""))
+    def _prior(self, headline: Headline, num_words: int) -> float:
+        text, job = headline.text, self._job
+        depth = 0 if job.phrases_from_user else max(0, job.article.find(headline.keyphrase or ""))
         return (
             headline.score
-            + _WORD * min(length, _FULL_LENGTH)
-            + _COPIED * self._evidence.copied_pairs(text)
-            + _BLEMISH * len(blemishes(text, article, self._language))
-            + (_NO_VERB if self._language == ENGLISH and not has_verb(text) else 0)
-            + (_COLON if re.search(": | - ", text) else 0)
-            + _DEPTH * math.log1p(depth / _LEAD_CHARACTERS)
+            + _BONUS_PER_WORD * min(num_words, _MAX_REWARDED_WORDS)
+            + _COPIED_BIGRAMS_WEIGHT * self._evidence.copied_pairs(text)
+            + _BLEMISH_WEIGHT * self._count_blemishes(text)
+            + (_NO_VERB_WEIGHT if self._language == ENGLISH and not has_verb(text) else 0)
+            + (_COLON_WEIGHT if re.search(": | - ", text) else 0)
+            + _DEPTH_WEIGHT * math.log1p(depth / _LEAD_CHARACTERS)
         )
 
-    def can_fill(self, k: int) -> bool:
-        groups = {group for group, _ in self._candidates}
-        texts = sorted({words for _, words in self._candidates})
-        prefixes = sum(itertools.starmap(is_prefix, itertools.pairwise(texts)))
-        return len(texts) - prefixes >= k and (not self._job.given or len(groups) == len(self._job.phrases))
+    def has_enough(self) -> bool:
+        """Returns whether the candidates can fill all slots, if the checker rejects none of them.
 
-    def choose(self, k: int) -> Generator[Pair, float, Choice]:
-        """Yields evidence and a headline, and is sent the probability that the one entails the other. It
-        asks only about a candidate that could still be the best, which spares most of the checker's work.
-        A second call, after more candidates were added, fills the places that the first left empty."""
-        chosen = self._chosen
-        for place in range(len(chosen), k):
-            while fitting := self._fitting(place, chosen):
-                best = max(fitting, key=lambda each: each.merit(place))
+        Without a checker, selection is cheap, so this fills the slots that it can and counts them.
+        """
+        if not self._has_checker:
+            list(self.select())
+            return len(self._selected) == self._k
+        groups = {candidate.group for candidate in self._candidates}
+        texts = sorted({candidate.words for candidate in self._candidates})
+        num_prefixes = sum(itertools.starmap(is_prefix, itertools.pairwise(texts)))
+        misses_user_phrase = self._job.phrases_from_user and len(groups) != len(self._job.phrases)
+        return len(texts) - num_prefixes >= self._k and not misses_user_phrase
+
+    def select(self) -> Generator[Query, float, Selection]:
+        """Fills the empty slots, and returns the selection. It may be called again after `add`.
+
+        With a checker, it yields queries, and must be sent the probability of entailment for each.
+        """
+        for slot in range(self._k):
+            while slot not in self._selected and (best := self._best_candidate(slot)):
                 text = best.headline.text
-                if best.headline.support is None:
+                if self._has_checker and best.headline.support is None:
                     evidence = self._evidence.passage(text)
-                    support = self._evidence.support(text, (yield from self._ask(evidence, text)))
+                    support = self._evidence.support(text, (yield from self._entailment(evidence, text)))
                     best.headline = dataclasses.replace(best.headline, support=support, evidence=evidence)
-                elif best.entailment is None:
-                    best.entailment = yield from self._ask(best.sentence, text)
+                elif self._has_checker and best.entailment is None:
+                    best.entailment = yield from self._entailment(best.sentence, text)
+                elif self._has_checker or self._passes_rules(best.headline):
+                    best.headline = flag_unsupported(best.headline, self._job, self._language)
+                    self._selected[slot] = best
                 else:
-                    chosen.append(best)
-                    break
-        return Choice(
-            [each.headline for each in chosen], self._why_fewer(chosen) if len(chosen) < k else None
+                    self._candidates.remove(best)
+        return self.selection()
+
+    def selection(self) -> Selection:
+        """Returns the headlines that have been selected so far, in the order of their slots."""
+        headlines = [self._selected[slot].headline for slot in sorted(self._selected)]
+        return Selection(
+            headlines, self._why_fewer() if self._has_checker and len(headlines) < self._k else None
         )
 
-    def _ask(self, evidence: str, text: str) -> Generator[Pair, float, float]:
-        """Several keyphrases may lead to one headline, and its evidence may be a single sentence."""
-        if (evidence, text) not in self._answers:
-            self._answers[evidence, text] = yield evidence, text
-        return self._answers[evidence, text]
+    def _entailment(self, premise: str, text: str) -> Generator[Query, float, float]:
+        """Queries the checker, unless the answer is cached.
 
-    def _has_failed(self, candidate: _Candidate) -> bool:
-        """A candidate for a user's keyphrase also fails if the keyphrase is tacked onto another story. A
-        found keyphrase needs no such rule, since its candidates compete with those of other keyphrases."""
-        is_tacked_on = self._job.given and candidate.overlap < _LEAST_OVERLAP
-        scores = (candidate.headline.support, candidate.entailment if is_tacked_on else None)
-        return any(score is not None and score < self._threshold for score in scores)
+        Queries recur, since keyphrases may share a headline, and its evidence may be its nearest sentence.
+        """
+        if (premise, text) not in self._answers:
+            self._answers[premise, text] = yield premise, text
+        return self._answers[premise, text]
 
-    def _fitting(self, place: int, chosen: list[_Candidate]) -> list[_Candidate]:
-        """The user's keyphrases take turns. Then each wish narrows the
-        choice, unless that would leave nothing."""
-        phrases = self._job.phrases
-        fitting = [
-            each
-            for each in self._candidates.values()
-            if not self._has_failed(each) and not any(is_prefix(each.words, other.words) for other in chosen)
-        ]
+    def _best_candidate(self, slot: int) -> _Candidate | None:
+        """Returns the best candidate for `slot`, or None if no candidate may fill it."""
+        eligible = self._candidates
+        if self._job.phrases_from_user or not self._has_checker:  # The keyphrases take turns.
+            eligible = [each for each in eligible if each.group == slot % len(self._job.phrases)]
+        repeats = is_prefix if self._has_checker or self._decoding.polish else operator.eq
+        selected = [each.words for each in self._selected.values()]
+        eligible = [each for each in eligible if not any(repeats(each.words, words) for words in selected)]
+        if self._has_checker:
+            return max(self._shortlist(eligible, slot), key=lambda each: each.merit(slot), default=None)
+        if self._decoding.polish:
+            eligible.sort(
+                key=lambda each: (self._count_blemishes(each.headline.text), self._is_similar(each))
+            )
+        return next(iter(eligible), None)
 
-        def differs(each: _Candidate) -> bool:
-            return not any(_is_near_copy(each.words, other.words) for other in chosen)
+    def _is_similar(self, candidate: _Candidate) -> bool:
+        """Returns whether it shares most of its content words with a selected headline."""
+        words = self._content_words(candidate.headline.text)
+        others = (self._content_words(other.headline.text) for other in self._selected.values())
+        return any(len(words & other) > _SIMILAR_JACCARD * len(words | other) for other in others)
 
-        if self._job.given:
-            fitting = [each for each in fitting if each.group == place % len(phrases)]
-        elif (
-            self._threshold
-        ):  # Near-copies and poor headlines would otherwise fill the places of those that fail.
-            least = chosen[0].merit(place) - _MOST_GAP if chosen else -math.inf
-            fitting = [each for each in fitting if differs(each) and each.merit(place) >= least]
-        wishes: list[Callable[[_Candidate], bool]] = [
-            lambda each: place > 0 or not self._free_first or each.group == 0,
+    def _shortlist(self, eligible: list[_Candidate], slot: int) -> list[_Candidate]:
+        """Returns the candidates that compete on merit for `slot`, when there is a checker."""
+        selected = self._selected.values()
+
+        def differs(candidate: _Candidate) -> bool:
+            """Returns whether it is no near-copy of a selected headline."""
+            pairs = ((set(candidate.words), set(other.words)) for other in selected)
+            return all(len(a & b) < _NEAR_COPY_JACCARD * len(a | b) for a, b in pairs)
+
+        eligible = [each for each in eligible if not self._failed_check(each)]
+        if self._decoding.threshold and not self._job.phrases_from_user:
+            # Near-copies and poor headlines would otherwise take the slots of those that fail the check.
+            min_merit = self._selected[0].merit(slot) - _MAX_MERIT_GAP if selected else -math.inf
+            eligible = [each for each in eligible if differs(each) and each.merit(slot) >= min_merit]
+        wants_no_keyphrase = slot == 0 and self._decoding.free_first and self._job.phrases[0] is None
+        # Each preference narrows the list, unless that would leave it empty.
+        preferences: list[Callable[[_Candidate], bool]] = [
+            lambda each: each.group == 0 or not wants_no_keyphrase,
             differs,
-            lambda each: all(each.group != other.group for other in chosen),
+            lambda each: all(each.group != other.group for other in selected),
         ]
-        for wish in wishes:
-            fitting = list(filter(wish, fitting)) or fitting
-        return fitting
+        for preference in preferences:
+            eligible = list(filter(preference, eligible)) or eligible
+        return eligible
 
-    def _why_fewer(self, chosen: list[_Candidate]) -> str | None:
-        failed, phrases = list(filter(self._has_failed, self._candidates.values())), self._job.phrases
-        if not (failed or chosen):
+    def _failed_check(self, candidate: _Candidate) -> bool:
+        """Returns whether the candidate's support is known to be below the threshold.
+
+        A candidate for a user's keyphrase also fails if its nearest sentence neither overlaps with it nor
+        entails it, which suggests that the keyphrase was attached to another story. Automatic keyphrases need
+        no such rule, because their candidates compete with those of the other keyphrases.
+        """
+        needs_sentence = self._job.phrases_from_user and candidate.overlap < _MIN_SENTENCE_OVERLAP
+        scores = (candidate.headline.support, candidate.entailment if needs_sentence else None)
+        return any(score is not None and score < self._decoding.threshold for score in scores)
+
+    def _why_fewer(self) -> str | None:
+        any_failed = any(map(self._failed_check, self._candidates))
+        if not (any_failed or self._selected):
             return None
-        hopeful = {each.group for each in self._candidates.values() if not self._has_failed(each)}
-        if self._job.given and (lacking := [p for group, p in enumerate(phrases) if group not in hopeful]):
-            return f"No headline that the article supports was found for {' or '.join(map(repr, lacking))}."
-        if not failed:
+        viable_groups = {each.group for each in self._candidates if not self._failed_check(each)}
+        unserved = [phrase for group, phrase in enumerate(self._job.phrases) if group not in viable_groups]
+        if self._job.phrases_from_user and unserved:
+            return f"No headline that the article supports was found for {' or '.join(map(repr, unserved))}."
+        if not any_failed:
             return "The other candidates repeat these, or are much worse."
-        if chosen:
+        if self._selected:
             return "The other candidates repeat these, are much worse, or the article does not support them."
         return "The article supports none of the candidates."
 
 
-def _is_near_copy(words: Sequence[str], other: Sequence[str]) -> bool:
-    return len(set(words) & set(other)) >= NEAR_COPY * len({*words, *other})
+def run_with_checker(
+    generators: Sequence[Generator[Query, float, Selection]],
+    checker: Callable[[Sequence[Query]], Iterable[float]],
+) -> list[Selection]:
+    """Runs each generator to its end, and returns their results.
 
-
-def in_batches(
-    choosers: Sequence[Generator[Pair, float, Choice]], checker: Callable[[Sequence[Pair]], Iterable[float]]
-) -> list[Choice]:
-    """Runs each chooser to its end. The checker gets the open questions of all of them in one batch."""
-    results = [Choice([]) for _ in choosers]
-    answers: dict[int, Any] = dict.fromkeys(range(len(choosers)))  # A generator is first sent None.
+    In each round, the pending queries of all generators go to the checker as one batch.
+    """
+    results = [Selection([]) for _ in generators]
+    answers: dict[int, Any] = dict.fromkeys(range(len(generators)))  # A generator is first sent None.
     while answers:
-        questions = {}
-        for number, answer in answers.items():
+        queries = {}
+        for index, answer in answers.items():
             try:
-                questions[number] = choosers[number].send(answer)
-            except StopIteration as done:
-                results[number] = done.value
-        answers = dict(zip(questions, map(float, checker(list(questions.values()))), strict=True))
+                queries[index] = generators[index].send(answer)
+            except StopIteration as stop:
+                results[index] = stop.value
+        answers = dict(zip(queries, map(float, checker(list(queries.values()))), strict=True))
     return results

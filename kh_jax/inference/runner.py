@@ -1,4 +1,4 @@
-"""A saved model on this host's devices, and the batches in which articles go through it."""
+"""Puts a saved model on this host's devices, and groups articles into padded batches for it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,9 +15,9 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.parameters import AbstractModel, Weights
 
-# What one device takes at once: beams on a CPU, and on an accelerator articles, as far as its memory allows.
-_CPU_BEAMS, _MOST_ARTICLES = 128, 256
-# The share of an accelerator's memory, less the weights, that a batch may plan to use.
+# The limits on one device's batch. An accelerator's is further limited by its memory.
+_MAX_CPU_BEAMS, _MAX_ACCELERATOR_ARTICLES = 128, 256
+# A batch may use this fraction of the accelerator memory that the weights leave free.
 _MEMORY_SHARE = 0.8
 
 
@@ -26,7 +26,7 @@ def local_mesh(devices: Sequence[Any]) -> jax.sharding.Mesh:
 
 
 class Runner:
-    """Each device holds all the weights, and takes its share of a batch."""
+    """Runs a model with data parallelism: the weights are replicated, and batches are sharded by row."""
 
     def __init__(self, saved: SavedModel, dtype: str = "auto") -> None:
         self.saved, self.features = saved, saved.config.features
@@ -39,17 +39,17 @@ class Runner:
             mesh,
             dtype,
             fused_attention=saved.config.mesh.fused_attention and is_transformer,
-            # A recurrent layer reads its kernel in a loop of its own, into which a transpose would not fold.
+            # A recurrent layer reads its kernel inside a scan, where the transpose would not be fused away.
             transposed_kernels=is_transformer,
             deterministic=saved.config.mesh.deterministic,
         )
         self.abstract_model = AbstractModel(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._by_row = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self._batch_sharding = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
         self.use(saved.weights)
 
     def use(self, weights: Weights) -> None:
-        """Other weights for the same model run in the programs that are already compiled."""
+        """Replaces the weights with others for the same model. Nothing is recompiled."""
         self.weights = self.replicate(
             self.abstract_model.transposed(self.abstract_model.for_inference(weights))
         )
@@ -57,54 +57,68 @@ class Runner:
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self._replicated)
 
-    def split(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._by_row)
+    def shard_batch(self, tree: Any) -> Any:
+        return jax.device_put(tree, self._batch_sharding)
 
     def free_bytes(self) -> int | None:
-        """What a device has for a batch, or None if it does not say, as a CPU does not. It counts this model
-        alone, so that a batch's size, and with it the rounding, does not depend on what else has run."""
+        """Returns the memory that one device has for a batch, or None if it reports no limit, as on a CPU.
+
+        Only this model's weights are subtracted, so that the batch size, and with it the rounding of results,
+        does not depend on what else has run.
+        """
         limit = (self._devices[0].memory_stats() or {}).get("bytes_limit")
         return limit and int(_MEMORY_SHARE * (limit - sum(weight.nbytes for weight in self.weights.values())))
 
     def batches(
-        self, sources: Sequence[Source], beams: int, article_bytes: Callable[[], int], few: bool = False
+        self, sources: Sequence[Source], beams: int, article_bytes: Callable[[], int], unbatched: bool = False
     ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yields the numbers of sources of like length, and their padded ids. `beams` is how many an article
-        has, and `article_bytes` gives the memory that one takes. `few` go one to a device. The sizes depend
-        on nothing that ran before, so neither does the rounding."""
-        if (free := self.free_bytes()) is None:
-            full = max(1, _CPU_BEAMS // beams)
-        else:
-            full = min(_MOST_ARTICLES, 1 << max(1, free // article_bytes()).bit_length() - 1)
-        # Few sizes come up, since each is compiled: powers of four, and the full one.
-        each = 1
-        while not few and each * len(self._devices) < len(sources):
-            each *= 4
-        size = (full if 2 * each > full and not few else each) * len(self._devices)
-        order = sorted(range(len(sources)), key=lambda number: len(sources[number].ids))
-        for first in range(0, len(order), size):
-            numbers = order[first : first + size]
-            rows = [sources[number].ids for number in numbers]
-            yield numbers, pad_rows(rows, (size, *self._shape(len(rows[-1]))))
+        """Yields batches of sources of similar length, as their indices in `sources` and their padded ids.
 
-    def padding(self, lengths: Iterable[int]) -> list[np.ndarray]:
-        """An empty batch of few articles for each shape that sources of these lengths have."""
+        `beams` is the number of beams per article, and `article_bytes()` is the memory that one article
+        needs. With `unbatched`, each device gets one article at a time. Batch sizes do not depend on earlier
+        calls, so neither does the rounding of results.
+        """
+        if (free := self.free_bytes()) is None:
+            max_per_device = max(1, _MAX_CPU_BEAMS // beams)
+        else:
+            max_per_device = min(
+                _MAX_ACCELERATOR_ARTICLES, 1 << max(1, free // article_bytes()).bit_length() - 1
+            )
+        # Each batch size is compiled, so only powers of four and the maximum are used.
+        per_device = 1
+        while not unbatched and per_device * len(self._devices) < len(sources):
+            per_device *= 4
+        batch_size = (
+            max_per_device if 2 * per_device > max_per_device and not unbatched else per_device
+        ) * len(self._devices)
+        order = sorted(range(len(sources)), key=lambda index: len(sources[index].ids))
+        for start in range(0, len(order), batch_size):
+            indices = order[start : start + batch_size]
+            rows = [sources[index].ids for index in indices]
+            yield indices, pad_rows(rows, (batch_size, *self._padded_shape(len(rows[-1]))))
+
+    def empty_batches(self, lengths: Iterable[int]) -> list[np.ndarray]:
+        """Returns a batch of padding, one row per device, for each shape that these source lengths get."""
         return [
-            pad_rows([], (len(self._devices), *shape)) for shape in sorted(set(map(self._shape, lengths)))
+            pad_rows([], (len(self._devices), *shape))
+            for shape in sorted(set(map(self._padded_shape, lengths)))
         ]
 
-    def _shape(self, longest: int) -> tuple[int, ...]:
+    def _padded_shape(self, longest: int) -> tuple[int, ...]:
         if self.features.hierarchical:
             return self.features.segments, self.features.source_length
         return (min(self.features.source_length, max(256, 1 << (longest - 1).bit_length())),)
 
     def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function(model, ...)`, compiled, and called without the model."""
+        """Compiles `function(model, ...)`. The result takes the other arguments, and returns host arrays."""
         return self.jit_loop(lambda bind, *arguments: function(bind(), *arguments))
 
     def jit_loop(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
-        """The same for `function(bind, ...)`, where `bind()` gives the model. A loop's body must call that
-        itself, or else all kernels are transposed in memory before the loop."""
+        """Like `jit`, but for `function(bind, ...)`, where `bind()` returns the model.
+
+        The body of a loop must call `bind()` itself. Otherwise all kernels are transposed in memory before
+        the loop.
+        """
 
         def with_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
             return function(

@@ -1,4 +1,4 @@
-"""A trained model in memory, read from a run or an export."""
+"""Reads a trained model into host memory, from a training run or an export."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -35,9 +35,12 @@ WEIGHTS = "model.safetensors"
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`history` holds the `data`, `step`, `validation_loss` and `evaluations` that a model card tells of.
-    `checker` is the folder of the entailment model that it carries, and `location` the folder it was read
-    from."""
+    """A trained model with all that inference needs.
+
+    `history` holds the `data`, `step`, `validation_loss`, `averaged` and `evaluations` that the model card
+    reports. `keyphrase_model` is the keyphrase finder that is bundled with it, and `checker` is the folder of
+    its bundled entailment model. `location` is the folder that it was read from.
+    """
 
     config: Config
     tokenizer: Tokenizer
@@ -51,10 +54,11 @@ class SavedModel:
     def in_language(self, language: str | None) -> "SavedModel":
         if language is None:
             return self
-        carried = self.keyphrase_model and self.keyphrase_model.in_language(language)
-        return replace(self, config=in_language(self.config, language), keyphrase_model=carried)
+        bundled = self.keyphrase_model and self.keyphrase_model.in_language(language)
+        return replace(self, config=in_language(self.config, language), keyphrase_model=bundled)
 
-    def checker_place(self, decoding: Decoding) -> str:
+    def checker_location(self, decoding: Decoding) -> str:
+        """Returns the bundled checker's folder, unless there is none or `decoding` names another checker."""
         return (
             self.checker
             if self.checker and decoding.checker == self.config.decoding.checker
@@ -68,8 +72,11 @@ def read_model(
     imports: Collection[str] = (),
     step: int | None = None,
 ) -> SavedModel:
-    """From a run, the best checkpoint, the mean of the last `average`, or that of one `step`.
-    `imports` are the modules that the user has named."""
+    """Reads a run or an export.
+
+    From a run it reads the best checkpoint, or the mean of the last `average` checkpoints, or the one at
+    `step`. `imports` are the modules with custom code that the user has named.
+    """
     folder = storage.path(location)
     if not folder.exists():
         raise UserError(f"There is no run or export at {folder}.")
@@ -89,10 +96,10 @@ def read_model(
     for name, weight in weights.items():
         if not np.isfinite(weight).all():
             raise UserError(
-                f"The weights in {folder} are not finite: {name} holds NaN or infinity. Use another "
-                f"checkpoint."
+                f"The weights in {folder} are not finite: {name} holds NaN or infinity. "
+                "Use another checkpoint."
             )
-    carried = folder / KEYPHRASE_MODEL
+    bundled = folder / KEYPHRASE_MODEL
     idf = Idf.from_bytes((folder / IDF).read_bytes())
     return SavedModel(
         config,
@@ -100,14 +107,14 @@ def read_model(
         idf,
         weights,
         history,
-        read_model(carried, imports=imports) if carried.exists() else None,
+        read_model(bundled, imports=imports) if bundled.exists() else None,
         str(folder / CHECKER) if (folder / CHECKER / "config.json").exists() else None,
         str(folder),
     )
 
 
 def read_settings(location: storage.PathLike, imports: Collection[str] = ()) -> tuple[Config, Tokenizer]:
-    """The config and the tokenizer of a run or an export, without reading its weights."""
+    """Returns the config and the tokenizer of a run or an export, without reading its weights."""
     from kh_jax.training.run_folder import read_run
 
     folder = storage.path(location)
@@ -126,9 +133,9 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
 
 
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
-    """An export is JSON and arrays alone, so reading one runs no code of its maker's."""
+    """Reads an export. It holds only JSON and arrays, so reading it runs none of its author's code."""
     manifest = migrations.read_manifest(folder / EXPORT_MANIFEST, "export")
-    checksums.verify(folder, but=[TRAINED_ARTICLES])  # That one is checked when it is read.
+    checksums.verify(folder, but=[TRAINED_ARTICLES])  # That file is verified when it is read.
     try:
         config, history = from_json(manifest["config"], imports), manifest["history"]
         file = folder / WEIGHTS
@@ -156,16 +163,17 @@ def _read_run(
 
     run = read_run(folder, imports)
     weights, progress = read_weights(folder, run.config, _shapes(run.config, run.tokenizer), average, step)
-    # A card shows no length-limited figure, so the evaluations that differ only in a limit count as one.
+    # The model card shows no length-limited score, so evaluations that differ only in a limit count as one.
     evaluations: dict[tuple[Any, ...], Any] = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): {
             name: value
             for name, value in scores.items()
-            if name != "details"  # They quote users' articles.
+            if name != "details"  # The details quote the user's articles.
         }
         for scores in read_evaluations(folder)
         if (scores["step"], scores["averaged"]) == (progress.step, average)
-        # If it is not known what was trained on, only the run's own corpus is sure to have been held out.
+        # If the training articles are unknown, an evaluation is sure to be on held-out data only if it used
+        # the run's own corpus and the run did not start from another run.
         and (
             scores["trained_on"] is not None
             or (scores["corpus"], None) == (run.data["corpus"], run.data["init_from"])

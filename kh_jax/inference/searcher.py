@@ -1,4 +1,7 @@
-"""Runs the beam search on articles: text in, ranked texts out."""
+"""Connects beam search to a model and to text.
+
+`Searcher` turns jobs into padded arrays, runs the compiled search on them, and detokenises the hypotheses.
+"""
 
 import functools
 import zlib
@@ -37,21 +40,23 @@ class Hypothesis(NamedTuple):
 
 @dataclass
 class Job:
-    """One article's search. It has a group of beams for each of `phrases`, where None is no keyphrase.
-    They are `given` if the user chose them. `banned` are tokens that an earlier try showed to be of no
-    use."""
+    """The search for one article.
+
+    It has one group of beams for each of `phrases`, in which None means no keyphrase. `banned` collects the
+    tokens that made an earlier attempt's hypotheses break a rule.
+    """
 
     article: str
     source: Source
     phrases: Sequence[str | None]
-    given: bool = False
+    phrases_from_user: bool = False
     banned: set[int] = field(default_factory=set)
 
 
 class _Row(NamedTuple):
-    """A row of a batch: a job, or those of its keyphrases that the shape has room for."""
+    """One row of a batch: a job, with as many of its keyphrases (`groups`) as the shape has room for."""
 
-    number: int
+    job_index: int
     job: Job
     groups: range
 
@@ -70,11 +75,15 @@ def search_articles(
     *,
     vocabulary: Vocabulary,
     shape: shapes.Shape,
-) -> beam_search.Found:
-    """`bind()` gives the model. `inputs` are [batch, ...]. If they are a tuple of one array [batch, group,
-    source], each keyphrase has a source of its own, and is searched as if it were an article."""
+) -> beam_search.Hypotheses:
+    """Encodes a batch of articles and runs beam search on it. `bind()` returns the model.
+
+    `inputs` is [batch, ...] and `keyphrases` is [batch, group, token]. If each keyphrase has its own source,
+    `inputs` is instead a tuple of one array [batch, group, source]. The group axis is then folded into the
+    batch axis, so that each keyphrase is searched as if it were an article.
+    """
     if isinstance(inputs, tuple):
-        sides = request.active.shape
+        batch_shape = request.active.shape
         sources, keyphrases, phrases, active, seeds = jax.tree.map(
             lambda x: x.reshape(-1, 1, *x.shape[2:]),
             (*inputs, keyphrases, request.phrases, request.active, request.seeds),
@@ -84,10 +93,10 @@ def search_articles(
             beam_search.Request(phrases, active, banned, seeds, repeatable),
             shape._replace(groups=1),
         )
-        found = search_articles(
+        hypotheses = search_articles(
             bind, sources[:, 0], keyphrases, request, table, rules, vocabulary=vocabulary, shape=shape
         )
-        return jax.tree.map(lambda x: x.reshape(*sides, *x.shape[2:]), found)
+        return jax.tree.map(lambda x: x.reshape(*batch_shape, *x.shape[2:]), hypotheses)
     model = bind()
     memory = model.condition(model.encode(inputs), keyphrases)
     cache = model.start(memory, *shape)
@@ -96,8 +105,8 @@ def search_articles(
         return bind().step(memory, *arguments)
 
     def take_rows(cache: Tree, rows: jax.Array) -> tuple[beam_search.StepFunction, Tree]:
-        fewer, cache = model.take_rows(memory, cache, rows)
-        return functools.partial(step, fewer), cache
+        kept_memory, cache = model.take_rows(memory, cache, rows)
+        return functools.partial(step, kept_memory), cache
 
     return beam_search.search(
         functools.partial(step, memory),
@@ -108,12 +117,14 @@ def search_articles(
         vocabulary,
         shape.beams,
         shape.length,
-        # Only a batch repays compiling the second loop.
-        take_rows if model.can_take_rows and len(inputs) >= shapes.FEW else None,
+        # The second, half-size loop is worth its compile time only for a large batch.
+        take_rows if model.can_take_rows and len(inputs) >= shapes.MIN_BATCHED_ARTICLES else None,
     )
 
 
 class Searcher:
+    """Runs beam search with one model on this host's devices."""
+
     def __init__(self, saved: SavedModel, dtype: str = "auto") -> None:
         self.runner, self.tokenizer = Runner(saved, dtype), saved.tokenizer
         self.table = make_table(saved.tokenizer, self.runner.vocabulary.size, self.runner.features.language)
@@ -121,39 +132,42 @@ class Searcher:
         self._writable = functools.lru_cache(8)(self._stand_ins.writable)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
         self._search = self.runner.jit_loop(search_articles, static=("vocabulary", "shape"))
-        self._table_on_devices = functools.cache(self._table_for)
+        self._device_table = functools.cache(self._make_device_table)
 
     def spellings(self, phrase: str, source: Source, decoding: Decoding) -> list[list[int]]:
-        """The ways to write a keyphrase within the limits: as given, and with the capitals a headline may
-        give it. A UserError says why there is none."""
+        """Returns the token ids of each capitalisation of the keyphrase that fits within the limits.
+
+        It tries the phrase as given, with a capital first letter, in title case and in upper case. If none
+        can be written, it raises a UserError that says why.
+        """
         titled = " ".join(word[0].upper() + word[1:] for word in phrase.split())
         texts = dict.fromkeys([phrase, phrase[0].upper() + phrase[1:], titled, phrase.upper()])
-        ways = list(dict.fromkeys(tuple(self.runner.featurizer.written(text, source)) for text in texts))
-        if not ways[0] or self.tokenizer.unknown in ways[0]:
-            lacking = [
+        variants = list(dict.fromkeys(tuple(self.runner.featurizer.written(text, source)) for text in texts))
+        if not variants[0] or self.tokenizer.unknown in variants[0]:
+            unknown_words = [
                 word
                 for word in phrase.split()
                 if self.tokenizer.unknown in self.runner.featurizer.written(word, source)
             ]
             raise UserError(
-                f"This model's tokenizer cannot write {' '.join(lacking) or phrase!r} in the keyphrase "
+                f"This model's tokenizer cannot write {' '.join(unknown_words) or phrase!r} in the keyphrase "
                 f"{phrase!r}. Reword it, or pass --no-require-keyphrase."
             )
         limits = constraints.limits(decoding)
         costs = {
             ids: constraints.spelling_cost(ids, self.table)[0]
-            for ids in ways
+            for ids in variants
             if self.tokenizer.unknown not in ids
         }
         fitting = [list(ids) for ids, cost in costs.items() if (cost <= limits).all()]
         if not fitting:
-            over = int((costs[ways[0]] > limits)[::-1].argmax())
+            exceeded = int((costs[variants[0]] > limits)[::-1].argmax())
             limit = (
                 f"{decoding.max_characters} characters",
                 f"{decoding.max_words} words",
                 f"{decoding.max_tokens} tokens",
                 f"{decoding.min_words} to {decoding.max_words} words, since its own are hard to count",
-            )[over]
+            )[exceeded]
             raise UserError(
                 f"The keyphrase {phrase!r} does not fit in {limit}. Shorten it, or raise the limit."
             )
@@ -166,110 +180,131 @@ class Searcher:
         beams: int,
         needed: int,
         attempt: int = 0,
-        few: bool = False,
+        unbatched: bool = False,
     ) -> list[list[list[Hypothesis]]]:
-        """Hypotheses by job and group, best first. After the first `attempt`, a keyphrase must be followed by
-        a new word or the end, and sampling draws anew. After the second, `polish` lets a word come twice.
-        `few` jobs go one by one, in the usual shapes."""
-        most = max(len(job.phrases) for job in jobs)
-        rows: dict[shapes.Shape, list[_Row]] = {}
-        for number, job in enumerate(jobs):
+        """Returns the hypotheses for each job and each of its keyphrases, best first.
+
+        Each keyphrase has `beams` beams, and its search stops once its best `needed` hypotheses are final.
+        `attempt` counts retries from 0, and each draws new samples. From attempt 1 on, a keyphrase must be
+        followed by a new word or by the end token. From attempt 2 on, `polish` allows a word to repeat. With
+        `unbatched`, jobs are decoded one per device, in the standard shapes.
+        """
+        max_phrases = max(len(job.phrases) for job in jobs)
+        rows_by_shape: dict[shapes.Shape, list[_Row]] = {}
+        for index, job in enumerate(jobs):
             count = len(job.phrases)
-            shape = shapes.for_one(count, beams, decoding) if few else shapes.for_many(most, beams, decoding)
-            for first in range(0, count, shape.groups):
-                rows.setdefault(shape, []).append(
-                    _Row(number, job, range(count)[first : first + shape.groups])
+            shape = (
+                shapes.for_one_article(count, beams, decoding)
+                if unbatched
+                else shapes.for_batch(max_phrases, beams, decoding)
+            )
+            for start in range(0, count, shape.groups):
+                rows_by_shape.setdefault(shape, []).append(
+                    _Row(index, job, range(count)[start : start + shape.groups])
                 )
         runner, rules = self.runner, constraints.Rules.of(decoding, beams, needed)
-        table = self._table_on_devices(attempt > 0, decoding.polish and attempt < 2)
+        table = self._device_table(attempt > 0, decoding.polish and attempt < 2)
 
         def requests() -> Iterator[tuple[list[_Row], shapes.Shape, Any]]:
-            for shape, own in rows.items():
-                size = functools.partial(search_bytes, runner.abstract_model, runner.features, *shape)
-                sources = [row.job.source for row in own]
-                for numbers, inputs in runner.batches(sources, shape.groups * shape.beams, size, few):
-                    batch = [own[number] for number in numbers]
-                    yield batch, shape, self._arrays(batch, inputs, shape, decoding, attempt)
+            for shape, shape_rows in rows_by_shape.items():
+                article_bytes = functools.partial(
+                    search_bytes, runner.abstract_model, runner.features, *shape
+                )
+                sources = [row.job.source for row in shape_rows]
+                for indices, inputs in runner.batches(
+                    sources, shape.groups * shape.beams, article_bytes, unbatched
+                ):
+                    batch = [shape_rows[index] for index in indices]
+                    yield batch, shape, self._device_arrays(batch, inputs, shape, decoding, attempt)
 
-        def search(request: tuple[list[_Row], shapes.Shape, Any]) -> tuple[list[_Row], beam_search.Found]:
+        def search(
+            request: tuple[list[_Row], shapes.Shape, Any],
+        ) -> tuple[list[_Row], beam_search.Hypotheses]:
             batch, shape, arrays = request
             return batch, self._search(*arrays, table, rules, vocabulary=runner.vocabulary, shape=shape)
 
-        # A GPU's loop holds the thread that starts it, so the search gets its own. Meanwhile this one turns
-        # the last batch into text, and makes the next.
+        # On a GPU, a while loop blocks the thread that launches it, so the search runs in its own thread.
+        # Meanwhile this thread detokenises the previous batch and prepares the next.
         results: list[list[list[Hypothesis]]] = [[[] for _ in job.phrases] for job in jobs]
-        for batch, found in prefetch(search, requests()):
-            for row, tokens, scores in zip(batch, found.tokens, found.scores, strict=False):
-                for place, (group, phrase) in enumerate(zip(row.groups, row.phrases, strict=True)):
-                    results[row.number][group] = [
+        for batch, hypotheses in prefetch(search, requests()):
+            for row, tokens, scores in zip(batch, hypotheses.tokens, hypotheses.scores, strict=False):
+                for offset, (group, phrase) in enumerate(zip(row.groups, row.phrases, strict=True)):
+                    results[row.job_index][group] = [
                         self._hypothesis(ids, score, row.job, phrase, decoding)
-                        for ids, score in zip(tokens[place], scores[place], strict=True)
-                        if score > beam_search.DEAD
+                        for ids, score in zip(tokens[offset], scores[offset], strict=True)
+                        if score > beam_search.NEG_INF
                     ]
         return results
 
-    def warm_up(self, inputs: np.ndarray, shape: shapes.Shape, decoding: Decoding) -> Callable[[], Any]:
-        """A search with nothing to find, which leaves its program compiled."""
+    def warm_up_call(self, inputs: np.ndarray, shape: shapes.Shape, decoding: Decoding) -> Callable[[], Any]:
+        """Returns a function that compiles the search for these shapes, by running it with no active rows."""
         return functools.partial(
             self._search,
-            *self._arrays([], inputs, shape, decoding, 0),
-            self._table_on_devices(False, decoding.polish),
+            *self._device_arrays([], inputs, shape, decoding, 0),
+            self._device_table(False, decoding.polish),
             constraints.Rules.of(decoding, 1, 1),
             vocabulary=self.runner.vocabulary,
             shape=shape,
         )
 
-    def _table_for(self, whole_words: bool, no_word_twice: bool) -> TokenTable:
-        table = self.table._replace(closes=self.table.opens_word) if whole_words else self.table
+    def _make_device_table(self, require_new_word: bool, block_repeated_words: bool) -> TokenTable:
+        table = (
+            self.table._replace(at_word_boundary=self.table.starts_word) if require_new_word else self.table
+        )
         return self.runner.replicate(
-            table if no_word_twice else table._replace(content=np.full_like(table.content, -1))
+            table
+            if block_repeated_words
+            else table._replace(content_word=np.full_like(table.content_word, -1))
         )
 
     def keyphrase_ids(self, phrases: Sequence[Sequence[str | None]], shape: tuple[int, int]) -> np.ndarray:
+        """Returns the ids [batch, group, token] of each row's keyphrases, for `shape` (batch, group)."""
         length = self.runner.features.keyphrase_length if self._reads_keyphrase else 1
         ids = np.full((*shape, length), -1, np.int32)
-        for row, own in enumerate(phrases if self._reads_keyphrase else ()):
-            ids[row] = pad_rows(self.runner.featurizer.keyphrases([p or "" for p in own]), ids.shape[1:])
+        for row, row_phrases in enumerate(phrases if self._reads_keyphrase else ()):
+            ids[row] = pad_rows(
+                self.runner.featurizer.keyphrases([p or "" for p in row_phrases]), ids.shape[1:]
+            )
         return ids
 
-    def _arrays(
+    def _device_arrays(
         self, rows: Sequence[_Row], inputs: np.ndarray, shape: shapes.Shape, decoding: Decoding, attempt: int
     ) -> tuple[Any, Any, beam_search.Request]:
-        """A batch's inputs, keyphrases and request, on the devices."""
-        sides = (len(inputs), shape.groups)
-        active, seeds = np.zeros(sides, bool), np.zeros(sides, np.uint32)
+        """Returns a batch's inputs, keyphrases and request, sharded over the devices."""
+        batch_shape = (len(inputs), shape.groups)
+        active, seeds = np.zeros(batch_shape, bool), np.zeros(batch_shape, np.uint32)
         banned = np.tile(self.table.banned, (len(inputs), 1))
         repeatable, spellings = np.zeros_like(banned), []
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             job, count = row.job, len(row.groups)
-            active[place, :count] = True
-            # Seeded by the article, so that a sample does not depend on the article's place in the input.
+            active[index, :count] = True
+            # Seeding by the article's text makes samples independent of its position in the input.
             entropy = [decoding.seed, attempt, zlib.crc32(job.article.encode(errors="replace"))]
-            seeds[place, :count] = np.random.SeedSequence(entropy).generate_state(row.groups.stop)[-count:]
-            banned[place] = self.banned_tokens(job, decoding)
-            repeatable[place, self._repeatable_tokens(job.article) if decoding.polish else []] = True
+            seeds[index, :count] = np.random.SeedSequence(entropy).generate_state(row.groups.stop)[-count:]
+            banned[index] = self.banned_tokens(job, decoding)
+            repeatable[index, self._repeatable_tokens(job.article) if decoding.polish else []] = True
             required = row.phrases if decoding.require_keyphrase else ()
             spellings.append(
                 [self.spellings(phrase, job.source, decoding) if phrase else [] for phrase in required]
             )
-        phrases = constraints.pack_phrases(spellings, sides, shape.length, self.table)
-        keyphrases = self.keyphrase_ids([row.phrases for row in rows], sides)
+        phrases = constraints.pack_phrases(spellings, batch_shape, shape.length, self.table)
+        keyphrases = self.keyphrase_ids([row.phrases for row in rows], batch_shape)
         request = beam_search.Request(phrases, active, banned, seeds, repeatable)
         has_passages = self.runner.features.source == "lead_and_passage"
-        sources = (self._passages(rows, (*sides, inputs.shape[1])),) if has_passages else inputs
-        return self.runner.split((sources, keyphrases, request))
+        sources = (self._passages(rows, (*batch_shape, inputs.shape[1])),) if has_passages else inputs
+        return self.runner.shard_batch((sources, keyphrases, request))
 
     def _passages(self, rows: Sequence[_Row], shape: tuple[int, int, int]) -> np.ndarray:
-        """[batch, group, source]: the ids that are read for each keyphrase."""
+        """Returns the source ids [batch, group, source] that the model reads for each keyphrase."""
         ids = np.full(shape, -1, np.int32)
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             records = [Record("", row.job.article, keyphrases=(phrase or "",)) for phrase in row.phrases]
             sources = self.runner.featurizer.sources(records)
-            ids[place] = pad_rows([source.ids[: shape[2]] for source in sources], shape[1:])
+            ids[index] = pad_rows([source.ids[: shape[2]] for source in sources], shape[1:])
         return ids
 
     def _repeatable_tokens(self, article: str) -> list[int]:
-        """The tokens of the words that a headline may repeat, in each of the article's spellings."""
+        """Returns the tokens of the words that a headline may repeat, in each of the article's spellings."""
         language = self.runner.features.language
         allowed = repeatable_words(article, language)
         texts = [
@@ -278,6 +313,7 @@ class Searcher:
         return [id_ for ids in self.tokenizer.encode(texts) for id_ in ids]
 
     def banned_tokens(self, job: Job, decoding: Decoding) -> np.ndarray:
+        """Returns a mask [token] of the tokens that the job's search may not use."""
         banned = self.table.banned.copy()
         if not decoding.allow_new_numbers:
             banned |= self.table.digits & ~self._supported_tokens(job)
@@ -285,7 +321,7 @@ class Searcher:
         return banned
 
     def _supported_tokens(self, job: Job) -> np.ndarray:
-        """The tokens of the article, its keyphrases, and the other spellings of its numbers."""
+        """Returns a mask [token] of the source, the keyphrases and the article's numbers in any spelling."""
         texts = [
             *sorted(article_numbers(job.article)),
             *map(self._stand_ins.writable, filter(None, job.phrases)),
@@ -298,6 +334,7 @@ class Searcher:
     def _hypothesis(
         self, tokens: np.ndarray, score: float, job: Job, phrase: str | None, decoding: Decoding
     ) -> Hypothesis:
+        """Detokenises one beam, and restores its digits, spacing, capitals and special characters."""
         ids, language = tuple(tokens[tokens >= 0].tolist()), self.runner.features.language
         text = self.tokenizer.decode(ids, job.source.extra_words)
         if decoding.refill_digits and self.tokenizer.masks_digits:

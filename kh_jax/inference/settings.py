@@ -1,4 +1,4 @@
-"""Decoding settings that a caller changes for one use of a model."""
+"""Applies a caller's overrides to a model's decoding settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,10 @@ from kh_jax.errors import UserError, suggestion
 
 
 def changed_settings(config: Config, changes: Mapping[str, Any]) -> Decoding:
-    """The model's decoding defaults, with changes. A default gives way to a limit that contradicts it."""
+    """Returns the model's decoding settings with `changes` applied.
+
+    Defaults that would contradict a change are adjusted too. For example, a word limit raises `max_tokens`.
+    """
     defaults = config.decoding
     for name in changes.keys() - vars(defaults).keys():
         raise UserError(f"There is no decoding setting {name!r}.{suggestion(name, vars(defaults))}")
@@ -19,7 +22,7 @@ def changed_settings(config: Config, changes: Mapping[str, Any]) -> Decoding:
         implied["beam"] = 1
     if changes.get("max_words") or changes.get("max_characters"):
         implied["min_words"] = 1
-    if isinstance(most := changes.get("max_words") or changes.get("min_words"), int):
-        implied["max_tokens"] = max(defaults.max_tokens, min(2 * most + 2, 128))
+    if isinstance(num_words := changes.get("max_words") or changes.get("min_words"), int):
+        implied["max_tokens"] = max(defaults.max_tokens, min(2 * num_words + 2, 128))
     bindings = {f"Decoding.{name}": value for name, value in (implied | dict(changes)).items()}
     return override(config, bindings).decoding

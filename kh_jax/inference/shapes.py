@@ -1,42 +1,54 @@
-"""The sizes that a search is compiled for. Everything else about it is an argument."""
+"""Chooses the static shapes that beam search is compiled for.
+
+All other settings are traced arguments. A large batch gets a shape that fits it closely. A few articles use
+one of three roomy standard shapes, so that a server seldom recompiles when K or the limits change.
+"""
 
 from typing import NamedTuple
 
-from kh_jax.decoding.beam_search import LEAST_CONSTRAINED_BEAMS
+from kh_jax.decoding.beam_search import MIN_CONSTRAINED_BEAMS
 from kh_jax.decoding.settings import Decoding
 
-# Fewer articles than this go through the model one by one, since compiling for their number would take
-# longer.
-FEW = 16
-# The shapes for one article hold any K up to this, and this many tokens, whatever the limits.
-_USUAL_K, _USUAL_TOKENS = 5, 64
-_GROUPS = (3, 8)
+# Fewer articles than this are decoded one per device, which is faster than compiling for their batch size.
+MIN_BATCHED_ARTICLES = 16
+# The standard shapes have room for any K up to this and for this many tokens, whatever the limits.
+_STANDARD_K, _STANDARD_LENGTH = 5, 64
+_STANDARD_GROUPS = (3, 8)
 
 
 class Shape(NamedTuple):
-    """Room for so many keyphrases of an article, beams of a keyphrase, and tokens of a headline."""
+    """The array sizes of a search: keyphrases per article, beams per keyphrase, and tokens per headline."""
 
     groups: int
     beams: int
     length: int
 
 
-def for_many(groups: int, beams: int, decoding: Decoding) -> Shape:
-    """Many articles repay a program that wastes nothing."""
+def for_batch(groups: int, beams: int, decoding: Decoding) -> Shape:
+    """Returns a shape that fits closely, with the length rounded up to a multiple of 16."""
     return Shape(groups, beams, decoding.max_tokens + -decoding.max_tokens % 16)
 
 
-def usual(decoding: Decoding) -> list[Shape]:
-    """Those for one article: a keyphrase with the beams of a last attempt, then several with the usual
-    beams."""
-    beams = max(decoding.beam, LEAST_CONSTRAINED_BEAMS)
-    length = max(_USUAL_TOKENS, 1 << (decoding.max_tokens - 1).bit_length())
-    return [Shape(1, 2 * max(beams, _USUAL_K), length), *(Shape(groups, beams, length) for groups in _GROUPS)]
+def standard_shapes(decoding: Decoding) -> list[Shape]:
+    """Returns the shapes for a single article.
+
+    The first has one group, with the wider beam of a last attempt. The others have several groups of the
+    normal beam width.
+    """
+    beams = max(decoding.beam, MIN_CONSTRAINED_BEAMS)
+    length = max(_STANDARD_LENGTH, 1 << (decoding.max_tokens - 1).bit_length())
+    return [
+        Shape(1, 2 * max(beams, _STANDARD_K), length),
+        *(Shape(groups, beams, length) for groups in _STANDARD_GROUPS),
+    ]
 
 
-def for_one(groups: int, beams: int, decoding: Decoding) -> Shape:
-    """It may have fewer groups than were asked for. The article then goes through it several times."""
-    wide, *narrow = usual(decoding)
+def for_one_article(groups: int, beams: int, decoding: Decoding) -> Shape:
+    """Returns a standard shape, widened if `beams` requires it.
+
+    It may have fewer than `groups` groups. The article then takes several rows.
+    """
+    wide, *narrow = standard_shapes(decoding)
     if groups > 1 and beams <= narrow[0].beams:
         return next((shape for shape in narrow if groups <= shape.groups), narrow[-1])
     return wide if beams <= wide.beams else wide._replace(beams=1 << (beams - 1).bit_length())

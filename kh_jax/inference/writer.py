@@ -1,146 +1,107 @@
-"""Writes K different headlines for each article."""
+"""Writes K different headlines for each article, by running beam search and selecting among its results."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kh_jax.decoding.beam_search import LEAST_CONSTRAINED_BEAMS
+from kh_jax.decoding.beam_search import MIN_CONSTRAINED_BEAMS
 from kh_jax.decoding.settings import Decoding
-from kh_jax.inference import ranking
-from kh_jax.inference.candidates import Headline, candidates, identity, is_prefix
+from kh_jax.inference.candidates import as_headlines, passes_rules
 from kh_jax.inference.checker import Checker
-from kh_jax.inference.searcher import Hypothesis, Job, Searcher
-from kh_jax.inference.shapes import FEW
-from kh_jax.metrics.form import blemishes
+from kh_jax.inference.ranking import MIN_PHRASES, Selection, Selector, run_with_checker
+from kh_jax.inference.searcher import Job, Searcher
+from kh_jax.inference.shapes import MIN_BATCHED_ARTICLES
 from kh_jax.reading.record import Record
-from kh_jax.text.words import content_words
 
-_ATTEMPTS = 4
-_MOST_OVERLAP = 0.75
+_MAX_ATTEMPTS = 4
 
 
-class _Part(NamedTuple):
-    """A search for some keyphrases of job `number`, from its group `first_group` on."""
+class _Subjob(NamedTuple):
+    """A search for some of an article's keyphrases, whose results go to the article's `selector`.
 
-    number: int
+    `first_group` is the index of the first of `job.phrases` among all the article's keyphrases.
+    """
+
+    selector: Selector
     first_group: int
     job: Job
 
 
-def write(searcher: Searcher, jobs: Sequence[Job], k: int, decoding: Decoding) -> list[list[Headline]]:
-    """Up to `k` headlines for each job. Its keyphrases take turns, so a shorter list begins a longer."""
-    chosen: list[list[Headline | None]] = [[None] * k for _ in jobs]
+def write(
+    searcher: Searcher, checker: Checker | None, jobs: Sequence[Job], k: int, decoding: Decoding
+) -> list[Selection]:
+    """Returns up to `k` headlines for each job. `Selector` decides which.
 
-    def take(number: int, found: list[list[Hypothesis]]) -> bool:
-        _fill(chosen[number], found, jobs[number], searcher, decoding)
-        return None not in chosen[number]
-
-    _search(searcher, jobs, k, decoding, take, len(jobs) < FEW)
-    return [[headline for headline in headlines if headline] for headlines in chosen]
-
-
-def write_checked(
-    searcher: Searcher, checker: Checker, jobs: Sequence[Job], k: int, decoding: Decoding
-) -> list[ranking.Choice]:
-    """Up to `k` headlines for each job that pass the check, chosen from all its keyphrases' beams. Its spare
-    keyphrases are searched only if the others leave it short."""
-    language, few = searcher.runner.features.language, len(jobs) < FEW
-    pools = [ranking.Pool(job, language, decoding.threshold, decoding.free_first) for job in jobs]
-
-    def search(parts: Sequence[_Part]) -> None:
-        def take(place: int, found: list[list[Hypothesis]]) -> bool:
-            number, first_group, part = parts[place]
-            for group, (phrase, offers) in enumerate(zip(part.phrases, found, strict=True), first_group):
-                pools[number].add(group, candidates(offers, phrase, jobs[number], searcher, decoding))
-            return pools[number].can_fill(k)
-
-        _search(searcher, [part.job for part in parts], k, decoding, take, few)
-
-    def choose(parts: Sequence[_Part]) -> dict[int, ranking.Choice]:
-        found = ranking.in_batches([pools[part.number].choose(k) for part in parts], checker)
-        return {part.number: choice for part, choice in zip(parts, found, strict=True)}
-
-    usual = max(k, ranking.LEAST_PHRASES)
-    first = [_Part(n, 0, dataclasses.replace(job, phrases=job.phrases[:usual])) for n, job in enumerate(jobs)]
-    search(first)
-    search(list(_passages_alone(searcher, jobs)))
-    choices = choose(first)
-    spare = [
-        _Part(number, usual, dataclasses.replace(job, phrases=job.phrases[usual:]))
-        for number, job in enumerate(jobs)
-        if job.phrases[usual:] and len(choices[number].headlines) < k
-    ]
-    search(spare)
-    return list((choices | choose(spare)).values())
+    With a checker, only headlines that pass it are returned. A job's keyphrases beyond the first
+    max(`k`, `MIN_PHRASES`) are spares, which are searched only if checking leaves fewer than `k` headlines.
+    """
+    language, unbatched = searcher.runner.features.language, len(jobs) < MIN_BATCHED_ARTICLES
+    num_main = max(k, MIN_PHRASES)
+    selectors, main, spares = [], [], []
+    for job in jobs:
+        rules = functools.partial(passes_rules, job=job, searcher=searcher, decoding=decoding)
+        selectors.append(selector := Selector(job, k, decoding, language, rules, checker is not None))
+        main.append(_Subjob(selector, 0, dataclasses.replace(job, phrases=job.phrases[:num_main])))
+        spares.append(_Subjob(selector, num_main, dataclasses.replace(job, phrases=job.phrases[num_main:])))
+    _search(searcher, main, k, decoding, unbatched)
+    if checker is not None:
+        _search(searcher, list(_passages_without_lead(searcher, jobs, selectors)), k, decoding, unbatched)
+        run_with_checker([selector.select() for selector in selectors], checker)
+        spares = [
+            each for each in spares if each.job.phrases and len(each.selector.selection().headlines) < k
+        ]
+        _search(searcher, spares, k, decoding, unbatched)
+        run_with_checker([each.selector.select() for each in spares], checker)
+    return [selector.selection() for selector in selectors]
 
 
-def _passages_alone(searcher: Searcher, jobs: Sequence[Job]) -> Iterator[_Part]:
-    """A keyphrase of the user's from far down an article is also searched without the lead. With the lead,
-    the model often tacks it onto the lead's story."""
+def _passages_without_lead(
+    searcher: Searcher, jobs: Sequence[Job], selectors: Sequence[Selector]
+) -> Iterator[_Subjob]:
+    """Yields a second search for each user's keyphrase from far down an article, on its passage alone.
+
+    When the model also reads the lead, it often attaches such a keyphrase to the lead's story.
+    """
     featurizer = searcher.runner.featurizer
-    for number, job in enumerate(jobs):
-        for group, phrase in enumerate(job.phrases if job.given else ()):
+    for job, selector in zip(jobs, selectors, strict=True):
+        for group, phrase in enumerate(job.phrases if job.phrases_from_user else ()):
             if passage := featurizer.passage_alone(job.article, phrase or ""):
                 (source,) = featurizer.sources([Record("", passage)])
-                yield _Part(
-                    number, group, dataclasses.replace(job, article=passage, source=source, phrases=[phrase])
-                )
+                passage_job = dataclasses.replace(job, article=passage, source=source, phrases=[phrase])
+                yield _Subjob(selector, group, passage_job)
 
 
 def _search(
-    searcher: Searcher,
-    jobs: Sequence[Job],
-    k: int,
-    decoding: Decoding,
-    take: Callable[[int, list[list[Hypothesis]]], bool],
-    few: bool,
+    searcher: Searcher, subjobs: Sequence[_Subjob], k: int, decoding: Decoding, unbatched: bool
 ) -> None:
-    """Hands each job's hypotheses to `take`, which says whether it has enough.
+    """Runs beam search for each subjob, and adds the hypotheses to its selector.
 
-    The search counts tokens, and the rules speak of text. So an article that is left short is searched again
-    without the tokens at fault, at last with a wider beam. A job's beam depends on that job alone.
+    The search enforces the rules on tokens, so the decoded text can still break them. A subjob whose selector
+    has too few candidates is therefore searched again with the offending tokens banned, and in the last
+    attempt with a wider beam. A subjob's beam width never depends on the other subjobs.
     """
-    by_width: dict[tuple[int, int], list[int]] = {}
-    for number, job in enumerate(jobs):
-        needed = -(-k // len(job.phrases))
-        beams = max(decoding.beam, needed, LEAST_CONSTRAINED_BEAMS * decoding.require_keyphrase)
-        by_width.setdefault((beams, beams if decoding.polish or decoding.check else needed), []).append(
-            number
-        )
-    for (beams, needed), short in by_width.items():
-        for attempt in range(_ATTEMPTS):
-            if attempt == _ATTEMPTS - 1:
+    min_beams = max(decoding.beam, MIN_CONSTRAINED_BEAMS) if decoding.require_keyphrase else decoding.beam
+    by_width: dict[tuple[int, int], list[_Subjob]] = {}
+    for subjob in subjobs:
+        per_phrase = math.ceil(k / len(subjob.job.phrases))
+        beams = max(min_beams, per_phrase)
+        needed = beams if decoding.polish or decoding.check else per_phrase
+        by_width.setdefault((beams, needed), []).append(subjob)
+    for (beams, needed), pending in by_width.items():
+        for attempt in range(_MAX_ATTEMPTS):
+            if attempt == _MAX_ATTEMPTS - 1:
                 beams = needed = 2 * max(beams, k)
-            found = searcher.run([jobs[number] for number in short], decoding, beams, needed, attempt, few)
-            if not (
-                short := [number for number, own in zip(short, found, strict=True) if not take(number, own)]
-            ):
-                break
-
-
-def _fill(
-    places: list[Headline | None],
-    found: list[list[Hypothesis]],
-    job: Job,
-    searcher: Searcher,
-    decoding: Decoding,
-) -> None:
-    language = searcher.runner.features.language
-    for place in (place for place, headline in enumerate(places) if not headline):
-        others = [other.text for other in places if other]
-        group, taken = place % len(job.phrases), set(map(identity, others))
-        offers = [offer for offer in found[group] if identity(offer.text) not in taken and offer.text]
-        if decoding.polish:
-            offers = [o for o in offers if not any(is_prefix(identity(o.text), other) for other in taken)]
-            offers.sort(
-                key=lambda o: (
-                    len(blemishes(o.text, job.article, language)),
-                    _is_alike(o.text, others, language),
-                )
+            results = searcher.run(
+                [each.job for each in pending], decoding, beams, needed, attempt, unbatched
             )
-        places[place] = next(candidates(offers, job.phrases[group], job, searcher, decoding), None)
-
-
-def _is_alike(text: str, others: Sequence[str], language: str) -> bool:
-    own, *theirs = (set(content_words(each, language)) for each in (text, *others))
-    return any(len(own & other) > _MOST_OVERLAP * len(own | other) for other in theirs)
+            unfinished = []
+            for subjob, by_group in zip(pending, results, strict=True):
+                selector, first_group, job = subjob
+                for index, (phrase, hypotheses) in enumerate(zip(job.phrases, by_group, strict=True)):
+                    selector.add(first_group + index, as_headlines(hypotheses, phrase))
+                if not selector.has_enough():
+                    unfinished.append(subjob)
+            if not (pending := unfinished):
+                break

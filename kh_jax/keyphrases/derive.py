@@ -1,6 +1,6 @@
-"""Keyphrases for training data that has no click log, taken from the headline.
+"""Derives keyphrases from the headline, for training data that has no click log.
 
-They leak the answer, so they are fit for training and not for evaluation.
+They leak the target, so they are suitable for training but not for evaluation.
 """
 
 import itertools
@@ -10,12 +10,23 @@ from kh_jax.text.words import fold, gaps_and_words, is_plain_gap, phrase_positio
 
 
 def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[str]:
-    """Runs of 2 to 4 headline words that also occur in the article and neither start nor end with a stop
-    word; else single such words; else nothing. Longest first, then in the headline's order, and spelled as at
-    their first occurrence in the article. No run crosses punctuation."""
+    """Finds the phrases that a headline shares with its article.
+
+    A phrase is a run of 2 to 4 words that crosses no punctuation, and neither starts nor ends with a stop
+    word. If there is none, single shared words that are not stop words are returned instead.
+
+    Args:
+        headline: the headline's text.
+        article: the article's text.
+        language: the language code, for stop words and case folding.
+
+    Returns:
+        The phrases, longest first and then in the headline's order, spelled as at their first occurrence in
+            the article. The list may be empty.
+    """
     headline_spans = word_spans(headline)
     headline_words = [fold(headline[start:end], language) for start, end in headline_spans]
-    # Any other word is a gap that no run crosses.
+    # Only the article's words that the headline also has are kept. Any other word is a gap that ends a run.
     vocabulary = set(headline_words)
     pieces = gaps_and_words(article)
     shared = {word for word in set(pieces[1::2]) if fold(word, language) in vocabulary}
@@ -34,8 +45,8 @@ def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[
         for first in range(len(headline_words) - length + 1)
         if (run := tuple(headline_words[first : first + length])) in spellings
         and all(
-            is_plain_gap(headline[headline_spans[at][1] : headline_spans[at + 1][0]])
-            for at in range(first, first + length - 1)
+            is_plain_gap(headline[headline_spans[index][1] : headline_spans[index + 1][0]])
+            for index in range(first, first + length - 1)
         )
     ]
     return list(dict.fromkeys(spellings[run] for run in [run for run in runs if len(run) > 1] or runs))

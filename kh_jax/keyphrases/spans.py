@@ -1,6 +1,7 @@
-"""Between a span tagger's token positions and phrases of the article.
+"""Converts between a span tagger's token positions and phrases of the article.
 
-`offsets` is [source, 2]: each token's characters in the article, and (0, 0) for special tokens and padding.
+Throughout, `offsets` [source, 2] holds each token's start and end character in the article, and (0, 0) for
+special tokens and padding.
 """
 
 from collections.abc import Sequence
@@ -13,16 +14,25 @@ from kh_jax.text.words import find_phrase, fold, is_plain_gap, word_spans
 def rank_spans(
     article: str, offsets: np.ndarray, start_log_probs: np.ndarray, end_log_probs: np.ndarray
 ) -> list[str]:
-    """All different phrases of 2 to 4 whole words with no punctuation between them, best first.
+    """Ranks all phrases of 2 to 4 whole words that have no punctuation between them.
 
-    A phrase scores the start log-probability [source] of its first word's first token, plus the end
-    log-probability [source] of its last word's last. Of equal scores the earlier wins, then the shorter.
+    A phrase's score is the start log probability of its first token plus the end log probability of its last.
+
+    Args:
+        article: the article's text.
+        offsets: [source, 2] each token's start and end character in the article, and (0, 0) for special
+            tokens and padding.
+        start_log_probs: [source] the log probability that the keyphrase starts at each token.
+        end_log_probs: [source] the log probability that it ends at each token.
+
+    Returns:
+        The distinct phrases, best first. Ties go to the earlier phrase, and then to the shorter.
     """
     return best_first(scored_spans(article, offsets, start_log_probs, end_log_probs))
 
 
 def best_first(scored: Sequence[tuple[str, float]]) -> list[str]:
-    """Each different phrase once. Of equal scores the earlier wins."""
+    """Returns the distinct phrases by descending score, ignoring case. Ties go to the earlier phrase."""
     phrases: dict[str, str] = {}
     for phrase, _ in sorted(scored, key=lambda pair: -pair[1]):
         phrases.setdefault(fold(phrase), phrase)
@@ -32,9 +42,9 @@ def best_first(scored: Sequence[tuple[str, float]]) -> list[str]:
 def scored_spans(
     article: str, offsets: np.ndarray, start_log_probs: np.ndarray, end_log_probs: np.ndarray
 ) -> list[tuple[str, float]]:
-    """The phrases of `rank_spans` with their scores, in the article's order."""
+    """Returns the phrases of `rank_spans` with their scores, in the article's order."""
     spans = word_spans(article)
-    first_tokens, last_tokens = _tokens_of(np.array(spans, int).reshape(-1, 2), offsets)
+    first_tokens, last_tokens = _token_ranges(np.array(spans, int).reshape(-1, 2), offsets)
     candidates = []
     for first in np.flatnonzero(first_tokens >= 0).tolist():
         for last in range(first + 1, min(first + 4, len(spans))):
@@ -49,26 +59,38 @@ def scored_spans(
 
 
 def find_span(article: str, phrase: str, offsets: np.ndarray) -> tuple[int, int] | None:
-    """The first and last token of the phrase's first occurrence as whole words, in any case.
+    """Finds the tokens of a phrase's first occurrence as whole words, ignoring case.
 
-    Phrases mined from queries have lost their stop words, so if the words never stand side by side, stop
-    words may come between. None if the article lacks the phrase, or was cut off before its end.
+    Phrases mined from search queries have lost their stop words. So if the words are never adjacent in the
+    article, stop words are allowed between them.
+
+    Args:
+        article: the article's text.
+        phrase: the phrase to find.
+        offsets: [source, 2] each token's start and end character in the article, and (0, 0) for special
+            tokens and padding.
+
+    Returns:
+        The indices of the first and the last token, or None if the article lacks the phrase or was truncated
+            before the phrase's end.
     """
     for skip_stop_words in (False, True):
         if characters := find_phrase(article, phrase, skip_stop_words=skip_stop_words):
-            (first,), (last,) = _tokens_of(np.array([characters]), offsets)
+            (first,), (last,) = _token_ranges(np.array([characters]), offsets)
             if last >= 0:
                 return int(first), int(last)
     return None
 
 
-def _tokens_of(spans: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first and last token [span] of character spans [span, 2]; -1 where tokens do not cover the span."""
+def _token_ranges(spans: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the first and last token [span] of character `spans` [span, 2], or -1 if none covers it."""
     offsets = np.asarray(offsets).reshape(-1, 2)
-    real = np.flatnonzero(offsets[:, 1] > offsets[:, 0])
-    if not len(real):
+    text_tokens = np.flatnonzero(offsets[:, 1] > offsets[:, 0])
+    if not len(text_tokens):
         return np.full(len(spans), -1), np.full(len(spans), -1)
-    first = np.searchsorted(offsets[real, 1], spans[:, 0], side="right")
-    last = np.searchsorted(offsets[real, 0], spans[:, 1], side="left") - 1
-    covered = (first <= last) & (spans[:, 1] <= offsets[real[-1], 1])
-    return np.where(covered, real.take(first, mode="clip"), -1), np.where(covered, real[last], -1)
+    first = np.searchsorted(offsets[text_tokens, 1], spans[:, 0], side="right")
+    last = np.searchsorted(offsets[text_tokens, 0], spans[:, 1], side="left") - 1
+    covered = (first <= last) & (spans[:, 1] <= offsets[text_tokens[-1], 1])
+    return np.where(covered, text_tokens.take(first, mode="clip"), -1), np.where(
+        covered, text_tokens[last], -1
+    )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kh_jax.decoding.beam_search import DEAD, Request, length_penalty, search, top_k
+from kh_jax.decoding.beam_search import NEG_INF, Request, length_penalty, search, top_k
 from kh_jax.decoding.constraints import Rules, pack_phrases
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import WORD, TokenTable
@@ -24,18 +24,18 @@ TABLE = TokenTable(
     digits=np.zeros(SIZE + 1, bool),
     characters=np.arange(SIZE + 1, dtype="int32"),
     ending=np.full(SIZE + 1, WORD, "int32"),
-    most_words=np.tile(IS_WORD, (4, 1)),
-    least_words=np.tile(IS_WORD, (4, 1)),
-    closes=np.ones(SIZE + 1, bool),
-    opens_word=np.ones(SIZE + 1, bool),
-    content=np.where(np.arange(SIZE + 1) > 2, np.arange(SIZE + 1), -1),
+    max_words=np.tile(IS_WORD, (4, 1)),
+    min_words=np.tile(IS_WORD, (4, 1)),
+    at_word_boundary=np.ones(SIZE + 1, bool),
+    starts_word=np.ones(SIZE + 1, bool),
+    content_word=np.where(np.arange(SIZE + 1) > 2, np.arange(SIZE + 1), -1),
 )
 MODELS = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(12, SIZE, SIZE, SIZE))))
 
 
 def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE, spare=0, repeatable=False):
     count, room, length = len(models), beams + spare, decoding.max_tokens + spare
-    table = table if decoding.polish else table._replace(content=np.full(SIZE + 1, -1))
+    table = table if decoding.polish else table._replace(content_word=np.full(SIZE + 1, -1))
 
     def step(before, tokens, position):
         return Step(jnp.asarray(models)[jnp.arange(count)[:, None, None], before, tokens], None, tokens)
@@ -58,7 +58,7 @@ def run(decoding, beams, needed=1, phrase=None, models=MODELS, table=TABLE, spar
         [
             (tuple(row[row > 0].tolist()), score)
             for row, score in zip(tokens[0], scores[0], strict=True)
-            if score > DEAD
+            if score > NEG_INF
         ]
         for tokens, scores in zip(*found, strict=True)
     ]
@@ -112,7 +112,7 @@ def test_one_beam_is_greedy():
 
 def test_a_word_that_is_hard_to_count_leads_no_beam_into_a_dead_end():
     """Token 4 may or may not be a word, so only the keyphrase can afford it."""
-    table = TABLE._replace(least_words=np.where(np.arange(SIZE + 1) == 4, 0, TABLE.least_words))
+    table = TABLE._replace(min_words=np.where(np.arange(SIZE + 1) == 4, 0, TABLE.min_words))
     decoding = Decoding(max_tokens=8, min_words=4, max_words=5, no_repeat_ngram=0)
     for found in run(decoding, beams=3, phrase=[3, 4], table=table):
         words = found[0][0]

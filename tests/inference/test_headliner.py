@@ -79,6 +79,18 @@ class Scripted:
         return [[found for _ in job.phrases] for job in jobs]
 
 
+def write_unchecked(searcher, jobs, k, decoding):
+    return [selection.headlines for selection in write(searcher, None, jobs, k, decoding)]
+
+
+def test_without_a_checker_lower_beams_ban_nothing_and_no_evidence_is_read(model, monkeypatch):
+    monkeypatch.delattr("kh_jax.inference.ranking.Evidence")
+    searcher = Scripted(model.saved.tokenizer, ["Peru cuts fees", "Peru cuts fees 9 percent"])
+    job = Job("Peru cut fees by 4 percent.", None, ["Peru"])
+    assert texts(write_unchecked(searcher, [job], 1, model.settings())) == [["Peru cuts fees"]]
+    assert not job.banned
+
+
 def test_no_headline_comes_twice_and_new_numbers_are_kept_out_or_flagged(model):
     offers = [
         "Peru cuts fees 9 percent",
@@ -90,10 +102,12 @@ def test_no_headline_comes_twice_and_new_numbers_are_kept_out_or_flagged(model):
         Scripted(model.saved.tokenizer, offers),
         Job("Peru cut fees by 4 percent.", None, ["Peru", "fees"]),
     )
-    (kept_out,) = write(searcher, [job], 3, model.settings())
+    (kept_out,) = write_unchecked(searcher, [job], 3, model.settings())
     assert [(h.text, h.unsupported) for h in kept_out] == [(offers[1], ()), (offers[3], ("Ghana",))]
     assert job.banned == set(model.saved.tokenizer.encode(["9"])[0])
-    assert write(searcher, [job], 1, model.settings(allow_new_numbers=True))[0][0].unsupported == ("9",)
+    assert write_unchecked(searcher, [job], 1, model.settings(allow_new_numbers=True))[0][0].unsupported == (
+        "9",
+    )
 
 
 def test_the_search_bans_digits_that_the_article_lacks(model):
@@ -113,16 +127,16 @@ def test_polish_passes_over_blemished_beams(model):
         "Fees fall",
     ]
     searcher, job = Scripted(model.saved.tokenizer, offers), Job("Peru cut fees.", None, ["Peru", "fees"])
-    assert texts(write(searcher, [job], 2, model.settings(polish=True))) == [[offers[2], offers[4]]]
-    assert texts(write(searcher, [job], 2, model.settings())) == [offers[:2]]
+    assert texts(write_unchecked(searcher, [job], 2, model.settings(polish=True))) == [[offers[2], offers[4]]]
+    assert texts(write_unchecked(searcher, [job], 2, model.settings())) == [offers[:2]]
 
 
 def test_invented_quotations_and_banned_words_are_passed_over(model):
     offers = ["Peru: 'fees must go'", "Peru bans fees", "Peru calls fees 'too high'"]
     searcher, job = Scripted(model.saved.tokenizer, offers), Job('Peru cut "too high" fees.', None, ["Peru"])
-    assert write(searcher, [job], 1, model.settings())[0][0].unsupported == ('"fees must go"',)
+    assert write_unchecked(searcher, [job], 1, model.settings())[0][0].unsupported == ('"fees must go"',)
     strict = model.settings(check_quotations=True, banned_words=["BANS"])
-    assert texts(write(searcher, [job], 3, strict)) == [offers[2:]]
+    assert texts(write_unchecked(searcher, [job], 3, strict)) == [offers[2:]]
 
 
 def test_a_keyphrase_that_the_article_lacks_is_flagged(model):
@@ -148,7 +162,7 @@ def test_a_batch_is_sized_by_the_devices_memory(model, monkeypatch):
     assert sizes(10**9) == [256] * 2 and sizes(15_000) == [128] * 3 and sizes(50, count=2) == [1, 1]
 
 
-def test_parts_that_are_made_ready_meanwhile_change_nothing(model, monkeypatch):
+def test_prefetching_parts_changes_nothing(model, monkeypatch):
     whole = texts(model.headlines(ARTICLES * 2))
-    monkeypatch.setattr("kh_jax.inference.pipeline._PART", 4)
+    monkeypatch.setattr("kh_jax.inference.pipeline._PREFETCH_SIZE", 4)
     assert texts(model.headlines(ARTICLES * 2)) == whole

@@ -6,7 +6,7 @@ from kh_jax import Headline
 from kh_jax.corpus.store import Corpus
 from kh_jax.inference.pairs import choose_pairs
 from kh_jax.inference.pipeline import Pipeline
-from kh_jax.inference.ranking import in_batches
+from kh_jax.inference.ranking import run_with_checker
 from kh_jax.metrics.evidence import Evidence
 from tests import toy
 
@@ -28,8 +28,8 @@ def test_a_pair_is_the_likeliest_clear_pass_and_the_likeliest_failure():
 
     samples = [Headline(text, "Dalby", -1) for text in ENTAILMENT]
     evidence = Evidence("Lindvik beat Dalby 3-0 in the cup final on Sunday.")
-    choosers = [choose_pairs([own], evidence, 0.2) for own in (samples, samples[2:4])]
-    both, all_true = in_batches(choosers, checker)
+    generators = [choose_pairs([group], evidence, 0.2) for group in (samples, samples[2:4])]
+    both, all_true = run_with_checker(generators, checker)
     assert [each.text for each in both.headlines] == ["Lindvik beat Dalby", "Dalby beat Lindvik"]
     assert not all_true.headlines and all_true.why_fewer and list(ENTAILMENT)[-1] not in asked
 

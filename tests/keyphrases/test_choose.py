@@ -1,4 +1,4 @@
-from kh_jax.keyphrases.choose import choose_different, standing_first
+from kh_jax.keyphrases.choose import choose_different, standalone_first
 
 RANKED = ["ferry fares", "Ferry Fares", "new ferry fare", "port of Aldon", "Aldon's port", "end of May"]
 
@@ -26,4 +26,4 @@ def test_pieces_of_a_sentence_rank_below_phrases_that_stand_alone():
         "vote on Tuesday",
     ]
     whole = ["Bank of Norway", "Olsen's budget", "last ferry", "Theresa May"]
-    assert list(standing_first([*pieces, *whole])) == [*whole, *pieces]
+    assert list(standalone_first([*pieces, *whole])) == [*whole, *pieces]
