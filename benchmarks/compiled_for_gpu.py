@@ -29,10 +29,10 @@ from kh_jax.decoding import beam_search, constraints
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import make_table
 from kh_jax.devices import compiling
-from kh_jax.devices.absent import absent_devices
 from kh_jax.devices.collectives import collectives
+from kh_jax.devices.compile_only import compile_only_devices
 from kh_jax.devices.hardware import GIB, hardware
-from kh_jax.inference.footprint import search_bytes
+from kh_jax.inference.memory_estimate import search_bytes
 from kh_jax.inference.searcher import search_articles
 from kh_jax.inference.shapes import Shape
 from kh_jax.layers.dropout import Dropout
@@ -135,7 +135,7 @@ def forward_sums(engine: Engine, batch: Any) -> Counter[str]:
         f"xla_gpu_{kind}_combine_threshold_bytes": 0 for kind in ("all_reduce", "all_gather")
     }
     text = (
-        lowered.compile({**(compiling.options(list(engine.mesh.devices.flat)) or {}), **apart}).as_text()
+        lowered.compile({**(compiling.xla_options(list(engine.mesh.devices.flat)) or {}), **apart}).as_text()
         or ""
     )
     rows = batch["inputs"].shape[1] * engine.mesh.shape["tensor"] // engine.mesh.size
@@ -180,7 +180,7 @@ def decode(engine: Engine, articles: int, tokens: int) -> dict[str, Any]:
         table,
         constraints.Rules.of(Decoding(max_tokens=tokens), BEAM, BEAM),
     )
-    compiled = lowered.compile(compiling.options(list(engine.mesh.devices.flat)))
+    compiled = lowered.compile(compiling.xla_options(list(engine.mesh.devices.flat)))
     program = computations(compiled.as_text() or "")
     bodies = re.findall(r"body=%([\w.-]+)", " ".join(each.attributes for each in program["entry"]))
     loop = max(bodies, key=lambda body: traffic(program, body)["other_gb"])  # The one at the full batch size.
@@ -223,7 +223,7 @@ def main() -> None:
         override(resolve(load_config([args.recipe])), changes) if args.recipe else sized(args.size, changes)
     )
     size = config.words.size if config.words else config.backbone.vocabulary_size  # type: ignore[union-attr]
-    with absent_devices(hardware(args.hardware)) as devices:
+    with compile_only_devices(hardware(args.hardware)) as devices:
         engine = Engine(config, Vocabulary(size, 1, 2, 0), devices)
         if args.program == "decode":
             json.dump(decode(engine, args.articles, args.tokens), sys.stdout)

@@ -65,7 +65,7 @@ def _source_lengths(count: int) -> np.ndarray:
 def first_batch(examples: int, folder: Path) -> None:
     store, summaries, size = Store(folder), [], shards.RECORDS_PER_SHARD
     rows = [
-        shards.compact({"inputs": [5] * length, "keyphrases": [6] * 4, "targets": [7] * (8 + length % 16)})
+        shards.to_arrays({"inputs": [5] * length, "keyphrases": [6] * 4, "targets": [7] * (8 + length % 16)})
         for length in _source_lengths(size).tolist()
     ]
     for number in range(_DIFFERENT_SHARDS):

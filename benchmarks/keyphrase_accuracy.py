@@ -5,8 +5,8 @@
 
 This is an analysis and no system's score, because it reads the reference's keyphrase. Each run of the sweep
 writes one headline for each test article twice: from the reference's keyphrase, and from the tagger's best
-wrong one. If a random share p of the articles gets the right phrase, an article's expected score is p times the
-first plus (1 - p) times the second, so two decodes give the whole curve.
+wrong one. If a random share p of the articles gets the right phrase, an article's expected score is p times
+the first plus (1 - p) times the second, so two decodes give the whole curve.
 """
 
 import argparse

@@ -25,7 +25,7 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.config.sections import Config
 from kh_jax.corpus.prepare import prepare
 from kh_jax.data.dataset import Dataset
-from kh_jax.evaluation.held_out import unseen_by
+from kh_jax.evaluation.held_out import without_training_articles
 from kh_jax.evaluation.scoring import evaluate_headlines, references_of
 from kh_jax.inference.likelihood import Likelihood
 from kh_jax.inference.pipeline import Pipeline
@@ -127,7 +127,11 @@ def scores_of(run: Path, records: list[Record]) -> dict[str, Any]:
 
 def run_systems(folder: Path, teacher: str, seconds: float, articles: int) -> None:
     step_seconds = json.loads((folder / "step_seconds.json").read_text())
-    records = list(unseen_by(Dataset(str(folder / "pairs")).split(["validation"], articles), teacher).records)
+    records = list(
+        without_training_articles(
+            Dataset(str(folder / "pairs")).split(["validation"], articles), teacher
+        ).records
+    )
     print("| System | Steps | ROUGE-1 | Difference | Statements | Pairs right |\n|---|---|---|---|---|---|")
     found = {}
     for name, system in SYSTEMS.items():

@@ -37,7 +37,7 @@ from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.engine import make_engine
-from kh_jax.training.step import Controls
+from kh_jax.training.step import StepScalars
 from kh_jax.training.throughput import peak_flops
 
 Work = Callable[[dict[str, Any]], None]
@@ -64,7 +64,7 @@ def our_trainer(case: Case) -> Work:
 
     def step(batch: dict[str, Any]) -> None:
         nonlocal state
-        state, _, _ = engine.step(state, engine.layout.to_devices(batch), Controls.at(0, 1, 1e-5))
+        state, _, _ = engine.step(state, engine.layout.to_devices(batch), StepScalars.at(0, 1, 1e-5))
         jax.block_until_ready(state)
 
     return step

@@ -19,7 +19,7 @@ from paper_sizes import HEADLINES, invented_tokenizer, sized
 from speed_cases import Case, write_case
 
 from kh_jax.data.batch import ExtraFeatures
-from kh_jax.data.batches import full_shapes
+from kh_jax.data.batches import max_length_shapes
 
 # Rows in a batch, where they are not the size's own, and batches in a round.
 _CASES = {
@@ -46,7 +46,7 @@ def invented(name: str, small: bool) -> Case:
         changes = {"Training.batch_size": 2, "Features.source_length": 16}
         changes |= {"CoarseToFine.width": 48} if size == "summ_hieratt" else narrow
     config, random = sized(size, changes), np.random.default_rng(0)
-    tokenizer, shapes = invented_tokenizer(config), full_shapes(config, ExtraFeatures())
+    tokenizer, shapes = invented_tokenizer(config), max_length_shapes(config, ExtraFeatures())
     if job == "generate":
         shapes = {"inputs": shapes["inputs"], "keyphrases": (config.training.batch_size, HEADLINES, 3)}
     batches: list[dict[str, Any]] = [

@@ -22,7 +22,15 @@ from sumy.summarizers.lsa import LsaSummarizer
 
 from kh_jax.extractive import native, sumy_backend
 from kh_jax.extractive.document import terms
-from kh_jax.extractive.methods import MAX_SENTENCES, METHODS, WORDS, choose, distinct_sentences, extract, fill
+from kh_jax.extractive.methods import (
+    DEFAULT_WORDS,
+    MAX_SENTENCES,
+    METHODS,
+    choose,
+    distinct_sentences,
+    extract,
+    fill,
+)
 from kh_jax.extractive.parallel import extract_all
 from kh_jax.extractive.ties import best_first
 from kh_jax.text.words import STOP_WORDS
@@ -34,7 +42,7 @@ def own_order(ratings: np.ndarray) -> list[int]:
 
 
 def take(ranking: list[int], sentences: list[str]) -> list[int]:
-    return fill(ranking, [len(sentence.split()) for sentence in sentences], WORDS)
+    return fill(ranking, [len(sentence.split()) for sentence in sentences], DEFAULT_WORDS)
 
 
 def lsa_choices(articles: list[list[str]]) -> list[list[int]]:

@@ -16,7 +16,7 @@ from kh_jax import extend
 from kh_jax.cli.main import COMMANDS
 from kh_jax.config import hparams
 from kh_jax.config.bindings import MODELS
-from kh_jax.config.gin_files import SHIPPED, shipped_configs
+from kh_jax.config.gin_files import SHIPPED_CONFIGS_FOLDER, shipped_configs
 from kh_jax.config.sections import Config, WordVocabulary
 from kh_jax.config.sweeps import Sweep
 from kh_jax.models.custom_code import Reference
@@ -132,7 +132,7 @@ def settings() -> Iterator[str]:
 
 def configs() -> Iterator[str]:
     def comment(name: str) -> str:
-        lines = Path(SHIPPED, f"{name}.gin").read_text("utf-8").splitlines()
+        lines = Path(SHIPPED_CONFIGS_FOLDER, f"{name}.gin").read_text("utf-8").splitlines()
         return " ".join(line[2:] for line in itertools.takewhile(lambda line: line[:1] == "#", lines))
 
     for folder, names in itertools.groupby(sorted(shipped_configs()), lambda name: name.partition("/")[0]):

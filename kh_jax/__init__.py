@@ -40,7 +40,7 @@ def load(
     """
     from kh_jax.inference.headliner import Headliner
     from kh_jax.inference.saved_model import read_model
-    from kh_jax.models.custom_code import import_named
+    from kh_jax.models.custom_code import import_user_modules
     from kh_jax.text.languages import language_code
 
     if not isinstance(path, str | os.PathLike):
@@ -48,7 +48,7 @@ def load(
     if not isinstance(language, str | None):
         raise UserError(f"`language` is a code such as 'fr', not {type(language).__name__}.")
     code = None if language is None else language_code(language)
-    saved = read_model(path, imports=import_named(imports)).in_language(code)
+    saved = read_model(path, imports=import_user_modules(imports)).in_language(code)
     return Headliner(saved, dtype=dtype, warm=warm)
 
 

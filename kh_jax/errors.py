@@ -44,7 +44,7 @@ class TransientError(OSError):
     """Storage or the network failed, even after its client's own retries. The same command may work later."""
 
 
-def status_of(error: BaseException) -> int | None:
+def exit_status_of(error: BaseException) -> int | None:
     """Returns the exit status for a user error or a transient error, or None for an unexpected crash."""
     if isinstance(error, UserError):
         return USER_ERROR
@@ -92,12 +92,12 @@ def is_transient(error: BaseException | None) -> bool:
     )
 
 
-def of_status(status: int | None, message: str) -> Exception:
+def error_from_status(status: int | None, message: str) -> Exception:
     """Rebuilds an error from the exit status and the message that another process reported."""
     return (TransientError if status == UNAVAILABLE else UserError)(message)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the known name nearest to `name`, or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     for match in difflib.get_close_matches(name.lower(), by_lower_case, cutoff=_MIN_SIMILARITY):

@@ -16,7 +16,7 @@ from kh_jax.devices.machines import Machines
 from kh_jax.errors import UNAVAILABLE, USER_ERROR, UserError
 from kh_jax.launch import bundle, shell
 from kh_jax.launch.cloud import CloudJob
-from kh_jax.launch.status import FINISHED, START_AGAIN
+from kh_jax.launch.exit_status import FINISHED, START_AGAIN
 
 log = logging.getLogger(__name__)
 

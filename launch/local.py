@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from kh_jax.devices import signals
 from kh_jax.errors import USER_ERROR, UserError
 from kh_jax.launch import shell
-from kh_jax.launch.status import FINISHED, INTERRUPTED, START_AGAIN, RestartPolicy, job_status
+from kh_jax.launch.exit_status import FINISHED, INTERRUPTED, START_AGAIN, RestartPolicy, job_status
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def _forwarding_signals(
         for child in children:
             child.send_signal(number)
 
-    return signals.catching(forward)
+    return signals.call_on_signal(forward)
 
 
 def _wait_for_cluster(children: Sequence[subprocess.Popen[bytes]]) -> int:

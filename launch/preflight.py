@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kh_jax import storage
-from kh_jax.config.gin_files import SHIPPED
+from kh_jax.config.gin_files import SHIPPED_CONFIGS_FOLDER
 from kh_jax.data.dataset import Dataset
-from kh_jax.errors import UserError, status_of
+from kh_jax.errors import UserError, exit_status_of
 from kh_jax.launch.cloud import CloudJob
 from kh_jax.sweeps.preflight import Preflight, Result
 
@@ -44,7 +44,7 @@ class LaunchPreflight(Preflight):
     ships_files: bool = False
     _unreachable: set[str] = field(default_factory=set)
 
-    def at(self, location: str, check: Callable[[], Result]) -> Result | None:
+    def check_at(self, location: str, check: Callable[[], Result]) -> Result | None:
         remote, cloud = storage.is_remote(location), self.cloud
         if (
             cloud
@@ -82,7 +82,7 @@ class LaunchPreflight(Preflight):
             hosts_have_client = self.cloud and not (self.ships_files and service.startswith("s3://"))
             only_hosts_have_client = isinstance(error, storage.MissingClient) and hosts_have_client
             if not only_hosts_have_client and (
-                isinstance(error, UserError | FileNotFoundError) or status_of(error) is None
+                isinstance(error, UserError | FileNotFoundError) or exit_status_of(error) is None
             ):
                 raise
             self._unreachable.add(service)
@@ -90,17 +90,19 @@ class LaunchPreflight(Preflight):
             log.warning("Not checked: whatever needs %s, which cannot be used from here. %s", service, reason)
             return None
 
-    def sent(self, locations: Iterable[str]) -> None:
+    def check_job_has(self, locations: Iterable[str]) -> None:
         for location in locations:
-            if self.cloud and self.ships_files and not Path(location).is_relative_to(SHIPPED):
+            if self.cloud and self.ships_files and not Path(location).is_relative_to(SHIPPED_CONFIGS_FOLDER):
                 self.cloud.check_input(location)
 
     def gin_files(self, files: Iterable[str]) -> None:
         """Checks that the hosts will have the local gin files that are not shipped with kh_jax."""
         user_files = (
-            file for file in files if not storage.is_remote(file) and not Path(file).is_relative_to(SHIPPED)
+            file
+            for file in files
+            if not storage.is_remote(file) and not Path(file).is_relative_to(SHIPPED_CONFIGS_FOLDER)
         )
-        self.sent(map(os.path.relpath, user_files))
+        self.check_job_has(map(os.path.relpath, user_files))
 
     def advise_cache(self, data: Dataset) -> None:
         """Suggests `kh-jax cache` if the corpus is large.

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from kh_jax.errors import MAX_TRANSIENT_ERRORS, UNAVAILABLE, USER_ERROR, UserError
 from kh_jax.launch import shell
-from kh_jax.launch.status import FINISHED, INTERRUPTED, RETRY_DELAY_SECONDS, START_AGAIN
+from kh_jax.launch.exit_status import FINISHED, INTERRUPTED, RETRY_DELAY_SECONDS, START_AGAIN
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from pathlib import Path
 from kh_jax.errors import USER_ERROR, TransientError, UserError
 from kh_jax.launch import bundle, shell, tpu_host, tpu_watchdog
 from kh_jax.launch.cloud import CloudJob
+from kh_jax.launch.exit_status import CRASHED, FINISHED, OUT_OF_TIME, START_AGAIN, RestartPolicy, job_status
 from kh_jax.launch.queued_resource import ABSENT, QueuedResource, require_gcloud
-from kh_jax.launch.status import CRASHED, FINISHED, OUT_OF_TIME, START_AGAIN, RestartPolicy, job_status
 
 log = logging.getLogger(__name__)
 

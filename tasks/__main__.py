@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from kh_jax.errors import UNAVAILABLE, UserError, of_status, status_of
+from kh_jax.errors import UNAVAILABLE, UserError, error_from_status, exit_status_of
 
 if __name__ == "__main__":
     for device_type in ("GPU", "TPU"):
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     try:
         result = pkgutil.resolve_name(f"kh_jax.tasks.{function}")(*pickle.load(sys.stdin.buffer))
     except Exception as error:
-        if not isinstance(error, UserError) and status_of(error) != UNAVAILABLE:
+        if not isinstance(error, UserError) and exit_status_of(error) != UNAVAILABLE:
             raise
-        result = of_status(status_of(error), str(error))
+        result = error_from_status(exit_status_of(error), str(error))
     Path(result_file).write_bytes(pickle.dumps(result))

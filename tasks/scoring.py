@@ -15,7 +15,7 @@ import seqio
 
 from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
-from kh_jax.data.dataset import CORPUS_TASK, UNDEFINED_ON_A_BLOCK, Dataset, Predictions, Split
+from kh_jax.data.dataset import CORPUS_TASK, UNDEFINED_METRIC_ERRORS, Dataset, Predictions, Split
 from kh_jax.data.features import Featurizer
 from kh_jax.errors import UserError
 from kh_jax.reading.record import SPLITS, Record
@@ -103,7 +103,7 @@ def task_metrics(
         for part_index, part in enumerate(parts):
             if task.name == CORPUS_TASK or not examples[part]:
                 continue
-            with contextlib.suppress(*(UNDEFINED_ON_A_BLOCK if part_index > 0 else ())):
+            with contextlib.suppress(*(UNDEFINED_METRIC_ERRORS if part_index > 0 else ())):
                 values = _metric_values(
                     task, examples[part], Predictions._make(column[task_rows][part] for column in predictions)
                 )

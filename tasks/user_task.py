@@ -18,7 +18,7 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.features import Featurizer
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.models import custom_code
 from kh_jax.reading.record import WEIGHT, Record
@@ -52,7 +52,7 @@ def open_tasks(
         custom_code.import_module(module)
     registered = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in registered:
-        raise UserError(f"No Task or Mixture named {name!r} is registered.{suggestion(name, registered)}")
+        raise UserError(f"No Task or Mixture named {name!r} is registered.{did_you_mean(name, registered)}")
     mixture_or_task = seqio.get_mixture_or_task(name)
     if not isinstance(mixture_or_task, seqio.Mixture):
         return [(mixture_or_task, 1.0)]
@@ -143,7 +143,7 @@ class Reader:
         for name in sorted(wanted - present) if self.split == "train" else ():
             raise UserError(
                 f"The objective reads the feature {name!r}, which the Task {self.task.name!r} does not give."
-                + suggestion(name, present)
+                + did_you_mean(name, present)
             )
         self.unread = sorted(present - wanted - {WEIGHT})
         for name in filter(self.task.output_features.__contains__, self.unread):

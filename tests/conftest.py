@@ -110,9 +110,8 @@ def trained_run(tmp_path_factory, corpus, tiny):
 def bucket(tmp_path, monkeypatch):
     """A folder in the place of every bucket, so that no test asks a real one."""
     import tensorstore
+    from etils import epath
     from fsspec.implementations.local import LocalFileSystem
-
-    from kh_jax.storage import epath
 
     class InFolder(LocalFileSystem):
         @classmethod

@@ -77,7 +77,7 @@ def test_the_manuals_commands_run(kh, tiny_bert, tiny_t5, tiny_checker, tmp_path
         return find(name, file)
 
     monkeypatch.setattr(hub, "find_file", stand_in)
-    monkeypatch.setattr("kh_jax.training.given_weights.read_weights", lambda *_: ())
+    monkeypatch.setattr("kh_jax.training.pretrained_weights.read_weights", lambda *_: ())
     # The stand-in passes nothing, so there is no threshold unless a command gives one.
     monkeypatch.setattr("kh_jax.decoding.settings.Decoding.threshold", property(lambda d: d.min_support or 0))
     monkeypatch.chdir(tmp_path)

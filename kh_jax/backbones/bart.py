@@ -14,7 +14,7 @@ from kh_jax.layers.blocks import BlockConfig, Norm
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import add_broadcast, embedding_table, lookup
-from kh_jax.models.transformer.backbone import Backbone, Family, Portable
+from kh_jax.models.transformer.backbone import Backbone, Family, TransformersModel
 from kh_jax.text.tokenizer import SpecialTokens
 
 # BART offsets its positions by two, so the first two rows of a position table are never read.
@@ -68,7 +68,7 @@ class Bart(Family):
     name = "bart"
     model_types = ("bart",)
     tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
-    decoder_lead = 1
+    decoder_prefix_length = 1
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         if config.get("scale_embedding") or any(
@@ -107,7 +107,7 @@ class Bart(Family):
     def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
         return BartEmbeddings(backbone, execution, rngs)
 
-    def longest(self, backbone: Backbone) -> int:
+    def max_length(self, backbone: Backbone) -> int:
         return backbone.positions - _FIRST_POSITION
 
     def weight_names(self, backbone: Backbone) -> dict[str, str]:
@@ -135,7 +135,7 @@ class Bart(Family):
             for name, tensor in stored.items()
         }
 
-    def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
+    def to_transformers(self, backbone: Backbone, weights: Mapping[str, Any]) -> TransformersModel | None:
         if backbone.is_gated or backbone.heads * backbone.head_width != backbone.width:
             return None
         config = {
@@ -144,7 +144,7 @@ class Bart(Family):
             **stack_config(backbone, "encoder", backbone.encoder_layers),
             **stack_config(backbone, "decoder", backbone.decoder_layers),
             "activation_function": backbone.activation,
-            "max_position_embeddings": self.longest(backbone),
+            "max_position_embeddings": self.max_length(backbone),
             "tie_word_embeddings": backbone.tied_output,
         }
         tensors = to_hf_tensors(self.weight_names(backbone), weights, "model.")
@@ -154,4 +154,4 @@ class Bart(Family):
                 f"model.{stack}.embed_tokens.weight": tensors["model.shared.weight"]
                 for stack in ("encoder", "decoder")
             }
-        return Portable(config, tensors)
+        return TransformersModel(config, tensors)

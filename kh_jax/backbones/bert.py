@@ -16,7 +16,7 @@ from kh_jax.layers.blocks import ACTIVATIONS, BlockConfig, Norm
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import add_broadcast, embedding_table, lookup
-from kh_jax.models.transformer.backbone import Backbone, Family, Portable
+from kh_jax.models.transformer.backbone import Backbone, Family, TransformersModel
 from kh_jax.text.tokenizer import SpecialTokens
 
 _WEIGHT_NAMES = {
@@ -113,7 +113,7 @@ class Bert(Family):
     def embeddings(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> Embeddings:
         return BertEmbeddings(backbone, self.first_position, execution, rngs)
 
-    def longest(self, backbone: Backbone) -> int:
+    def max_length(self, backbone: Backbone) -> int:
         return backbone.positions - self.first_position
 
     def weight_names(self, backbone: Backbone) -> dict[str, str]:
@@ -128,7 +128,7 @@ class Bert(Family):
             for name, tensor in stored.items()
         }
 
-    def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
+    def to_transformers(self, backbone: Backbone, weights: Mapping[str, Any]) -> TransformersModel | None:
         """Converts the model to an EncoderDecoderModel.
 
         Our decoder's blocks are the same as mBART's, or with `norm_after` the same as BART's.
@@ -152,7 +152,7 @@ class Bert(Family):
             **stack_config(backbone, "decoder", backbone.decoder_layers),
             "encoder_layers": backbone.decoder_layers,  # transformers sizes its cache by this.
             "activation_function": "relu",
-            "max_position_embeddings": self.longest(backbone),
+            "max_position_embeddings": self.max_length(backbone),
             "is_decoder": True,
             "add_cross_attention": True,
             "tie_word_embeddings": False,
@@ -176,6 +176,6 @@ class Bert(Family):
             "decoder.lm_head.weight": weights.get("output_words", weights["embeddings/words"]),
         }
         config = {"model_type": "encoder-decoder", "architectures": ["EncoderDecoderModel"]}
-        return Portable(
+        return TransformersModel(
             config | {"encoder": encoder, "decoder": decoder, "tie_word_embeddings": False}, tensors
         )

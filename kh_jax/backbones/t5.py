@@ -12,7 +12,7 @@ from kh_jax.layers.blocks import BlockConfig
 from kh_jax.layers.embeddings import Embeddings
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.positions import RelativeBias
-from kh_jax.models.transformer.backbone import Backbone, Family, Portable
+from kh_jax.models.transformer.backbone import Backbone, Family, TransformersModel
 from kh_jax.text.tokenizer import SpecialTokens
 
 
@@ -93,7 +93,7 @@ class T5(Family):
     def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {re.sub(r"^..coder\.embed_tokens", "shared", name): tensor for name, tensor in stored.items()}
 
-    def portable(self, backbone: Backbone, weights: Mapping[str, Any]) -> Portable | None:
+    def to_transformers(self, backbone: Backbone, weights: Mapping[str, Any]) -> TransformersModel | None:
         config = {
             "model_type": self.name,
             "architectures": [self.architecture],
@@ -121,7 +121,7 @@ class T5(Family):
             tensors |= {
                 f"{stack}.embed_tokens.weight": tensors["shared.weight"] for stack in ("encoder", "decoder")
             }
-        return Portable(config, tensors)
+        return TransformersModel(config, tensors)
 
 
 class MT5(T5):

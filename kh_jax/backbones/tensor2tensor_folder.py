@@ -56,7 +56,7 @@ def read_flags(name: str) -> dict[str, str]:
     return dict(re.findall(r"^--(\w+)=(.*)$", file.read_text("utf-8"), re.MULTILINE)) if file.exists() else {}
 
 
-def refuse_other_values(name: str, hparams: dict[str, Any], supported: dict[str, Any]) -> None:
+def require_supported_values(name: str, hparams: dict[str, Any], supported: dict[str, Any]) -> None:
     """Raises a `UserError` if any hyperparameter differs from its value in `supported`."""
     if unsupported := [
         f"{key}={hparams[key]!r} (only {value!r} is)"
@@ -88,7 +88,7 @@ def read_hparams(name: str) -> dict[str, Any]:
     sequences = hparams["layer_preprocess_sequence"], hparams.get("layer_postprocess_sequence", "")
     before, after = NORM_AFTER if sequences == NORM_AFTER else NORM_FIRST
     norms = {"layer_preprocess_sequence": before, "layer_postprocess_sequence": after}
-    refuse_other_values(name, hparams, _ARCHITECTURE | norms)
+    require_supported_values(name, hparams, _ARCHITECTURE | norms)
     return hparams
 
 

@@ -14,15 +14,15 @@ _CONVERTIBLE_FILES = ("spiece.model", "sentencepiece.bpe.model", "merges.txt")
 def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer:
     if tensor2tensor_folder.is_training_folder(name):
         return SubwordTokenizer(subwords_definition(tensor2tensor_folder.read_subwords(name)))
-    return Tokenizer(with_prefix_space(definition_of(name)), special)
+    return Tokenizer(with_prefix_space(read_tokenizer_json(name)), special)
 
 
-def stored_tokenizer(definition: str, special: SpecialTokens | None) -> Tokenizer:
+def tokenizer_from_definition(definition: str, special: SpecialTokens | None) -> Tokenizer:
     """Builds the tokenizer from the definition that a run or an export has saved."""
     return (SubwordTokenizer if definition.startswith(DEFINITION_START) else Tokenizer)(definition, special)
 
 
-def definition_of(name: str) -> str:
+def read_tokenizer_json(name: str) -> str:
     """Returns the text of the model's tokenizer.json, converting from an older format if it has none."""
     if file := hub.find_file(name, "tokenizer.json"):
         return file.read_text("utf-8")

@@ -14,7 +14,7 @@ from kh_jax.errors import UserError
 from kh_jax.models.transformer.backbone import Backbone
 
 
-def stored_name(backbone: Backbone, path: str) -> str | None:
+def pretrained_name(backbone: Backbone, path: str) -> str | None:
     """Returns the name of one of our weights in the pretrained checkpoint, or None for a new weight."""
     return _translate_path(backbone.resolved_family.weight_names(backbone), path)
 
@@ -45,11 +45,11 @@ def read_weights(
 
     If `tensors` is given, it is used instead of the backbone's files.
     """
-    if not any(stored_name(backbone, path) for path in shapes):
+    if not any(pretrained_name(backbone, path) for path in shapes):
         return
     stored = backbone.resolved_family.normalize_names(tensors or _open_tensors(backbone.name))
     for path, expected in shapes.items():
-        if (name := stored_name(backbone, path)) is None:
+        if (name := pretrained_name(backbone, path)) is None:
             continue
         if name not in stored:
             raise UserError(f"{backbone.name} has no weight {name}. Check the Backbone's layer counts.")

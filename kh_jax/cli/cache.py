@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from kh_jax import storage
-from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.cli.config_flags import add_config_arguments, read_config
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.errors import UserError
 
@@ -33,14 +33,14 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.training.run_setup import resolve_for_corpus
 
     process.start()
-    with hosts.leaving_on_failure():
+    with hosts.exit_on_failure():
         if not (storage.remote_cache("tokens") or loading.hosts_share_cache()):
             raise UserError("These hosts have separate disks. Set KH_JAX_CACHE to a folder in a bucket.")
         corpus = Corpus.open(data.corpus) if data.corpus else None
         config = resolve_for_corpus(config, corpus, data.task)
         extra_features = BoundObjective(config).requirements.features
         request = loading.cache_request(config, loading.new_tokenizer(config, corpus), data, extra_features)
-        request = loading.up_to_date(request)
+        request = loading.with_current_revision(request)
         splits = open_cache(request, all_hosts=True)
     folder = storage.remote_cache("tokens") or storage.cache_folder("tokens")
     sizes = " and ".join(f"{sum(map(len, tasks)):,} {split}" for split, tasks in splits.items())

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
                 chunk = [
                     dataclasses.replace(record, headline=first, references=tuple(others)) for record in chunk
                 ]
-            for record, outcome in zip(chunk, pipeline.judged(chunk, decoding), strict=True):
+            for record, outcome in zip(chunk, pipeline.score_headlines(chunk, decoding), strict=True):
                 yield outcome if record.headline else no_headline
 
     outcomes.run_and_output(args, rows, check, pipeline, decoding, args.headline)

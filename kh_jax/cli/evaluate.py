@@ -9,7 +9,7 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.printing import as_json
 from kh_jax.data.trained_articles import read_digest
@@ -18,7 +18,7 @@ from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import SPLITS
 from kh_jax.reports.score_tables import headline_table, keyphrase_table
 from kh_jax.storage.file_names import RUN_MANIFEST
-from kh_jax.text.escaping import without_controls
+from kh_jax.text.escaping import escape_controls
 
 log = logging.getLogger(__name__)
 
@@ -97,12 +97,12 @@ def run(args: argparse.Namespace) -> None:
     if any(value is not None and value < 1 for value in (args.examples, args.k)):
         raise UserError("--examples and -k must be at least 1.")
     if args.predictions:
-        storage.check_file("--predictions", args.predictions)
+        storage.check_output_file("--predictions", args.predictions)
     split = data.split([args.split] if args.split else ["test", "validation"], args.examples)
 
     from kh_jax.devices import hosts, process
     from kh_jax.evaluation.evaluator import evaluate_model
-    from kh_jax.evaluation.held_out import unseen_by
+    from kh_jax.evaluation.held_out import without_training_articles
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
     from kh_jax.training.run_folder import write_evaluation
@@ -115,7 +115,7 @@ def run(args: argparse.Namespace) -> None:
         saved = dataclasses.replace(
             saved, config=dataclasses.replace(saved.config, evaluation=load_evaluation(args.gin))
         )
-    split = unseen_by(split, args.run, args.keyphrases)
+    split = without_training_articles(split, args.run, args.keyphrases)
     is_keyphrase_model = finds_keyphrases(saved)
     if is_keyphrase_model and (args.keyphrases or args.predictions or args.gin or decoding_changes(args)):
         raise UserError(
@@ -153,7 +153,7 @@ def run(args: argparse.Namespace) -> None:
             for record, outcome in zip(split.records, result.outcomes, strict=True)
         )
         storage.write_output(args.predictions, "".join(lines).encode())
-    print(json.dumps(scores) if args.json else without_controls(_as_text(scores)))
+    print(json.dumps(scores) if args.json else escape_controls(_as_text(scores)))
     folder = storage.path(args.run)
     # Store the scores in the run, but only those of a standard evaluation, so that stored scores are
     # comparable.

@@ -6,7 +6,7 @@ import logging
 
 from kh_jax import storage
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.export.native import write_export
     from kh_jax.inference.finders import finds_keyphrases
     from kh_jax.inference.saved_model import read_model
-    from kh_jax.inference.settings import changed_settings
+    from kh_jax.inference.settings import override_decoding
 
     for_transformers = args.format == "transformers"
     if for_transformers and args.keyphrases:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         saved = dataclasses.replace(saved, keyphrase_model=keyphrase_model)
     if changes := decoding_changes(args):
         # Drop the stored scores, because they were measured with the old decoding settings.
-        config = dataclasses.replace(saved.config, decoding=changed_settings(saved.config, changes))
+        config = dataclasses.replace(saved.config, decoding=override_decoding(saved.config, changes))
         saved = dataclasses.replace(saved, config=config, history=saved.history | {"evaluations": []})
     (write_for_transformers if for_transformers else write_export)(saved, args.out)
     log.info("Exported step %d to %s.", saved.history["step"], args.out)

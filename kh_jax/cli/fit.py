@@ -6,7 +6,7 @@ import shlex
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.errors import UserError
-from kh_jax.text.escaping import without_controls
+from kh_jax.text.escaping import escape_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,4 +39,4 @@ def run(args: argparse.Namespace) -> None:
         f"  kh-jax generate {shlex.quote(args.out)} new.csv",
         f"  kh-jax evaluate {shlex.quote(str(folder / 'run'))} --data {shlex.quote(str(folder / 'corpus'))}",
     ]
-    print(without_controls("\n".join(lines)))
+    print(escape_controls("\n".join(lines)))

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 
-from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
@@ -14,7 +14,7 @@ from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.keyphrases.whole import whole_phrases
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
-from kh_jax.text.detection import language_error, other_language, sample_language
+from kh_jax.text.detection import detect_other_language, infer_language, language_error
 from kh_jax.text.escaping import for_terminal
 
 # Without a run, document frequencies come from this many of the file's first articles.
@@ -80,13 +80,13 @@ def _by_tfidf(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
     """TF-IDF works in any language, so a row in another language than the file's uses its own stop words."""
     first_rows = list(itertools.islice(rows, _IDF_ARTICLES))
     articles = [row.article for row in first_rows if isinstance(row, Record)]
-    file_language = args.language or sample_language(articles)
+    file_language = args.language or infer_language(articles)
     idf = Idf.fit(articles, language=file_language)
     for row in itertools.chain(first_rows, rows):
         if isinstance(row, BadRow):
             yield row.id, [], _bad_row_message(row)
             continue
-        language = args.language or other_language(row.article, file_language) or file_language
+        language = args.language or detect_other_language(row.article, file_language) or file_language
         yield (
             row.id,
             choose_different(rank_phrases(row.article, idf, language=language), args.k, language),

@@ -17,7 +17,7 @@ from typing import Any
 from kh_jax.cli.main import COMMANDS
 from kh_jax.devices.hardware import hardware
 from kh_jax.devices.machines import machines
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.launch import cloud, local, shell, tpu_host
 from kh_jax.launch.bundle import Bundle
 from kh_jax.launch.gke import GkeLauncher, on_gke
@@ -358,7 +358,7 @@ def _parse_job(args: argparse.Namespace, *, has_stdin: bool = False) -> argparse
     if job[0] not in known:
         raise UserError(
             f"{job[0]!r} is not a command to launch. Write what would follow `kh-jax`, such as `train`."
-            + suggestion(job[0], known)
+            + did_you_mean(job[0], known)
         )
     parser = argparse.ArgumentParser(prog=f"kh-jax {job[0]}")
     importlib.import_module(f"kh_jax.cli.{job[0]}").add_arguments(parser)

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from kh_jax.devices import signals
-from kh_jax.errors import MAX_TRANSIENT_ERRORS, UNAVAILABLE, UserError, status_of
-from kh_jax.text.escaping import TerminalFormatter, without_controls
+from kh_jax.errors import MAX_TRANSIENT_ERRORS, UNAVAILABLE, UserError, exit_status_of
+from kh_jax.text.escaping import TerminalFormatter, escape_controls
 from kh_jax.version import __version__
 
 # Each command is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen
@@ -81,10 +81,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"The job has been restarted {restarts} times, and gives up. Launch it again to resume."
             )
         if "imports" in args:
-            from kh_jax.models.custom_code import import_named
+            from kh_jax.models.custom_code import import_user_modules
 
-            args.imports = import_named(args.imports)
-        with signals.unwinding():
+            args.imports = import_user_modules(args.imports)
+        with signals.raise_on_sigterm():
             status = args.run_command(args) or 0
         sys.stdout.flush()
         return status
@@ -94,10 +94,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (error_status := status_of(error)) is None:
+        if (error_status := exit_status_of(error)) is None:
             raise
         kind = "transient error, so try again" if error_status == UNAVAILABLE else "error"
-        print(without_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
+        print(escape_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
         # After too many restarts, report a transient error as a crash, which uses up a restart.
         return 1 if error_status == UNAVAILABLE and restarts >= MAX_TRANSIENT_ERRORS else error_status
     except signals.Terminated:

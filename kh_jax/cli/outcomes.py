@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 from kh_jax import storage
 from kh_jax.cli import table_files
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.printing import as_json, as_object, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles, read_options
 from kh_jax.data.progress import with_progress
-from kh_jax.errors import UserError, suggestion
-from kh_jax.reading.columns import names_for, plain
+from kh_jax.errors import UserError, did_you_mean
+from kh_jax.reading.columns import column_names_for, normalize_column_name
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow
 
@@ -110,7 +110,7 @@ def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
     """Returns the input rows. The output flags are checked first, before the model is loaded."""
     if args.out:
         table_files.format_of(args.out)
-        storage.check_file("--out", args.out)
+        storage.check_output_file("--out", args.out)
         table_files.check_is_new(args.out)
     elif args.keep or args.keep_all or args.keep_article:
         raise UserError(
@@ -122,10 +122,10 @@ def read_rows(args: argparse.Namespace) -> Iterator[Record | BadRow]:
     first_rows = list(itertools.islice(rows, 100))
     names = list(dict.fromkeys(name for row in first_rows for name in getattr(row, "whole", ())))
     for name in args.keep:
-        if first_rows and plain(name) not in map(plain, names):
+        if first_rows and normalize_column_name(name) not in map(normalize_column_name, names):
             listed = ", ".join(map(repr, names[:20])) or "none"
             raise UserError(
-                f"--keep: there is no column {name!r}. The columns are: {listed}.{suggestion(name, names)}"
+                f"--keep: there is no column {name!r}. The columns are: {listed}.{did_you_mean(name, names)}"
             )
     return itertools.chain(first_rows, rows)
 
@@ -167,7 +167,7 @@ def run_and_output(
         make_rows: turns outcomes into the rows of `--out`. By default there is one row for each article.
     """
     from kh_jax.devices import hosts
-    from kh_jax.inference import archive
+    from kh_jax.inference import resumable
     from kh_jax.inference.pipeline import Outcome
 
     rows, read_ahead = itertools.tee(rows)
@@ -179,13 +179,13 @@ def run_and_output(
     )
     # These keys are stored with the unfinished work, and name what differs in the error message.
     command = {
-        "model": archive.model_digest(pipeline.saved),
+        "model": resumable.model_digest(pipeline.saved),
         "way to find keyphrases": args.keyphrases,
         "number of headlines": resume_key,
         "decoding": [args.dtype, vars(decoding)],
     }
     outcomes = (
-        archive.resumable(process, records, table_files.parts_folder(args.out), command)
+        resumable.resumable(process, records, table_files.parts_folder(args.out), command)
         if args.out
         else process(records)
     )
@@ -208,7 +208,7 @@ def run_and_output(
         check_lock = stack.enter_context(storage.lock_output(args.out))
         table_files.check_is_new(args.out)  # Another job may have finished while the model was loading.
 
-    with contextlib.ExitStack() as stack, hosts.leaving_on_failure():
+    with contextlib.ExitStack() as stack, hosts.exit_on_failure():
         if args.out:
             hosts.on_first(lock)
         if args.out and hosts.is_first():
@@ -239,14 +239,18 @@ def _row_per_article(
     headline.
     """
     column_names, is_json_lines = read_options(args).columns, table_files.format_of(args.out) == ".jsonl"
-    kept, excluded = set(map(plain, args.keep)), {*names_for("article", column_names), "id"}
+    kept, excluded = (
+        set(map(normalize_column_name, args.keep)),
+        {*column_names_for("article", column_names), "id"},
+    )
     headline_columns: dict[tuple[int, int], tuple[str, type]] = {}
     for row, outcome in rows:
         result = as_object(row.id, outcome)
         copied = {
             f"input_{name}" if _is_output_column(name) else name: value
             for name, value in getattr(row, "whole", {}).items()
-            if plain(name) in kept or (args.keep_all and plain(name) not in excluded)
+            if normalize_column_name(name) in kept
+            or (args.keep_all and normalize_column_name(name) not in excluded)
         }
         if args.keep_article:
             copied["article"] = row.article if isinstance(row, Record) else ""

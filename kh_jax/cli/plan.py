@@ -7,8 +7,8 @@ import math
 import os
 from typing import TYPE_CHECKING, Any
 
-from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, read_config, read_teacher
-from kh_jax.devices.hardware import GIB, MEMORY_SHARE, hardware
+from kh_jax.cli.config_flags import add_config_arguments, add_teacher_argument, read_config, read_teacher
+from kh_jax.devices.hardware import GIB, MEMORY_FRACTION_VARIABLE, hardware
 from kh_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -93,12 +93,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _total_steps(config: "Config", corpus: str | None) -> int | None:
     from kh_jax.corpus.store import Corpus
-    from kh_jax.data.batches import full_rows
+    from kh_jax.data.batches import max_length_batch_size
 
     if config.training.steps or not corpus:
         return config.training.steps
     return math.ceil(
-        config.training.epochs * math.ceil(len(Corpus.open(corpus).records("train")) / full_rows(config))
+        config.training.epochs
+        * math.ceil(len(Corpus.open(corpus).records("train")) / max_length_batch_size(config))
     )
 
 
@@ -124,7 +125,7 @@ def _as_text(plan: "Plan", whole_run: dict[str, Any]) -> str:
         f"weights and optimiser state take {gib(plan.state_bytes)}",
         "Frozen weights": f"{gib(plan.frozen_bytes)} of that",
         "Usable memory": f"JAX takes {usable_share:.0%} of {gib(plan.device_bytes)}; "
-        f"{MEMORY_SHARE} changes that",
+        f"{MEMORY_FRACTION_VARIABLE} changes that",
         "Arithmetic": f"{plan.flops / 1e12:,.2f} TFLOP a step, over all chips",
         "Traffic per chip": "unknown" if plan.traffic_bytes is None else traffic or "none",
         "Step time": f"at least {1000 * plan.least_step_seconds:,.1f} ms, bound by {bottleneck}",

@@ -11,14 +11,14 @@ from typing import Any
 import jax
 
 from kh_jax import storage
-from kh_jax.cli.configuring import read_config
+from kh_jax.cli.config_flags import read_config
 from kh_jax.cli.data_flags import read_data
 from kh_jax.cli.table_files import format_of
 from kh_jax.cli.train import read_train_config
 from kh_jax.config.gin_files import read_statements
 from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.launch.preflight import LaunchPreflight
-from kh_jax.models.custom_code import import_named
+from kh_jax.models.custom_code import import_user_modules
 from kh_jax.reading.locations import find_sources
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
     jax.config.update("jax_platforms", "cpu")
     config_names = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
     # Nothing can be checked if one of the gin files cannot be read from this machine.
-    if not all(checks.at(name, lambda: True) for name in config_names if name.endswith(".gin")):
+    if not all(checks.check_at(name, lambda: True) for name in config_names if name.endswith(".gin")):
         return
-    job.imports = import_named(getattr(job, "imports", ()))
+    job.imports = import_user_modules(getattr(job, "imports", ()))
     if command in ("train", "sweep", "benchmark") and checks.devices is None:
         log.warning("Not checked: the batch and the mesh, since the number of devices is not known here.")
     if getattr(job, "task", None):
@@ -72,9 +72,9 @@ def _check_other_command(command: str, job: Any, checks: LaunchPreflight) -> Non
         corpus.records(job.split)  # Raises if the corpus has no such split.
     for file in (*getattr(job, "files", ()), getattr(job, "file", None) if command != "show" else None):
         if file and file != "-":
-            checks.at(file, functools.partial(find_sources, [file], getattr(job, "file_format", None)))
+            checks.check_at(file, functools.partial(find_sources, [file], getattr(job, "file_format", None)))
     if command in ("prepare", "export"):
-        checks.at(job.out, lambda: storage.check_new_folder(job.out))
+        checks.check_at(job.out, lambda: storage.check_new_folder(job.out))
     elif command in ("generate", "check", "pairs") and job.out:
         format_of(job.out)
-        checks.at(job.out, lambda: storage.check_file("--out", job.out))
+        checks.check_at(job.out, lambda: storage.check_output_file("--out", job.out))

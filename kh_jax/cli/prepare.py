@@ -7,12 +7,12 @@ from typing import Any
 
 from kh_jax.cli.language_flag import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
-from kh_jax.corpus.clicks import FUNNEL, Mining
+from kh_jax.corpus.clicks import DROP_REASONS, Mining
 from kh_jax.corpus.dates import DATE_ORDERS
 from kh_jax.corpus.filters import FILTERS
 from kh_jax.corpus.prepare import KEYPHRASE_CHOICES, MAX_BAD_SHARE, prepare
-from kh_jax.corpus.splitting import SPLIT_BY_CHOICES
-from kh_jax.text.escaping import without_controls
+from kh_jax.corpus.split_spools import SPLIT_BY_CHOICES
+from kh_jax.text.escaping import escape_controls
 from kh_jax.text.languages import language_name
 
 
@@ -159,7 +159,9 @@ def _summary(location: str, manifest: dict[str, Any]) -> str:
     remaining = manifest["rows"]
     lines = [f"{remaining:>11,}  rows read"]
     removed = {"joined to another row of the same article": manifest["merged"]} if manifest["merged"] else {}
-    for reason in sorted(manifest["dropped"], key=lambda r: FUNNEL.index(r) if r in FUNNEL else len(FUNNEL)):
+    for reason in sorted(
+        manifest["dropped"], key=lambda r: DROP_REASONS.index(r) if r in DROP_REASONS else len(DROP_REASONS)
+    ):
         removed[f"dropped: {reason}"] = manifest["dropped"][reason]
     for label, count in removed.items():
         remaining -= count
@@ -177,4 +179,4 @@ def _summary(location: str, manifest: dict[str, Any]) -> str:
         f"Language: {language_name(manifest['language'])}.",
         f"Keyphrases: {source}.{leak}",
     ]
-    return without_controls("\n".join(lines))
+    return escape_controls("\n".join(lines))

@@ -4,10 +4,10 @@ import argparse
 import logging
 
 from kh_jax import storage
-from kh_jax.cli.importing import add_import_argument
+from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.errors import UserError
 from kh_jax.storage.file_names import RUN_MANIFEST
-from kh_jax.text.escaping import without_controls
+from kh_jax.text.escaping import escape_controls
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
     ):
         raise UserError(f"{out} already exists and is not a report. Choose another --out, or remove it.")
     if args.out:
-        storage.check_file("--out", args.out)
+        storage.check_output_file("--out", args.out)
     advice = None
     if len(folders) == 1 and SweepFolder(folder).is_sweep():
         if args.data:
@@ -119,8 +119,8 @@ def run(args: argparse.Namespace) -> None:
             )
     if not args.tables:
         storage.write_output(out, page(title, description, results, tables, advice).encode())
-        print(without_controls(str(out)))
+        print(escape_controls(str(out)))
     elif not tables:
         raise UserError(f"{folder} has no scores yet.")
     else:
-        print(without_controls("\n".join(map(FORMATS[args.tables], tables))), end="")
+        print(escape_controls("\n".join(map(FORMATS[args.tables], tables))), end="")

@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 
-from kh_jax.cli.configuring import add_config_arguments, read_config
+from kh_jax.cli.config_flags import add_config_arguments, read_config
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.config.bindings import MODEL
+    from kh_jax.config.bindings import MODEL_SETTING
     from kh_jax.config.gin_files import read_statements, shipped_configs
     from kh_jax.config.resolve import resolve
     from kh_jax.reports import plots
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         plots.check_path("--plot", args.plot)
     label = " ".join(args.configs)
     # A config needs a model, even though the schedule does not.
-    if all(binding.name != MODEL for binding in read_statements(args.configs, args.gin).bindings):
+    if all(binding.name != MODEL_SETTING for binding in read_statements(args.configs, args.gin).bindings):
         args.configs.insert(0, "models/base")
     config = read_config(args, {"Training.steps": args.steps})
     if needs_width(config.schedule) and config.backbone and not config.width:

@@ -10,8 +10,8 @@ from typing import Any
 from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
 from kh_jax.cli.reading import add_encoding_argument
 from kh_jax.errors import UserError
-from kh_jax.reading.formats import text_lines
-from kh_jax.text.detection import sample_language
+from kh_jax.reading.formats import read_text_lines
+from kh_jax.text.detection import infer_language
 from kh_jax.text.escaping import for_terminal
 from kh_jax.text.words import spaced_words
 
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
     variant = Variant(args.stem, args.limit_words, args.limit_bytes, args.unicode)
     files = {
-        name: [unicodedata.normalize("NFC", line) for line in text_lines(name, args.encoding)]
+        name: [unicodedata.normalize("NFC", line) for line in read_text_lines(name, args.encoding)]
         for name in (args.predictions, *args.references, args.against)
         if name
     }
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
     if args.language:
         variant = dataclasses.replace(variant, language=args.language)
     elif args.unicode and not all(map(str.isascii, texts)):
-        variant = dataclasses.replace(variant, language=sample_language(texts))
+        variant = dataclasses.replace(variant, language=infer_language(texts))
     scores = rouge(predictions, references, variant)
     result: dict[str, Any] = {
         **scores.means(),

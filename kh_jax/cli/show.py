@@ -7,7 +7,7 @@ import logging
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
-from kh_jax.reading.locations import own_splits
+from kh_jax.reading.locations import predefined_splits
 from kh_jax.reading.record import SPLITS, Record
 from kh_jax.reading.rows import BadRow
 from kh_jax.storage.file_names import is_corpus
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
             for record in corpus.records(split):
                 _print_record(record, **({} if args.split else {"split": split}))
         return
-    location = own_splits(args.file).get(args.split) if args.split else args.file
+    location = predefined_splits(args.file).get(args.split) if args.split else args.file
     if location is None:
         raise UserError(f"{args.file} is not a corpus with a {args.split} split. Leave out --split.")
     good = bad = 0

@@ -19,14 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.reports.status import is_begun, run_status, sweep_status
+    from kh_jax.reports.status import has_started, run_status, sweep_status
     from kh_jax.sweeps.folder import MANIFEST, SweepFolder
 
     status: RunStatus | SweepStatus
     if MANIFEST in storage.names_in(args.folder):
         status = sweep_status(SweepFolder(args.folder))
         lines = _sweep_lines(status)
-    elif is_begun(args.folder):
+    elif has_started(args.folder):
         status = run_status(args.folder)
         lines = [
             for_terminal(status.state),

@@ -11,7 +11,7 @@ from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all
 from kh_jax.reading.rows import BadRow
-from kh_jax.text.detection import sample_language
+from kh_jax.text.detection import infer_language
 from kh_jax.text.escaping import for_terminal
 
 _LANGUAGE_SAMPLE_SIZE = 100
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     rows, read_ahead = tee(read_articles(args.file, args))
     articles: Iterator[str] = ("" if isinstance(row, BadRow) else row.article for row in read_ahead)
     sample = list(islice(articles, _LANGUAGE_SAMPLE_SIZE))
-    language, articles = sample_language(sample, args.language), chain(sample, articles)
+    language, articles = infer_language(sample, args.language), chain(sample, articles)
     total = bad_rows = 0
     for texts, row in zip(extract_all(articles, backend=args.backend, language=language), rows, strict=True):
         total += 1

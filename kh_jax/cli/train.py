@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from kh_jax import storage
-from kh_jax.cli.configuring import add_config_arguments, add_teacher_argument, read_config
+from kh_jax.cli.config_flags import add_config_arguments, add_teacher_argument, read_config
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.errors import UserError
 
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     data, config = read_data(args), read_train_config(args)
     storage.check_local_folder(args.out)
 
-    from kh_jax.training.loop import Ending
+    from kh_jax.training.loop import StopReason
     from kh_jax.workflows.training import train_on
 
     ending = train_on(
@@ -77,4 +77,4 @@ def run(args: argparse.Namespace) -> int:
         profile=args.profile,
     )
     # The launchers restart a job that exits with EX_TEMPFAIL.
-    return {Ending.TERMINATED: os.EX_TEMPFAIL, Ending.INTERRUPTED: 130}.get(ending, 0)
+    return {StopReason.TERMINATED: os.EX_TEMPFAIL, StopReason.INTERRUPTED: 130}.get(ending, 0)

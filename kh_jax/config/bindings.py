@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from kh_jax.backbones.families import FAMILIES
 from kh_jax.config.sections import Config, WordVocabulary
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.custom_code import Reference, is_within, replace_references
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.recurrent.configs import CONFIGS
@@ -22,7 +22,7 @@ from kh_jax.models.transformer.backbone import Family
 from kh_jax.models.transformer.generator import Transformer
 from kh_jax.models.transformer.tagger import Slot
 
-MODEL = "Config.model"
+MODEL_SETTING = "Config.model"
 MODELS: dict[str, type] = {model.__name__: model for model in (Transformer, Slot, *CONFIGS)}
 
 _TYPE_DESCRIPTIONS: dict[Any, str] = {
@@ -65,7 +65,7 @@ def _model_class(model: Any) -> tuple[type, str]:
             raise UserError(f"{model!r} must be a frozen dataclass that extends kh_jax.extend.ModelConfig.")
         return target, model.name
     if not isinstance(model, str) or model not in MODELS:
-        raise UserError(f"There is no model {model!r}.{suggestion(str(model), MODELS)}")
+        raise UserError(f"There is no model {model!r}.{did_you_mean(str(model), MODELS)}")
     return MODELS[model], model
 
 
@@ -74,19 +74,19 @@ def settings_of(model: str | Reference) -> dict[str, Any]:
     model_class, prefix = _model_class(model)
     words = {} if "backbone" in _field_types(model_class) else _setting_types(WordVocabulary)
     common = {name: hint for name, hint in _setting_types(Config).items() if not name.startswith("Config.")}
-    return {MODEL: str, **_setting_types(model_class, prefix), **words, **common}
+    return {MODEL_SETTING: str, **_setting_types(model_class, prefix), **words, **common}
 
 
-def check_name(name: str, where: str, own_model: Reference | None = None) -> None:
+def check_name(name: str, where: str, custom_model: Reference | None = None) -> None:
     """Raises a UserError that starts with `where` unless `name` is a setting of some model."""
-    models: list[Any] = [*MODELS, *filter(None, [own_model])]
+    models: list[Any] = [*MODELS, *filter(None, [custom_model])]
     known = {setting for model in models for setting in settings_of(model)}
     if name not in known:
         same_field = sorted(other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2])
         hint = (
             f" Did you mean {' or '.join(map(repr, same_field))}?"
             if same_field
-            else suggestion(name, sorted(known))
+            else did_you_mean(name, sorted(known))
         )
         if name[:1].islower() and "." in name:
             hint = f" To bind a function's parameter, begin with `import {name.partition('.')[0]}`.{hint}"
@@ -95,7 +95,7 @@ def check_name(name: str, where: str, own_model: Reference | None = None) -> Non
 
 def from_bindings(bindings: Bindings) -> Config:
     """Builds a `Config`. A binding that has the wrong type, or that nothing uses, is an error."""
-    model = bindings.get(MODEL)
+    model = bindings.get(MODEL_SETTING)
     if model is None:
         raise UserError("No model was chosen. Begin with one, such as models/add_fuse_key.")
     (model_class, prefix), settings = _model_class(model), settings_of(model)
@@ -119,7 +119,7 @@ def from_bindings(bindings: Bindings) -> Config:
     for name in sorted(unused):
         if (owner := name.rpartition(".")[0]) != prefix and "." in owner:
             raise UserError(f"{name} is bound, but no setting refers to @{owner}.")
-        raise UserError(f"{name} is bound, but a {prefix} does not use it.{suggestion(name, settings)}")
+        raise UserError(f"{name} is bound, but a {prefix} does not use it.{did_you_mean(name, settings)}")
 
     def build(section: Any, prefix: str = "", **fields: Any) -> Any:
         for field in dataclasses.fields(section):
@@ -136,13 +136,13 @@ def from_bindings(bindings: Bindings) -> Config:
         Config,
         model=build(model_class, prefix),
         words=build(WordVocabulary) if "WordVocabulary.size" in settings else None,
-        own_model=dataclasses.replace(model, called=True) if isinstance(model, Reference) else None,
+        custom_model=dataclasses.replace(model, called=True) if isinstance(model, Reference) else None,
     )
 
 
 def to_bindings(config: Config) -> dict[str, Any]:
     """Returns every setting, including defaults, so that changing a default cannot alter a stored run."""
-    bindings: dict[str, Any] = {MODEL: config.own_model or type(config.model).__name__}
+    bindings: dict[str, Any] = {MODEL_SETTING: config.custom_model or type(config.model).__name__}
 
     def flatten_reference(reference: Reference) -> Reference:
         for name, value in reference.bindings:
@@ -151,7 +151,9 @@ def to_bindings(config: Config) -> dict[str, Any]:
 
     def flatten(section: Any) -> None:
         prefix = (
-            config.own_model.name if config.own_model and section is config.model else type(section).__name__
+            config.custom_model.name
+            if config.custom_model and section is config.model
+            else type(section).__name__
         )
         for name in _field_types(type(section)):  # type: ignore[arg-type]
             value = getattr(section, name)

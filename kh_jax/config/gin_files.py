@@ -18,10 +18,10 @@ from gin import config_parser
 import kh_jax.gin_configs
 from kh_jax import storage
 from kh_jax.backbones.tensor2tensor_folder import is_training_folder
-from kh_jax.config.bindings import MODEL, MODELS, check_name, from_bindings, to_bindings
+from kh_jax.config.bindings import MODEL_SETTING, MODELS, check_name, from_bindings, to_bindings
 from kh_jax.config.hparams import folder_as_gin
 from kh_jax.config.sections import Config, Evaluation
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.custom_code import (
     Reference,
     append_to_sys_path,
@@ -30,10 +30,10 @@ from kh_jax.models.custom_code import (
     modules_of,
     references_in,
 )
-from kh_jax.reading.formats import text_lines
+from kh_jax.reading.formats import read_text_lines
 from kh_jax.storage import migrations
 
-SHIPPED = Path(kh_jax.gin_configs.__file__).parent
+SHIPPED_CONFIGS_FOLDER = Path(kh_jax.gin_configs.__file__).parent
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,10 @@ class Statements(NamedTuple):
 
 
 def shipped_configs() -> list[str]:
-    return sorted(str(file.relative_to(SHIPPED).with_suffix("")) for file in SHIPPED.rglob("*.gin"))
+    return sorted(
+        str(file.relative_to(SHIPPED_CONFIGS_FOLDER).with_suffix(""))
+        for file in SHIPPED_CONFIGS_FOLDER.rglob("*.gin")
+    )
 
 
 def read_statements(
@@ -167,7 +170,7 @@ def load_config(configs: Sequence[str], bindings: Sequence[str] = ()) -> Config:
 
 def load_evaluation(bindings: Sequence[str]) -> Evaluation:
     """Returns the `Evaluation` section for scoring a trained model. Any other binding is an error."""
-    model = f"{MODEL} = @{next(iter(MODELS))}()"
+    model = f"{MODEL_SETTING} = @{next(iter(MODELS))}()"
     config = load_config([], [model, *bindings])
     if dataclasses.replace(config, evaluation=Evaluation()) != load_config([], [model]):
         raise UserError("Here --gin binds only Evaluation.metrics, and their parameters. Decoding has flags.")
@@ -184,13 +187,13 @@ def _to_config(parsed: Statements) -> Config:
     statements = [binding for binding in parsed.bindings if binding.name not in macros]
     used_macros: set[str] = set()
     values = [(binding, _expand_macros(binding.value, macros, used_macros, ())) for binding in statements]
-    model = {binding.name: value for binding, value in values}.get(MODEL)
-    own_model = model if isinstance(model, Reference) else None
+    model = {binding.name: value for binding, value in values}.get(MODEL_SETTING)
+    custom_model = model if isinstance(model, Reference) else None
     for binding in statements:
         if binding.name.startswith("Sweep."):
             raise UserError(f"{binding.where}: this belongs to a sweep. Run it with `kh-jax sweep`.")
         if not any(is_within(binding.name, each.statement.module) for each in parsed.imports):
-            check_name(binding.name, binding.where, own_model)
+            check_name(binding.name, binding.where, custom_model)
     for name in sorted(macros.keys() - used_macros):
         check_name(name, "Nothing uses this macro, and")
 
@@ -215,9 +218,9 @@ def _to_config(parsed: Statements) -> Config:
 
 def to_gin(config: Config) -> str:
     bindings = to_bindings(config)
-    model = bindings.pop(MODEL)
+    model = bindings.pop(MODEL_SETTING)
     imports = [f"import {module}" for module in modules_of(config)]
-    model_line = f"{MODEL} = {model}" if config.own_model else f"{MODEL} = @{model}()"
+    model_line = f"{MODEL_SETTING} = {model}" if config.custom_model else f"{MODEL_SETTING} = @{model}()"
     lines = [*imports, "", model_line] if imports else [model_line]
     for name in sorted(bindings, key=lambda name: name.rpartition(".")[0]):
         if not lines[-1].startswith(name.rpartition(".")[0] + "."):
@@ -230,18 +233,23 @@ def _read_file(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Imp
     """Yields the paths, bindings and imports of a config and of the files that it includes. `including` is
     the chain of files that led to it."""
     beside = [storage.path(including[-1]).parent / name] if including and not storage.is_remote(name) else []
-    for file in (*beside, storage.path(name), SHIPPED / name, SHIPPED / f"{name}.gin"):
+    for file in (
+        *beside,
+        storage.path(name),
+        SHIPPED_CONFIGS_FOLDER / name,
+        SHIPPED_CONFIGS_FOLDER / f"{name}.gin",
+    ):
         if file.exists() and not file.is_dir():
             if str(file) in including:
                 raise UserError(f"{file} includes itself.")
-            text = migrations.gin_text(file, "".join(f"{line}\n" for line in text_lines(str(file))))
+            text = migrations.gin_text(file, "".join(f"{line}\n" for line in read_text_lines(str(file))))
             yield str(file)
             yield from _parse(text, name, (*including, str(file)))
             return
     if not storage.is_remote(name) and is_training_folder(name):
         yield from _parse(folder_as_gin(name), name, ())
         return
-    raise UserError(f"There is no config or file {name!r}.{suggestion(name, shipped_configs())}")
+    raise UserError(f"There is no config or file {name!r}.{did_you_mean(name, shipped_configs())}")
 
 
 def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[_Binding | Import | str]:
@@ -290,6 +298,6 @@ def _expand_macros(value: Any, macros: dict[str, Any], used: set[str], enclosing
     if not isinstance(value, _Macro):
         return value
     if value.name not in macros or value.name in enclosing:
-        raise UserError(f"The macro %{value.name} has no value.{suggestion(value.name, macros)}")
+        raise UserError(f"The macro %{value.name} has no value.{did_you_mean(value.name, macros)}")
     used.add(value.name)
     return _expand_macros(macros[value.name], macros, used, (*enclosing, value.name))

@@ -5,9 +5,9 @@ import logging
 import re
 from typing import Any
 
-from kh_jax.backbones.tensor2tensor_folder import read_flags, read_hparams, refuse_other_values
+from kh_jax.backbones.tensor2tensor_folder import read_flags, read_hparams, require_supported_values
 from kh_jax.config.sections import Config
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 
 # Maps each hyperparameter to its gin settings, separated by spaces.
 SETTINGS = {
@@ -94,7 +94,7 @@ def folder_as_gin(name: str) -> str:
     hparams, flags = read_hparams(name), read_flags(name)
     hparams["optimizer"] = str(hparams.get("optimizer", "adam")).lower()
     is_legacy = "legacy" in hparams.setdefault("learning_rate_schedule", "legacy")
-    refuse_other_values(
+    require_supported_values(
         name, hparams, _REQUIRED_VALUES | ({"learning_rate_decay_scheme": "noam"} if is_legacy else {})
     )
     hparams.pop("learning_rate_constant" if is_legacy else "learning_rate", None)
@@ -131,7 +131,7 @@ def _parse_item(item: str) -> tuple[str, Any]:
     if not equals:
         raise UserError(f"--hparams: {item.strip()!r} is not NAME=VALUE.")
     if name not in SETTINGS:
-        raise UserError(f"--hparams: {name} is not supported.{suggestion(name, SETTINGS)}")
+        raise UserError(f"--hparams: {name} is not supported.{did_you_mean(name, SETTINGS)}")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):

@@ -34,9 +34,10 @@ def resolve(config: Config, resumed: Config | None = None) -> Config:
     prompt_length = features.keyphrase_length if getattr(config.model, "prompt", False) else 0
     longest = max(
         features.source_length + prompt_length,
-        max(features.target_length, config.decoding.max_tokens) + backbone.resolved_family.decoder_lead,
+        max(features.target_length, config.decoding.max_tokens)
+        + backbone.resolved_family.decoder_prefix_length,
     )
-    if longest > (positions := backbone.resolved_family.longest(backbone) or longest):
+    if longest > (positions := backbone.resolved_family.max_length(backbone) or longest):
         raise UserError(
             f"{backbone.name} has {positions} positions, and this config needs {longest}. "
             "Lower Features.source_length, Features.target_length or Decoding.max_tokens."

@@ -97,7 +97,7 @@ def candidates_of(space: Space, trials: int) -> list[dict[str, Any]]:
     return [values for index, values in enumerate(candidates) if values not in candidates[:index]]
 
 
-def survivors(trials: int) -> int:
+def count_survivors(trials: int) -> int:
     """Returns how many of one stage's trials go on to the next stage."""
     return math.ceil(trials / _REDUCTION_FACTOR)
 
@@ -106,6 +106,6 @@ def stage_fractions(trials: int) -> list[float]:
     """Returns the fraction of a run's steps after which each stage is scored. The number of stages is chosen
     so that the last one has at least two trials."""
     stages = 1
-    while stages < _MAX_STAGES and (trials := survivors(trials)) > 1:
+    while stages < _MAX_STAGES and (trials := count_survivors(trials)) > 1:
         stages += 1
     return [float(_REDUCTION_FACTOR) ** -stages_left for stages_left in reversed(range(stages))]

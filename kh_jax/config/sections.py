@@ -5,7 +5,7 @@ from typing import Literal
 
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices.mesh import Mesh
-from kh_jax.errors import UserError, require_between, suggestion
+from kh_jax.errors import UserError, did_you_mean, require_between
 from kh_jax.models.custom_code import Reference
 from kh_jax.models.interface import ModelConfig
 from kh_jax.models.transformer.backbone import Backbone
@@ -246,7 +246,9 @@ class Schedule:
             raise UserError("Schedule.function and Schedule.factors each give the rate. Bind only one.")
         for name in self.factor_names:
             if name not in FACTORS:
-                raise UserError(f"Schedule.factors: there is no factor {name!r}.{suggestion(name, FACTORS)}")
+                raise UserError(
+                    f"Schedule.factors: there is no factor {name!r}.{did_you_mean(name, FACTORS)}"
+                )
         require_between(self, "learning_rate warmup_steps pretrained_scale", 0)
         require_between(self, "warmup_share decay_rate", 0, 1)
         require_between(self, "halve_after decay_steps", 1)
@@ -371,7 +373,7 @@ class Config:
     decoding: Decoding = field(default_factory=Decoding)
     evaluation: Evaluation = field(default_factory=Evaluation)
     #: The class of `model` if it is the user's own, and None for a built-in model.
-    own_model: Reference | None = None
+    custom_model: Reference | None = None
 
     @property
     def backbone(self) -> Backbone | None:

@@ -18,13 +18,13 @@ from typing import Any
 
 from kh_jax import storage
 from kh_jax.backbones.tensor2tensor_folder import is_training_folder
-from kh_jax.config.bindings import MODEL, convert_setting, to_bindings
+from kh_jax.config.bindings import MODEL_SETTING, convert_setting, to_bindings
 from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.search_space import candidates_of, ranges_in, stage_fractions
 from kh_jax.config.sections import Config
 from kh_jax.config.sweeps import Sweep, baselines_of
 from kh_jax.devices.mesh import Mesh
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.custom_code import modules_of, references_in
 from kh_jax.storage.file_names import CHECKPOINTS, EXPORT_MANIFEST, RUN_CONFIG, RUN_MANIFEST
 
@@ -142,7 +142,9 @@ def load_sweep(
     for binding in parsed.bindings:
         section, _, name = binding.name.partition(".")
         if section != "Sweep" or name not in hints:
-            hint = suggestion(name, hints) if section == "Sweep" else " Put a run's settings in Sweep.common."
+            hint = (
+                did_you_mean(name, hints) if section == "Sweep" else " Put a run's settings in Sweep.common."
+            )
             raise UserError(f"{binding.where}: a sweep has no setting {binding.name!r}.{hint}")
         values[name] = convert_setting(binding.name, binding.value, hints[name])
     if values.get("tune") or values.get("tune_of"):
@@ -308,7 +310,7 @@ class _Planner:
 
 def _load_order(config: str, imports: Sequence[str]) -> int:
     """The sort key that loads a model first, then a size, then the rest, whichever recipe names them."""
-    if any(binding.name == MODEL for binding in read_statements([config], imports).bindings):
+    if any(binding.name == MODEL_SETTING for binding in read_statements([config], imports).bindings):
         return 0
     return 1 if config.startswith("sizes/") else 2
 

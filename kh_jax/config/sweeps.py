@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kh_jax.config.search_space import Space, count_candidates, ranges_in, read_space
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 
 _MAX_ROWS = 1000
 _DEFAULT_TRIALS = 9
@@ -78,7 +78,7 @@ class Sweep:
                 'Sweep.variants is empty. Write, say, {"BASE": ["models/base", "sizes/bert_tiny"]}.'
             )
         for name in {*self.seeds_of, *self.tune_of} - {*self.variants}:
-            raise UserError(f"The sweep has no variant {name!r}.{suggestion(name, self.variants)}")
+            raise UserError(f"The sweep has no variant {name!r}.{did_you_mean(name, self.variants)}")
         if not all((self.seeds, *self.seeds_of.values(), *self.grid.values())):
             raise UserError("Sweep.seeds, and each list in Sweep.seeds_of and Sweep.grid, needs a value.")
         spaces = {variant: self.space_of(variant) for variant in self.variants}

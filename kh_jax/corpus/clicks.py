@@ -17,8 +17,8 @@ from typing import IO, Any
 
 from kh_jax.corpus.filters import misalignment
 from kh_jax.errors import UserError
+from kh_jax.reading.cells import as_list, as_text, to_record
 from kh_jax.reading.cleaning import clean_line
-from kh_jax.reading.fields import as_list, as_text, to_record
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import BadRow, Row, Tally
 from kh_jax.text.languages import ENGLISH
@@ -26,7 +26,7 @@ from kh_jax.text.words import lower, stop_words, words
 
 NO_SHARED_PHRASE = "no phrase is shared by two queries"
 # The reasons for which mining and its filter drop articles, in the order in which they are checked.
-FUNNEL = (
+DROP_REASONS = (
     NO_SHARED_PHRASE,
     "keyphrase is not in the article",
     "keyphrase is not in the headline",

@@ -21,21 +21,21 @@ from kh_jax import storage
 from kh_jax.corpus import runners, store, writing
 from kh_jax.corpus.clicks import Mining
 from kh_jax.corpus.filters import FILTERS
+from kh_jax.corpus.split_spools import Part, Splitting, split_spools
 from kh_jax.corpus.splits import TEST, TRAIN, VALIDATION
-from kh_jax.corpus.splitting import Part, Splitting, split_spools
 from kh_jax.corpus.staging import IN_OTHER_LANGUAGE, FinishJob, Spool, StageJob, finish, read_spool, stage
 from kh_jax.corpus.statistics import describe
 from kh_jax.corpus.store import Corpus
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.reading.fields import to_record
-from kh_jax.reading.locations import Source, find_sources, own_splits
+from kh_jax.reading.cells import to_record
+from kh_jax.reading.locations import Source, find_sources, predefined_splits
 from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
 from kh_jax.reading.rows import ReadOptions, Row, Tally
 from kh_jax.reading.sources import read_rows
 from kh_jax.storage import checksums, migrations
 from kh_jax.storage.file_names import CORPUS_MANIFEST
-from kh_jax.text.detection import sample_language
+from kh_jax.text.detection import infer_language
 from kh_jax.text.languages import language_code, language_name
 from kh_jax.version import __version__
 
@@ -104,7 +104,7 @@ def prepare(
     """
     for name, value, choices in (("keyphrases", keyphrases, KEYPHRASE_CHOICES), ("filter", filter, FILTERS)):
         if value is not None and value not in choices:
-            raise UserError(f"--{name} must be one of {', '.join(choices)}.{suggestion(value, choices)}")
+            raise UserError(f"--{name} must be one of {', '.join(choices)}.{did_you_mean(value, choices)}")
     if not 0 <= max_bad_share <= 1:
         raise UserError(f"--max-bad-share is {max_bad_share}. Give a share from 0 to 1.")
     options = options or ReadOptions()
@@ -131,7 +131,7 @@ def prepare(
         def run(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int) -> list[Any]:
             if beam is not None:
                 return runners.map_on_beam(function, jobs, beam, f"{work}/{function.__name__}")
-            return list(runners.stream_on_cores(function, jobs, workers))
+            return list(runners.map_on_cores(function, jobs, workers))
 
         logger.info("Reading%s...", " and mining the click log" if mining else "")
         # A click log is mined by one reader, since an article's rows may be spread over all its files.
@@ -248,7 +248,7 @@ def _plan_splits(
     training = as_strings(sources)
     if not training:
         raise UserError("There is nothing to prepare. Name at least one file.")
-    predefined = own_splits(training[0]) if len(training) == 1 else {}
+    predefined = predefined_splits(training[0]) if len(training) == 1 else {}
     files = {TRAIN: find_sources([predefined["train"]] if "train" in predefined else training, file_format)}
     sizes: dict[int, int | None] = {}
     for split, (locations, size) in held_out.items():
@@ -280,7 +280,7 @@ def _is_click_log(rows: list[Row]) -> bool:
 
 def _language(rows: list[Row], requested: str | None) -> str:
     records = (to_record(row, Counter()) for row in rows)
-    return sample_language([record.article for record in records if isinstance(record, Record)], requested)
+    return infer_language([record.article for record in records if isinstance(record, Record)], requested)
 
 
 @contextlib.contextmanager

@@ -19,18 +19,18 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-def stream_on_cores(function: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> Iterator[Result]:
+def map_on_cores(function: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> Iterator[Result]:
     """Yields the results in the jobs' order, from at most `workers` fresh processes."""
     import loky
 
-    from kh_jax.extractive.parallel import follow_parent
+    from kh_jax.extractive.parallel import exit_with_parent
 
     workers = min(workers, loky.cpu_count(), len(jobs))
     if workers <= 1:
         yield from map(function, jobs)
         return
     pool = loky.ProcessPoolExecutor(
-        workers, initializer=follow_parent, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
+        workers, initializer=exit_with_parent, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
     )
     try:
         yield from pool.map(function, jobs)

@@ -26,7 +26,7 @@ from kh_jax.reading.locations import Source
 from kh_jax.reading.record import REJECTED, SPLITS, WEIGHT, Record
 from kh_jax.reading.rows import BadRow, ReadOptions, Tally
 from kh_jax.reading.sources import read_records, read_rows
-from kh_jax.text.detection import other_language
+from kh_jax.text.detection import detect_other_language
 from kh_jax.text.languages import language_name
 from kh_jax.text.words import contains_phrase
 
@@ -129,7 +129,7 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
             tally.dropped["article is only its headline"] += 1
         elif float(record.columns.get(WEIGHT, 1)) == 0:
             tally.dropped["weight is 0"] += 1
-        elif detected := other_language(record.article, job.language):
+        elif detected := detect_other_language(record.article, job.language):
             tally.dropped[IN_OTHER_LANGUAGE + language_name(detected)] += 1
         elif reason := reason_to_drop(record):
             tally.dropped[reason] += 1

@@ -57,7 +57,7 @@ class Corpus:
                 raise
             raise UserError(f"{error} Make one with `kh-jax prepare FILE --out CORPUS`.") from None
         # A shard is checked when it is first read.
-        checksums.verify(folder, but=(name for name in checksums.read(folder) if ".array_record-" in name))
+        checksums.verify(folder, skip=(name for name in checksums.read(folder) if ".array_record-" in name))
         try:
             return cls(
                 location=str(folder),

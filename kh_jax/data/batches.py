@@ -28,7 +28,7 @@ from kh_jax.models.interface import Shapes
 from kh_jax.text.tokenizer import Tokenizer
 
 # The number of batches that are built and sent to the devices ahead of their step.
-PREFETCH = 3
+PREFETCH_BATCHES = 3
 
 
 class Batches:
@@ -98,16 +98,16 @@ class Batches:
         return self._collate(examples, rows[local], shape, keyphrase_draws[local], noise_seeds[local])
 
 
-def full_rows(config: Config) -> int:
+def max_length_batch_size(config: Config) -> int:
     """Returns the global batch size when examples are padded to the maximum lengths in `Features`."""
     features = config.features
     source = features.source_length * (features.segments if features.hierarchical else 1)
     return config.training.rows(max(source, target_length(config)))
 
 
-def full_shapes(config: Config, extra: ExtraFeatures) -> dict[str, tuple[int, ...]]:
+def max_length_shapes(config: Config, extra: ExtraFeatures) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of a global batch that is padded to the maximum lengths in `Features`."""
-    features, rows = config.features, full_rows(config)
+    features, rows = config.features, max_length_batch_size(config)
     segment_axis = (features.segments,) if features.hierarchical else ()
     shapes = {
         "inputs": (rows, *segment_axis, features.source_length),
@@ -121,8 +121,8 @@ def full_shapes(config: Config, extra: ExtraFeatures) -> dict[str, tuple[int, ..
     return shapes
 
 
-def validation_rows(config: Config) -> int:
-    return full_rows(config) // config.training.microbatches
+def validation_batch_size(config: Config) -> int:
+    return max_length_batch_size(config) // config.training.microbatches
 
 
 class ValidationBatches:
@@ -144,7 +144,7 @@ class ValidationBatches:
         trained: np.ndarray | None = None,
         limit: int | None = None,
     ) -> None:
-        self._collate, self._batch_size = Collator(config, tokenizer), validation_rows(config)
+        self._collate, self._batch_size = Collator(config, tokenizer), validation_batch_size(config)
         limit = config.training.validation_examples or limit
         selected = [(task.load_first(limit), np.arange(len(task))[:limit]) for task in tasks if len(task)]
         available = sum(len(rows) for _, rows in selected)

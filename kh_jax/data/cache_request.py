@@ -28,7 +28,7 @@ class CacheRequest:
     Attributes:
         task_module: the module name or Python file that registers the user's Task.
         revision: distinguishes the caches of a Task whose data can change without a change in any local file.
-            See `loading.up_to_date`.
+            See `loading.with_current_revision`.
     """
 
     features: Features

@@ -59,7 +59,7 @@ class Store:
         return None
 
     def write_note(self, name: str, value: Any) -> None:
-        self._write(f"{name}.note", checksums.sealed(json.dumps(value, sort_keys=True).encode()))
+        self._write(f"{name}.note", checksums.with_checksum(json.dumps(value, sort_keys=True).encode()))
 
     def read_note(self, name: str) -> Any:
         """Returns a note's value, or None if the note is missing or damaged.
@@ -67,13 +67,13 @@ class Store:
         If there is a shared folder, only that is read, since other machines cannot see the local one.
         """
         try:
-            content = checksums.unsealed((self._folders()[-1] / f"{name}.note").read_bytes())
+            content = checksums.verified_content((self._folders()[-1] / f"{name}.note").read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         return json.loads(content) if content else None
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Maps `function` over `items` in a thread pool, which suits copying and hashing files."""
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(function, items))

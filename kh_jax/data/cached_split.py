@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax.data.cache_store import in_parallel
+from kh_jax.data.cache_store import map_in_threads
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.shards import Examples, Summary
 from kh_jax.data.trained_articles import HASH, union
@@ -21,7 +21,7 @@ def manifest_entry(summaries: Sequence[Summary], fetch: Fetch, put: Callable[[by
     digest, the sorted hashes of its articles, with `put`."""
     nonempty = [summary for summary in summaries if summary["examples"]]
     weights = [weight for summary in nonempty for weight in summary["weights"]]
-    hashes = in_parallel(lambda summary: np.fromfile(fetch(summary["articles"]), HASH), summaries)
+    hashes = map_in_threads(lambda summary: np.fromfile(fetch(summary["articles"]), HASH), summaries)
     return {
         "files": [summary["file"] for summary in nonempty],
         "records": [summary.get("records") for summary in nonempty],
@@ -66,7 +66,7 @@ class CachedSplit:
         return self._fetch(self._entry["files"][shard])
 
     def load(self, shards: Iterable[int]) -> Examples:
-        return Examples(in_parallel(self.fetch, shards))
+        return Examples(map_in_threads(self.fetch, shards))
 
     def load_first(self, count: int | None) -> Examples:
         """Loads enough shards to hold the first `count` examples, or all shards if `count` is None."""

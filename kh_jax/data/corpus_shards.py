@@ -67,7 +67,7 @@ def write_on_cores(request: CacheRequest, store: Store, all_hosts: bool) -> list
     workers = min(loky.cpu_count() // hostnames.count(hostnames[index]), len(local_shards) // 2)
 
     def write() -> list[shards.Summary]:
-        summaries = runners.stream_on_cores(
+        summaries = runners.map_on_cores(
             functools.partial(write_shard, request, store), local_shards, workers
         )
         try:
@@ -75,7 +75,7 @@ def write_on_cores(request: CacheRequest, store: Store, all_hosts: bool) -> list
         finally:
             _open_split.cache_clear()
 
-    return [summary for part in hosts.together(write) for summary in part] if all_hosts else write()
+    return [summary for part in hosts.on_all(write) for summary in part] if all_hosts else write()
 
 
 def write_on_beam(request: CacheRequest, shared: str) -> list[shards.Summary]:

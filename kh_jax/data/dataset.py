@@ -19,7 +19,7 @@ from kh_jax.reading.record import Record
 CORPUS_TASK = "kh_jax_corpus"
 # A user's metric that works on a whole split may raise these on a small block of its examples, as a
 # correlation does.
-UNDEFINED_ON_A_BLOCK = (ArithmeticError, LookupError, ValueError)
+UNDEFINED_METRIC_ERRORS = (ArithmeticError, LookupError, ValueError)
 
 
 class Predictions(NamedTuple):

@@ -16,10 +16,10 @@ from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.metrics.faithfulness import is_supported
-from kh_jax.metrics.form import forms_in
+from kh_jax.metrics.form import inflected_occurrences
 from kh_jax.reading.extra_columns import BadCell, parse_number, parse_weight
 from kh_jax.reading.record import WEIGHT, Record
-from kh_jax.text.detection import other_language
+from kh_jax.text.detection import detect_other_language
 from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.stand_ins import StandIns
@@ -34,7 +34,7 @@ _CHARACTERS_PER_TOKEN = 16
 # The number of TF-IDF keyphrases that are cached with each example, for `Features.found_share`.
 _TFIDF_KEYPHRASES = 5
 # Articles that are not in `Features.language` are counted under this prefix followed by their language.
-OTHER_LANGUAGE = "language "
+OTHER_LANGUAGE_PREFIX = "language "
 
 # Maps feature names to lists of ids for token features, and to numbers for float features.
 Example = dict[str, Any]
@@ -108,7 +108,7 @@ class Featurizer:
         return sources
 
     def _encode(self, texts: Iterable[str]) -> list[list[int]]:
-        return self.tokenizer.encode([self.stand_ins.writable(text) for text in texts])
+        return self.tokenizer.encode([self.stand_ins.substitute(text) for text in texts])
 
     def _segment_texts(self, record: Record) -> list[str]:
         features = self.features
@@ -144,7 +144,7 @@ class Featurizer:
 
         return lead_and_passage(article, phrase, self._max_text_tokens - self._prefix_tokens, count_tokens)
 
-    def passage_alone(self, article: str, keyphrase: str) -> str | None:
+    def text_from_passage(self, article: str, keyphrase: str) -> str | None:
         """Returns the article from the start of the keyphrase's passage, or None if the model's source for
         this keyphrase has no separate passage."""
         if self.features.source != "lead_and_passage":
@@ -186,7 +186,7 @@ class Featurizer:
             extended.append(id_)
         return extended
 
-    def written(self, text: str, source: Source) -> list[int]:
+    def encode_target(self, text: str, source: Source) -> list[int]:
         """Returns the decoder's ids for `text`, with no end token. They may include the unknown token, and
         ids of the source's extended vocabulary."""
         text = " ".join(text.split())
@@ -200,7 +200,7 @@ class Featurizer:
         template = self.features.keyphrase_template
         encoded = self._encode(template.replace("{}", " ".join(text.split())) for text in phrases)
         if self.features.first_pieces_only:
-            encoded = list(map(self.tokenizer.first_pieces, encoded))
+            encoded = list(map(self.tokenizer.word_start_ids, encoded))
         elif (opening := self.tokenizer.opening) and self.features.keyphrase_length > 2:
             # [CLS] and [SEP] serve as attention sinks when no word of the phrase is relevant.
             max_tokens = self.features.keyphrase_length - 2
@@ -222,9 +222,9 @@ class Featurizer:
         """Like `examples`, but yields each example together with its record."""
         for record, source in zip(records, self.sources(records), strict=True):
             counts["rows"] += 1
-            if language := other_language(record.article, self.features.language):
-                counts[f"{OTHER_LANGUAGE}{language}"] += 1
-            if self.stand_ins.lacking_share(record.headline + record.article[:200]) > 0.5:
+            if language := detect_other_language(record.article, self.features.language):
+                counts[f"{OTHER_LANGUAGE_PREFIX}{language}"] += 1
+            if self.stand_ins.unencodable_share(record.headline + record.article[:200]) > 0.5:
                 counts["unwritable_rows"] += 1
             if (extra := self._extra_features(record, source, counts)) is None:
                 continue
@@ -249,7 +249,7 @@ class Featurizer:
             counts["no_feature"] += 1
             return None
         values: Example = {
-            name: self.closed(self.written(columns[name], source)) for name in self.extra.tokens
+            name: self.with_end_token(self.encode_target(columns[name], source)) for name in self.extra.tokens
         }
         for name in columns.keys() & {WEIGHT, *self.extra.floats}:
             try:
@@ -265,7 +265,7 @@ class Featurizer:
             return None
         return values
 
-    def closed(self, ids: list[int], length: int | None = None) -> list[int]:
+    def with_end_token(self, ids: list[int], length: int | None = None) -> list[int]:
         """Appends the end token to a target, and truncates it to `length` or `Features.target_length`.
 
         A truncated target thus has no end token, or the model would learn to stop in the middle of a word.
@@ -385,12 +385,12 @@ class Featurizer:
         ):
             counts["unsupported"] += 1
             return None
-        ids = self.written(text, source)
+        ids = self.encode_target(text, source)
         if self.tokenizer.unknown in ids:
             counts["unwritable_targets"] += 1
         if len(ids) >= features.target_length:
             counts["cut_targets"] += 1
-        return self.closed(ids)
+        return self.with_end_token(ids)
 
 
 def _spelling_in_article(article: str, phrase: str, language: str) -> str:
@@ -402,7 +402,9 @@ def _spelling_in_article(article: str, phrase: str, language: str) -> str:
         return phrase
     if span := find_phrase(article, phrase, language, skip_stop_words=True):
         return article[slice(*span)]
-    forms = [forms_in(article, part, language) for part in (phrase, *content_words(phrase, language))]
+    forms = [
+        inflected_occurrences(article, part, language) for part in (phrase, *content_words(phrase, language))
+    ]
     return (forms[0] or min(filter(None, forms), key=len, default=[phrase]))[0]
 
 

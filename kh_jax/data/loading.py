@@ -17,7 +17,7 @@ from kh_jax.data.cache_request import CacheRequest
 from kh_jax.data.dataset import CORPUS_TASK, Dataset
 from kh_jax.data.token_cache import Splits, is_cached, open_cache
 from kh_jax.devices import hosts, task_process
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.reading.record import REJECTED, WEIGHT
 from kh_jax.text.tokenizer import Tokenizer
 
@@ -48,7 +48,7 @@ def check_columns(extra: ExtraFeatures, corpus: Corpus) -> None:
         flag = f"--{name}-column NAME" if name in (WEIGHT, REJECTED) else f"--keep {name}"
         raise UserError(
             f"The objective reads the feature {name!r}, which the corpus {corpus.location} does not have. "
-            f"Prepare it with `{flag}`.{suggestion(name, corpus.columns)}"
+            f"Prepare it with `{flag}`.{did_you_mean(name, corpus.columns)}"
         )
 
 
@@ -68,7 +68,7 @@ def new_tokenizer(config: Config, corpus: Corpus | None) -> Tokenizer:
     )
 
 
-def up_to_date(request: CacheRequest) -> CacheRequest:
+def with_current_revision(request: CacheRequest) -> CacheRequest:
     """Returns the request that a new run should use, with a `revision` if the cached Task is out of date.
 
     A Task that reads through a function or from a bucket has no local file that would show a change. If such
@@ -99,12 +99,14 @@ def up_to_date(request: CacheRequest) -> CacheRequest:
     )
 
 
-def shared_examples(request: CacheRequest, out: storage.PathLike) -> Splits:
+def open_cache_on_all_hosts(request: CacheRequest, out: storage.PathLike) -> Splits:
     """Opens the token cache of the run in the folder `out`. Every host must call this."""
-    return open_cache(request, storage.path(out) / "tokens" if keeps_caches(out) else None, all_hosts=True)
+    return open_cache(
+        request, storage.path(out) / "tokens" if run_keeps_cache_copy(out) else None, all_hosts=True
+    )
 
 
-def keeps_caches(out: storage.PathLike) -> bool:
+def run_keeps_cache_copy(out: storage.PathLike) -> bool:
     """Returns whether the run in the folder `out` keeps a copy of its caches there.
 
     It does if its hosts have separate disks. It always does in an object store, since the run may be resumed

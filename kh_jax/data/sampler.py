@@ -80,7 +80,7 @@ class Sampler:
         return task_by_step
 
 
-def has_first_order(tasks: Sequence[CachedSplit], config: Config) -> bool:
+def matches_unversioned_order(tasks: Sequence[CachedSplit], config: Config) -> bool:
     """Returns whether a run that recorded no `ORDER_VERSION` had the same batches as this sampler gives."""
     return all(map(_has_one_window, tasks)) and config.training.length_buckets <= DEFAULT_BUCKETS
 

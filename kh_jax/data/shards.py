@@ -54,13 +54,13 @@ def write_shard(records: Iterable[Record], featurizer: Featurizer, put: Callable
         hash_of = dict(zip(map(id, batch), hashes, strict=True))
         all_hashes.append(hashes.tobytes())
         for record, example in featurizer.records_with_examples(batch, counts):
-            examples.append(compact(example))
+            examples.append(to_arrays(example))
             example_hashes.append(hash_of[id(record)])
     summary = write_examples(examples, np.array(example_hashes, HASH), put)
     return summary | {"articles": put(b"".join(all_hashes)), "counts": dict(+counts)}
 
 
-def compact(example: Example) -> Example:
+def to_arrays(example: Example) -> Example:
     """Returns the example with its lists of ids as int32 arrays, and its row of `lengths` under LENGTHS."""
     target, shortened = example.get(LENGTHS, (0, 0))
     floats = {name: x for name, x in example.items() if isinstance(x, float)}
@@ -74,7 +74,7 @@ def compact(example: Example) -> Example:
 
 
 def write_examples(examples: Sequence[Example], articles: np.ndarray, put: Callable[[bytes], str]) -> Summary:
-    """Stores examples that `compact` returned as one shard, and returns its summary. All must have the same
+    """Stores examples that `to_arrays` returned as one shard, and returns its summary. All must have the same
     features. `articles` holds the hash of each one's article."""
     if not examples:
         return {"examples": 0}

@@ -23,7 +23,7 @@ from kh_jax import storage
 from kh_jax.corpus.store import Corpus
 from kh_jax.data import corpus_shards
 from kh_jax.data.cache_request import CacheRequest, file_stamp
-from kh_jax.data.cache_store import Store, in_parallel
+from kh_jax.data.cache_store import Store, map_in_threads
 from kh_jax.data.cached_split import CachedSplit, Fetch, manifest_entry
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.shards import Summary
@@ -134,7 +134,7 @@ class _Cache:
         readers take it to mean that all other files exist."""
         if shared := self.store.shared:
             missing = set(_data_files(self.register_rebuilders(manifest))) - storage.names_in(shared)
-            in_parallel(lambda name: Store(None, shared).put(self.fetch(name).read_bytes()), missing)
+            map_in_threads(lambda name: Store(None, shared).put(self.fetch(name).read_bytes()), missing)
         self.store.write_note(_MANIFEST, manifest)
         return manifest
 
@@ -156,7 +156,7 @@ class _Cache:
         try:
             summaries = corpus_shards.write_on_beam(self._request, str(scratch))
             names = [summary[key] for summary in summaries for key in ("file", "articles") if key in summary]
-            in_parallel(lambda name: self.store.put((scratch / name).read_bytes()), names)
+            map_in_threads(lambda name: self.store.put((scratch / name).read_bytes()), names)
         finally:
             scratch.rmtree(missing_ok=True)
         return self.finish_corpus(summaries)

@@ -47,7 +47,7 @@ def read_digest(location: storage.PathLike) -> np.ndarray:
     return np.frombuffer(file.read_bytes() if TRAINED_ARTICLES in storage.names_in(location) else b"", HASH)
 
 
-def read_with_keyphrase_model(location: storage.PathLike) -> np.ndarray:
+def read_digest_with_keyphrase_model(location: storage.PathLike) -> np.ndarray:
     """Returns a model's digest joined with that of its keyphrase model. A keyphrase model that was trained on
     an article has seen words of its headline."""
     return union(read_digest(folder) for folder in (location, storage.path(location) / KEYPHRASE_MODEL))

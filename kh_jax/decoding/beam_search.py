@@ -201,12 +201,12 @@ def _search_step(
         last_tokens,
         jnp.where(group_is_done[..., None], 2 * NEG_INF, totals),
         jax.tree.map(lambda x: _gather_beams(x, chosen), constraint_state),
-        reordered(cache, parents) if beams > 1 else cache,
+        reorder_cache(cache, parents) if beams > 1 else cache,
         finished,
     )
 
 
-def reordered(cache: Tree, parents: jax.Array) -> Tree:
+def reorder_cache(cache: Tree, parents: jax.Array) -> Tree:
     """Gives each beam the cache of its parent in `parents` [batch, group, beam], except `Shared` parts."""
 
     def is_shared(part: Tree) -> bool:

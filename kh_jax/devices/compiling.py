@@ -24,7 +24,7 @@ def use_cache() -> None:
     _update_config(_local_cache_settings())
 
 
-def borrowing_cache() -> contextlib.AbstractContextManager[None]:
+def temporary_cache() -> contextlib.AbstractContextManager[None]:
     """Like `use_cache`, but restores JAX's settings after the block. This is for when kh_jax runs as a
     library inside a program that has its own JAX settings."""
     return _temporary_config(_local_cache_settings())
@@ -90,7 +90,7 @@ def _remove_unfinished_entries(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:
+def xla_options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:
     """Returns the XLA flags to compile with for these devices, or None if there are none. Flags that the user
     has set in XLA_FLAGS are left out, so that the user's values apply."""
     flags: dict[str, Any] = {}

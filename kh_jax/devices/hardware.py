@@ -8,7 +8,7 @@ from kh_jax.errors import UserError
 
 GIB = 2**30
 # The environment variable that sets the fraction of a GPU's memory that JAX allocates.
-MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION"
+MEMORY_FRACTION_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 _DEPRECATED_MEMORY_FRACTION_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # For each family: memory in bytes, dense bfloat16 FLOP/s, and the bytes per second that a chip can receive
 # over all its links.
@@ -86,7 +86,11 @@ class Hardware:
     @property
     def usable_memory(self) -> int:
         """The bytes of a chip that JAX may use. On a GPU it leaves a fraction to CUDA and NCCL."""
-        name = MEMORY_SHARE if os.environ.get(MEMORY_SHARE) else _DEPRECATED_MEMORY_FRACTION_VARIABLE
+        name = (
+            MEMORY_FRACTION_VARIABLE
+            if os.environ.get(MEMORY_FRACTION_VARIABLE)
+            else _DEPRECATED_MEMORY_FRACTION_VARIABLE
+        )
         fraction = (os.environ.get(name) or "0.75") if self.gpu else "1"
         try:
             return int(float(fraction) * self.memory)

@@ -18,7 +18,7 @@ from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from kh_jax.devices.signals import Terminated
-from kh_jax.errors import UserError, of_status, status_of
+from kh_jax.errors import UserError, error_from_status, exit_status_of
 
 _BARRIER_TIMEOUT_MS = 7 * 24 * 3600 * 1000
 _EXIT_DELAY_SECONDS = 5.0
@@ -66,7 +66,7 @@ def gather(value: Any) -> list[Any]:
     ]
 
 
-def together(action: Callable[[], Any]) -> list[Any]:
+def on_all(action: Callable[[], Any]) -> list[Any]:
     """Runs `action` on every host, and returns all their results. If it raises a user error or a transient
     error on one host, that error is raised on all of them."""
     if jax.process_count() == 1:
@@ -74,23 +74,23 @@ def together(action: Callable[[], Any]) -> list[Any]:
     try:
         outcome = {"result": action()}
     except Exception as error:
-        if (status := status_of(error)) is None:
+        if (status := exit_status_of(error)) is None:
             raise
         outcome = {"error": (status, str(error))}
     outcomes = gather(outcome)
     for outcome in outcomes:
         if "error" in outcome:
-            raise of_status(*outcome["error"])
+            raise error_from_status(*outcome["error"])
     return [outcome["result"] for outcome in outcomes]
 
 
 def on_first(action: Callable[[], Any]) -> Any:
     """Runs `action` on the first host while the others wait, and gives all of them its result."""
-    return together(lambda: action() if is_first() else None)[0]
+    return on_all(lambda: action() if is_first() else None)[0]
 
 
 @contextlib.contextmanager
-def leaving_on_failure() -> Iterator[None]:
+def exit_on_failure() -> Iterator[None]:
     """In a multi-host job, an error in this block makes the process exit within seconds.
 
     A clean shutdown waits for the other hosts, which may themselves be blocked waiting for this one. Once
@@ -100,7 +100,7 @@ def leaving_on_failure() -> Iterator[None]:
         yield
     except BaseException as error:
         if jax.process_count() > 1:
-            status = status_of(error) or {KeyboardInterrupt: 130, Terminated: 143}.get(type(error), 1)
+            status = exit_status_of(error) or {KeyboardInterrupt: 130, Terminated: 143}.get(type(error), 1)
             timer = threading.Timer(_EXIT_DELAY_SECONDS, _exit_now, (str(error) or repr(error), status))
             timer.daemon = True
             timer.start()
@@ -108,8 +108,8 @@ def leaving_on_failure() -> Iterator[None]:
         raise
 
 
-def recover() -> None:
-    """Cancels the exit that `leaving_on_failure` scheduled. Call it after catching the error. It first waits
+def cancel_exit() -> None:
+    """Cancels the exit that `exit_on_failure` scheduled. Call it after catching the error. It first waits
     for all hosts, so the exit is cancelled only if every host caught the error in time."""
     gather(None)
     while _EXIT_TIMERS:

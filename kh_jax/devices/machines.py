@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def machines(name: str) -> Machines:
     family, _, digits = name.lower().replace("v5litepod", "v5e").partition("-")
     known = [*_TPUS, *_GPUS]
     if family not in known or not digits.isdecimal():
-        hint = "" if family in known else suggestion(family, known)
+        hint = "" if family in known else did_you_mean(family, known)
         raise UserError(
             f"Unknown hardware {name!r}. Give one of {', '.join(known)} and a size, as in v5e-16.{hint}"
         )

@@ -56,7 +56,7 @@ def mesh_shape(config: Mesh, devices: int, slices: int = 1) -> tuple[int, int, i
     return data, config.fsdp, config.tensor
 
 
-def check_rows(shards: int, microbatches: int, rows: int, setting: str = "batch_size") -> None:
+def check_microbatch_divides(shards: int, microbatches: int, rows: int, setting: str = "batch_size") -> None:
     """Raises unless a microbatch of `rows` examples divides evenly into `shards`. `setting` is the field of
     `Training` that the message tells the user to change."""
     if rows % shards:
@@ -102,7 +102,7 @@ def state_specs(
     def spec(path: tuple, leaf: Any) -> PartitionSpec:
         name = getattr(path[-1], "key", "")
         if name in axes and leaf.shape == weights[name].shape:
-            return sharding.stored(axes[name], leaf.shape, axis_sizes)
+            return sharding.weight_spec(axes[name], leaf.shape, axis_sizes)
         return PartitionSpec()
 
     return jax.tree.map_with_path(spec, state)
@@ -138,8 +138,10 @@ class BatchLayout:
     def __init__(
         self, mesh: jax.sharding.Mesh, microbatches: int, rows: int, setting: str = "batch_size"
     ) -> None:
-        axes = tuple(axis for axis in sharding.RULES["batch"] if axis in mesh.shape)
-        check_rows(math.prod(mesh.shape[axis] for axis in axes), microbatches, rows // microbatches, setting)
+        axes = tuple(axis for axis in sharding.LOGICAL_AXIS_RULES["batch"] if axis in mesh.shape)
+        check_microbatch_divides(
+            math.prod(mesh.shape[axis] for axis in axes), microbatches, rows // microbatches, setting
+        )
         self.sharding = NamedSharding(mesh, PartitionSpec(None, axes))
         self.microbatches, self.rows = microbatches, rows
         self.local_rows = functools.cache(self._local_rows)

@@ -9,7 +9,7 @@ MESH_AXES = ("data", "fsdp", "tensor")
 
 # As in Megatron-LM, a layer's first matrix is sharded by its outputs and its second by its inputs. Attention
 # and the feed-forward layer then each need one all-reduce over the tensor axis.
-RULES: dict[str, tuple[str, ...]] = {
+LOGICAL_AXIS_RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "width": ("fsdp",),
     "heads": ("tensor",),
@@ -23,7 +23,7 @@ Axes = tuple[str | None, ...]
 AxisSizes = Mapping[str, int]
 
 
-def stored(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
+def weight_spec(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
     """Returns the sharding of a weight and its optimiser state in the train state.
 
     If a mesh axis does not divide the dimension that the rules give it, it shards another named dimension
@@ -40,20 +40,22 @@ def stored(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> Partition
                 return True
         return False
 
-    preferred = [(axis, dim) for dim in named for axis in RULES[named[dim]] if axis_sizes.get(axis, 1) > 1]
+    preferred = [
+        (axis, dim) for dim in named for axis in LOGICAL_AXIS_RULES[named[dim]] if axis_sizes.get(axis, 1) > 1
+    ]
     unassigned = [axis for axis, dim in preferred if not assign(axis, [dim])]
     for axis in unassigned:
         assign(axis, named)
     return PartitionSpec(*(assigned or None for assigned in mesh_axes))
 
 
-def in_use(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
+def gathered_weight_spec(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
     """Returns the sharding of a weight while a layer multiplies by it. The weight is all-gathered along the
     FSDP axis, because that axis shards the batch during the computation."""
-    return stored(axes, shape, {**axis_sizes, "fsdp": 1})
+    return weight_spec(axes, shape, {**axis_sizes, "fsdp": 1})
 
 
-def activation(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
+def activation_spec(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> PartitionSpec:
     """Returns the sharding of an array of activations. Only its batch dimension uses the data and FSDP axes.
 
     Without this constraint, the compiler would shard activations like the weights, and gather the whole batch
@@ -61,7 +63,11 @@ def activation(axes: Axes, shape: Sequence[int], axis_sizes: AxisSizes) -> Parti
     """
 
     def mesh_axes_for(name: str | None, size: int) -> tuple[str, ...] | None:
-        wanted = tuple(axis for axis in RULES[name] if name == "batch" or axis == "tensor") if name else ()
+        wanted = (
+            tuple(axis for axis in LOGICAL_AXIS_RULES[name] if name == "batch" or axis == "tensor")
+            if name
+            else ()
+        )
         return wanted if wanted and size % math.prod(axis_sizes[axis] for axis in wanted) == 0 else None
 
     return PartitionSpec(*map(mesh_axes_for, axes, shape))

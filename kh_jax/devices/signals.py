@@ -28,7 +28,7 @@ def _handling(numbers: list[int], handler: Callable[[int], None]) -> Iterator[No
             signal.signal(number, previous_handler)
 
 
-def catching(handler: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
+def call_on_signal(handler: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
     """In the block, SIGTERM and Ctrl-C call `handler` with the signal's number."""
     return _handling([signal.SIGTERM, signal.SIGINT], handler)
 
@@ -37,7 +37,7 @@ class Terminated(BaseException):
     """Raised on SIGTERM, as KeyboardInterrupt is on Ctrl-C, so that clean-up code removes partial outputs."""
 
 
-def unwinding() -> contextlib.AbstractContextManager[None]:
+def raise_on_sigterm() -> contextlib.AbstractContextManager[None]:
     """In the block, SIGTERM raises `Terminated`. Further ones are ignored, so that the clean-up can
     finish."""
     raised = False

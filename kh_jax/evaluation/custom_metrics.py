@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 
 from kh_jax.config.sections import Evaluation
-from kh_jax.data.dataset import UNDEFINED_ON_A_BLOCK, Predictions, Split
+from kh_jax.data.dataset import UNDEFINED_METRIC_ERRORS, Predictions, Split
 from kh_jax.errors import UserError
 from kh_jax.inference.likelihood import Likelihood
 from kh_jax.inference.runner import Runner
@@ -49,7 +49,7 @@ class CustomMetrics:
                 raise UserError(f"Two metrics give a score named {name!r}. Rename that of {metric!r}.")
             results[0] |= values
             for part, block_result in zip(parts[1:], results[1:], strict=True):
-                with contextlib.suppress(*UNDEFINED_ON_A_BLOCK):
+                with contextlib.suppress(*UNDEFINED_METRIC_ERRORS):
                     block_result |= _call_metric(metric, records[part], ranked[part])
         return results
 

@@ -3,18 +3,18 @@
 import logging
 
 from kh_jax.data.dataset import Split
-from kh_jax.data.trained_articles import read_with_keyphrase_model, union
+from kh_jax.data.trained_articles import read_digest_with_keyphrase_model, union
 
 log = logging.getLogger(__name__)
 
 
-def unseen_by(split: Split, *models: str | None) -> Split:
+def without_training_articles(split: Split, *models: str | None) -> Split:
     """Returns the split without the training articles of `models`, which are locations of runs or exports.
 
     None, "tfidf" and "gold" are ignored, so that the value of `--keyphrases` can be passed as it is.
     """
     digests = {
-        model: read_with_keyphrase_model(model)
+        model: read_digest_with_keyphrase_model(model)
         for model in models
         if model and model not in ("tfidf", "gold")
     }

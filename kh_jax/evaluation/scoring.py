@@ -22,7 +22,7 @@ from kh_jax.metrics.headlines import headline_metrics
 from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant, rouge
 from kh_jax.reading.record import Record
-from kh_jax.text.detection import sample_language
+from kh_jax.text.detection import infer_language
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import contains_phrase, spaced_words, words
@@ -216,7 +216,7 @@ def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list
 
 def check_language(records: Sequence[Record], language: str) -> str:
     """Returns the records' language. Raises if it is not the model's, since every article would score 0."""
-    return sample_language([record.article for record in records], language)
+    return infer_language([record.article for record in records], language)
 
 
 def _mask_digits(text: str) -> str:

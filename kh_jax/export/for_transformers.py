@@ -17,7 +17,7 @@ from kh_jax.errors import UserError
 from kh_jax.export.local_paths import without_local_paths
 from kh_jax.export.model_card import model_card
 from kh_jax.inference.saved_model import WEIGHTS, SavedModel
-from kh_jax.models.transformer.backbone import Portable
+from kh_jax.models.transformer.backbone import TransformersModel
 from kh_jax.models.transformer.generator import Transformer
 from kh_jax.storage.file_names import TOKENIZER
 from kh_jax.text.passages import lead_and_passage
@@ -32,7 +32,7 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
     saved = without_local_paths(saved)
     portable, tokenizer, config = _portable(saved), saved.tokenizer, saved.config
     assert config.backbone
-    lead_tokens, decoding = config.backbone.resolved_family.decoder_lead, config.decoding
+    lead_tokens, decoding = config.backbone.resolved_family.decoder_prefix_length, config.decoding
     pad_token = next(
         (token for token in ("<pad>", "[PAD]") if token in tokenizer.ids_by_token()), tokenizer.tokens.end
     )
@@ -76,7 +76,7 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
         (folder / "README.md").write_text(model_card(saved, _usage(config, bool(tokenizer.opening))), "utf-8")
 
 
-def _portable(saved: SavedModel) -> Portable:
+def _portable(saved: SavedModel) -> TransformersModel:
     """Returns the config and tensors in transformers' layout, or raises UserError if it has no such model."""
     model, features = saved.config.model, saved.config.features
     if type(model) is not Transformer:
@@ -89,7 +89,7 @@ def _portable(saved: SavedModel) -> Portable:
         lacking = "no tokenizer that keeps only the first piece of each word"
     elif not isinstance(model.backbone.activation, str):
         lacking = "no activation of your own"
-    elif portable := model.backbone.resolved_family.portable(model.backbone, saved.weights):
+    elif portable := model.backbone.resolved_family.to_transformers(model.backbone, saved.weights):
         return portable
     else:
         lacking = f"no blocks like this {model.backbone.family!r} backbone's"
@@ -114,11 +114,11 @@ def _write_tokenizer(saved: SavedModel, file: Path) -> None:
     )
     if original.kind == "Unigram" and not exported.decoder:
         exported.decoder = tokenizers.decoders.Metaspace()
-    writable = StandIns(original).writable
+    substitute = StandIns(original).substitute
     replacements = [
         normalizers.Replace(character, stand_in)
         for character in map(chr, itertools.chain(*_COMMON_CHARACTERS))
-        if (stand_in := writable(character)) != character
+        if (stand_in := substitute(character)) != character
     ]
     if original.kind == "Unigram":
         # A Unigram model would otherwise read a "</s>" in the article as the end token.

@@ -53,7 +53,7 @@ def model_card(saved: SavedModel, external_usage: list[str] | None = None) -> st
         if writes_headlines
         else "kh-jax keyphrases articles.csv --run THIS_FOLDER"
     )
-    usage += "".join(f" --import {module}" for module in modules_of((config.model, config.own_model)))
+    usage += "".join(f" --import {module}" for module in modules_of((config.model, config.custom_model)))
     lines = [
         f"# A {'headline' if writes_headlines else 'keyphrase'} model trained with kh_jax",
         "",

@@ -4,14 +4,14 @@ import importlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import spaced_words
 
 METHODS = ("lead", "luhn", "lsa", "lexrank", "textrank", "sumbasic", "klsum")
 BACKENDS = {"native": "kh_jax.extractive.native", "sumy": "kh_jax.extractive.sumy_backend"}
-WORDS = 50
+DEFAULT_WORDS = 50
 # LexRank and TextRank build sentence-by-sentence matrices, which take 200 MB each at this size.
 MAX_SENTENCES = 5_000
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def extract(
-    article: str, words: int = WORDS, backend: str = "native", language: str = ENGLISH
+    article: str, words: int = DEFAULT_WORDS, backend: str = "native", language: str = ENGLISH
 ) -> tuple[str, ...]:
     """Summarises an article with each of METHODS.
 
@@ -48,7 +48,7 @@ def distinct_sentences(article: str, language: str = ENGLISH) -> list[str]:
 
 
 def choose(
-    sentences: Sequence[str], words: int = WORDS, backend: str = "native", language: str = ENGLISH
+    sentences: Sequence[str], words: int = DEFAULT_WORDS, backend: str = "native", language: str = ENGLISH
 ) -> list[list[int]]:
     """Returns the indices of the sentences that each of METHODS selects, in article order."""
     check_settings(words, backend)
@@ -83,7 +83,7 @@ def check_settings(words: int, backend: str) -> None:
         raise UserError(f"An extract cannot hold {words} words. Ask for 1 or more.")
     if backend not in BACKENDS:
         raise UserError(
-            f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.{suggestion(backend, BACKENDS)}"
+            f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.{did_you_mean(backend, BACKENDS)}"
         )
     _ranker(backend)  # a missing sumy is reported now, not at the first long article
 

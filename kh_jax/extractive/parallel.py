@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from itertools import chain, islice
 
 from kh_jax.errors import UserError
-from kh_jax.extractive.methods import WORDS, check_settings, extract
+from kh_jax.extractive.methods import DEFAULT_WORDS, check_settings, extract
 from kh_jax.text.languages import ENGLISH
 
 # Starting the workers takes about this long, so they start only after this much time was spent without them.
@@ -22,7 +22,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 def extract_all(
     articles: Iterable[str],
-    words: int = WORDS,
+    words: int = DEFAULT_WORDS,
     backend: str = "native",
     *,
     workers: int | None = None,
@@ -67,7 +67,7 @@ def _extract_in_pool(
         yield from map(extract_one, articles)
         return
     pool = loky.ProcessPoolExecutor(
-        workers, initializer=follow_parent, initargs=(os.getpid(),), env=_ONE_THREAD
+        workers, initializer=exit_with_parent, initargs=(os.getpid(),), env=_ONE_THREAD
     )
     pending: deque[Future[list[tuple[str, ...]]]] = deque()
     try:
@@ -87,7 +87,7 @@ def _extract_batch(
     return [extract_one(article) for article in articles]
 
 
-def follow_parent(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
     """Makes this worker leave Ctrl-C to its parent, and exit if the parent is killed."""
 
     def watch() -> None:

@@ -14,7 +14,7 @@ from kh_jax.metrics.faithfulness import (
     unsupported_numbers,
     unsupported_quotations,
 )
-from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, blemishes, forms_in
+from kh_jax.metrics.form import CUT_OFF_END, OPEN_QUOTATION, form_flaws, inflected_occurrences
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import contains_phrase, fold, words
 
@@ -73,16 +73,18 @@ def passes_rules(headline: Headline, job: Job, searcher: Searcher, decoding: Dec
     text, phrase, tokens = headline.text, headline.keyphrase, headline._tokens
     language = searcher.runner.features.language
     # Outside English, a stop word may end a good headline ("lehnt Haushalt ab"), and only lowers its rank.
-    fatal = {OPEN_QUOTATION, MID_AIR} if language == ENGLISH else {OPEN_QUOTATION}
+    fatal = {OPEN_QUOTATION, CUT_OFF_END} if language == ENGLISH else {OPEN_QUOTATION}
     is_blemished = (decoding.polish or decoding.check) and fatal.intersection(
-        blemishes(text, job.article, language)
+        form_flaws(text, job.article, language)
     )
     # A headline that reaches the token limit was forced to end, in mid-sentence or in mid-word.
     is_cut_off = decoding.polish and len(tokens) >= decoding.max_tokens
     # U+FFFD replaces bytes that are not valid UTF-8.
     if is_blemished or is_cut_off or "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
         return False
-    forbidden = [form for word in decoding.banned_words for form in forms_in(text, word, language)]
+    forbidden = [
+        form for word in decoding.banned_words for form in inflected_occurrences(text, word, language)
+    ]
     forbidden += (
         [] if decoding.allow_new_numbers else unsupported_numbers(text, _supporting_text(job, phrase))
     )
@@ -130,8 +132,12 @@ def find_faults(
     """Returns a description of each limit and rule that a user's headline breaks."""
     return (
         *_broken_limits(text, phrase, decoding, language),
-        *(f"the banned word {word!r}" for word in decoding.banned_words if forms_in(text, word, language)),
-        *blemishes(text, article, language),
+        *(
+            f"the banned word {word!r}"
+            for word in decoding.banned_words
+            if inflected_occurrences(text, word, language)
+        ),
+        *form_flaws(text, article, language),
     )
 
 

@@ -13,11 +13,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kh_jax import storage
 from kh_jax.backbones import families, hub
 from kh_jax.backbones.deberta import Deberta
-from kh_jax.backbones.tokenizers import definition_of
-from kh_jax.backbones.weights import read_weights, stored_name
+from kh_jax.backbones.tokenizers import read_tokenizer_json
+from kh_jax.backbones.weights import pretrained_name, read_weights
 from kh_jax.data.features import pad_rows
 from kh_jax.devices import compiling
-from kh_jax.devices.sharding import RULES
+from kh_jax.devices.sharding import LOGICAL_AXIS_RULES
 from kh_jax.errors import UserError
 from kh_jax.inference.runner import local_mesh
 from kh_jax.layers.platforms import execution_for
@@ -46,7 +46,7 @@ class Checker:
             (int(n) for n, label in labels.items() if label.lower().startswith("entail")), -1
         )
         backbone = families.resolve(Backbone(location, family=Deberta() if is_deberta else None))
-        if self._entailment_index < 0 or not stored_name(backbone, "classify/kernel"):
+        if self._entailment_index < 0 or not pretrained_name(backbone, "classify/kernel"):
             raise UserError(
                 "Decoding.checker must be a DeBERTa-v3, RoBERTa or XLM-R with the label 'entailment'. "
                 f"{location} is not."
@@ -62,7 +62,7 @@ class Checker:
             ),
             NamedSharding(mesh, PartitionSpec()),
         )
-        self._batch_sharding = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self._batch_sharding = NamedSharding(mesh, PartitionSpec(LOGICAL_AXIS_RULES["batch"]))
 
         def bind(weights: Weights) -> Any:
             return abstract_model.bind(abstract_model.transposed(weights))
@@ -70,12 +70,12 @@ class Checker:
         self._constants = jax.jit(lambda weights: bind(weights).constants())(self._weights)
         self._classify = jax.jit(
             lambda weights, *arguments: bind(weights)(*arguments),
-            compiler_options=compiling.options(devices),
+            compiler_options=compiling.xla_options(devices),
         )
         self._batch_size = len(devices) * (
             _CPU_BATCH_SIZE if devices[0].platform == "cpu" else _ACCELERATOR_BATCH_SIZE
         )
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition_of(location))
+        self._tokenizer = tokenizers.Tokenizer.from_str(read_tokenizer_json(location))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_BUCKET_LENGTHS[-1])
         self._tokenizer.encode_special_tokens = True
@@ -114,6 +114,6 @@ def _local_copy(location: str) -> str:
         storage.cache_folder("checkers") / hashlib.sha256(f"{location} {version}".encode()).hexdigest()[:24]
     )
     with filelock.FileLock(f"{copy}.lock"):
-        if not checksums.is_sound(copy):
+        if not checksums.is_intact(copy):
             hub.copy_model(location, copy)
     return str(copy)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kh_jax.data.features import Source
 from kh_jax.errors import UserError
-from kh_jax.inference.footprint import encoder_bytes
+from kh_jax.inference.memory_estimate import encoder_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel, read_model
 from kh_jax.inference.searcher import Job, Searcher

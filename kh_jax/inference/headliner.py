@@ -27,7 +27,7 @@ _LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def _exclusive_jax_access() -> Iterator[None]:
-    with _LOCK, compiling.borrowing_cache():
+    with _LOCK, compiling.temporary_cache():
         yield
 
 
@@ -114,7 +114,12 @@ class Headliner(Pipeline):
         """
         texts = to_list(articles, "articles")
         return self._process_articles(
-            self.judged, texts, per_article(headlines, len(texts), "headlines"), keyphrases, errors, decoding
+            self.score_headlines,
+            texts,
+            per_article(headlines, len(texts), "headlines"),
+            keyphrases,
+            errors,
+            decoding,
         )
 
     def _process_articles(

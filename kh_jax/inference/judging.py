@@ -21,7 +21,7 @@ _MAX_CHARACTERS = 100 * MAX_TOKENS
 
 def _token_count(runner: Runner, text: str, job: Job) -> int:
     """Returns the headline's length, including the end token."""
-    return len(runner.featurizer.written(text, job.source)) + 1
+    return len(runner.featurizer.encode_target(text, job.source)) + 1
 
 
 def headlines_error(runner: Runner, texts: Sequence[str], job: Job) -> str | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kh_jax.data.features import pad_rows
-from kh_jax.inference.footprint import encoder_bytes
+from kh_jax.inference.memory_estimate import encoder_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.shapes import MIN_BATCHED_ARTICLES
 from kh_jax.models.interface import Batch, Generator
@@ -41,7 +41,7 @@ class Likelihood:
             sources, length, bytes_per_article, len(records) < MIN_BATCHED_ARTICLES
         ):
             targets = [
-                featurizer.closed(featurizer.written(records[n].headline, sources[n]), length)
+                featurizer.with_end_token(featurizer.encode_target(records[n].headline, sources[n]), length)
                 for n in indices
             ]
             batch: dict[str, Any] = {

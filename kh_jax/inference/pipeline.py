@@ -29,20 +29,20 @@ from kh_jax.inference.likelihood import Likelihood
 from kh_jax.inference.ranking import MIN_PHRASES, SPARE_PHRASES, Selection
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
-from kh_jax.inference.settings import changed_settings
+from kh_jax.inference.settings import override_decoding
 from kh_jax.inference.writer import write
 from kh_jax.keyphrases.choose import choose_different
 from kh_jax.keyphrases.tfidf import rank_phrases
 from kh_jax.keyphrases.whole import whole_phrases
-from kh_jax.metrics.form import forms_in
+from kh_jax.metrics.form import inflected_occurrences
 from kh_jax.reading.record import Record
 from kh_jax.text.detection import language_error
-from kh_jax.text.stand_ins import lacking_message
+from kh_jax.text.stand_ins import unencodable_message
 from kh_jax.text.words import words
 
 MAX_K = 50
 # The number of articles that are read at a time, per host on CPUs and otherwise per accelerator.
-_CHUNK, _CHUNK_PER_ACCELERATOR = 128, 512
+_CHUNK_PER_CPU_HOST, _CHUNK_PER_ACCELERATOR = 128, 512
 # The number of a chunk's articles, per device, that are tokenised and given keyphrases at a time.
 _PREFETCH_SIZE = 256
 # A user's headline that comes without a keyphrase is scored under those that this K would search.
@@ -116,7 +116,7 @@ class Pipeline:
         self._compiled.update(calls)
 
     def settings(self, **changes: Any) -> Decoding:
-        return changed_settings(self.saved.config, changes)
+        return override_decoding(self.saved.config, changes)
 
     def uses_keyphrases(self, decoding: Decoding) -> bool:
         return self.saved.config.model.reads_keyphrase or decoding.require_keyphrase
@@ -141,7 +141,7 @@ class Pipeline:
                     Outcome.from_json(shares[n % num_hosts][n // num_hosts]) for n in range(len(chunk))
                 )
 
-    def judged(self, records: Sequence[Record], decoding: Decoding) -> list[Outcome]:
+    def score_headlines(self, records: Sequence[Record], decoding: Decoding) -> list[Outcome]:
         """Returns each record's headline and references, with the scores and checks of generated ones."""
         # A keyphrase need not fit the limits here.
         relaxed = dataclasses.replace(decoding, require_keyphrase=False)
@@ -225,8 +225,8 @@ class Pipeline:
         A user's keyphrase that the model cannot write raises UserError. An automatic one is skipped.
         """
         backbone, language = self.saved.config.backbone, self._language
-        if backbone and self.searcher.runner.featurizer.stand_ins.lacking_share(record.article) > 0.5:
-            raise UserError(lacking_message(backbone.name, "this article"))
+        if backbone and self.searcher.runner.featurizer.stand_ins.unencodable_share(record.article) > 0.5:
+            raise UserError(unencodable_message(backbone.name, "this article"))
         if not self.uses_keyphrases(decoding):
             return [None]
         if record.keyphrases:
@@ -260,7 +260,9 @@ class Pipeline:
         if not words(phrase):
             raise UserError(f"The keyphrase {phrase!r} has no words.")
         if decoding.require_keyphrase:
-            for word in (word for word in decoding.banned_words if forms_in(phrase, word, self._language)):
+            for word in (
+                word for word in decoding.banned_words if inflected_occurrences(phrase, word, self._language)
+            ):
                 raise UserError(f"The keyphrase {phrase!r} holds the banned word {word!r}.")
             self.searcher.spellings(phrase, source, decoding)
 
@@ -273,7 +275,9 @@ def check_k(k: Any) -> None:
 def chunk_size() -> int:
     """Returns the number of articles that are read at a time, over all hosts."""
     on_cpu = jax.default_backend() == "cpu"
-    return _CHUNK * jax.process_count() if on_cpu else _CHUNK_PER_ACCELERATOR * jax.device_count()
+    return (
+        _CHUNK_PER_CPU_HOST * jax.process_count() if on_cpu else _CHUNK_PER_ACCELERATOR * jax.device_count()
+    )
 
 
 def _require_same_on_all_hosts(records: list[Record]) -> list[Record]:

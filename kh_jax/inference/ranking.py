@@ -28,7 +28,7 @@ from kh_jax.decoding.settings import Decoding
 from kh_jax.inference.candidates import Headline, flag_unsupported, folded_words, is_prefix
 from kh_jax.inference.searcher import Job
 from kh_jax.metrics.evidence import Evidence
-from kh_jax.metrics.form import blemishes
+from kh_jax.metrics.form import form_flaws
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.parts_of_speech import has_verb
 from kh_jax.text.words import content_words
@@ -127,7 +127,7 @@ class Selector:
         self._candidates: list[_Candidate] = []
         self._selected: dict[int, _Candidate] = {}  # By slot.
         self._answers: dict[Query, float] = {}
-        self._count_blemishes = functools.cache(lambda text: len(blemishes(text, job.article, language)))
+        self._count_blemishes = functools.cache(lambda text: len(form_flaws(text, job.article, language)))
         self._content_words = functools.cache(lambda text: set(content_words(text, language)))
 
     @functools.cached_property
@@ -136,8 +136,9 @@ class Selector:
 
     def add(self, group: int, headlines: Iterable[Headline]) -> None:
         """Adds candidates for the keyphrase with the index `group`, in beam order."""
+        headlines = [headline for headline in headlines if headline.text]
         if not self._has_checker:
-            self._candidates += [_Candidate(h, group, folded_words(h.text)) for h in headlines if h.text]
+            self._candidates += [_Candidate(h, group, folded_words(h.text)) for h in headlines]
             return
         seen = {candidate.words for candidate in self._candidates if candidate.group == group}
         for headline in filter(self._passes_rules, headlines):

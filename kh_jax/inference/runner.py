@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from kh_jax.config.resolve import vocabulary_of
 from kh_jax.data.features import Featurizer, Source, pad_rows
 from kh_jax.devices import compiling
-from kh_jax.devices.sharding import MESH_AXES, RULES
+from kh_jax.devices.sharding import LOGICAL_AXIS_RULES, MESH_AXES
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.parameters import AbstractModel, Weights
@@ -45,7 +45,7 @@ class Runner:
         )
         self.abstract_model = AbstractModel(saved.config.model, self.vocabulary, execution)
         self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._batch_sharding = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self._batch_sharding = NamedSharding(mesh, PartitionSpec(LOGICAL_AXIS_RULES["batch"]))
         self.use(saved.weights)
 
     def use(self, weights: Weights) -> None:
@@ -125,6 +125,6 @@ class Runner:
                 lambda: self.abstract_model.bind(self.abstract_model.transposed(weights)), *args, **kwargs
             )
 
-        options = compiling.options(self._devices, self.saved.config.mesh.deterministic)
+        options = compiling.xla_options(self._devices, self.saved.config.mesh.deterministic)
         compiled = jax.jit(with_weights, static_argnames=static, compiler_options=options)
         return lambda *args, **kwargs: jax.device_get(compiled(self.weights, *args, **kwargs))

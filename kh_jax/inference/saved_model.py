@@ -9,7 +9,7 @@ import safetensors
 import safetensors.numpy
 
 from kh_jax import storage
-from kh_jax.backbones.tokenizers import stored_tokenizer
+from kh_jax.backbones.tokenizers import tokenizer_from_definition
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
 from kh_jax.config.sections import Config
@@ -121,7 +121,9 @@ def read_settings(location: storage.PathLike, imports: Collection[str] = ()) -> 
     names = storage.names_in(folder)
     if EXPORT_MANIFEST in names:
         config = from_json(migrations.read_manifest(folder / EXPORT_MANIFEST, "export")["config"], imports)
-        return config, stored_tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
+        return config, tokenizer_from_definition(
+            (folder / TOKENIZER).read_text("utf-8"), special_tokens(config)
+        )
     if RUN_MANIFEST not in names:
         raise UserError(f"There is no run or export at {folder}.")
     run = read_run(folder, imports)
@@ -135,7 +137,7 @@ def _shapes(config: Config, tokenizer: Tokenizer) -> Weights:
 def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokenizer, Weights, dict[str, Any]]:
     """Reads an export. It holds only JSON and arrays, so reading it runs none of its author's code."""
     manifest = migrations.read_manifest(folder / EXPORT_MANIFEST, "export")
-    checksums.verify(folder, but=[TRAINED_ARTICLES])  # That file is verified when it is read.
+    checksums.verify(folder, skip=[TRAINED_ARTICLES])  # That file is verified when it is read.
     try:
         config, history = from_json(manifest["config"], imports), manifest["history"]
         file = folder / WEIGHTS
@@ -146,7 +148,7 @@ def _read_export(folder: Any, imports: Collection[str]) -> tuple[Config, Tokeniz
         )
     except (KeyError, safetensors.SafetensorError) as error:
         raise UserError(f"The export {folder} is damaged ({error}). Export it again.") from None
-    tokenizer = stored_tokenizer((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
+    tokenizer = tokenizer_from_definition((folder / TOKENIZER).read_text("utf-8"), special_tokens(config))
     if {name: x.shape for name, x in weights.items()} != {
         name: x.shape for name, x in _shapes(config, tokenizer).items()
     }:

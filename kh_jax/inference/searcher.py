@@ -20,7 +20,7 @@ from kh_jax.decoding.token_table import TokenTable, make_table
 from kh_jax.devices.prefetch import prefetch
 from kh_jax.errors import UserError
 from kh_jax.inference import shapes
-from kh_jax.inference.footprint import search_bytes
+from kh_jax.inference.memory_estimate import search_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.metrics.faithfulness import article_numbers
@@ -28,7 +28,7 @@ from kh_jax.metrics.form import repeatable_words
 from kh_jax.models.interface import Generator, Step, Tree, Vocabulary
 from kh_jax.reading.record import Record
 from kh_jax.text.detokenize import refill_digits, restore
-from kh_jax.text.house_style import in_case
+from kh_jax.text.house_style import convert_case
 from kh_jax.text.words import fold, upper, words
 
 
@@ -129,7 +129,7 @@ class Searcher:
         self.runner, self.tokenizer = Runner(saved, dtype), saved.tokenizer
         self.table = make_table(saved.tokenizer, self.runner.vocabulary.size, self.runner.features.language)
         self._stand_ins = self.runner.featurizer.stand_ins
-        self._writable = functools.lru_cache(8)(self._stand_ins.writable)
+        self._writable = functools.lru_cache(8)(self._stand_ins.substitute)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
         self._search = self.runner.jit_loop(search_articles, static=("vocabulary", "shape"))
         self._device_table = functools.cache(self._make_device_table)
@@ -142,12 +142,14 @@ class Searcher:
         """
         titled = " ".join(word[0].upper() + word[1:] for word in phrase.split())
         texts = dict.fromkeys([phrase, phrase[0].upper() + phrase[1:], titled, phrase.upper()])
-        variants = list(dict.fromkeys(tuple(self.runner.featurizer.written(text, source)) for text in texts))
+        variants = list(
+            dict.fromkeys(tuple(self.runner.featurizer.encode_target(text, source)) for text in texts)
+        )
         if not variants[0] or self.tokenizer.unknown in variants[0]:
             unknown_words = [
                 word
                 for word in phrase.split()
-                if self.tokenizer.unknown in self.runner.featurizer.written(word, source)
+                if self.tokenizer.unknown in self.runner.featurizer.encode_target(word, source)
             ]
             raise UserError(
                 f"This model's tokenizer cannot write {' '.join(unknown_words) or phrase!r} in the keyphrase "
@@ -308,7 +310,9 @@ class Searcher:
         language = self.runner.features.language
         allowed = repeatable_words(article, language)
         texts = [
-            self._stand_ins.writable(word) for word in set(words(article)) if fold(word, language) in allowed
+            self._stand_ins.substitute(word)
+            for word in set(words(article))
+            if fold(word, language) in allowed
         ]
         return [id_ for ids in self.tokenizer.encode(texts) for id_ in ids]
 
@@ -324,7 +328,7 @@ class Searcher:
         """Returns a mask [token] of the source, the keyphrases and the article's numbers in any spelling."""
         texts = [
             *sorted(article_numbers(job.article)),
-            *map(self._stand_ins.writable, filter(None, job.phrases)),
+            *map(self._stand_ins.substitute, filter(None, job.phrases)),
         ]
         ids = np.array([*job.source.ids, *(id_ for ids in self.tokenizer.encode(texts) for id_ in ids)])
         supported = np.zeros(len(self.table.digits), bool)
@@ -340,9 +344,9 @@ class Searcher:
         if decoding.refill_digits and self.tokenizer.masks_digits:
             text = refill_digits(text, f"{phrase or ''} {job.article}")
         if not self.tokenizer.keeps_spaces:
-            article, keyphrase = self._writable(job.article), self._stand_ins.writable(phrase or "")
+            article, keyphrase = self._writable(job.article), self._stand_ins.substitute(phrase or "")
             text = restore(text, article, cased=self.tokenizer.cased, keyphrase=keyphrase)
         elif decoding.polish and text.partition(" ")[0].islower():
             text = upper(text[0], language) + text[1:]
         text = self._stand_ins.respell(text, job.article, phrase or "")
-        return Hypothesis(in_case(text, decoding.case, job.article, language), float(score), ids)
+        return Hypothesis(convert_case(text, decoding.case, job.article, language), float(score), ids)

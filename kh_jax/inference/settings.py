@@ -6,17 +6,17 @@ from typing import Any
 from kh_jax.config.bindings import override
 from kh_jax.config.sections import Config
 from kh_jax.decoding.settings import Decoding
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 
 
-def changed_settings(config: Config, changes: Mapping[str, Any]) -> Decoding:
+def override_decoding(config: Config, changes: Mapping[str, Any]) -> Decoding:
     """Returns the model's decoding settings with `changes` applied.
 
     Defaults that would contradict a change are adjusted too. For example, a word limit raises `max_tokens`.
     """
     defaults = config.decoding
     for name in changes.keys() - vars(defaults).keys():
-        raise UserError(f"There is no decoding setting {name!r}.{suggestion(name, vars(defaults))}")
+        raise UserError(f"There is no decoding setting {name!r}.{did_you_mean(name, vars(defaults))}")
     implied: dict[str, Any] = {}
     if changes.get("top_p") is not None:
         implied["beam"] = 1

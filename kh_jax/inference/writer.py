@@ -67,7 +67,7 @@ def _passages_without_lead(
     featurizer = searcher.runner.featurizer
     for job, selector in zip(jobs, selectors, strict=True):
         for group, phrase in enumerate(job.phrases if job.phrases_from_user else ()):
-            if passage := featurizer.passage_alone(job.article, phrase or ""):
+            if passage := featurizer.text_from_passage(job.article, phrase or ""):
                 (source,) = featurizer.sources([Record("", passage)])
                 passage_job = dataclasses.replace(job, article=passage, source=source, phrases=[phrase])
                 yield _Subjob(selector, group, passage_job)

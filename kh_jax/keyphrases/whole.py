@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from kh_jax.keyphrases.choose import standalone_first
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.names import PARTICLES
-from kh_jax.text.parts_of_speech import tags
+from kh_jax.text.parts_of_speech import pos_tags
 from kh_jax.text.words import gaps_and_words, is_plain_gap, is_stop_word, words
 
 # The word classes are P for a word of a name, N for a noun, A for an adjective, D for a number, L for a word
@@ -143,7 +143,7 @@ def _last_words(phrase: range, names: list[range]) -> range:
 def _word_classes(clause: list[str], starts_sentence: bool, language: str) -> Iterator[str]:
     """Yields each word's class: one of the letters that `_NAME` and `_NOUN_PHRASE` match, or a dash."""
     bare = [_POSSESSIVE.sub("", word) for word in clause]
-    context_free_tags, context_tags = tags(bare) if language == ENGLISH else ([""] * len(bare),) * 2
+    context_free_tags, context_tags = pos_tags(bare) if language == ENGLISH else ([""] * len(bare),) * 2
     word_class = ""
     for position, (word, tag) in enumerate(zip(bare, context_tags, strict=True)):
         lowered, is_first = word.lower(), starts_sentence and not position

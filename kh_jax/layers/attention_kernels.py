@@ -112,8 +112,8 @@ def _fused(
     if mesh := config.execution.mesh:
         # Each device runs the kernel on its local examples and heads. cuDNN's partitioning rule could do that
         # too, but it writes a memory address into the program, which then never hits the compilation cache.
-        qkv_spec = sharding.activation(AXES, queries.shape, mesh.shape)
-        bias_spec = None if bias is None else sharding.activation(AXES, bias.shape, mesh.shape)
+        qkv_spec = sharding.activation_spec(AXES, queries.shape, mesh.shape)
+        bias_spec = None if bias is None else sharding.activation_spec(AXES, bias.shape, mesh.shape)
         specs = qkv_spec, qkv_spec, qkv_spec, PartitionSpec(qkv_spec[0]), bias_spec
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=qkv_spec, check_vma=False)
     return run(queries, keys, values, mask.padding_mask, bias)

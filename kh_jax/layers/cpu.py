@@ -25,10 +25,11 @@ from kh_jax.layers.lstm_stack import encode_sequences
 from kh_jax.layers.recurrence import State
 
 _MIN_BFLOAT16_DIMENSION = 32
-# A kernel with at least _LARGE weights, times at most _FEW_ROWS rows (such as one article's beams), is a
+# A kernel with at least _MIN_MEMORY_BOUND_SIZE weights, times at most _MAX_MEMORY_BOUND_ROWS rows (such as
+# one article's beams), is a
 # memory-bound product: its time goes into reading the kernel. A vector register holds _LANES floats.
-_LARGE = 1 << 17
-_FEW_ROWS, _LANES = 48, 8
+_MIN_MEMORY_BOUND_SIZE = 1 << 17
+_MAX_MEMORY_BOUND_ROWS, _LANES = 48, 8
 # The threshold is in rows times LSTM width. Below it, skipping padding saves less time than compiling the
 # extra branches takes.
 _MIN_UNITS_TO_SKIP_PADDING = 1 << 14
@@ -56,7 +57,7 @@ class CpuExecution(Execution):
                     output_dtype
                 )
             # Attention logits for a few queries: the keys are the large operand, so they go first too.
-            if spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _FEW_ROWS < b.shape[2]:
+            if spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _MAX_MEMORY_BOUND_ROWS < b.shape[2]:
                 return (
                     optimization_barrier(jnp.einsum("bhkd,bhqd->bhkq", b, a))
                     .swapaxes(2, 3)
@@ -77,7 +78,7 @@ class CpuExecution(Execution):
             else (b.reshape(-1, contracted_size), "nk")
         )
         if min(b.shape) < _MIN_BFLOAT16_DIMENSION or (
-            min(a.shape) < _MIN_BFLOAT16_DIMENSION and b.size < _LARGE
+            min(a.shape) < _MIN_BFLOAT16_DIMENSION and b.size < _MIN_MEMORY_BOUND_SIZE
         ):
             a, b = to_float32((a, b))
         elif left == "km":
@@ -101,7 +102,7 @@ class CpuExecution(Execution):
 
 
 def _is_memory_bound(rows: jax.Array, kernel: jax.Array) -> bool:
-    return kernel.size >= _LARGE and math.prod(rows.shape[:-1]) <= _FEW_ROWS
+    return kernel.size >= _MIN_MEMORY_BOUND_SIZE and math.prod(rows.shape[:-1]) <= _MAX_MEMORY_BOUND_ROWS
 
 
 def _product_with_kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -52,17 +52,17 @@ class Execution:
         if self.mesh is None:
             return x
         num_leading = x.ndim - len(axes)
-        named = sharding.activation(axes, x.shape[num_leading:], self.mesh.shape)
+        named = sharding.activation_spec(axes, x.shape[num_leading:], self.mesh.shape)
         spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * num_leading, *named)
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
     def cast(self, weight: jax.Array, axes: Axes) -> jax.Array:
         """Casts a weight to the compute dtype while it is still sharded, which halves the bytes to gather."""
-        return self._constrain_weight(weight.astype(self.dtype), axes, sharding.stored)
+        return self._constrain_weight(weight.astype(self.dtype), axes, sharding.weight_spec)
 
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
         """Gathers a weight, or its gradient, along the FSDP axis into the sharding that its product needs."""
-        return self._constrain_weight(weight, axes, sharding.in_use)
+        return self._constrain_weight(weight, axes, sharding.gathered_weight_spec)
 
     def _constrain_weight(
         self, weight: jax.Array, axes: Axes, rule: Callable[..., PartitionSpec]

@@ -40,7 +40,7 @@ def execution_for(
         # The `plan` command compiles for devices that are not attached, so it cannot run the check.
         if platform != jax.default_backend():
             return True
-        local_failure = kernel_fault(kernel, biased, deterministic)
+        local_failure = kernel_failure(kernel, biased, deterministic)
         # All hosts of a mesh must run the same program, so a failure on any host counts for all.
         if failure := next(
             filter(None, hosts.gather(local_failure) if mesh.is_multi_process else [local_failure]), ""
@@ -78,7 +78,7 @@ def _test_cases(kernel: Kernel) -> Iterator[tuple[str, int, int, AttentionMask]]
 
 
 @functools.cache
-def kernel_fault(kernel: Kernel, biased: bool = False, deterministic: bool = False) -> str:
+def kernel_failure(kernel: Kernel, biased: bool = False, deterministic: bool = False) -> str:
     """Compares a fused kernel with plain attention, forwards and backwards. Returns what went wrong, or "".
 
     `biased` selects the test cases with an attention bias. They are checked separately, and with the run's
@@ -111,7 +111,9 @@ def kernel_fault(kernel: Kernel, biased: bool = False, deterministic: bool = Fal
         return relative_errors
 
     try:
-        compiled = jax.jit(errors, compiler_options=compiling.options(jax.local_devices()[:1], deterministic))
+        compiled = jax.jit(
+            errors, compiler_options=compiling.xla_options(jax.local_devices()[:1], deterministic)
+        )
         failed_cases = [
             name for name, error in jax.device_get(compiled()).items() if not (error < 0.05).all()
         ]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kh_jax.text.languages import ENGLISH, stem
-from kh_jax.text.names import initials, name_parts, root
+from kh_jax.text.names import find_acronyms, name_parts, name_root
 from kh_jax.text.numbers import Number, find_numbers
 from kh_jax.text.quotations import quotations
 from kh_jax.text.words import content_words, fold, is_stop_word, word_spans, words
@@ -160,12 +160,14 @@ def unsupported_names(headline: str, article: str) -> list[str]:
     article_names = name_parts(article)
     # In a cased article, "us" and "who" do not stand for "US" and "WHO".
     pronouns = () if article.islower() else ("us", "who")
-    known = {root(name) for name in [*article_names, *initials(article)] if name not in pronouns}
+    known = {name_root(name) for name in [*article_names, *find_acronyms(article)] if name not in pronouns}
     acronyms = {name.replace(".", "") for name in article_names if name.isupper()}
     spelled_out = {
-        word for letters, name in initials(headline).items() if letters in acronyms for word in name
+        word for letters, name in find_acronyms(headline).items() if letters in acronyms for word in name
     }
-    return list(dict.fromkeys(name for name in names if root(name) not in known and name not in spelled_out))
+    return list(
+        dict.fromkeys(name for name in names if name_root(name) not in known and name not in spelled_out)
+    )
 
 
 def _names(headline: str) -> Iterator[str]:

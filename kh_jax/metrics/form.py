@@ -15,7 +15,7 @@ from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import content_words, is_stop_word, word_parts, words
 
 OPEN_QUOTATION = "a quotation or bracket left open"
-MID_AIR = "an end in mid-air"
+CUT_OFF_END = "an end in mid-air"
 REPEAT = "a word said twice"
 
 _DANGLING_END = re.compile(
@@ -35,11 +35,11 @@ _NAME_SUFFIX = re.compile(
 _INFLECTION = re.compile(r"(?<=..)(?:ie|ied|ing|ed|y|e)$")
 
 
-def blemishes(headline: str, article: str, language: str = ENGLISH) -> list[str]:
-    """Returns those of OPEN_QUOTATION, MID_AIR and REPEAT that apply to the headline."""
+def form_flaws(headline: str, article: str, language: str = ENGLISH) -> list[str]:
+    """Returns those of OPEN_QUOTATION, CUT_OFF_END and REPEAT that apply to the headline."""
     checks = {
         OPEN_QUOTATION: _has_unclosed_mark(headline),
-        MID_AIR: _is_cut_off(headline, article, language),
+        CUT_OFF_END: _is_cut_off(headline, article, language),
         REPEAT: _repeats_needlessly(headline, article, language),
     }
     return [name for name, applies in checks.items() if applies]
@@ -145,7 +145,7 @@ def _lemma(word: str, language: str) -> str:
     return stem(singular) + " " + re.sub(r"(\w)\1$", r"\1", _INFLECTION.sub("", singular))
 
 
-def forms_in(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
+def inflected_occurrences(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
     """Returns the phrase's occurrences in `text`, in any inflection and as written: "boats" for "boat"."""
     phrase_lemmas = [_lemma(part, language) for part, _, _ in word_parts(phrase, language)]
     parts = word_parts(text, language)

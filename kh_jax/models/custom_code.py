@@ -17,10 +17,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 
 
-class NotNamed(UserError):
+class ImportNotAllowed(UserError):
     """A stored config refers to a module that the user has not allowed with `--import`."""
 
 
@@ -51,7 +51,7 @@ class Reference:
     def target(self) -> Any:
         """Imports and returns the function or class itself, without its bindings."""
         if not self.allowed:
-            raise NotNamed(
+            raise ImportNotAllowed(
                 f"This model was stored with {self!r}, and importing {self.module} would run its code. If "
                 f"you trust that module, add `--import {self.module}`, or in Python "
                 f"`imports=[{self.module!r}]`."
@@ -60,7 +60,7 @@ class Reference:
         for part in self.name.removeprefix(self.module).split(".")[1:]:
             if part.startswith("__") or not hasattr(target, part):
                 location = f" in {target.__file__}" if getattr(target, "__file__", None) else ""
-                raise UserError(f"{self!r}: there is no {part!r}{location}.{suggestion(part, dir(target))}")
+                raise UserError(f"{self!r}: there is no {part!r}{location}.{did_you_mean(part, dir(target))}")
             target = getattr(target, part)
             # Without this check, allowing one module would allow every module that it imports.
             if isinstance(target, ModuleType) and not is_within(target.__name__, self.module):
@@ -79,7 +79,7 @@ class Reference:
         for name, _ in self.bindings:
             parameters = inspect.signature(target).parameters
             if name not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-                raise UserError(f"{self.name} has no parameter {name!r}.{suggestion(name, parameters)}")
+                raise UserError(f"{self.name} has no parameter {name!r}.{did_you_mean(name, parameters)}")
 
     def require(self, setting: str, *arguments: Any, **keywords: Any) -> None:
         """Raises a UserError that names `setting` unless the value can be called with these arguments. A
@@ -165,7 +165,7 @@ def import_module(name: str) -> ModuleType:
         ) from None
 
 
-def import_named(names: Iterable[str | os.PathLike[str]]) -> list[str]:
+def import_user_modules(names: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Imports the modules or Python files that the user named, and returns their module names."""
     modules = []
     for name in map(str, [names] if isinstance(names, str | os.PathLike) else names):

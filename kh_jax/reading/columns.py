@@ -9,11 +9,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.reading.generated import generated_columns
 from kh_jax.reading.rows import ReadOptions, Row
 
-# The column names that are recognised for each field, most usual first, as `plain` writes them.
+# The column names that are recognised for each field, most usual first, as `normalize_column_name` writes
+# them.
 USUAL_NAMES = {
     "article": (
         *("article", "text", "body", "content", "document"),
@@ -60,25 +61,25 @@ class MissingColumn(UserError):
 
 
 @functools.lru_cache(1024)
-def plain(name: Any) -> str:
+def normalize_column_name(name: Any) -> str:
     """Normalises a column name: "Article Text", "article_text" and "articleText" all give "articletext"."""
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
-def names_for(field: str, user_names: Mapping[str, str]) -> tuple[str, ...]:
+def column_names_for(field: str, user_names: Mapping[str, str]) -> tuple[str, ...]:
     """Returns the normalised column names under which `field` is looked up."""
     if field in user_names:
-        return (plain(user_names[field]),)
-    taken = {plain(name) for name in user_names.values()}
+        return (normalize_column_name(user_names[field]),)
+    taken = {normalize_column_name(name) for name in user_names.values()}
     return tuple(name for name in USUAL_NAMES[field] if name not in taken)
 
 
 def count_named_fields(cells: Iterable[object], user_names: Mapping[str, str]) -> int:
     """Counts the fields that `cells` would name as a header row, or returns 0 if none names the article."""
-    names = {plain(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
-    if names.isdisjoint(names_for("article", user_names)):
+    names = {normalize_column_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+    if names.isdisjoint(column_names_for("article", user_names)):
         return 0
-    return sum(not names.isdisjoint(names_for(field, user_names)) for field in USUAL_NAMES)
+    return sum(not names.isdisjoint(column_names_for(field, user_names)) for field in USUAL_NAMES)
 
 
 def find_columns(
@@ -94,16 +95,20 @@ def find_columns(
     available = f"Its columns are: {', '.join(listed[:40])}{', ...' if len(listed) > 40 else ''}."
     columns: dict[Any, Any] = {}
     ambiguous = (
-        _AMBIGUOUS_NAMES - {"key"} if set(map(plain, header)) >= _KEYAWARE_NEWS_COLUMNS else _AMBIGUOUS_NAMES
+        _AMBIGUOUS_NAMES - {"key"}
+        if set(map(normalize_column_name, header)) >= _KEYAWARE_NEWS_COLUMNS
+        else _AMBIGUOUS_NAMES
     )
     for field, usual in USUAL_NAMES.items():
-        matches = [name for name in header if plain(name) in names_for(field, user_names)]
+        matches = [
+            name for name in header if normalize_column_name(name) in column_names_for(field, user_names)
+        ]
         # Prefer the user's exact spelling, then the field's most usual name, then its alternative names.
         exact = [name for name in matches if name == user_names.get(field)]
-        alternatives = [name for name in matches if plain(name) != usual[0]]
+        alternatives = [name for name in matches if normalize_column_name(name) != usual[0]]
         matches = exact or [name for name in matches if name not in alternatives] or matches
         if field not in user_names:
-            candidates = [name for name in matches if plain(name) in ambiguous]
+            candidates = [name for name in matches if normalize_column_name(name) in ambiguous]
             matches = [name for name in matches if name not in candidates]
             if field in ("article", "headline") and matches != alternatives:
                 candidates = alternatives
@@ -111,7 +116,10 @@ def find_columns(
                 candidates = []
             columns |= {Candidate(field, name): name for name in candidates}
         if field == "date":  # Files often have several, and most commands need none.
-            matches = sorted(matches, key=lambda name: names_for(field, user_names).index(plain(name)))[:1]
+            matches = sorted(
+                matches,
+                key=lambda name: column_names_for(field, user_names).index(normalize_column_name(name)),
+            )[:1]
         if len(matches) > 1:
             fix = f"Choose one with {FLAGS[field]}." if len(set(matches)) > 1 else "Rename one."
             names = " and ".join(map(repr, matches))
@@ -119,7 +127,7 @@ def find_columns(
         if matches:
             columns[field] = matches[0]
         elif required and field in user_names:
-            hint = suggestion(user_names[field], map(str, header))
+            hint = did_you_mean(user_names[field], map(str, header))
             error = MissingColumn(
                 f"{file} has no column {user_names[field]!r} ({FLAGS[field]}). {available}{hint}"
             )

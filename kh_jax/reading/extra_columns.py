@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.reading.cleaning import clean, clean_line
-from kh_jax.reading.columns import plain
+from kh_jax.reading.columns import normalize_column_name
 from kh_jax.reading.record import REJECTED, WEIGHT
 from kh_jax.reading.rows import MAX_ARTICLE_CHARACTERS, ReadOptions, Row
 
@@ -34,17 +34,18 @@ def pick_extra_columns(rows: Iterator[Row], options: ReadOptions, file: str) -> 
     # One held-out file may have weights while another has none. The rows of the latter get weight 1.
     defaults = {WEIGHT: 1} if WEIGHT in options.extra_columns else {}
     for feature, column in options.extra_columns.items():
-        if plain(column) in map(plain, header):
+        if normalize_column_name(column) in map(normalize_column_name, header):
             present[feature] = column
         elif options.needs_extra_columns and not all(row.fault for row in first_rows):
             raise UserError(
                 f"{file} has no column {column!r} ({_FLAGS.get(feature, '--keep')}). Its columns are: "
-                f"{', '.join(map(repr, header[:40])) or 'none'}.{suggestion(column, header)}"
+                f"{', '.join(map(repr, header[:40])) or 'none'}.{did_you_mean(column, header)}"
             )
     for row in itertools.chain(first_rows, rows):
-        cells = {plain(name): value for name, value in row.whole.items()}
+        cells = {normalize_column_name(name): value for name, value in row.whole.items()}
         row.extra = defaults | {
-            name: row.whole.get(column, cells.get(plain(column))) for name, column in present.items()
+            name: row.whole.get(column, cells.get(normalize_column_name(column)))
+            for name, column in present.items()
         }
         yield row
 

@@ -89,7 +89,7 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
     return suffix_format or ("csv" if is_table else "text")
 
 
-def text_lines(location: str, encoding: str | None = None) -> list[str]:
+def read_text_lines(location: str, encoding: str | None = None) -> list[str]:
     """Returns the lines of a plain text file, such as predictions or a gin config, without line endings.
 
     A carriage return inside a line becomes a space, and invisible characters are removed.

@@ -7,7 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kh_jax.errors import UserError
-from kh_jax.reading.columns import count_named_fields, find_columns, make_row, names_for, plain
+from kh_jax.reading.columns import (
+    column_names_for,
+    count_named_fields,
+    find_columns,
+    make_row,
+    normalize_column_name,
+)
 from kh_jax.reading.generated import is_generated
 from kh_jax.reading.rows import MAX_JSON_NESTING, MAX_LINE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import Stream
@@ -74,7 +80,7 @@ def _table_rows(value: dict[str, Any], user_names: Mapping[str, str]) -> list[An
     if all(isinstance(part, dict) for part in parts):
         # One object for each row: {"row key": {"article": ...}, ...}.
         if count_named_fields(first, user_names):
-            has_ids = any(plain(name) in names_for("id", user_names) for name in first)
+            has_ids = any(normalize_column_name(name) in column_names_for("id", user_names) for name in first)
             return [row if has_ids or key.isdecimal() else {"id": key} | row for key, row in value.items()]
         # One object for each column: {"article": {"0": ..., "1": ...}, ...}.
         if all(part.keys() == first.keys() for part in parts) and (len(parts) > 1 or "0" in first):
@@ -82,8 +88,8 @@ def _table_rows(value: dict[str, Any], user_names: Mapping[str, str]) -> list[An
     lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
     # One list for each column: {"article": [...], "headline": [...]}.
     if first not in lists and all(isinstance(part, list) and len(part) == len(first) for part in parts):
-        is_single_row = set(map(plain, value)) <= {
-            name for field in _LIST_FIELDS for name in names_for(field, user_names)
+        is_single_row = set(map(normalize_column_name, value)) <= {
+            name for field in _LIST_FIELDS for name in column_names_for(field, user_names)
         }
         return (
             [] if is_single_row else [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kh_jax import storage
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.reading import benchmarks
 from kh_jax.reading.formats import BY_SUFFIX, suffix_of
 from kh_jax.storage.file_names import is_corpus
@@ -61,7 +61,7 @@ def find_sources(locations: Sequence[str], file_format: str | None = None) -> li
     return [Source(file, file[prefix_length:], group) for file in files]
 
 
-def own_splits(location: str) -> dict[str, str]:
+def predefined_splits(location: str) -> dict[str, str]:
     """Returns the location of each split of an already split source (a TFDS dataset), or else {}."""
     return benchmarks.tfds_splits(location) if location.startswith(benchmarks.TFDS_PREFIX) else {}
 
@@ -86,7 +86,7 @@ def _expand(location: str, file_format: str | None) -> list[str]:
             return files
         raise UserError(f"No file matches {location}. Check the pattern.")
     siblings = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    raise UserError(f"{location} does not exist.{suggestion(path.name, siblings[:1000])}")
+    raise UserError(f"{location} does not exist.{did_you_mean(path.name, siblings[:1000])}")
 
 
 def walk(folder: str) -> Iterator[str]:

@@ -9,10 +9,10 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.errors import UserError
 from kh_jax.reading import benchmarks, json_rows, ldc, tables
-from kh_jax.reading.candidates import resolve_candidates
+from kh_jax.reading.ambiguous_columns import resolve_candidates
+from kh_jax.reading.cells import to_record
 from kh_jax.reading.columns import MissingColumn
 from kh_jax.reading.extra_columns import pick_extra_columns
-from kh_jax.reading.fields import to_record
 from kh_jax.reading.formats import find_format
 from kh_jax.reading.generated import is_generated, row_per_headline
 from kh_jax.reading.locations import Source, find_sources, walk

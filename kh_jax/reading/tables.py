@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from kh_jax import storage
-from kh_jax.errors import UNAVAILABLE, UserError, status_of
+from kh_jax.errors import UNAVAILABLE, UserError, exit_status_of
 from kh_jax.reading.columns import count_named_fields, find_columns, make_row
 from kh_jax.reading.rows import MAX_LINE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import Stream, check_unpacked_size
@@ -193,7 +193,7 @@ def _seekable(stream: Stream, kind: str, *library_errors: type[Exception]) -> It
         try:
             yield file
         except library_errors as error:
-            if status_of(error) == UNAVAILABLE or isinstance(error, UserError):
+            if exit_status_of(error) == UNAVAILABLE or isinstance(error, UserError):
                 raise
             fix = "Save it again, or unpack it if it is an archive."
             raise UserError(f"{stream.name} is not a sound {kind} file ({error}). {fix}") from None

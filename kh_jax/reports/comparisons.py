@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.metrics.significance import Comparison, compare, compare_over_seeds, seed_noise
 from kh_jax.reports.table_formats import Cell
 
@@ -72,7 +72,8 @@ def system_scores(systems: Mapping[str, Sequence[Result]], metric: str) -> dict[
             name for results in systems.values() for name in testable_scores(results[0])
         )
         raise UserError(
-            f"These results have no article's value of {metric!r}.{suggestion(metric, available)} They have: "
+            f"These results have no article's value of {metric!r}.{did_you_mean(metric, available)} They "
+            "have: "
             f"{', '.join(available) or 'none'}."
         )
     return samples
@@ -179,7 +180,7 @@ def groups_of(results: Sequence[Result], by: str) -> dict[str, np.ndarray]:
     )
     if by not in labels:
         raise UserError(
-            f"These results cannot be split by {by!r}.{suggestion(by, labels)} They can by: "
+            f"These results cannot be split by {by!r}.{did_you_mean(by, labels)} They can by: "
             f"{', '.join(labels) or 'nothing, until they are scored again'}. `prepare` keeps further columns."
         )
     values = np.array([str(value).strip() for value in labels[by]])

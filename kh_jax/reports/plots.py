@@ -33,7 +33,7 @@ class Picture(NamedTuple):
 def check_path(flag: str, path: str) -> None:
     if PurePath(path).suffix.lower() not in _FORMATS:
         raise UserError(f"{flag} {path}: the name must end in one of {', '.join(_FORMATS)}.")
-    storage.check_file(flag, path)
+    storage.check_output_file(flag, path)
 
 
 def render(picture: Picture, kind: str) -> bytes:

@@ -17,8 +17,8 @@ import numpy as np
 
 from kh_jax import storage
 from kh_jax.errors import UserError
-from kh_jax.reading.fields import as_text
-from kh_jax.reading.formats import text_lines
+from kh_jax.reading.cells import as_text
+from kh_jax.reading.formats import read_text_lines
 from kh_jax.reading.locations import Source
 from kh_jax.reading.record import Record
 from kh_jax.reading.rows import ReadOptions, Tally
@@ -54,7 +54,7 @@ def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str] | None]]
         if name in systems or name in _CONTROLS:
             raise UserError(f"A system is named after its file, and {name!r} is taken. Rename {file}.")
         systems[name] = {}
-        for number, line in enumerate(text_lines(file), 1):
+        for number, line in enumerate(read_text_lines(file), 1):
             if not line.strip():
                 continue
             try:
@@ -230,7 +230,7 @@ def _agreement(yes: np.ndarray, raters: int) -> dict[str, float | None]:
 
 def _read_key(location: storage.PathLike) -> dict[str, dict[str, Any]]:
     try:
-        key = json.loads("".join(text_lines(str(location))))
+        key = json.loads("".join(read_text_lines(str(location))))
         version = int(key["format_version"])
         items = {
             n: {"headline": item["headline"], "systems": item["systems"]} for n, item in key["items"].items()

@@ -13,7 +13,7 @@ from kh_jax.devices import process
 from kh_jax.errors import UserError
 from kh_jax.evaluation import training_curves
 from kh_jax.evaluation.evaluator import evaluate_model
-from kh_jax.evaluation.held_out import unseen_by
+from kh_jax.evaluation.held_out import without_training_articles
 from kh_jax.inference.saved_model import read_model
 from kh_jax.reports.comparisons import ComparisonSpec, Result, testable_scores
 from kh_jax.reports.result_tables import result_tables
@@ -64,7 +64,7 @@ class RunReport:
 
         Returns the tables, and a sentence on which articles were scored.
         """
-        split = unseen_by(split, *map(str, self._folders))
+        split = without_training_articles(split, *map(str, self._folders))
         process.start()
         for result, folder in zip(self.results, self._folders, strict=True):
             saved = read_model(folder, imports=self._imports)

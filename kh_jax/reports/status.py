@@ -9,11 +9,11 @@ from typing import Any
 
 from kh_jax import storage
 from kh_jax.config.sections import Training
-from kh_jax.data.cache_store import in_parallel
+from kh_jax.data.cache_store import map_in_threads
 from kh_jax.storage.file_names import CHECKPOINTS, RUN_CONFIG, RUN_MANIFEST, STATUS
 from kh_jax.sweeps.folder import NOT_RUN, SweepFolder
 from kh_jax.sweeps.tuning import is_decided
-from kh_jax.training.checkpoint_folder import Progress, read_progress, whole_steps
+from kh_jax.training.checkpoint_folder import Progress, complete_steps, read_progress
 from kh_jax.training.heartbeat import FAILED, FINISHED, RUNNING, STOPPED, StepSummary, read_status
 from kh_jax.training.logs import read_metrics
 
@@ -51,7 +51,7 @@ class RunStatus:
     goodput: float | None = None
 
 
-def is_begun(run: storage.PathLike) -> bool:
+def has_started(run: storage.PathLike) -> bool:
     return bool(storage.names_in(run) & {RUN_MANIFEST, STATUS})
 
 
@@ -67,7 +67,7 @@ def _failed_if_stale(status: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_status(run: storage.PathLike) -> RunStatus:
-    if not is_begun(run):
+    if not has_started(run):
         return RunStatus(WAITING)
     stored = _failed_if_stale(read_status(run))
     if RUN_MANIFEST in storage.names_in(run) and (
@@ -94,7 +94,7 @@ def _status_at_checkpoint(run: Any) -> dict[str, Any]:
 
     Loading its config would import the user's modules, so the three settings needed are read from the text.
     """
-    saved_steps = whole_steps(run / CHECKPOINTS)
+    saved_steps = complete_steps(run / CHECKPOINTS)
     progress = read_progress(run / CHECKPOINTS / str(saved_steps[-1])) if saved_steps else Progress()
     summary = StepSummary()
     for row in read_metrics(run):
@@ -142,12 +142,12 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
     ended |= {trial["name"] for trial in contents.trials if is_decided(trial)}
     # A keyphrase model has a run and no row.
     names = sorted({result["run"] for result in results} | storage.names_in(runs_folder))
-    runs = dict(zip(names, in_parallel(lambda name: run_status(runs_folder / name), names), strict=True))
+    runs = dict(zip(names, map_in_threads(lambda name: run_status(runs_folder / name), names), strict=True))
     heartbeat_names = sorted(storage.names_in(folder.heartbeat()))
     heartbeats = dict(
         zip(
             heartbeat_names,
-            in_parallel(lambda n: _failed_if_stale(read_status(folder.heartbeat(n))), heartbeat_names),
+            map_in_threads(lambda n: _failed_if_stale(read_status(folder.heartbeat(n))), heartbeat_names),
             strict=True,
         )
     )

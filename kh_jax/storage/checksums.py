@@ -59,15 +59,15 @@ def damaged(folder: storage.PathLike, name: str) -> UserError:
     )
 
 
-def verify(folder: storage.PathLike, but: Iterable[str] = ()) -> None:
-    """Raises if any listed file is missing or damaged. The files named in `but` are skipped."""
+def verify(folder: storage.PathLike, skip: Iterable[str] = ()) -> None:
+    """Raises if any listed file is missing or damaged. The files named in `skip` are skipped."""
     sums = read(folder)
-    for name in sorted(sums.keys() - set(but)):
+    for name in sorted(sums.keys() - set(skip)):
         if not matches(storage.path(folder) / name, sums[name]):
             raise damaged(folder, name)
 
 
-def is_sound(folder: storage.PathLike) -> bool:
+def is_intact(folder: storage.PathLike) -> bool:
     """Whether the folder has checksums and passes them. This is for caches, which are rebuilt if not."""
     try:
         verify(folder)
@@ -76,15 +76,16 @@ def is_sound(folder: storage.PathLike) -> bool:
         return False
 
 
-def sealed(content: bytes, key: bytes = b"") -> bytes:
+def with_checksum(content: bytes, key: bytes = b"") -> bytes:
     """Returns `content` after a line that holds its checksum, for a small file that checks itself.
 
-    The checksum also covers `key`, so `unsealed` needs the same key.
+    The checksum also covers `key`, so `verified_content` needs the same key.
     """
     return hashlib.sha256(key + content).hexdigest().encode() + b"\n" + content
 
 
-def unsealed(data: bytes, key: bytes = b"") -> bytes | None:
-    """Returns the content that was given to `sealed`, or None if the data is damaged or has another key."""
+def verified_content(data: bytes, key: bytes = b"") -> bytes | None:
+    """Returns the content that was given to `with_checksum`, or None if the data is damaged or has another
+    key."""
     content = data.partition(b"\n")[2]
-    return content if sealed(content, key) == data else None
+    return content if with_checksum(content, key) == data else None

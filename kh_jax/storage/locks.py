@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from kh_jax.errors import TransientError, UserError, is_transient, status_of
+from kh_jax.errors import TransientError, UserError, exit_status_of, is_transient
 from kh_jax.storage import s3
 
 # The names of the lock files inside a folder: LOCK in an object store, and FOLDER_LOCK on a disk.
@@ -29,7 +29,7 @@ _LAST_SEEN: dict[str, tuple[Any, float]] = {}
 log = logging.getLogger(__name__)
 
 
-class Taken(UserError):
+class LockHeld(UserError):
     """Another job holds the lock on an output."""
 
     def __init__(self, output: Any) -> None:
@@ -38,7 +38,7 @@ class Taken(UserError):
 
 @contextlib.contextmanager
 def file_lock(file: Path, output: Any) -> Iterator[None]:
-    """Locks `file` for the block, or raises `Taken` with the name `output`.
+    """Locks `file` for the block, or raises `LockHeld` with the name `output`.
 
     The file exists only while it is locked. The operating system releases the lock if the process dies.
     """
@@ -46,11 +46,11 @@ def file_lock(file: Path, output: Any) -> Iterator[None]:
         try:
             lock = filelock.FileLock(file).acquire(timeout=0)
         except filelock.Timeout:
-            raise Taken(output) from None
+            raise LockHeld(output) from None
         with lock:
             # A holder deletes the file on release, and a lock on a deleted file would keep nobody out.
             if not (file.exists() and os.path.samestat(os.fstat(opened.fileno()), file.stat())):
-                raise Taken(output)
+                raise LockHeld(output)
             try:
                 yield
             finally:
@@ -96,16 +96,16 @@ class Lease:
     Args:
         folder_url: the folder to lock, ending in a slash.
         seconds: how long the lease lasts without renewal.
-        patient: whether to wait and see if a current holder is alive. If False, `Taken` is raised at once,
+        wait: whether to wait and see if a current holder is alive. If False, `LockHeld` is raised at once,
             unless earlier calls in this process have seen the same version for the whole period.
         file: the name of one file in the folder, to lock only that file.
         keep_object: whether releasing the lease leaves an empty object, instead of deleting it.
     """
 
     def __init__(
-        self, folder_url: str, seconds: float, patient: bool = True, file: str = "", keep_object: bool = True
+        self, folder_url: str, seconds: float, wait: bool = True, file: str = "", keep_object: bool = True
     ) -> None:
-        self._folder_url, self._seconds, self._patient = folder_url, seconds, patient
+        self._folder_url, self._seconds, self._wait = folder_url, seconds, wait
         self._url, self._name = folder_url + file, f".{file}{LOCK}" if file else LOCK
         self._released_content = b"" if keep_object else None
         self._owner = uuid.uuid4().hex
@@ -116,11 +116,11 @@ class Lease:
         with self._translating_errors():
             self._store = _conditional_store(self._folder_url)
         holder, version = self._read()
-        if holder and not self._patient:
+        if holder and not self._wait:
             if _LAST_SEEN.get(self._url, (b"", 0))[0] != version:
                 _LAST_SEEN[self._url] = version, time.monotonic()
             if time.monotonic() - _LAST_SEEN[self._url][1] < holder["seconds"]:
-                raise Taken(self._url)
+                raise LockHeld(self._url)
         elif holder:
             log.info("A job on %s held %s. Waiting to see whether it is alive.", holder["host"], self._url)
             deadline = time.monotonic() + holder["seconds"]
@@ -128,10 +128,10 @@ class Lease:
                 time.sleep(holder["seconds"] / _RENEWALS_PER_PERIOD / 2)
                 before, (holder, version) = version, self._read()
                 if holder and version != before:
-                    raise Taken(self._url)
+                    raise LockHeld(self._url)
         self._write(self._holder_record(), version)
         if self._read()[0].get("owner") != self._owner:
-            raise Taken(self._url)
+            raise LockHeld(self._url)
         self._renewer.start()
         return self
 
@@ -181,7 +181,7 @@ class Lease:
             yield
         except Exception as error:
             # TensorStore raises ValueError for everything.
-            if isinstance(error, UserError) or not (isinstance(error, ValueError) or status_of(error)):
+            if isinstance(error, UserError) or not (isinstance(error, ValueError) or exit_status_of(error)):
                 raise
             kind = TransientError if is_transient(error) else OSError
             raise kind(f"Cannot lock {self._url}: {str(error).split(' [source locations')[0]}") from None

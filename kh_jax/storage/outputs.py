@@ -87,7 +87,7 @@ def scratch_folder(within: PathLike) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     for leftover in _partial_entries(parent, _SCRATCH):
         with (
-            contextlib.suppress(locks.Taken, OSError),
+            contextlib.suppress(locks.LockHeld, OSError),
             locks.file_lock(Path(f"{leftover}{locks.LOCK}"), leftover),
         ):
             _remove(leftover)

@@ -139,7 +139,7 @@ def write_json(location: PathLike, value: Any) -> None:
     write_text(location, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def check_file(flag: str, location: PathLike) -> None:
+def check_output_file(flag: str, location: PathLike) -> None:
     """Raises if the local output file that `flag` names could not be written. Call it before the work."""
     if is_remote(location):
         return

@@ -17,8 +17,8 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
 from kh_jax.devices import hosts
 from kh_jax.devices.hardware import Hardware
-from kh_jax.devices.mesh import check_rows, mesh_shape
-from kh_jax.errors import UserError, suggestion
+from kh_jax.devices.mesh import check_microbatch_divides, mesh_shape
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.evaluation.article_scores import score_names
 from kh_jax.evaluation.custom_metrics import check_metrics
 from kh_jax.inference.pipeline import MAX_K
@@ -31,14 +31,14 @@ from kh_jax.sweeps.folder import SweepFolder
 from kh_jax.sweeps.rows import scored_split, teacher_of
 from kh_jax.training import run_folder
 from kh_jax.training.engine import make_engine
-from kh_jax.training.given_weights import check_given_weights
 from kh_jax.training.plan import memory_warning
+from kh_jax.training.pretrained_weights import check_pretrained_weights
 from kh_jax.training.run_setup import resolve_run
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import TrainStep
-from kh_jax.training.teacher import check_fit, check_frozen_models, needs_teacher
+from kh_jax.training.teacher import check_frozen_models, check_teacher_compatible, needs_teacher
 from kh_jax.training.tracing import metric_names
-from kh_jax.training.warm_start import donor_tokenizer, first_step
+from kh_jax.training.warm_start import first_step, warm_start_tokenizer
 from kh_jax.workflows.training import warm_start
 
 Result = TypeVar("Result")
@@ -60,7 +60,7 @@ def check_buildable(config: Config) -> AbstractModel:
 class Preflight:
     """The checks for a job that can read whatever this machine can.
 
-    launch/preflight.py overrides `at`, `on_hub` and `sent` for jobs that run on other machines.
+    launch/preflight.py overrides `at`, `on_hub` and `check_job_has` for jobs that run on other machines.
 
     Args:
         devices: the job's number of devices over all hosts, or None if it is not known.
@@ -80,7 +80,7 @@ class Preflight:
     is_the_job: bool = False
     _memo: dict[Any, Any] = field(default_factory=dict)
 
-    def at(self, location: str, check: Callable[[], Result]) -> Result | None:
+    def check_at(self, location: str, check: Callable[[], Result]) -> Result | None:
         """Runs a check that reads `location`. Returns None if that cannot be read from here."""
         return check()
 
@@ -88,7 +88,7 @@ class Preflight:
         """Runs a check that may contact the Hugging Face Hub. Returns None if the Hub cannot be reached."""
         return check()
 
-    def sent(self, locations: Iterable[str]) -> None:
+    def check_job_has(self, locations: Iterable[str]) -> None:
         """Checks that these local files will be available to the job. A job on this machine has them all."""
 
     def _memoized(self, key: Any, compute: Callable[[], Result]) -> Result:
@@ -104,14 +104,16 @@ class Preflight:
             if not storage.names_in(location) & {RUN_MANIFEST, EXPORT_MANIFEST}:
                 raise UserError(f"There is no run or export at {storage.path(location)}.")
 
-        self.sent([location])
-        self.at(location, check)
+        self.check_job_has([location])
+        self.check_at(location, check)
 
     def corpus(self, location: str | None) -> Corpus | None:
         """Opens the corpus. Returns None if there is no location, or if it cannot be read from here."""
         if not location:
             return None
-        return self._memoized(("corpus", location), lambda: self.at(location, lambda: Corpus.open(location)))
+        return self._memoized(
+            ("corpus", location), lambda: self.check_at(location, lambda: Corpus.open(location))
+        )
 
     def config(self, config: Config, stored: Config | None = None) -> Config | None:
         """Checks a config and returns it resolved, or returns None if its backbone cannot be read from here.
@@ -121,9 +123,9 @@ class Preflight:
         self._check_devices(config)
         name = config.backbone.name if config.backbone else ""
         glove, checker = config.words.glove if config.words else "", config.decoding.checker
-        self.sent(filter(os.path.exists, [name, glove, checker if config.decoding.check else ""]))
+        self.check_job_has(filter(os.path.exists, [name, glove, checker if config.decoding.check else ""]))
         if name.startswith((".", "/", "~")):
-            resolved = self.at(name, lambda: resolve(config, stored))
+            resolved = self.check_at(name, lambda: resolve(config, stored))
         else:
             resolved = self.on_hub(lambda: resolve(config, stored)) if name else resolve(config)
         if resolved:
@@ -133,7 +135,7 @@ class Preflight:
             if self.reads_weights:
                 self._memoized(
                     resolved.backbone or (resolved.model, resolved.words),
-                    lambda: check_given_weights(
+                    lambda: check_pretrained_weights(
                         resolved, abstract_model.shapes, abstract_model.vocabulary.size
                     ),
                 )
@@ -147,7 +149,7 @@ class Preflight:
             setting = "row_multiple" if training.batch_tokens else "batch_size"
             mesh_shape(config.mesh, self.devices, self.slices)
             rows = getattr(training, setting) // training.microbatches
-            check_rows(self.devices // config.mesh.tensor, training.microbatches, rows, setting)
+            check_microbatch_divides(self.devices // config.mesh.tensor, training.microbatches, rows, setting)
 
     def run(
         self,
@@ -172,7 +174,7 @@ class Preflight:
             check_frozen_models(config, init_from, teacher)
         for model in filter(None, () if stored else (init_from, teacher)):
             if model == init_from and is_training_folder(model):
-                self.sent([model])
+                self.check_job_has([model])
             else:
                 self.model(model)
         if not resolved:
@@ -185,7 +187,7 @@ class Preflight:
                 resolve_run, resolved, out or "", bool(stored), corpus, data.task, init_name, teacher_name
             )
             if out:
-                self.at(out, resolve_on_data)
+                self.check_at(out, resolve_on_data)
             else:
                 resolve_on_data()
         needs_keyphrases = resolved.model.reads_keyphrase or resolved.features.target != "headline"
@@ -194,7 +196,7 @@ class Preflight:
             raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
         if init_from and not stored and self.reads_weights:
             start = self._memoized(("donor", init_from), lambda: warm_start(init_from, imports))
-            donor_tokenizer(start, resolved)
+            warm_start_tokenizer(start, resolved)
             if resolved.training.steps:
                 first_step(start, resolved)
         if stored:
@@ -208,20 +210,20 @@ class Preflight:
         return bool(stored)
 
     def _stored_run(self, out: str, config: Config) -> run_folder.Run | None:
-        stored = self.at(
+        stored = self.check_at(
             out, lambda: run_folder.read_to_resume(out, config) if run_folder.is_run(out) else None
         )
         if not stored:
-            self.at(out, lambda: run_folder.check_is_free(out))
-        self.at(out, lambda: storage.check_writable(out))
+            self.check_at(out, lambda: run_folder.check_is_free(out))
+        self.check_at(out, lambda: storage.check_writable(out))
         return stored
 
     def _checked_teacher_config(
         self, location: str, student: Config, imports: Collection[str]
     ) -> Config | None:
-        if (settings := self.at(location, lambda: read_settings(location, imports))) is None:
+        if (settings := self.check_at(location, lambda: read_settings(location, imports))) is None:
             return None
-        check_fit(storage.path(location).name, settings[0], student)
+        check_teacher_compatible(storage.path(location).name, settings[0], student)
         return settings[0]
 
     def sweep(self, plan: Plan, data: Dataset, out: str) -> None:
@@ -231,24 +233,24 @@ class Preflight:
         """
         sweep = plan.sweep
         _check_sweep_settings(plan, data)
-        self.at(out, lambda: SweepFolder(out).check_is_free())
-        self.at(out, lambda: storage.check_writable(out))
+        self.check_at(out, lambda: SweepFolder(out).check_is_free())
+        self.check_at(out, lambda: storage.check_writable(out))
         can_read_splits = self.reads_weights if data.is_task else self.corpus(data.corpus)
         if can_read_splits:
             for split in {row.split for row in plan.rows}:
-                self.at(data.corpus or "", functools.partial(scored_split, sweep, data, split))
+                self.check_at(data.corpus or "", functools.partial(scored_split, sweep, data, split))
         if sweep.keyphrases not in ("tfidf", "gold", "model"):
             self.model(sweep.keyphrases)
             if self.reads_weights:
                 read_model(sweep.keyphrases, imports=plan.imports)
-            finder = self.at(sweep.keyphrases, lambda: read_settings(sweep.keyphrases, plan.imports))
+            finder = self.check_at(sweep.keyphrases, lambda: read_settings(sweep.keyphrases, plan.imports))
             if finder and finder[0].features.target == "headline":
                 raise UserError(
                     f"Sweep.keyphrases: {sweep.keyphrases} writes headlines, and finds no keyphrases."
                 )
         # All hosts of a job build each engine together, so they must agree on which runs have started.
         on_first: Any = hosts.on_first if self.is_the_job else lambda action: action()
-        started = on_first(lambda: self.at(out, lambda: SweepFolder(out).started_runs())) or []
+        started = on_first(lambda: self.check_at(out, lambda: SweepFolder(out).started_runs())) or []
         rows = {
             row.system: row
             for row in filter(None, (plan.keyphrase_model, *plan.rows))
@@ -270,7 +272,7 @@ def _check_sweep_settings(plan: Plan, data: Dataset) -> None:
     has_custom_metrics = data.is_task or any(row.config.evaluation.metrics for row in plan.rows)
     if metric and metric not in known and not (has_custom_metrics and metric.startswith("own.")):
         raise UserError(
-            f"Sweep.metric: there is no score {metric!r}.{suggestion(metric, known)} Your own are named "
+            f"Sweep.metric: there is no score {metric!r}.{did_you_mean(metric, known)} Your own are named "
             f"'own.NAME', and the others are: {', '.join(known)}."
         )
     # The constructor validates the length limits.

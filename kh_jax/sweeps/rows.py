@@ -12,16 +12,16 @@ from kh_jax.devices import hosts, process
 from kh_jax.errors import UserError
 from kh_jax.evaluation import training_curves
 from kh_jax.evaluation.evaluator import evaluate_model
-from kh_jax.evaluation.held_out import unseen_by
+from kh_jax.evaluation.held_out import without_training_articles
 from kh_jax.inference.saved_model import read_model
 from kh_jax.metrics.rouge import Variant
 from kh_jax.storage.file_names import CHECKPOINTS
 from kh_jax.sweeps.folder import SweepFolder
 from kh_jax.sweeps.workers import Stopped
 from kh_jax.training import run_folder
-from kh_jax.training.checkpoint_folder import whole_steps
+from kh_jax.training.checkpoint_folder import complete_steps
 from kh_jax.training.heartbeat import heartbeat_in
-from kh_jax.training.loop import Ending
+from kh_jax.training.loop import StopReason
 from kh_jax.training.teacher import needs_teacher
 from kh_jax.workflows.training import train_on
 
@@ -54,7 +54,7 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     if hosts.on_first(lambda: run_folder.is_run(run)):
         # Rows that differ only in scoring share a run, so another row may have started this one. The digest
         # in the run's name guarantees that the settings which affect training are the same.
-        config = run_folder.with_free_settings(run_folder.read_run(run, plan.imports).config, config)
+        config = run_folder.with_changeable_settings(run_folder.read_run(run, plan.imports).config, config)
     ending = train_on(
         config,
         run,
@@ -64,7 +64,7 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         imports=plan.imports,
         fraction=row.fraction,
     )
-    if ending >= Ending.INTERRUPTED:
+    if ending >= StopReason.INTERRUPTED:
         raise Stopped
 
 
@@ -77,7 +77,7 @@ def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) ->
 def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     sweep, run = plan.sweep, folder.run(row)
     # A trial that paused before its last step is scored at its latest checkpoint, and not at its best one.
-    step = whole_steps(storage.path(run) / CHECKPOINTS)[-1] if row.fraction < 1 else None
+    step = complete_steps(storage.path(run) / CHECKPOINTS)[-1] if row.fraction < 1 else None
     saved = read_model(run, imports=plan.imports, step=step)
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
     saved = dataclasses.replace(saved, config=config)
@@ -86,7 +86,7 @@ def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
     )
     # Every row leaves out the teacher's training articles, so that all rows are scored on the same articles.
-    split = unseen_by(scored_split(sweep, data, row.split), run, keyphrases, sweep.teacher)
+    split = without_training_articles(scored_split(sweep, data, row.split), run, keyphrases, sweep.teacher)
     evaluation = evaluate_model(
         saved, split, sweep.k, keyphrases=keyphrases, variant=variant, imports=plan.imports, heat_map=True
     )

@@ -22,6 +22,7 @@ from kh_jax.config.sweep_plan import Plan, Row
 from kh_jax.data.dataset import Dataset
 from kh_jax.devices import hosts, process, signals
 from kh_jax.errors import Diverged, UserError, is_transient
+from kh_jax.storage.locks import LockHeld
 from kh_jax.sweeps.folder import SweepFolder, manifest_of
 from kh_jax.sweeps.preflight import Preflight
 from kh_jax.sweeps.rows import train_and_score, train_row
@@ -256,8 +257,8 @@ class Scheduler:
 
         def take() -> bool:
             try:
-                stack.enter_context(run_lock.hold(self._claims / name, patient=False))
-            except run_lock.Taken:
+                stack.enter_context(run_lock.hold(self._claims / name, wait=False))
+            except LockHeld:
                 return False
             return True
 
@@ -289,7 +290,7 @@ def call_here(label: str, function: Callable[..., None], *arguments: Any) -> Non
     try:
         function(*arguments)
     except UserError:
-        hosts.recover()
+        hosts.cancel_exit()
         raise
     except signals.Terminated:
         raise Stopped from None

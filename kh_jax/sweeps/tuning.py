@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kh_jax.config.search_space import survivors
+from kh_jax.config.search_space import count_survivors
 from kh_jax.evaluation.article_scores import flat_scores
 from kh_jax.storage.migrations import Json
 
@@ -55,7 +55,7 @@ def search(manifest: Json, system: Json, result_of: Callable[[str], Json]) -> Se
         if not all(map(is_decided, results)):
             runs_to_come, count = float(len(candidates[0]["rows"])), len(candidates)
             for before, after in zip(fractions[stage:], fractions[stage + 1 :], strict=False):
-                count = survivors(count)
+                count = count_survivors(count)
                 runs_to_come += count * (after - before)
             return Search(trials, runs_to_come=runs_to_come)
         sign = 1 if manifest["prefers_low"] else -1
@@ -63,7 +63,7 @@ def search(manifest: Json, system: Json, result_of: Callable[[str], Json]) -> Se
         ranked = sorted((loss, index) for index, loss in enumerate(losses) if not math.isnan(loss))
         if not ranked:
             return Search(trials, error=_why_no_winner(results, manifest["metric"]))
-        kept = [index for _, index in ranked[: survivors(len(candidates))]]
+        kept = [index for _, index in ranked[: count_survivors(len(candidates))]]
         candidates = [candidates[index] for index in (kept if stage == len(fractions) - 1 else sorted(kept))]
     return Search(trials, candidates[0])
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from kh_jax.devices import signals
 from kh_jax.devices.process import keep_freed_memory
-from kh_jax.errors import Diverged, UserError, of_status, status_of
+from kh_jax.errors import Diverged, UserError, error_from_status, exit_status_of
 from kh_jax.text.escaping import TerminalFormatter
 
 
@@ -77,7 +77,7 @@ class Workers:
             for process in list(self._running):
                 process.terminate()
 
-        return signals.catching(catch)
+        return signals.call_on_signal(catch)
 
 
 def _worker_main(
@@ -99,14 +99,16 @@ def _worker_main(
     log.setLevel(logging.INFO)
     outcome: Exception | None = None
     try:
-        with signals.unwinding():
+        with signals.raise_on_sigterm():
             function(*arguments)
     except (Stopped, signals.Terminated):
         outcome = Stopped()
     except Diverged as error:
         outcome = error
     except Exception as error:
-        if (status := status_of(error)) is None:
+        if (status := exit_status_of(error)) is None:
             traceback.print_exc()
-        outcome = of_status(status, str(error) if status else f"{type(error).__name__}: {str(error)[:500]}")
+        outcome = error_from_status(
+            status, str(error) if status else f"{type(error).__name__}: {str(error)[:500]}"
+        )
     sender.send(outcome)

@@ -40,7 +40,7 @@ def detect_language(text: str) -> str | None:
     return code if is_confident and len(code) == 2 and code in _detectable() else None
 
 
-def other_language(text: str, expected: str) -> str | None:
+def detect_other_language(text: str, expected: str) -> str | None:
     """Returns the text's language if it is clearly not `expected`, or else None.
 
     It is fast enough to call on every row.
@@ -51,7 +51,7 @@ def other_language(text: str, expected: str) -> str | None:
     return detected if detected and _contradicts(detected, expected) else None
 
 
-def sample_language(texts: Sequence[str], given: str | None = None) -> str:
+def infer_language(texts: Sequence[str], given: str | None = None) -> str:
     """Returns the language to use for `texts`: `given`, or else their most common language, or else English.
 
     Raises:
@@ -78,7 +78,7 @@ def sample_language(texts: Sequence[str], given: str | None = None) -> str:
 
 def language_error(article: str, model_language: str) -> str | None:
     """Returns an error message if the article is clearly not in the model's language, or else None."""
-    if not (detected := other_language(article, model_language)):
+    if not (detected := detect_other_language(article, model_language)):
         return None
     name = language_name(detected)
     return (

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import regex
 
 from kh_jax.text.languages import stem
-from kh_jax.text.names import initials, root
+from kh_jax.text.names import find_acronyms, name_root
 from kh_jax.text.numbers import find_numbers
 from kh_jax.text.spacing import CLITICS, Token, remove_spaces, tokenize
 from kh_jax.text.words import contains_phrase, fold, is_stop_word
@@ -139,12 +139,12 @@ def _index_article(article: str) -> _ArticleIndex:
     }
     acronyms = {dotted.replace(".", "") for dotted in re.findall(r"(?:[A-Z]\.){2,}", article)}
     # Initials with a vowel may spell an ordinary word by chance.
-    acronyms |= {letters for letters in initials(article) if not re.search("[AEIOUY]", letters)}
+    acronyms |= {letters for letters in find_acronyms(article) if not re.search("[AEIOUY]", letters)}
     return _ArticleIndex(
         tokens,
         dict(positions),
         set(map(stem, lower_case_words)),
-        set(map(root, names)),
+        set(map(name_root, names)),
         set(map(str.lower, acronyms)),
     )
 
@@ -209,7 +209,7 @@ def _recase(tokens: list[Token], runs: list[dict[int, int]], source: _ArticleInd
         elif token.key in _ALWAYS_CAPITALS or (token.key in source.acronyms and not is_stop_word(token.key)):
             token.text = token.text.upper()
         elif not is_stop_word(token.key) and stem(token.key) not in source.lower_case_stems:
-            capitalize = capitalize or (len(token.key) > 3 and root(token.key) in source.name_roots)
+            capitalize = capitalize or (len(token.key) > 3 and name_root(token.key) in source.name_roots)
         if (
             capitalize
             and token.text.islower()

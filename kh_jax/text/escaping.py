@@ -40,7 +40,7 @@ def for_terminal(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
 
 
-def without_controls(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Writes control characters as escapes such as \\x1b, except for tabs and line feeds.
 
     It is for messages that quote a name from the user, such as that of a file or a sweep's variant.
@@ -50,4 +50,4 @@ def without_controls(text: str) -> str:
 
 class TerminalFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return without_controls(super().format(record))
+        return escape_controls(super().format(record))

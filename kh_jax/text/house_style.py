@@ -14,7 +14,7 @@ _BEFORE_OPENING_WORD = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«
 _FIRST_LETTER = regex.compile(r"(?<=^|[-‐])\p{Ll}(?=[\p{Ll}'’]*(?:[-‐]|$))")
 
 
-def in_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
+def convert_case(text: str, case: str, article: str, language: str = ENGLISH) -> str:
     """Returns `text` in the `case` "sentence" or "title". Any other `case` leaves it unchanged.
 
     A word with a capital inside it, such as "iPhone" or "NATO", never changes, unless the whole headline is

@@ -29,7 +29,7 @@ def name_parts(text: str) -> list[str]:
     return [part for word in words(text) for part in re.split(r"['’][sS]$|[-‐‑]", word) if part]
 
 
-def root(name: str) -> str:
+def name_root(name: str) -> str:
     """Returns the stem that a name shares with its plural and its nationality: "iran" for "Iranians"."""
     name = fold(name).replace(".", "")
     name = _SAME_COUNTRY.get(name, name)
@@ -37,7 +37,7 @@ def root(name: str) -> str:
     return _ENDING.sub("", _ENDING.sub("", name))
 
 
-def initials(text: str) -> dict[str, list[str]]:
+def find_acronyms(text: str) -> dict[str, list[str]]:
     """Maps the acronym of each run of 2 to 6 capitalised words to those words.
 
     A name with linking words gives two acronyms: "Bank of England" gives "BOE" and "BE".

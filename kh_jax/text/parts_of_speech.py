@@ -3,7 +3,7 @@
 from kh_jax.text.words import words
 
 
-def tags(clause: list[str]) -> tuple[list[str], list[str]]:
+def pos_tags(clause: list[str]) -> tuple[list[str], list[str]]:
     """Returns each word's most common part of speech, and its part of speech in the context of `clause`."""
     from textblob.en import lexicon, parser
 
@@ -20,7 +20,7 @@ def has_verb(headline: str) -> bool:
     from textblob.en import lexicon
 
     headline_words = [word.lower() for word in words(headline)]
-    if any(tag.startswith(("VB", "MD", "TO")) for tag in tags(headline_words)[1]):
+    if any(tag.startswith(("VB", "MD", "TO")) for tag in pos_tags(headline_words)[1]):
         return True
     # The tagger was trained on prose in the past tense, and often takes a headline's verb for a plural noun.
     # So a word such as "crashes" counts as a verb if "crashed" is one.

@@ -47,14 +47,14 @@ class StandIns:
         is_lost = decoded != text if tokenizer.keeps_spaces else fold(decoded).replace(" ", "") != fold(text)
         return is_lost or tokenizer.unknown in ids
 
-    def lacking_share(self, text: str) -> float:
+    def unencodable_share(self, text: str) -> float:
         """Returns the share of the letters at the start of `text` that the tokenizer cannot encode."""
         if not any(map(self._is_unencodable, set(text[:_SAMPLE_CHARACTERS]))):
             return 0.0
         letters = _LETTER.findall(text[:_SAMPLE_CHARACTERS])
         return sum(map(self._is_unencodable, letters)) / max(1, len(letters))
 
-    def writable(self, text: str) -> str:
+    def substitute(self, text: str) -> str:
         """Returns `text` with a stand-in for each character that the tokenizer cannot encode."""
         text = text if text.isascii() else unicodedata.normalize("NFC", text)
         if not (unencodable := set(filter(self._is_unencodable, set(text)))):
@@ -89,9 +89,9 @@ class StandIns:
         return " ".join("".join(parts).split()) or ("x" if any(map(str.isalnum, unit)) else "")
 
     def respell(self, text: str, article: str, keyphrase: str = "") -> str:
-        """Undoes `writable` in a model's output `text`, with the spellings of `article` and `keyphrase`."""
+        """Undoes `substitute` in a model's output `text`, with the spellings of `article` and `keyphrase`."""
         spellings = self._spellings(article)
-        if keyphrase and (stand_in := self.writable(keyphrase)) != keyphrase:
+        if keyphrase and (stand_in := self.substitute(keyphrase)) != keyphrase:
             keyphrase_spellings = self._spellings(keyphrase) | {
                 _key(stand_in): unicodedata.normalize("NFC", keyphrase)
             }
@@ -100,7 +100,7 @@ class StandIns:
             return text
         # Try the longest first. The model may have put different spaces around punctuation.
         patterns = (
-            _flexible_spacing_pattern(self.writable(spellings[key]))
+            _flexible_spacing_pattern(self.substitute(spellings[key]))
             for key in sorted(keys, key=len, reverse=True)
         )
 
@@ -125,10 +125,12 @@ class StandIns:
 
         A stand-in that is a stop word, or is itself a word of `text`, is ambiguous and is left out.
         """
-        if self.writable(text) == text:
+        if self.substitute(text) == text:
             return {}
         text = unicodedata.normalize("NFC", text)
-        pairs = [(self.writable(unit), unit) for unit in dict.fromkeys([*_UNIT.findall(text), *words(text)])]
+        pairs = [
+            (self.substitute(unit), unit) for unit in dict.fromkeys([*_UNIT.findall(text), *words(text)])
+        ]
         unchanged = {_key(unit) for stand_in, unit in pairs if stand_in == unit}
         return {
             _key(stand_in): unit
@@ -148,7 +150,7 @@ def _key(text: str) -> str:
     return "".join(text.lower().split())
 
 
-def lacking_message(backbone: str, what: str) -> str:
+def unencodable_message(backbone: str, what: str) -> str:
     return (
         f"The tokenizer of {backbone} cannot write most of the letters in {what}. Train with a backbone that "
         "can, such as FacebookAI/xlm-roberta-base or google/mt5-small, by binding Backbone.name."

@@ -96,7 +96,7 @@ class SubwordTokenizer(Tokenizer):
         closes_word = subword.endswith("_") and (text[-1:].isalnum() or not text)
         return (text + " " if closes_word else text).encode(errors="replace")
 
-    def first_pieces(self, ids: Sequence[int]) -> list[int]:
+    def word_start_ids(self, ids: Sequence[int]) -> list[int]:
         return [
             id_
             for before, id_ in zip([self.end, *ids], ids, strict=False)

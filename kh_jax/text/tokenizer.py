@@ -135,7 +135,7 @@ class Tokenizer:
     def piece(self, id_: int) -> str:
         return self.piece_bytes(id_).decode(errors="replace")
 
-    def first_pieces(self, ids: Sequence[int]) -> list[int]:
+    def word_start_ids(self, ids: Sequence[int]) -> list[int]:
         """Returns those of `ids` that start a word."""
         return [id_ for id_ in ids if self.piece(id_).startswith(" ")]
 

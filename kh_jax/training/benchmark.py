@@ -10,13 +10,13 @@ import numpy as np
 
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.config.sections import Config
-from kh_jax.data.batches import PREFETCH, Batches, full_rows
+from kh_jax.data.batches import PREFETCH_BATCHES, Batches, max_length_batch_size
 from kh_jax.data.collate import HostBatch
 from kh_jax.devices import process
 from kh_jax.devices.prefetch import prefetch
 from kh_jax.models.interface import Shapes, Vocabulary
 from kh_jax.training.engine import Engine, make_engine
-from kh_jax.training.step import Controls
+from kh_jax.training.step import StepScalars
 from kh_jax.training.throughput import ThroughputMeter
 from kh_jax.training.tracing import batch_shapes
 
@@ -45,7 +45,7 @@ def benchmark(
         "devices": engine.mesh.size,
         "dtype": engine.abstract_model.execution.dtype,
         "attention": engine.abstract_model.execution.attention,
-        "batch": full_rows(config),
+        "batch": max_length_batch_size(config),
         "source": config.features.source_length,
         "target": batch_shapes(engine.train_step)["targets"][1],
         **_time_steps(engine, read_batch, seconds, shapes[0]),
@@ -95,7 +95,7 @@ def _time_steps(
     """Returns the throughput of the steps after the warm-up. As in training, each step is dispatched before
     the previous step's metrics are read, and the hosts vote on when to stop."""
     state, meter, layout = engine.initial_state(), ThroughputMeter(engine, shapes), engine.layout
-    batches = prefetch(lambda step: layout.to_devices(read_batch(step)), range(10**9), PREFETCH)
+    batches = prefetch(lambda step: layout.to_devices(read_batch(step)), range(10**9), PREFETCH_BATCHES)
     pending, last_step_end, timed_seconds = None, 0.0, 0.0
     with contextlib.closing(batches):
         for step in range(10**9):
@@ -103,7 +103,7 @@ def _time_steps(
             batch = next(batches)
             wait = time.perf_counter() - wait_start
             should_stop = step >= _WARM_UP_STEPS + _MIN_TIMED_STEPS - 1 and timed_seconds >= seconds
-            state, metrics, vote = engine.step(state, batch, Controls.at(0, step, 1e-5), int(should_stop))
+            state, metrics, vote = engine.step(state, batch, StepScalars.at(0, step, 1e-5), int(should_stop))
             previous, pending = pending, (layout.flat_shapes(batch), wait, metrics, vote)
             if previous is None:
                 continue

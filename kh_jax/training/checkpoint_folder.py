@@ -139,7 +139,7 @@ def list_checkpoints(folder: Any) -> tuple[list[int], list[str]]:
     return sorted(complete), unfinished
 
 
-def whole_steps(folder: Any) -> list[int]:
+def complete_steps(folder: Any) -> list[int]:
     return list_checkpoints(folder)[0]
 
 

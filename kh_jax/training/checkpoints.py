@@ -21,6 +21,7 @@ from kh_jax.training.checkpoint_folder import (
     FALLBACK_MESSAGE,
     Progress,
     checksum,
+    complete_steps,
     describe_damage,
     is_crash,
     list_checkpoints,
@@ -30,7 +31,6 @@ from kh_jax.training.checkpoint_folder import (
     remove,
     short_message,
     silence_orbax,
-    whole_steps,
 )
 from kh_jax.training.step import State
 
@@ -101,7 +101,7 @@ class Checkpoints:
             intact = progress.checksums in (None, _checksums({name: restored[name] for name in items}))
             return "" if intact else "Its arrays do not match their checksums."
 
-        for step in reversed(hosts.on_first(lambda: whole_steps(self._folder))):
+        for step in reversed(hosts.on_first(lambda: complete_steps(self._folder))):
             # A second attempt distinguishes a damaged checkpoint from a read that failed once.
             problem = try_restore(step) and try_restore(step)
             if not problem:
@@ -163,7 +163,7 @@ class Checkpoints:
         if not hosts.is_first():
             return
         try:
-            steps = whole_steps(self._folder)
+            steps = complete_steps(self._folder)
             best = [read_progress(self._folder / str(step)).best_step for step in steps[-2:]]
         except Exception:  # If one of them is damaged or unreachable, the older ones may be needed.
             return

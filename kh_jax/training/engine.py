@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kh_jax.config.sections import Config
-from kh_jax.data.batches import validation_rows
+from kh_jax.data.batches import validation_batch_size
 from kh_jax.devices import compiling
 from kh_jax.devices.mesh import BatchLayout, make_global_array, make_mesh, state_specs
 from kh_jax.errors import UserError
@@ -26,8 +26,8 @@ from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.training import lora
 from kh_jax.training.bound_objective import Sums
 from kh_jax.training.objectives import REFERENCE, TEACHER
-from kh_jax.training.partition import FrozenWeights
-from kh_jax.training.step import Controls, Microbatches, State, StepMetrics, TrainStep
+from kh_jax.training.step import Microbatches, State, StepMetrics, StepScalars, TrainStep
+from kh_jax.training.weight_split import FrozenWeights
 
 NamedWeights = Iterable[tuple[str, np.ndarray]]
 
@@ -68,19 +68,19 @@ class Engine:
             execution = dataclasses.replace(execution, mesh=None)
         self.abstract_model = AbstractModel(config.model, vocabulary, execution)
         self.train_step = TrainStep(self.abstract_model, config, teacher, self.axis)
-        self.partition = self.train_step.partition
+        self.weight_split = self.train_step.weight_split
         setting = "row_multiple" if training.batch_tokens else "batch_size"
         rows = getattr(training, setting)
         self.layout = BatchLayout(self.mesh, training.microbatches, rows, setting)
-        self.validation_layout = BatchLayout(self.mesh, 1, validation_rows(config))
+        self.validation_layout = BatchLayout(self.mesh, 1, validation_batch_size(config))
 
         shapes = self.train_step.abstract_state()
-        abstract_models = self.partition.abstract_models
+        abstract_models = self.weight_split.abstract_models
         self.shardings: State = self._shardings(shapes._replace(frozen={}), self.abstract_model)._replace(
             frozen={name: self._shardings(x, abstract_models[name]) for name, x in shapes.frozen.items()}
         )
         self.abstract_state: State = _with_shardings(shapes, self.shardings)
-        self.abstract_stored_frozen = _with_shardings(self.partition.frozen_shapes, self.shardings.frozen)
+        self.abstract_stored_frozen = _with_shardings(self.weight_split.frozen_shapes, self.shardings.frozen)
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._per_device = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
         donated_shardings = self.shardings._replace(frozen={})
@@ -109,7 +109,12 @@ class Engine:
         return jax.tree.map(functools.partial(NamedSharding, self.mesh), specs)
 
     def _update_and_vote(
-        self, state: State, frozen: FrozenWeights, batch: Microbatches, controls: Controls, votes: jax.Array
+        self,
+        state: State,
+        frozen: FrozenWeights,
+        batch: Microbatches,
+        controls: StepScalars,
+        votes: jax.Array,
     ) -> Any:
         # The votes to stop or save are all-reduced inside the step, so all hosts act on them together.
         return *self._call(self.train_step, state._replace(frozen=frozen), batch, controls), votes.max()
@@ -134,18 +139,18 @@ class Engine:
             teacher: the same for the teacher.
             store: called with the frozen weights while they are still in float32, to save them.
         """
-        key, partition = jax.random.key(self.config.training.seed), self.partition
+        key, weight_split = jax.random.key(self.config.training.seed), self.weight_split
         model = self._initial_weights(self.abstract_model, loaded, key)
-        weights = {name: x for name, x in model.items() if name in partition.shapes}
+        weights = {name: x for name, x in model.items() if name in weight_split.shapes}
         if self.config.lora.rank:
             shardings = {name: x for name, x in self.shardings.weights.items() if name not in weights}
             weights |= jax.jit(
-                functools.partial(lora.initial_adapters, partition.shapes), out_shardings=shardings
+                functools.partial(lora.initial_adapters, weight_split.shapes), out_shardings=shardings
             )(key)
         frozen = {}
-        for part, shapes in partition.frozen_shapes.items():
+        for part, shapes in weight_split.frozen_shapes.items():
             source = (
-                self._initial_weights(partition.abstract_models[part], teacher, key)
+                self._initial_weights(weight_split.abstract_models[part], teacher, key)
                 if part == TEACHER
                 else model
             )
@@ -177,7 +182,7 @@ class Engine:
         """Casts float32 frozen weights to the compute dtype and shards them, as the step expects."""
 
         def cast(frozen: FrozenWeights) -> FrozenWeights:
-            rounded = self.partition.in_compute_dtype(frozen)
+            rounded = self.weight_split.in_compute_dtype(frozen)
             # The reference shares its buffers with the trained weights, which the first step donates.
             return {
                 name: jax.tree.map(jnp.copy, x) if name == REFERENCE else x for name, x in rounded.items()
@@ -202,7 +207,7 @@ class Engine:
     def _get_or_compile(self, *wanted: _Program) -> list[Any]:
         if new := [program for program in dict.fromkeys(wanted) if program not in self._compiled]:
             started = time.monotonic()
-            xla_flags = compiling.options(list(self.mesh.devices.flat), self.config.mesh.deterministic)
+            xla_flags = compiling.xla_options(list(self.mesh.devices.flat), self.config.mesh.deterministic)
             self._compiled.update(
                 zip(new, compiling.compile_in_parallel(map(self._lower, new), xla_flags), strict=True)
             )
@@ -214,7 +219,9 @@ class Engine:
         if not program.is_training:
             return self._validate.lower(state._replace(optimizer=()), batch)
         votes = jax.ShapeDtypeStruct((self.mesh.size,), np.int32)
-        return self._step.lower(state._replace(frozen={}), state.frozen, batch, Controls.at(0, 0, 0.0), votes)
+        return self._step.lower(
+            state._replace(frozen={}), state.frozen, batch, StepScalars.at(0, 0, 0.0), votes
+        )
 
     @functools.cache  # noqa: B019
     def _votes(self, vote: int) -> jax.Array:
@@ -224,14 +231,16 @@ class Engine:
         )
 
     def step(
-        self, state: State, batch: Microbatches, controls: Controls, vote: int = 0
+        self, state: State, batch: Microbatches, controls: StepScalars, vote: int = 0
     ) -> tuple[State, StepMetrics, Any]:
         """Runs one train step. Returns the new state, the metrics, and the highest `vote` of any host.
 
         The buffers of `state` are donated, except for its frozen weights. Hosts use `vote` to agree on
         stopping or saving without a separate collective.
         """
-        controls = Controls(*(make_global_array(self._replicated, np.asarray(each), ()) for each in controls))
+        controls = StepScalars(
+            *(make_global_array(self._replicated, np.asarray(each), ()) for each in controls)
+        )
         new_state, metrics, max_vote = self.compile(batch)(
             state._replace(frozen={}), state.frozen, batch, controls, self._votes(vote)
         )

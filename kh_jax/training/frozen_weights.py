@@ -12,10 +12,10 @@ from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.models.parameters import Weights
 from kh_jax.storage.file_names import CHECKPOINTS, FROZEN
-from kh_jax.training.checkpoint_folder import Progress, whole_steps
+from kh_jax.training.checkpoint_folder import Progress, complete_steps
 from kh_jax.training.checkpoints import Checkpoints
-from kh_jax.training.partition import FrozenWeights
 from kh_jax.training.step import State
+from kh_jax.training.weight_split import FrozenWeights
 
 
 def save_frozen(run: storage.PathLike, frozen: FrozenWeights) -> None:
@@ -40,7 +40,7 @@ def restore_frozen(run: storage.PathLike, abstract: FrozenWeights) -> dict[str, 
 def frozen_folder(run: storage.PathLike, name: str) -> Any:
     """Returns the folder of one entry of `State.frozen`, and raises if it has no complete checkpoint."""
     folder = storage.path(run) / FROZEN / name
-    if not whole_steps(folder / CHECKPOINTS):
+    if not complete_steps(folder / CHECKPOINTS):
         raise UserError(
             f"{folder} is missing, and holds weights that this run needs. Restore it from a copy."
         )

@@ -2,7 +2,7 @@
 
 All hosts must stop or save at the same step, although a signal or a deadline may reach only one of them. So
 each host passes an integer vote to the train step, which returns the maximum over all hosts. A vote is twice
-the `Ending`, plus 1 if the host asks for a checkpoint.
+the `StopReason`, plus 1 if the host asks for a checkpoint.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from kh_jax.config.sections import Config
-from kh_jax.data.batches import PREFETCH, Batches
+from kh_jax.data.batches import PREFETCH_BATCHES, Batches
 from kh_jax.devices import hosts, signals
 from kh_jax.devices.prefetch import prefetch
 from kh_jax.errors import Diverged
@@ -25,7 +25,7 @@ from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine
 from kh_jax.training.logs import RunLog
 from kh_jax.training.schedules import learning_rate
-from kh_jax.training.step import Controls, State, StepMetrics
+from kh_jax.training.step import State, StepMetrics, StepScalars
 from kh_jax.training.throughput import ThroughputMeter
 from kh_jax.training.validation import Validation
 
@@ -37,7 +37,7 @@ _MIN_INTERMEDIATE_EVAL_INTERVAL = 5
 _TRACED_STEPS = 3
 
 
-class Ending(enum.IntEnum):
+class StopReason(enum.IntEnum):
     """Why the training loop returned. If the hosts have different reasons, the highest applies. As a vote,
     `FINISHED` means that the host does not ask to stop."""
 
@@ -79,12 +79,12 @@ class Loop:
         self.checkpoints, self.progress, self.run_log = checkpoints, progress, run_log
         self.training, self.schedule = config.training, config.schedule
         self.config = config
-        self._local_stop_reason = self._stop_reason = Ending.FINISHED
+        self._local_stop_reason = self._stop_reason = StopReason.FINISHED
         self._step_start = self._step_seconds = 0.0
         self._saved_at, self._save_is_due = time.monotonic(), False
         self.meter = ThroughputMeter(engine, batches.array_shapes(range(1))[0])
 
-    def run(self, state: State, until: int, minutes: float | None, profile: int | None = None) -> Ending:
+    def run(self, state: State, until: int, minutes: float | None, profile: int | None = None) -> StopReason:
         """Trains up to step `until`, and returns why it stopped.
 
         Args:
@@ -96,7 +96,9 @@ class Loop:
         steps, training, layout = self.training.steps or 0, self.training, self.engine.layout
         remaining = range(self.progress.step, self.progress.step if self._out_of_patience() else until)
         batches = prefetch(
-            lambda step: layout.to_devices(self.batches.batch(step, layout.local_rows)), remaining, PREFETCH
+            lambda step: layout.to_devices(self.batches.batch(step, layout.local_rows)),
+            remaining,
+            PREFETCH_BATCHES,
         )
         self._step_start = time.monotonic()
         deadline = self._step_start + 60 * minutes if minutes is not None else float("inf")
@@ -113,7 +115,7 @@ class Loop:
                 wait = time.monotonic() - wait_start
                 vote = self._vote(wait_start, deadline)
                 rate = learning_rate(self.config, step - 1) * 0.5**self.progress.halvings
-                controls = Controls.at(training.seed, step, rate)
+                controls = StepScalars.at(training.seed, step, rate)
                 state, step_metrics, vote = self.engine.step(state, batch, controls, vote)
                 if pending:
                     self._write(self._read(pending))
@@ -138,16 +140,16 @@ class Loop:
             # during the save.
             self.checkpoints.wait()
         if self.progress.step >= steps:
-            return Ending.FINISHED
+            return StopReason.FINISHED
         return self._stop_reason or (
-            Ending.OUT_OF_PATIENCE if self._out_of_patience() else Ending.OUT_OF_TIME
+            StopReason.OUT_OF_PATIENCE if self._out_of_patience() else StopReason.OUT_OF_TIME
         )
 
     def _vote(self, now: float, deadline: float) -> int:
         """Returns this host's vote for the next step, encoded as the module's docstring describes."""
         reason, save_minutes = self._local_stop_reason, self.training.save_minutes
         if now + (_STEPS_TO_STOP + 1) * self._step_seconds > deadline:
-            reason = max(reason, Ending.OUT_OF_TIME)
+            reason = max(reason, StopReason.OUT_OF_TIME)
         wants_save = save_minutes is not None and now - self._saved_at > 60 * save_minutes
         return 2 * reason + (1 if wants_save else 0)
 
@@ -172,7 +174,7 @@ class Loop:
         """Waits for a dispatched step, applies its vote, updates `progress`, and returns its row of
         metrics."""
         step_metrics, vote = jax.device_get((pending.step_metrics, pending.vote))
-        self._stop_reason = max(self._stop_reason, Ending(int(vote) // 2))
+        self._stop_reason = max(self._stop_reason, StopReason(int(vote) // 2))
         self._save_is_due |= bool(vote % 2)
         now, progress = time.monotonic(), self.progress
         seconds, self._step_start = now - self._step_start, now
@@ -208,7 +210,7 @@ class Loop:
         signal does not, since the process may be killed soon."""
         regular = self.progress.step % self.training.validate_every == 0
         samples: list[tuple[str, str]] = []
-        if regular or last or self._stop_reason == Ending.OUT_OF_TIME:
+        if regular or last or self._stop_reason == StopReason.OUT_OF_TIME:
             scores, samples = self.validation(state)
             row |= scores
             if self.training.best_metric in row:
@@ -219,7 +221,7 @@ class Loop:
         hosts.on_first(lambda: self.run_log.flush() if self.run_log else None)
         self.checkpoints.save(state, self.progress)
         if self._out_of_patience():
-            self._stop_reason = max(self._stop_reason, Ending.OUT_OF_PATIENCE)
+            self._stop_reason = max(self._stop_reason, StopReason.OUT_OF_PATIENCE)
         self._step_start = self._saved_at = time.monotonic()
         self._save_is_due = False
 
@@ -252,6 +254,8 @@ class Loop:
         def handle(number: int) -> None:
             if number == signal.SIGINT and self._local_stop_reason:
                 raise KeyboardInterrupt
-            self._local_stop_reason = Ending.TERMINATED if number == signal.SIGTERM else Ending.INTERRUPTED
+            self._local_stop_reason = (
+                StopReason.TERMINATED if number == signal.SIGTERM else StopReason.INTERRUPTED
+            )
 
-        return signals.catching(handle)
+        return signals.call_on_signal(handle)

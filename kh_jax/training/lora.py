@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kh_jax.backbones.weights import stored_name
+from kh_jax.backbones.weights import pretrained_name
 from kh_jax.config.sections import Config, Lora
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.parameters import Weights
 from kh_jax.training.optimizers import frozen_names
 
@@ -31,10 +31,10 @@ def split(config: Config, shapes: Weights) -> tuple[Weights, Weights]:
     if not (rank and backbone):
         return shapes, {}
     kernels = [name for name in shapes if name.endswith("/kernel")]
-    backbone_names = {name for name in shapes if stored_name(backbone, name)}
+    backbone_names = {name for name in shapes if pretrained_name(backbone, name)}
     for pattern in config.lora.targets:
         if not fnmatch.filter(kernels, pattern):
-            raise UserError(f"Lora.targets: no kernel matches {pattern!r}.{suggestion(pattern, kernels)}")
+            raise UserError(f"Lora.targets: no kernel matches {pattern!r}.{did_you_mean(pattern, kernels)}")
     targets = {name for pattern in config.lora.targets for name in fnmatch.filter(kernels, pattern)}
     frozen = frozen_names(config.optimizer, shapes)
     if not (adapted := (targets or backbone_names.intersection(kernels)) - frozen):

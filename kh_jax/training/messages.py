@@ -12,7 +12,7 @@ from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.training.checkpoint_folder import Progress
 from kh_jax.training.engine import Engine
-from kh_jax.training.loop import Ending
+from kh_jax.training.loop import StopReason
 from kh_jax.training.schedules import warmup_steps
 
 log = logging.getLogger(__name__)
@@ -38,11 +38,11 @@ def report_start(
     validation: ValidationBatches,
 ) -> None:
     """Logs the size of the run, what preprocessing cut or dropped, and any warnings about the set-up."""
-    partition = engine.partition
+    weight_split = engine.weight_split
     steps = config.training.steps or 0
     log.info(
         "Training %s of %s weights for %d steps of %s, on %d examples, in %s on %d x %s.",
-        f"{sum(shape.size for shape in partition.trained(partition.shapes).values()):,}",
+        f"{sum(shape.size for shape in weight_split.trained(weight_split.shapes).values()):,}",
         f"{sum(shape.size for shape in engine.abstract_model.shapes.values()):,}",
         steps,
         f"{tokens} tokens" if (tokens := config.training.batch_tokens) else config.training.batch_size,
@@ -76,12 +76,12 @@ def report_start(
         )
 
 
-def report_end(ending: Ending, progress: Progress, steps: int, out: storage.PathLike) -> None:
+def report_end(ending: StopReason, progress: Progress, steps: int, out: storage.PathLike) -> None:
     if progress.skipped:
         log.warning("%d steps were skipped because their loss or gradient was not finite.", progress.skipped)
-    if ending == Ending.OUT_OF_PATIENCE:
+    if ending == StopReason.OUT_OF_PATIENCE:
         log.info("Stopped at step %d: %d validations brought no new best.", progress.step, progress.stalls)
-    elif ending != Ending.FINISHED:
+    elif ending != StopReason.FINISHED:
         log.info("Saved at step %d of %d. Run the same command to go on.", progress.step, steps)
     best = f" Its best step is {progress.best_step}." if progress.best_step is not None else ""
     log.info("The run is in %s.%s", storage.path(out), best)

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kh_jax.backbones.weights import stored_name
+from kh_jax.backbones.weights import pretrained_name
 from kh_jax.config.sections import Config
 from kh_jax.config.sections import Optimizer as OptimizerConfig
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.parameters import Weights
 
 # The settings that each optimiser uses, besides `weight_decay`. RMSProp uses all of them.
@@ -129,7 +129,7 @@ def frozen_names(config: OptimizerConfig, names: Collection[str]) -> frozenset[s
     frozen: set[str] = set()
     for pattern in config.frozen:
         if not (matches := fnmatch.filter(names, pattern)):
-            raise UserError(f"Optimizer.frozen: no weight matches {pattern!r}.{suggestion(pattern, names)}")
+            raise UserError(f"Optimizer.frozen: no weight matches {pattern!r}.{did_you_mean(pattern, names)}")
         frozen.update(matches)
     if len(frozen) == len(names):
         raise UserError("Optimizer.frozen matches every weight, which leaves nothing to train.")
@@ -141,7 +141,7 @@ def rate_scales(config: Config, names: Collection[str]) -> dict[str, float]:
     weight, and otherwise 1. Word vectors count as pretrained if they come from GloVe."""
     backbone, scale = config.backbone, config.schedule.pretrained_scale
     if backbone:
-        pretrained = {name for name in names if backbone.pretrained and stored_name(backbone, name)}
+        pretrained = {name for name in names if backbone.pretrained and pretrained_name(backbone, name)}
     else:
         pretrained = {
             name for name in names if name.endswith("/embedding") and config.words and config.words.glove

@@ -19,11 +19,11 @@ import numpy as np
 from kh_jax import storage
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
-from kh_jax.data.batches import full_rows
-from kh_jax.devices.absent import absent_devices, has_gpu_compiler, has_tpu_compiler
+from kh_jax.data.batches import max_length_batch_size
 from kh_jax.devices.collectives import collectives
-from kh_jax.devices.hardware import GIB, MEMORY_SHARE, Hardware
-from kh_jax.devices.mesh import abstract_batch, check_rows, mesh_shape, state_specs
+from kh_jax.devices.compile_only import compile_only_devices, has_gpu_compiler, has_tpu_compiler
+from kh_jax.devices.hardware import GIB, MEMORY_FRACTION_VARIABLE, Hardware
+from kh_jax.devices.mesh import abstract_batch, check_microbatch_divides, mesh_shape, state_specs
 from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import attend
@@ -104,8 +104,11 @@ class _AbstractJob:
         training, chips = config.training, hardware.chips * slices
         self.config, self.teacher = config, teacher
         self.axis_sizes = dict(zip(MESH_AXES, mesh_shape(config.mesh, chips), strict=True))
-        self.rows, self.batch_shards = full_rows(config) // training.microbatches, chips // config.mesh.tensor
-        check_rows(self.batch_shards, training.microbatches, self.rows)
+        self.rows, self.batch_shards = (
+            max_length_batch_size(config) // training.microbatches,
+            chips // config.mesh.tensor,
+        )
+        check_microbatch_divides(self.batch_shards, training.microbatches, self.rows)
         size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
         self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
         dtype = "bfloat16" if training.dtype == "auto" else training.dtype
@@ -117,14 +120,14 @@ class _AbstractJob:
         self.abstract_model = AbstractModel(config.model, self.vocabulary, execution)
         self.step = TrainStep(self.abstract_model, config, teacher)
         self.state, self.shapes = self.step.abstract_state(), batch_shapes(self.step)
-        self.trained = self.step.partition.trained(self.state.weights)
+        self.trained = self.step.weight_split.trained(self.state.weights)
 
     def batch(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         whole = abstract_batch(self.shapes, 1)
         return {name: jax.ShapeDtypeStruct((rows, *x.shape[2:]), x.dtype) for name, x in whole.items()}
 
     def frozen_bytes(self) -> int:
-        models = self.step.partition.abstract_models
+        models = self.step.weight_split.abstract_models
         return sum(self.bytes_per_chip(weights, models[name]) for name, weights in self.state.frozen.items())
 
     def state_bytes(self) -> int:
@@ -180,7 +183,7 @@ def plan(
         mesh=job.axis_sizes,
         weights=sum(weight.size for weight in job.abstract_model.shapes.values()),
         trained_weights=sum(weight.size for weight in job.trained.values()),
-        batch_size=full_rows(config),
+        batch_size=max_length_batch_size(config),
         microbatches=config.training.microbatches,
         fits=fits,
         memory_bytes=memory,
@@ -215,7 +218,7 @@ def memory_warning(
 def _compiled_footprint(job: _AbstractJob, hardware: Hardware, hlo: storage.PathLike | None) -> _Footprint:
     """Compiles the real train step for `hardware`, and reads the footprint from the compiled program."""
     log.info("Compiling for %s. A large model takes a minute or more.", hardware.name)
-    with absent_devices(hardware) as devices:
+    with compile_only_devices(hardware) as devices:
         engine = make_engine(job.config, job.vocabulary, devices, job.teacher)
         attention = engine.abstract_model.execution.attention
         try:
@@ -270,7 +273,7 @@ def _estimated_footprint(job: _AbstractJob) -> _Footprint:
             def loss_fn(trained: Any) -> jax.Array:
                 return job.step.sums(trained, state, batch, Dropout(seed))["loss"][0]
 
-            return jax.tree.leaves(jax.vjp(loss_fn, job.step.partition.trained(state.weights))[1])
+            return jax.tree.leaves(jax.vjp(loss_fn, job.step.weight_split.trained(state.weights))[1])
 
         traced = jax.make_jaxpr(pullback)(job.state, job.batch(rows), np.uint32(0))
         arrays = {id(each): each.aval for each in traced.jaxpr.outvars}.values()
@@ -285,7 +288,7 @@ def _estimated_footprint(job: _AbstractJob) -> _Footprint:
     # The model's weights are gathered for both passes, and a frozen model's for one.
     gathered_bytes = 2 * (cast_bytes - job.bytes_per_chip(cast_weights))
     for name in job.step.objective.requirements.frozen:
-        abstract_model = job.step.partition.abstract_models[name]
+        abstract_model = job.step.weight_split.abstract_models[name]
         weights = jax.eval_shape(abstract_model.for_inference, abstract_model.shapes)
         gathered_bytes += job.bytes_per_chip(weights, abstract_model, fsdp=1) - job.bytes_per_chip(
             weights, abstract_model
@@ -311,7 +314,7 @@ def _advice(job: _AbstractJob, hardware: Hardware, memory: int | None) -> list[s
     config, axis_sizes, advice = job.config, job.axis_sizes, []
     usable = hardware.usable_memory
     if hardware.gpu and memory and memory < 0.9 * hardware.memory:
-        advice.append(f"Let JAX take more of each card: {MEMORY_SHARE}=0.9")
+        advice.append(f"Let JAX take more of each card: {MEMORY_FRACTION_VARIABLE}=0.9")
     fixed_bytes = job.state_bytes() + job.bytes_per_chip(job.trained)
     if fixed_bytes > usable / 4 and axis_sizes["data"] > 1:
         advice.append(f"Divide the weights and optimiser state further: Mesh.fsdp = {job.batch_shards}")

@@ -18,14 +18,14 @@ import numpy as np
 
 from kh_jax import storage
 from kh_jax.backbones import hub
-from kh_jax.backbones.tokenizers import stored_tokenizer
+from kh_jax.backbones.tokenizers import tokenizer_from_definition
 from kh_jax.config.bindings import override, to_bindings
 from kh_jax.config.gin_files import read_stored_config, to_gin
 from kh_jax.config.resolve import special_tokens
 from kh_jax.config.sections import Config
 from kh_jax.errors import TransientError, UserError
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.models.custom_code import NotNamed, modules_of
+from kh_jax.models.custom_code import ImportNotAllowed, modules_of
 from kh_jax.storage import checksums, locks, migrations
 from kh_jax.storage.file_names import (
     CHECKER,
@@ -83,9 +83,9 @@ def read_run(location: storage.PathLike, imports: Collection[str] = ()) -> Run:
     """Reads a run's description. `imports` are the user's modules that its config is allowed to import."""
     folder = storage.path(location)
     manifest = migrations.read_manifest(folder / RUN_MANIFEST, "run")
-    checksums.verify(folder, but=[TRAINED_ARTICLES])  # That one is checked when it is read.
+    checksums.verify(folder, skip=[TRAINED_ARTICLES])  # That one is checked when it is read.
     config = read_stored_config(str(folder / RUN_CONFIG), imports)
-    tokenizer = stored_tokenizer((folder / TOKENIZER).read_text(), special_tokens(config))
+    tokenizer = tokenizer_from_definition((folder / TOKENIZER).read_text(), special_tokens(config))
     return Run(config, tokenizer, manifest["data"], manifest["teacher_config"])
 
 
@@ -93,7 +93,7 @@ def read_to_resume(location: storage.PathLike, config: Config) -> Run:
     """Reads a run's description, allowing its config to import only the modules that `config` uses."""
     try:
         return read_run(location, modules_of(config))
-    except NotNamed:
+    except ImportNotAllowed:
         raise UserError(
             f"{storage.path(location)} cannot resume with other settings: Config.model was from a module "
             f"that this config does not use. Train with its own {RUN_CONFIG}, or choose another --out."
@@ -173,7 +173,7 @@ def _copy_checker(location: storage.PathLike, name: str) -> None:
             log.warning("The run has no copy of its checker, so `generate` will fetch it. %s", error)
 
 
-def with_free_settings(stored: Config, config: Config) -> Config:
+def with_changeable_settings(stored: Config, config: Config) -> Config:
     """Returns a run's `stored` config, with the values of `config` for the settings that a resume may
     change."""
     return override(

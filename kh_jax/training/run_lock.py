@@ -10,25 +10,23 @@ from kh_jax import storage
 from kh_jax.devices import hosts
 from kh_jax.errors import UserError
 from kh_jax.storage import locks
-from kh_jax.storage.locks import LOCK, Lease, Taken
-
-__all__ = ["Lease", "Taken", "check_all_hosts_see", "hold"]
+from kh_jax.storage.locks import LOCK, Lease
 
 
 @contextlib.contextmanager
-def hold(run: storage.PathLike, patient: bool = True) -> Iterator[Callable[[], None]]:
-    """Holds the run's lock during the block, or raises `Taken`.
+def hold(run: storage.PathLike, wait: bool = True) -> Iterator[Callable[[], None]]:
+    """Holds the run's lock during the block, or raises `LockHeld`.
 
     It yields a function to call before each write, which raises if another job has taken over the run. A
     local run uses a file lock, and a remote run uses a lease.
 
     Args:
-        patient: whether to wait and see if the holder of a lease is still alive. If False, `Taken` is raised
-            at once, and a later attempt succeeds if the lease has expired without being renewed.
+        patient: whether to wait and see if the holder of a lease is still alive. If False, `LockHeld` is
+            raised at once, and a later attempt succeeds if the lease has expired without being renewed.
     """
     folder = storage.path(run)
     if storage.is_remote(folder):
-        with Lease(f"{folder}/", hosts.heartbeat_timeout_seconds(), patient) as lease:
+        with Lease(f"{folder}/", hosts.heartbeat_timeout_seconds(), wait) as lease:
             yield lease.renew
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -51,4 +49,4 @@ def check_all_hosts_see(run: storage.PathLike, file: str = LOCK) -> None:
                 )
             time.sleep(0.5)
 
-    hosts.together(wait_for_file)
+    hosts.on_all(wait_for_file)

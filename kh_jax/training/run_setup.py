@@ -19,11 +19,11 @@ from kh_jax.text.languages import ENGLISH
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training import run_folder
 from kh_jax.training.bound_objective import BoundObjective
-from kh_jax.training.teacher import check_fit, check_frozen_models, check_tokenizer
+from kh_jax.training.teacher import check_frozen_models, check_teacher_compatible, check_tokenizer
 from kh_jax.training.warm_start import (
     WarmStart,
     describe_vocabulary,
-    donor_tokenizer,
+    warm_start_tokenizer,
 )
 
 
@@ -95,7 +95,7 @@ def choose_tokenizer(
     their settings agree."""
     teacher_model = teacher.read() if teacher else None
     if start:
-        tokenizer = donor_tokenizer(start, config)
+        tokenizer = warm_start_tokenizer(start, config)
     elif (
         teacher_model
         and config.words
@@ -106,7 +106,7 @@ def choose_tokenizer(
         tokenizer = new_tokenizer(config, corpus)
     if teacher and teacher_model:
         check_tokenizer(teacher.name, teacher_model.config, teacher_model.tokenizer, config, tokenizer)
-        check_fit(teacher.name, teacher_model.config, config)
+        check_teacher_compatible(teacher.name, teacher_model.config, config)
     return tokenizer
 
 

@@ -13,21 +13,21 @@ from kh_jax.layers.dropout import Dropout
 from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.training import optimizers
 from kh_jax.training.bound_objective import BoundObjective, Sums, mean
-from kh_jax.training.partition import FrozenWeights, Partition
+from kh_jax.training.weight_split import FrozenWeights, WeightSplit
 
 # A batch's features by name, each [microbatch, row, ...].
 Microbatches = dict[str, Any]
 
 
 class State(NamedTuple):
-    """The train state. Checkpoints hold `weights` and `optimizer`. partition.py describes `frozen`."""
+    """The train state. Checkpoints hold `weights` and `optimizer`. weight_split.py describes `frozen`."""
 
     weights: Weights
     optimizer: Any
     frozen: FrozenWeights = {}  # noqa: RUF012
 
 
-class Controls(NamedTuple):
+class StepScalars(NamedTuple):
     """The scalars that change from step to step. They are arguments of the step, and not constants in it, so
     that one compiled program serves every seed and schedule."""
 
@@ -35,7 +35,7 @@ class Controls(NamedTuple):
     dropout_seed: Any
 
     @classmethod
-    def at(cls, seed: int, step: int, learning_rate: float) -> "Controls":
+    def at(cls, seed: int, step: int, learning_rate: float) -> "StepScalars":
         """Returns the scalars of one step. Its dropout seed depends only on the run's `seed` and on
         `step`."""
         return cls(np.float32(learning_rate), np.random.SeedSequence([seed, step]).generate_state(1)[0])
@@ -69,22 +69,22 @@ class TrainStep:
     ) -> None:
         self.abstract_model, self.config, self.teacher, self.axis = abstract_model, config, teacher, axis
         self.objective = BoundObjective(config)
-        self.partition = Partition(abstract_model, config, self.objective.requirements.frozen, teacher)
-        scales = optimizers.rate_scales(config, self.partition.trained(self.partition.shapes))
+        self.weight_split = WeightSplit(abstract_model, config, self.objective.requirements.frozen, teacher)
+        scales = optimizers.rate_scales(config, self.weight_split.trained(self.weight_split.shapes))
         self._optimizer = optimizers.Optimizer(config.optimizer, scales)
 
     def initial_optimizer(self, weights: Weights) -> Any:
-        return self._optimizer.init(self.partition.trained(weights))
+        return self._optimizer.init(self.weight_split.trained(weights))
 
     def abstract_state(self) -> State:
-        weights = self.partition.shapes
-        frozen = jax.eval_shape(self.partition.in_compute_dtype, self.partition.frozen_shapes)
+        weights = self.weight_split.shapes
+        frozen = jax.eval_shape(self.weight_split.in_compute_dtype, self.weight_split.frozen_shapes)
         return State(weights, jax.eval_shape(self.initial_optimizer, weights), frozen)
 
-    def __call__(self, state: State, batch: Microbatches, controls: Controls) -> tuple[State, StepMetrics]:
+    def __call__(self, state: State, batch: Microbatches, controls: StepScalars) -> tuple[State, StepMetrics]:
         """Returns the new state, without its frozen weights, and the step's metrics. If the loss or the
         gradient is not finite, the weights and the optimiser state stay unchanged."""
-        trained = self.partition.trained(state.weights)
+        trained = self.weight_split.trained(state.weights)
         gradients, sums = self.gradients(state, batch, Dropout(controls.dropout_seed))
         if l2 := self.config.optimizer.l2:
             gradients |= {
@@ -120,8 +120,8 @@ class TrainStep:
         `trained` overrides the state's weights of the same names in the model, but not in the frozen models.
         The gradient is taken with respect to it, so no gradient flows through a frozen model.
         """
-        model = self.abstract_model.bind(self.partition.merged(state.weights | trained, state.frozen))
-        frozen = self.partition.frozen_models(state.weights, state.frozen)
+        model = self.abstract_model.bind(self.weight_split.merged(state.weights | trained, state.frozen))
+        frozen = self.weight_split.frozen_models(state.weights, state.frozen)
         return self.objective(model, frozen, Batch.of(rows), dropout, training)
 
     def _sum_over_devices(self, tree: Any) -> Any:
@@ -138,7 +138,7 @@ class TrainStep:
         the result does not depend on how the batch is split. With `Optimizer.clip_each_microbatch`, it is
         instead the mean of the microbatches' clipped gradients.
         """
-        microbatches, trained = len(batch["targets"]), self.partition.trained(state.weights)
+        microbatches, trained = len(batch["targets"]), self.weight_split.trained(state.weights)
         clip_each = self.config.optimizer.clip_each_microbatch and microbatches > 1
         # In the other cases the divisor is the whole batch's weight, which is known only after the last
         # microbatch.

@@ -20,15 +20,15 @@ from kh_jax.training.checkpoint_folder import (
     FALLBACK_MESSAGE,
     Progress,
     checksum,
+    complete_steps,
     describe_damage,
     none_readable_error,
     ocp,
     read_progress,
     silence_orbax,
-    whole_steps,
 )
 from kh_jax.training.frozen_weights import frozen_folder
-from kh_jax.training.partition import BASE
+from kh_jax.training.weight_split import BASE
 
 # Reads the weights from one checkpoint's folder.
 Reader = Callable[[Any], Weights]
@@ -62,7 +62,7 @@ def read_weights(
         return lora.merge(config.lora, _read_arrays(checkpoint, checkpointed), base)
 
     folder = storage.path(run) / CHECKPOINTS
-    steps = whole_steps(folder)
+    steps = complete_steps(folder)
     if not steps:
         raise UserError(f"{folder.parent} has no checkpoint yet. Train it for longer.")
     if step is not None:

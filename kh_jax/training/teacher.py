@@ -45,7 +45,7 @@ def check_tokenizer(
         raise _vocabulary_error(name, teacher, student)
 
 
-def check_fit(name: str, teacher: Config, student: Config) -> None:
+def check_teacher_compatible(name: str, teacher: Config, student: Config) -> None:
     """Raises if the two resolved configs show that the teacher cannot read the student's batches."""
     if len({config.backbone.vocabulary_size if config.backbone else 0 for config in (teacher, student)}) > 1:
         raise _vocabulary_error(name, teacher, student)
@@ -69,7 +69,7 @@ def check_fit(name: str, teacher: Config, student: Config) -> None:
         features.keyphrase_length if getattr(teacher.model, "prompt", False) else 0
     )
     if teacher.backbone and input_length > (
-        teacher.backbone.resolved_family.longest(teacher.backbone) or input_length
+        teacher.backbone.resolved_family.max_length(teacher.backbone) or input_length
     ):
         problems.append(f"it cannot read {input_length} tokens")
     if problems:

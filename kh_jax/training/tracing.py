@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters import partial_eval
 
 from kh_jax.data.batch import Batch
-from kh_jax.data.batches import full_shapes
+from kh_jax.data.batches import max_length_shapes
 from kh_jax.devices.mesh import abstract_batch
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
@@ -24,7 +24,7 @@ _FULL_TRAINING_PASSES = 3.0
 
 def batch_shapes(step: TrainStep) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of a global batch at full length, including the objective's extra features."""
-    return full_shapes(step.config, step.objective.requirements.features)
+    return max_length_shapes(step.config, step.objective.requirements.features)
 
 
 def metric_names(step: TrainStep) -> list[str]:
@@ -64,8 +64,11 @@ def forward_passes(step: TrainStep, shapes: Shapes) -> float:
     This includes the frozen models and a preference pair's second headline. It excludes the gradients that
     are not needed because weights are frozen.
     """
-    partition = step.partition
-    if step.objective.is_cross_entropy and partition.trained(partition.shapes) == step.abstract_model.shapes:
+    weight_split = step.weight_split
+    if (
+        step.objective.is_cross_entropy
+        and weight_split.trained(weight_split.shapes) == step.abstract_model.shapes
+    ):
         return _FULL_TRAINING_PASSES
     single_device, batch = _on_one_device(step), abstract_batch(shapes, step.config.training.microbatches)
 

@@ -20,22 +20,23 @@ from kh_jax.config.resolve import vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset
-from kh_jax.data.loading import keeps_caches
+from kh_jax.data.loading import run_keeps_cache_copy
 from kh_jax.devices import compiling, hosts, process
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.storage.file_names import PROGRAMS, RUN_MANIFEST
+from kh_jax.storage.locks import LockHeld
 from kh_jax.training import run_folder, run_lock, wandb_log
 from kh_jax.training.checkpoint_folder import Progress
 from kh_jax.training.checkpoints import Checkpoints
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.frozen_weights import restore_frozen, save_frozen
-from kh_jax.training.given_weights import pretrained_weights
 from kh_jax.training.heartbeat import Heartbeat
 from kh_jax.training.logs import RunLog
-from kh_jax.training.loop import Ending, Loop
+from kh_jax.training.loop import Loop, StopReason
 from kh_jax.training.messages import report_end, report_start
 from kh_jax.training.optimizers import warn_of_unused_settings
+from kh_jax.training.pretrained_weights import pretrained_weights
 from kh_jax.training.run_setup import choose_tokenizer, resolve_run, with_steps
 from kh_jax.training.schedules import learning_rate
 from kh_jax.training.step import State
@@ -68,7 +69,7 @@ def train(
     teacher: WarmStart | None = None,
     imports: Collection[str] = (),
     make_scorer: Callable[[run_folder.Run, np.ndarray], Scorer] | None = None,
-) -> Ending:
+) -> StopReason:
     """Trains in the folder `out`, or resumes the run that is there, and returns why it stopped.
 
     Args:
@@ -86,7 +87,7 @@ def train(
         wandb_log.require_wandb()
     process.start()
     corpus = Corpus.open(data.corpus) if data.corpus else None
-    with contextlib.ExitStack() as stack, hosts.leaving_on_failure():
+    with contextlib.ExitStack() as stack, hosts.exit_on_failure():
         resuming = hosts.on_first(lambda: run_folder.is_run(out))
         if resuming:
             run_lock.check_all_hosts_see(out, RUN_MANIFEST)
@@ -98,7 +99,7 @@ def train(
         check_lock = _lock_run(stack, out, resuming)
         heartbeat = stack.enter_context(Heartbeat(out, check_lock)) if hosts.is_first() else None
         if shared_cache := storage.remote_cache(PROGRAMS) or (
-            keeps_caches(out) and storage.path(out) / PROGRAMS
+            run_keeps_cache_copy(out) and storage.path(out) / PROGRAMS
         ):
             stack.enter_context(compiling.shared_cache(shared_cache))
 
@@ -162,10 +163,10 @@ def train(
         loop = Loop(run.config, engine, loaded.batches, validation, checkpoints, progress, run_log)
         stop_reason = loop.run(state, until, minutes, profile)
         if heartbeat:
-            heartbeat.is_finished = stop_reason in (Ending.FINISHED, Ending.OUT_OF_PATIENCE)
+            heartbeat.is_finished = stop_reason in (StopReason.FINISHED, StopReason.OUT_OF_PATIENCE)
         if summary := loop.meter.summary():
             log.info(describe(summary))
-    if fraction == 1 or stop_reason != Ending.OUT_OF_TIME:
+    if fraction == 1 or stop_reason != StopReason.OUT_OF_TIME:
         report_end(stop_reason, progress, steps, out)
     return stop_reason
 
@@ -181,7 +182,7 @@ def _lock_run(stack: contextlib.ExitStack, out: storage.PathLike, resuming: bool
         checks.append(stack.enter_context(run_lock.hold(out)))
         # Another job may have made or removed the run before this one got the lock.
         if run_folder.is_run(out) != resuming:
-            raise run_lock.Taken(storage.path(out))
+            raise LockHeld(storage.path(out))
 
     hosts.on_first(lock)
     run_lock.check_all_hosts_see(out)

@@ -14,18 +14,18 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.data.dataset import Dataset
-from kh_jax.data.features import OTHER_LANGUAGE
+from kh_jax.data.features import OTHER_LANGUAGE_PREFIX
 from kh_jax.data.loading import (
     cache_request,
-    shared_examples,
-    up_to_date,
+    open_cache_on_all_hosts,
+    with_current_revision,
 )
-from kh_jax.data.sampler import ORDER_VERSION, has_first_order
+from kh_jax.data.sampler import ORDER_VERSION, matches_unversioned_order
 from kh_jax.data.token_cache import task_fingerprint
 from kh_jax.data.trained_articles import read_digest, union
 from kh_jax.errors import UserError
 from kh_jax.text.languages import language_name
-from kh_jax.text.stand_ins import lacking_message
+from kh_jax.text.stand_ins import unencodable_message
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training import run_folder
 from kh_jax.training.bound_objective import BoundObjective
@@ -67,8 +67,8 @@ def load_training_data(
     if stored:
         request = dataclasses.replace(request, revision=stored.data["task_revision"])
     else:
-        request = up_to_date(request)
-    splits = shared_examples(request, out)
+        request = with_current_revision(request)
+    splits = open_cache_on_all_hosts(request, out)
     tasks = splits.get("train", [])
     if not stored:
         _check_language(config, tasks)
@@ -85,7 +85,7 @@ def load_training_data(
     }
     if stored:
         run_folder.check_task_data(out, stored, provenance)
-        if stored.data.get("order") != ORDER_VERSION and not has_first_order(tasks, config):
+        if stored.data.get("order") != ORDER_VERSION and not matches_unversioned_order(tasks, config):
             log.warning(
                 "This run began with another order of examples. In the epoch that it is in, some may "
                 "come twice and others not at all."
@@ -109,8 +109,8 @@ def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
     """Raises if most training articles are in another language than `Features.language`."""
     counts = sum((Counter(task.counts) for task in tasks), Counter())
     for name, count in counts.items():
-        if name.startswith(OTHER_LANGUAGE) and 2 * count > counts["rows"]:
-            detected = name.removeprefix(OTHER_LANGUAGE)
+        if name.startswith(OTHER_LANGUAGE_PREFIX) and 2 * count > counts["rows"]:
+            detected = name.removeprefix(OTHER_LANGUAGE_PREFIX)
             raise UserError(
                 f"Most training articles are in {language_name(detected)}, not "
                 f"{language_name(config.features.language)}. Bind Features.language = {detected!r}."
@@ -124,7 +124,9 @@ def _check_script(config: Config, tasks: Sequence[CachedSplit], resuming: bool) 
         sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows")
     )
     if unwritable and config.backbone:
-        message = lacking_message(config.backbone.name, f"{unwritable:,} of the {rows:,} training articles")
+        message = unencodable_message(
+            config.backbone.name, f"{unwritable:,} of the {rows:,} training articles"
+        )
         if 2 * unwritable > rows and not resuming:
             raise UserError(message)
         log.warning(message)

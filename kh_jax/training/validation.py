@@ -8,16 +8,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from kh_jax.data.batches import ValidationBatches
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.parameters import Weights
 from kh_jax.training.bound_objective import mean
 from kh_jax.training.engine import Engine
-from kh_jax.training.partition import BASE
 from kh_jax.training.step import State
 from kh_jax.training.tracing import metric_names
+from kh_jax.training.weight_split import BASE
 
 
-class Validated(NamedTuple):
+class ValidationResult(NamedTuple):
     """The result of one validation. Each of `samples` is a pair of a reference and the model's output."""
 
     scores: dict[str, float]
@@ -31,7 +31,7 @@ class Scorer(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
-    def __call__(self, weights: Weights) -> Validated: ...
+    def __call__(self, weights: Weights) -> ValidationResult: ...
 
 
 class Validation:
@@ -53,21 +53,23 @@ class Validation:
         logged = ["loss", *metrics, "gradient_norm", *validation_names]
         if (metric := engine.config.training.best_metric) not in logged:
             hint = (
-                suggestion(metric, logged)
+                did_you_mean(metric, logged)
                 if scorer
                 else " Scores such as ROUGE need Training.decode_examples."
             )
             raise UserError(f"Training.best_metric must be one of {', '.join(logged)}, not {metric!r}.{hint}")
 
-    def __call__(self, state: State) -> Validated:
+    def __call__(self, state: State) -> ValidationResult:
         scores = self.losses(state) if self.examples else {}
         if not self._scorer:
-            return Validated(scores, [])
+            return ValidationResult(scores, [])
         with jax.transfer_guard("allow"):
             base = {name: x for name, x in state.frozen.items() if name == BASE}
             gathered = multihost_utils.process_allgather((state.weights, base), tiled=True)
-            decoded, samples = self._scorer(self._engine.partition.merged(*gathered))
-        return Validated(scores | {f"validation_{name}": value for name, value in decoded.items()}, samples)
+            decoded, samples = self._scorer(self._engine.weight_split.merged(*gathered))
+        return ValidationResult(
+            scores | {f"validation_{name}": value for name, value in decoded.items()}, samples
+        )
 
     def losses(self, state: State) -> dict[str, float]:
         """Returns the objective's loss and metrics over the validation split, without dropout or label

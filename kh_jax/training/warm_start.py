@@ -21,12 +21,12 @@ from kh_jax.errors import UserError
 from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import AbstractModel, Weights
 from kh_jax.text.tokenizer import Tokenizer
-from kh_jax.training.given_weights import pretrained_weights
+from kh_jax.training.pretrained_weights import pretrained_weights
 
 log = logging.getLogger(__name__)
 
 
-class Donor(NamedTuple):
+class SourceModel(NamedTuple):
     """A trained model that has been read from storage. `moments` holds Adam's first and second moments, by
     weight name. If they are present, the new run continues from `step`, with the same optimiser state and the
     learning rate schedule at that step."""
@@ -43,14 +43,14 @@ class WarmStart(NamedTuple):
     has no checkpoint yet, so resuming does not need that model."""
 
     location: str
-    read: Callable[[], Donor]
+    read: Callable[[], SourceModel]
 
     @property
     def name(self) -> str:
         return storage.path(self.location).name
 
 
-def donor_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
+def warm_start_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
     """Returns the source model's tokenizer, and raises if `config` describes another vocabulary. The new run
     must keep that tokenizer, because the rows of an embedding table mean nothing in another vocabulary."""
     source = start.read()
@@ -97,7 +97,7 @@ def warm_start_weights(
     return itertools.chain(loaded.items(), pretrained_weights(config, new, tokenizer))
 
 
-def tensor2tensor_donor(folder: str) -> Donor:
+def read_tensor2tensor_model(folder: str) -> SourceModel:
     """Reads the weights, Adam's moments and the step from a Tensor2Tensor training folder."""
     config = resolve(
         load_config(["models/base"], ["Transformer.copy = False", f"Backbone.name = {folder!r}"])
@@ -113,7 +113,7 @@ def tensor2tensor_donor(folder: str) -> Donor:
     weights, first_moments, second_moments = (
         dict(read_weights(config.backbone, shapes, tensors)) for tensors in (stored.weights, *stored.moments)
     )
-    return Donor(config, tokenizer, weights, stored.step, (first_moments, second_moments))
+    return SourceModel(config, tokenizer, weights, stored.step, (first_moments, second_moments))
 
 
 def first_step(start: WarmStart | None, config: Config) -> int:
@@ -131,7 +131,7 @@ def first_step(start: WarmStart | None, config: Config) -> int:
     return source.step
 
 
-def with_moments(optimizer: Any, source: Donor) -> Any:
+def with_moments(optimizer: Any, source: SourceModel) -> Any:
     """Returns a fresh Adam state with the source model's step count and moments filled in. The moments of
     weights that the source lacks stay zero."""
 

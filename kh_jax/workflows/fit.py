@@ -29,8 +29,8 @@ from kh_jax.reading.locations import find_sources
 from kh_jax.reading.rows import ReadOptions
 from kh_jax.storage import checksums
 from kh_jax.storage.file_names import KEYPHRASE_MODEL, RUN_CONFIG, is_corpus
-from kh_jax.text.stand_ins import StandIns, lacking_message
-from kh_jax.training.loop import Ending
+from kh_jax.text.stand_ins import StandIns, unencodable_message
+from kh_jax.training.loop import StopReason
 from kh_jax.training.run_folder import is_run
 from kh_jax.training.train import train
 
@@ -134,10 +134,11 @@ def _memory_bytes() -> int:
 def _check_tokenizer_coverage(corpus: Corpus, config: Config) -> None:
     """Raises before any training if the backbone's tokenizer cannot encode most of the articles' letters."""
     assert config.backbone
-    lacking_share = StandIns(read_tokenizer(config.backbone.name)).lacking_share
-    if lacking_share(" ".join(record.article[:200] for record in corpus.records("train")[:100])) > 0.5:
+    unencodable_share = StandIns(read_tokenizer(config.backbone.name)).unencodable_share
+    if unencodable_share(" ".join(record.article[:200] for record in corpus.records("train")[:100])) > 0.5:
         raise UserError(
-            f"{lacking_message(config.backbone.name, 'these articles')} For that, use `kh-jax train` with "
+            f"{unencodable_message(config.backbone.name, 'these articles')} For that, use `kh-jax train` "
+            "with "
             f"--data {corpus.location}."
         )
 
@@ -178,5 +179,5 @@ def _train(recipe: tuple[str, list[str]], bindings: list[str], out: Any, corpus:
     """Trains one recipe. A started run keeps its stored config, so that it can resume on other hardware."""
     name, recipe_bindings = (str(out / RUN_CONFIG), []) if is_run(out) else recipe
     config = load_config([name], [*recipe_bindings, *bindings])
-    if train(config, out, Dataset(corpus.location)) >= Ending.INTERRUPTED:
+    if train(config, out, Dataset(corpus.location)) >= StopReason.INTERRUPTED:
         raise KeyboardInterrupt

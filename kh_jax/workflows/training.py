@@ -26,13 +26,13 @@ from kh_jax.metrics.rouge import METRICS as ROUGE_METRICS
 from kh_jax.models.custom_code import modules_of
 from kh_jax.models.parameters import Weights
 from kh_jax.storage.file_names import CHECKER
-from kh_jax.text.detection import sample_language
+from kh_jax.text.detection import infer_language
 from kh_jax.text.languages import ENGLISH
-from kh_jax.training.loop import Ending
+from kh_jax.training.loop import StopReason
 from kh_jax.training.run_folder import Run
 from kh_jax.training.train import train
-from kh_jax.training.validation import Scorer, Validated
-from kh_jax.training.warm_start import Donor, WarmStart, tensor2tensor_donor
+from kh_jax.training.validation import Scorer, ValidationResult
+from kh_jax.training.warm_start import SourceModel, WarmStart, read_tensor2tensor_model
 
 _SAMPLES = 8
 # The same number as `evaluate` asks for, because the first headline can depend on it.
@@ -50,7 +50,7 @@ def train_on(
     minutes: float | None = None,
     fraction: float = 1.0,
     profile: int | None = None,
-) -> Ending:
+) -> StopReason:
     """Trains or resumes the run `out`, and returns how training ended.
 
     Args:
@@ -79,11 +79,11 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
     """Returns a handle that reads the model at `location` when it is first needed, and only once."""
 
     @functools.cache
-    def read() -> Donor:
+    def read() -> SourceModel:
         if is_training_folder(location):
-            return tensor2tensor_donor(location)
+            return read_tensor2tensor_model(location)
         saved = read_model(location, imports=imports)
-        return Donor(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
+        return SourceModel(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
 
     return WarmStart(location, read)
 
@@ -97,7 +97,7 @@ def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.nda
     split = data.split(["validation"], run.config.training.decode_examples).without(trained)
     # English is the default, so a stored run may record it whatever the language of its text.
     if run.config.features.language == ENGLISH:
-        saved = saved.in_language(sample_language([record.article for record in split.records]))
+        saved = saved.in_language(infer_language([record.article for record in split.records]))
     return _KeyphraseScorer(saved, split) if finds_keyphrases(saved) else _HeadlineScorer(saved, split)
 
 
@@ -120,7 +120,7 @@ class _HeadlineScorer:
         (custom,) = self._custom_metrics([[record.headline] for record in self._records])
         self.names = [*ROUGE_METRICS, *_without_name_clashes(custom)]
 
-    def __call__(self, weights: Weights) -> Validated:
+    def __call__(self, weights: Weights) -> ValidationResult:
         pipeline = self._pipeline
         pipeline.searcher.runner.use(weights)
         result = scoring.evaluate_headlines(
@@ -132,7 +132,7 @@ class _HeadlineScorer:
             for record, outcome in zip(self._records[:_SAMPLES], result.outcomes, strict=False)
         ]
         rouge = {name: result.scores[f"{name}@1"] for name in ROUGE_METRICS}
-        return Validated(rouge | _without_name_clashes(result.scores.get("own", {})), samples)
+        return ValidationResult(rouge | _without_name_clashes(result.scores.get("own", {})), samples)
 
 
 def _without_name_clashes(custom: dict[str, float]) -> dict[str, float]:
@@ -149,11 +149,11 @@ class _KeyphraseScorer:
         self._records = list(split.records)
         self._finder, self._language = model_finder(saved), saved.config.features.language
 
-    def __call__(self, weights: Weights) -> Validated:
+    def __call__(self, weights: Weights) -> ValidationResult:
         self._finder.runner.use(weights)
         ranked = scoring.ranked_keyphrases(self._finder, self._records, 5)
         self._finder.runner.use({})
         gold = [next(iter(record.keyphrases), "") for record in self._records]
         scores = keyphrase_metrics(ranked, gold, [1, 5], self._language)
         samples = [(reference, "; ".join(phrases)) for reference, phrases in zip(gold, ranked, strict=True)]
-        return Validated({name: scores[name] for name in self.names}, samples[:_SAMPLES])
+        return ValidationResult({name: scores[name] for name in self.names}, samples[:_SAMPLES])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kh_jax.backbones.tokenizers import read_tokenizer
-from kh_jax.backbones.weights import read_weights, stored_name
+from kh_jax.backbones.weights import pretrained_name, read_weights
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.data.features import pad_rows
@@ -189,7 +189,7 @@ def test_greedy_search_writes_what_transformers_writes(t5):
 
 def test_the_copy_gate_starts_nearly_shut_and_only_it_is_new():
     abstract_model, weights, _ = pretrained("models/base", "sizes/flan_t5_small")
-    assert [name for name in weights if not stored_name(abstract_model.config.backbone, name)] == [
+    assert [name for name in weights if not pretrained_name(abstract_model.config.backbone, name)] == [
         "gate_bias",
         "gate_weights",
     ]

@@ -25,7 +25,7 @@ from kh_jax.reading.record import Record
 from kh_jax.sweeps.folder import SweepFolder
 from kh_jax.text.words import words
 from kh_jax.training.logs import read_metrics
-from kh_jax.training.warm_start import tensor2tensor_donor
+from kh_jax.training.warm_start import read_tensor2tensor_model
 from tests import toy
 
 FOLDERS = pathlib.Path(__file__).parent / "tensor2tensor"
@@ -39,7 +39,7 @@ def folder(request):
 
 @pytest.fixture(scope="module")
 def donor(folder):
-    return tensor2tensor_donor(str(folder))
+    return read_tensor2tensor_model(str(folder))
 
 
 def expected(folder):

@@ -24,7 +24,7 @@ ROWS = [
 
 @pytest.fixture
 def articles(tmp_path, monkeypatch):
-    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK", 2)
+    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK_PER_CPU_HOST", 2)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "in.parquet")
     return tmp_path / "in.parquet"
 

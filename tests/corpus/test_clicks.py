@@ -86,7 +86,7 @@ def test_funnel_accounts_for_every_row_of_a_scattered_log(monkeypatch):
         (("red river",), ("red river map", "red river")),
         (("blue lake",), ("blue lake map", "blue lake")),
     ]
-    assert tally.dropped == dict.fromkeys(clicks.FUNNEL[:3], 1)
+    assert tally.dropped == dict.fromkeys(clicks.DROP_REASONS[:3], 1)
     assert len(results) - len(records) == 5
     assert len(results) + tally.merged + tally.dropped.total() == len(rows)
 

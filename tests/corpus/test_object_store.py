@@ -71,9 +71,9 @@ def test_files_and_corpus_may_be_in_an_object_store(bucket, tmp_path, beam):
 def test_an_output_in_a_bucket_has_one_writer_and_leaves_no_lease(bucket):
     with storage.new_folder("gs://news/out", "last") as folder, storage.lock_output("gs://news/a.csv"):
         (folder / "last").write_text("first")
-        with pytest.raises(locks.Taken), storage.new_folder("gs://news/out", "last"):
+        with pytest.raises(locks.LockHeld), storage.new_folder("gs://news/out", "last"):
             pass
-        with pytest.raises(locks.Taken, match=r"news/a\.csv"), storage.lock_output("gs://news/a.csv"):
+        with pytest.raises(locks.LockHeld, match=r"news/a\.csv"), storage.lock_output("gs://news/a.csv"):
             pass
     assert list(bucket.store) == ["/news/out/last"] and not bucket.leases.list().result()
 

@@ -42,7 +42,7 @@ def test_of_two_prepares_on_one_folder_the_second_is_refused(tmp_path, monkeypat
     def meanwhile(*arguments):
         if made == "meanwhile":
             out.mkdir()
-        with pytest.raises(locks.Taken, match="Another job is writing"):
+        with pytest.raises(locks.LockHeld, match="Another job is writing"):
             prepare(second, out)
         return describe(*arguments)
 

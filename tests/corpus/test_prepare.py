@@ -203,7 +203,7 @@ def test_a_shard_that_cannot_be_written_is_reported(write, tmp_path):
 
 
 def test_workers_keep_the_order_of_their_jobs():
-    assert list(runners.stream_on_cores(abs, range(-5, 0), workers=2)) == [5, 4, 3, 2, 1]
+    assert list(runners.map_on_cores(abs, range(-5, 0), workers=2)) == [5, 4, 3, 2, 1]
 
 
 @pytest.mark.slow

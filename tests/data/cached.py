@@ -9,7 +9,7 @@ from kh_jax.data.cached_split import CachedSplit, manifest_entry
 
 def cached_split(folder, examples, rate=1.0, per_shard=10**6, fetch=None):
     put, summaries = Store(folder).put, []
-    for part in shards.in_batches(map(shards.compact, examples), per_shard):
+    for part in shards.in_batches(map(shards.to_arrays, examples), per_shard):
         summary = shards.write_examples(part, np.zeros(len(part), np.uint64), put)
         summaries.append(summary | {"articles": put(b""), "counts": {}})
     return CachedSplit(

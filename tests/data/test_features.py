@@ -99,7 +99,7 @@ def test_an_extended_vocabulary_numbers_the_articles_unknown_words():
     (source,) = featurizer.sources([Record("", "Peru bans zinc Peru")])
     assert [id_ - tokenizer.size for id_ in source.ids if id_ >= tokenizer.size] == [0, 1, 0]
     assert (
-        tokenizer.decode(featurizer.written("Zinc exports fall", source), source.extra_words)
+        tokenizer.decode(featurizer.encode_target("Zinc exports fall", source), source.extra_words)
         == "zinc exports <unk>"
     )
 

@@ -17,21 +17,25 @@ RECURRENT = ["summ_hieratt", "pt_gen", "seass", "abs", "ras_elman", "doc_distrac
 
 
 def test_a_layer_is_split_by_its_outputs_and_then_by_its_inputs():
-    assert sharding.stored(("width", "heads"), (768, 768), AXIS_SIZES) == P("fsdp", "tensor")
-    assert sharding.stored(("heads", "width"), (768, 768), AXIS_SIZES) == P("tensor", "fsdp")
-    assert sharding.in_use(("heads", "width"), (768, 768), AXIS_SIZES) == P("tensor", None)
+    assert sharding.weight_spec(("width", "heads"), (768, 768), AXIS_SIZES) == P("fsdp", "tensor")
+    assert sharding.weight_spec(("heads", "width"), (768, 768), AXIS_SIZES) == P("tensor", "fsdp")
+    assert sharding.gathered_weight_spec(("heads", "width"), (768, 768), AXIS_SIZES) == P("tensor", None)
 
 
 def test_a_mesh_axis_that_does_not_divide_its_dimension_shards_another():
-    assert sharding.stored(("vocabulary", "width"), (30522, 768), AXIS_SIZES) == P(None, ("fsdp", "tensor"))
-    assert sharding.in_use(("vocabulary", "width"), (30528, 768), AXIS_SIZES) == P("tensor", None)
-    assert sharding.stored(("vocabulary", "width"), (7, 9), AXIS_SIZES) == P(None, None)
+    assert sharding.weight_spec(("vocabulary", "width"), (30522, 768), AXIS_SIZES) == P(
+        None, ("fsdp", "tensor")
+    )
+    assert sharding.gathered_weight_spec(("vocabulary", "width"), (30528, 768), AXIS_SIZES) == P(
+        "tensor", None
+    )
+    assert sharding.weight_spec(("vocabulary", "width"), (7, 9), AXIS_SIZES) == P(None, None)
 
 
 def test_the_width_of_activations_is_not_sharded():
-    spec = sharding.activation(("batch", "heads", "width"), (8, 12, 64), AXIS_SIZES)
+    spec = sharding.activation_spec(("batch", "heads", "width"), (8, 12, 64), AXIS_SIZES)
     assert spec == P(("data", "fsdp"), "tensor", None)
-    assert sharding.activation(("batch", "heads"), (1, 6), AXIS_SIZES) == P(None, None)
+    assert sharding.activation_spec(("batch", "heads"), (1, 6), AXIS_SIZES) == P(None, None)
 
 
 @pytest.mark.parametrize("name", ["bert_base", "flan_t5_base", *RECURRENT])

@@ -15,10 +15,10 @@ from kh_jax.devices import process
 from kh_jax.inference.saved_model import SavedModel
 from kh_jax.inference.searcher import Job, Searcher
 from kh_jax.keyphrases.tfidf import Idf
-from kh_jax.layers.platforms import kernel_fault
+from kh_jax.layers.platforms import kernel_failure
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.engine import make_engine
-from kh_jax.training.step import Controls
+from kh_jax.training.step import StepScalars
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,7 @@ def train(engine, steps):
     for step in range(steps):
         with jax.transfer_guard("disallow"):
             rate = 1e-2 if engine.config.features.hierarchical else 3e-3
-            state, report, _ = engine.step(state, on_devices(engine, step), Controls.at(0, step, rate))
+            state, report, _ = engine.step(state, on_devices(engine, step), StepScalars.at(0, step, rate))
         reports.append(report)
     return jax.device_get((state.weights, reports))
 
@@ -94,7 +94,7 @@ def engines():
         )
 
     if KERNEL != "plain":
-        kernel_fault(KERNEL)
+        kernel_failure(KERNEL)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         building = {(model, way): pool.submit(build, model, way) for model in MODELS for way in WAYS}
     return {key: future.result() for key, future in building.items()}
@@ -107,7 +107,7 @@ def trained(engines):
 
 @pytest.mark.skipif(KERNEL == "plain", reason="a CPU has no fused kernel")
 def test_the_fused_kernel_equals_plain_attention_and_is_used(engines):
-    assert kernel_fault(KERNEL) == kernel_fault(KERNEL, biased=True) == ""
+    assert kernel_failure(KERNEL) == kernel_failure(KERNEL, biased=True) == ""
     assert engines["bert_base", "bfloat16"].abstract_model.execution.attention == KERNEL
 
 

@@ -47,7 +47,7 @@ def test_the_seed_changes_samples(model):
 
 
 def test_a_long_input_is_read_a_chunk_at_a_time(model, monkeypatch):
-    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK", 4)
+    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK_PER_CPU_HOST", 4)
     counter = itertools.count()
     next(model.stream((Record(str(n), ARTICLES[0]) for n in counter), 3, model.settings()))
     assert next(counter) == 4

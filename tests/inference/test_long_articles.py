@@ -56,6 +56,6 @@ def test_the_recipes_tagger_finds_phrases_past_its_source_length(kh, corpus, tin
 
 def test_a_late_keyphrase_has_a_passage_without_the_lead(tiny_t5):
     featurizer = Featurizer(Features("lead_and_passage", source_length=40), read_tokenizer(tiny_t5))
-    passage = featurizer.passage_alone("So ... " + TWO_STORIES, "rail fares")
+    passage = featurizer.text_from_passage("So ... " + TWO_STORIES, "rail fares")
     assert TWO_STORIES.endswith(passage) and "Kenya cuts" in passage and "Peru" not in passage
-    assert featurizer.passage_alone(TWO_STORIES, "bank fees") is None
+    assert featurizer.text_from_passage(TWO_STORIES, "bank fees") is None

@@ -42,7 +42,7 @@ def command(trained_run, tmp_path, monkeypatch):
         return [float(text.lower() in evidence.lower()) for evidence, text in pairs]
 
     monkeypatch.setattr(Pipeline, "checker", lambda *_: checker)
-    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK", 4)
+    monkeypatch.setattr("kh_jax.inference.pipeline._CHUNK_PER_CPU_HOST", 4)
     rows = [story | {"keyphrase": story["headline"].split(" ", 2)[2]} for story in toy.stories(12)]
     file = toy.write_jsonl(tmp_path / "news.jsonl", [*rows, {"id": "blank", "article": "..."}])
     return "pairs", trained_run, file, "--free-candidates", "--top-p", 1, "--beam", 16, "--out"

@@ -55,6 +55,12 @@ def keyphrases(selector):
     return [headline.keyphrase for headline in select(selector).headlines]
 
 
+def test_an_empty_headline_is_never_returned():
+    for has_checker in (True, False):
+        selector = selector_for({"coach": ["", "Coach of Dalby resigned"]}, 2, False, 0.0, has_checker)
+        assert [headline.text for headline in select(selector).headlines] == ["Coach of Dalby resigned"]
+
+
 def test_only_supported_headlines_are_returned_and_none_is_a_near_copy():
     headlines, why_fewer = select(selector_for(OFFERS, 5))
     assert sorted(h.keyphrase for h in headlines) == ["Dalby", "coach", "harbour"]

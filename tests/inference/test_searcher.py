@@ -14,7 +14,7 @@ from kh_jax.inference.searcher import search_articles
 from kh_jax.layers import cpu
 from kh_jax.layers.execution import Execution
 from tests.decoding.test_beam_search import TABLE
-from tests.models.transformer.test_generator import VOCABULARY, blueprint_of, random_weights
+from tests.models.transformer.test_generator import VOCABULARY, abstract_model_of, random_weights
 
 
 @pytest.mark.parametrize("variant", ["prompt", "add_fuse_key"])
@@ -31,7 +31,7 @@ def test_leaving_finished_rows_and_transposing_kernels_change_nothing(variant, m
 
     def search(execution, min_rows, request):
         monkeypatch.setattr(shapes, "MIN_BATCHED_ARTICLES", min_rows)
-        abstract_model = blueprint_of(variant, "t5", execution)
+        abstract_model = abstract_model_of(variant, "t5", execution)
         run = functools.partial(search_articles, vocabulary=VOCABULARY, shape=shapes.Shape(2, 3, 8))
         arguments = inputs, keyphrases, request, table, Rules.of(Decoding(max_tokens=8), 3, 1)
         weights = abstract_model.transposed(random_weights(abstract_model))
@@ -42,8 +42,8 @@ def test_leaving_finished_rows_and_transposing_kernels_change_nothing(variant, m
         return functools.partial(program.lower().compile(), weights, inputs, keyphrases), arguments[3:]
 
     plain, rest = search(Execution(), 99, request)
-    monkeypatch.setattr(cpu, "_LARGE", 0)
-    monkeypatch.setattr(cpu, "_FEW_ROWS", 18)
+    monkeypatch.setattr(cpu, "_MIN_MEMORY_BOUND_SIZE", 0)
+    monkeypatch.setattr(cpu, "_MAX_MEMORY_BOUND_ROWS", 18)
     quick, _ = search(cpu.CpuExecution(transposed_kernels=True), 6, request)
     for asked in (request, request._replace(active=np.ones(batch_shape, bool))):
         wanted, found = plain(asked, *rest), quick(asked, *rest)

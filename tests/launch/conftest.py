@@ -75,7 +75,7 @@ def stand_ins(tmp_path, monkeypatch, bucket):
     monkeypatch.setattr("kh_jax.launch.tpu_watchdog.POLL_SECONDS", 0.3)
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("kh_jax.launch.status.RETRY_DELAY_SECONDS", 0)
+    monkeypatch.setattr("kh_jax.launch.exit_status.RETRY_DELAY_SECONDS", 0)
     (tmp_path / "my work").mkdir()
     monkeypatch.chdir(tmp_path / "my work")
     yield programs

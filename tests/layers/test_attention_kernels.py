@@ -21,7 +21,7 @@ from tests.models.transformer.test_generator import (
     INPUTS,
     KEYPHRASES,
     TARGETS,
-    blueprint_of,
+    abstract_model_of,
     one_row_per_beam,
     random_weights,
 )
@@ -32,7 +32,7 @@ GPU = types.SimpleNamespace(platform="gpu")
 @pytest.fixture(autouse=True)
 def fresh_check():
     yield
-    platforms.kernel_fault.cache_clear()
+    platforms.kernel_failure.cache_clear()
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def xla_for_cudnn(monkeypatch):
 
 
 def fusable_model(family, execution):
-    narrow = blueprint_of("add_fuse_key", family)
+    narrow = abstract_model_of("add_fuse_key", family)
     backbone = dataclasses.replace(BACKBONES[family], head_width=8)
     return type(narrow)(dataclasses.replace(narrow.config, backbone=backbone), narrow.vocabulary, execution)
 
@@ -68,7 +68,7 @@ def gradient(abstract_model, dropout=Dropout()):  # noqa: B008
 @pytest.mark.slow
 def test_the_tpu_kernel_equals_plain_attention_in_interpret_mode():
     with pallas_tpu.force_tpu_interpret_mode():
-        assert platforms.kernel_fault("pallas") == ""
+        assert platforms.kernel_failure("pallas") == ""
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
@@ -133,7 +133,7 @@ def test_a_kernel_that_fails_on_the_device_gives_way_to_plain_attention(monkeypa
     mesh = types.SimpleNamespace(devices=np.array([GPU]), is_multi_process=False)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert platforms.execution_for(mesh).attention == "plain" and "failed its check" in caplog.text
-    monkeypatch.setattr(platforms, "kernel_fault", functools.cache(lambda *_: ""))
+    monkeypatch.setattr(platforms, "kernel_failure", functools.cache(lambda *_: ""))
     assert platforms.execution_for(mesh) == Execution("bfloat16", attention="cudnn")
     assert platforms.execution_for(mesh, fused_attention=False).attention == "plain"
 
@@ -142,7 +142,7 @@ def test_a_kernel_with_no_deterministic_bias_gradient_is_still_used_without_a_bi
     mesh = types.SimpleNamespace(devices=np.array([GPU]), is_multi_process=False)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     fault = functools.cache(lambda _, biased, deterministic: "refused" if biased and deterministic else "")
-    monkeypatch.setattr(platforms, "kernel_fault", fault)
+    monkeypatch.setattr(platforms, "kernel_failure", fault)
     assert platforms.execution_for(mesh).fuses_bias
     execution, x = platforms.execution_for(mesh, deterministic=True), np.zeros((1, 2, 8, 8))
     assert attention_kernels._can_fuse(execution, x, x, AttentionMask())
@@ -150,13 +150,13 @@ def test_a_kernel_with_no_deterministic_bias_gradient_is_still_used_without_a_bi
 
 
 def test_the_check_passes_a_sound_kernel_and_finds_one_that_looks_ahead(xla_for_cudnn, monkeypatch):
-    assert platforms.kernel_fault("cudnn") == platforms.kernel_fault("cudnn", biased=True) == ""
-    platforms.kernel_fault.cache_clear()
+    assert platforms.kernel_failure("cudnn") == platforms.kernel_failure("cudnn", biased=True) == ""
+    platforms.kernel_failure.cache_clear()
     sound = attention_kernels._cudnn
     monkeypatch.setattr(
         attention_kernels, "_cudnn", lambda *arrays, causal, scale: sound(*arrays, False, scale)
     )
-    assert platforms.kernel_fault("cudnn").startswith("with a causal mask,")
+    assert platforms.kernel_failure("cudnn").startswith("with a causal mask,")
 
 
 @pytest.mark.parametrize(("length", "padded"), [(128, 128), (136, 256), (328, 384), (512, 512), (520, 768)])
@@ -176,10 +176,10 @@ def test_every_bucket_from_128_tokens_on_gets_the_tpu_kernel(length, padded):
 
 
 def test_xla_knows_the_gpu_options_and_a_users_flag_wins(monkeypatch):
-    options = compiling.options([GPU, GPU], deterministic=True)
-    assert options["xla_gpu_deterministic_ops"] and "xla_gpu_deterministic_ops" not in compiling.options(
+    options = compiling.xla_options([GPU, GPU], deterministic=True)
+    assert options["xla_gpu_deterministic_ops"] and "xla_gpu_deterministic_ops" not in compiling.xla_options(
         [GPU]
     )
     assert jax.jit(lambda x: x + 1).lower(1).compile(options)(1) == 2
     monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}=false" for name in options))
-    assert compiling.options([GPU, GPU], deterministic=True) is None
+    assert compiling.xla_options([GPU, GPU], deterministic=True) is None

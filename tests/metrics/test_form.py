@@ -1,6 +1,6 @@
 import pytest
 
-from kh_jax.metrics.form import MID_AIR, OPEN_QUOTATION, REPEAT, blemishes, forms_in
+from kh_jax.metrics.form import CUT_OFF_END, OPEN_QUOTATION, REPEAT, form_flaws, inflected_occurrences
 
 MISSILES = "North Korea fired two missiles towards South Korea on Monday, the army of South Korea said."
 APART = "North Korea fired two missiles. They flew towards South Korea."
@@ -13,8 +13,8 @@ VOTE = "Keir Starmer called a vote on Acme Inc today. Sir Keir Starmer said that
     [
         ("North Korea fires two missiles towards South Korea", MISSILES, []),
         ("North Korea fires two missiles towards South Korea", APART, []),
-        ("North Korea fires two missiles towards South", MISSILES, [MID_AIR]),
-        ("North Korea fires two missiles towards", MISSILES, [MID_AIR]),
+        ("North Korea fires two missiles towards South", MISSILES, [CUT_OFF_END]),
+        ("North Korea fires two missiles towards", MISSILES, [CUT_OFF_END]),
         ("North Korea fires missiles, two missiles", MISSILES, [REPEAT]),
         ("Manchester United beat Manchester City 2-1", CUP, []),
         ("Manchester United beat Manchester City in Manchester final", CUP, [REPEAT]),
@@ -25,33 +25,35 @@ VOTE = "Keir Starmer called a vote on Acme Inc today. Sir Keir Starmer said that
         ("Tax cut follows tax cut", "A tax cut will follow the tax rise.", [REPEAT]),
         ("Rivals meet face to face", "The rivals met face to face.", []),
         ("Profits fall at Sainsbury's", "Profits fell at Sainsbury's in May.", []),
-        ("Profits fall at Norway's", "Profits fell at Norway's banks.", [MID_AIR]),
+        ("Profits fall at Norway's", "Profits fell at Norway's banks.", [CUT_OFF_END]),
         ("Fares to rise in London", "London Mayor Anna Berg will raise fares.", []),
         ("Music of the '90s returns on 13\" discs", "", []),
         ("Minister calls plan „reckless“", "", []),
         ("Minister calls plan «reckless", "", [OPEN_QUOTATION]),
-        ("Council Votes to Close Library After", "", [MID_AIR]),
+        ("Council Votes to Close Library After", "", [CUT_OFF_END]),
         ("Troops fight IS", "", []),
         ("Starmer calls vote on Acme", VOTE, []),
-        ("Vote called by Keir", VOTE, [MID_AIR]),
+        ("Vote called by Keir", VOTE, [CUT_OFF_END]),
     ],
 )
 def test_blemishes(headline, article, expected):
-    assert blemishes(headline, article) == expected
+    assert form_flaws(headline, article) == expected
 
 
 def test_a_word_is_found_in_all_its_forms_and_not_inside_another():
-    assert forms_in("Boats, a boat's crew and boating, but no lifeboat", "boat") == [
+    assert inflected_occurrences("Boats, a boat's crew and boating, but no lifeboat", "boat") == [
         "Boats",
         "boat's",
         "boating",
     ]
-    assert forms_in("Two electric boats", "electric boat") == ["electric boats"]
-    assert forms_in("Cities stopped taxes, hoping", "city stop tax hope") and forms_in(
-        "boat bus", "boats bus"
+    assert inflected_occurrences("Two electric boats", "electric boat") == ["electric boats"]
+    assert inflected_occurrences(
+        "Cities stopped taxes, hoping", "city stop tax hope"
+    ) and inflected_occurrences("boat bus", "boats bus")
+    assert not any(
+        inflected_occurrences("New Universal Customs", word) for word in ("news", "university", "customer")
     )
-    assert not any(forms_in("New Universal Customs", word) for word in ("news", "university", "customer"))
 
 
 def test_a_phrase_with_no_words_has_no_forms():
-    assert forms_in("Two boats - and a third", "-") == []
+    assert inflected_occurrences("Two boats - and a third", "-") == []

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kh_jax.reading.cells import as_list
 from kh_jax.reading.cleaning import clean, without_headline
-from kh_jax.reading.fields import as_list
 
 
 @pytest.mark.parametrize(

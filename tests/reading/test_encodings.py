@@ -3,7 +3,7 @@
 import pytest
 
 from kh_jax.errors import UserError
-from kh_jax.reading.formats import text_lines
+from kh_jax.reading.formats import read_text_lines
 from tests.reading.test_sources import read  # noqa: F401
 
 # ruff: noqa: F811
@@ -61,14 +61,14 @@ def test_other_encodings_are_not_taken_for_damaged_utf8(read, encoding, text):
 def test_a_damaged_line_stops_scoring(tmp_path):
     (file := tmp_path / "a.txt").write_bytes(csv_of(RUSSIAN[:2]) + RUSSIAN[2].encode()[:5] + b"\n")
     with pytest.raises(UserError, match="line 3"):
-        text_lines(str(file))
+        read_text_lines(str(file))
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
 def test_a_lone_carriage_return_shifts_no_line(read, tmp_path, end):
     rows = read("a.txt", f"One\rtwo\rthree\rfour{end}five{end}", format="lines")
     assert [row.article for row in rows] == ["One\ntwo\nthree\nfour", "five"]
-    assert text_lines(str(tmp_path / "a.txt")) == ["One two three four", "five"]
+    assert read_text_lines(str(tmp_path / "a.txt")) == ["One two three four", "five"]
     rows = read("a.csv", f'title,text{end}A,One\rtwo{end}"B",One\rtwo{end}C,"One\rtwo"{end}')
     rows += read("a.jsonl", f'{{"text": "One\rtwo"}}{end}' * 2)
     assert [row.article for row in rows] == ["One\ntwo"] * 5
@@ -80,4 +80,4 @@ def test_excel_for_mac_ends_rows_with_carriage_returns(read):
 
 def test_invisible_characters_split_no_scored_word(tmp_path):
     (file := tmp_path / "a.txt").write_bytes("\x1b[32mTram\x1b[0m li\xadne\n".encode())
-    assert text_lines(str(file)) == ["Tram line"]
+    assert read_text_lines(str(file)) == ["Tram line"]

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow
 import pytest
 
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.reading.rows import BadRow
 from tests.reading.test_ldc import tar
 from tests.reading.test_sources import read, read_location, table, workbook  # noqa: F401
@@ -319,9 +319,9 @@ def test_unclosed_quotes_and_packed_blank_lines_are_read_only_a_few_times(read, 
 
 def test_only_a_close_name_is_suggested():
     known = ["Training.batch_size", "Training.seed", "models/base"]
-    assert "batch_size" in suggestion("Training.batchsize", known) and "base" in suggestion(
+    assert "batch_size" in did_you_mean("Training.batchsize", known) and "base" in did_you_mean(
         "models/bsae", known
     )
     assert not any(
-        suggestion(name, known) for name in ("Training.speed_of_light", "Training.lr", "models/gpt")
+        did_you_mean(name, known) for name in ("Training.speed_of_light", "Training.lr", "models/gpt")
     )

@@ -25,7 +25,7 @@ JOURNEY = """
 import json, os, subprocess, sys
 from kh_jax import storage
 from kh_jax.cli.main import main
-from kh_jax.training.run_lock import Lease
+from kh_jax.storage.locks import Lease
 
 stories, train = sys.argv[1], json.loads(sys.argv[2])
 split = ["--validation-size", "5", "--test-size", "6", "--keyphrases", "headline"]

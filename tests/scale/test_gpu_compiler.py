@@ -11,7 +11,7 @@ import sys
 import jax
 import pytest
 
-from kh_jax.devices.absent import has_gpu_compiler
+from kh_jax.devices.compile_only import has_gpu_compiler
 
 BESIDE = pathlib.Path(sys.prefix, "gpu-compiler")
 SCRIPT = pathlib.Path(__file__).parents[2] / "benchmarks" / "compiled_for_gpu.py"
@@ -79,13 +79,13 @@ KEY = """
 import hashlib, json, sys
 sys.path.insert(0, sys.argv[1])
 from paper_sizes import sized
-from kh_jax.devices.absent import absent_devices
+from kh_jax.devices.compile_only import compile_only_devices
 from kh_jax.devices.hardware import hardware
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.tracing import batch_shapes
 from kh_jax.training.engine import Engine, _Program
 config = sized("flan_t5_base", {"Backbone.encoder_layers": 1, "Backbone.decoder_layers": 1, "Mesh.tensor": 2})
-with absent_devices(hardware("h100-8")) as devices:
+with compile_only_devices(hardware("h100-8")) as devices:
     engine = Engine(config, Vocabulary(32128, 1, 2, 0), devices)
     text = engine._lower(_Program.of(engine.layout.abstract(batch_shapes(engine.train_step)))).as_text()
 print(json.dumps([hashlib.sha256(text.encode()).hexdigest(), "__cudnn$fmha" in text]))

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from kh_jax.config.gin_files import SHIPPED, load_config
+from kh_jax.config.gin_files import SHIPPED_CONFIGS_FOLDER, load_config
 from kh_jax.config.sweep_plan import load_sweep
 from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.store import Corpus
@@ -25,11 +25,15 @@ def write_sweep(folder, tiny, variants, *lines):
     return str(folder / "sweep.gin")
 
 
-@pytest.mark.parametrize("name", sorted(file.stem for file in (SHIPPED / "sweeps").glob("*.gin")))
+@pytest.mark.parametrize(
+    "name", sorted(file.stem for file in (SHIPPED_CONFIGS_FOLDER / "sweeps").glob("*.gin"))
+)
 def test_shipped_sweeps_load_and_small_ones_give_each_row_the_same_steps(name):
     rows = load_sweep(f"sweeps/{name}").rows
     tables = {"keyphrases": 2, "headlines": 13, "nyt": 8, "duc": 4, "found_keyphrases": 3}
-    systems = {"tuned_nyt": 9, "tuned_headlines": 2}.get(name) or tables[name.partition("_")[2]]
+    systems = {"tuned_nyt": 9, "tuned_headlines": 2, "claim_keyphrases": 3, "claim_coarse_to_fine": 3}.get(
+        name
+    ) or tables[name.partition("_")[2]]
     assert len({row.system for row in rows}) == systems
     if not name.startswith("paper"):
         assert len({(row.config.training.steps, row.config.training.batch_size) for row in rows}) == 1

@@ -1,7 +1,7 @@
 import pytest
 
 from kh_jax.errors import UserError
-from kh_jax.text.detection import detect_language, other_language, sample_language
+from kh_jax.text.detection import detect_language, detect_other_language, infer_language
 from tests import toy
 
 TEXTS = {
@@ -23,7 +23,7 @@ def test_an_article_has_its_language_and_no_other(language):
     text = TEXTS[language]
     assert detect_language(text) == detect_language(text.upper()) == language
     for expected in TEXTS:
-        assert other_language(text, expected) == (None if expected == language else language)
+        assert detect_other_language(text, expected) == (None if expected == language else language)
 
 
 @pytest.mark.parametrize(
@@ -37,15 +37,15 @@ def test_an_article_has_its_language_and_no_other(language):
     ],
 )
 def test_short_text_mixed_text_and_tables_pass(text):
-    assert other_language(text, "en") is None
+    assert detect_other_language(text, "en") is None
 
 
 def test_the_toy_stories_are_english():
-    assert not any(other_language(story["article"], "en") for story in toy.stories(192))
+    assert not any(detect_other_language(story["article"], "en") for story in toy.stories(192))
 
 
 def test_control_characters_do_not_stop_the_detector():
-    assert other_language(f"\x00\x85\ud800\uffff {TEXTS['de']}", "en") == "de"
+    assert detect_other_language(f"\x00\x85\ud800\uffff {TEXTS['de']}", "en") == "de"
 
 
 def test_close_and_unknown_languages_are_given_the_doubt():
@@ -53,25 +53,28 @@ def test_close_and_unknown_languages_are_given_the_doubt():
         "Byrådet besluttede mandag at genåbne færgeruten til øen efter flere måneders arbejde på havnen. "
         "Billetterne vil koste det samme som sidste år."
     )
-    assert other_language(danish, "en") == "da"
+    assert detect_other_language(danish, "en") == "da"
     assert (
-        other_language(danish, "nb") is other_language(danish, "se") is other_language(danish, "mul") is None
+        detect_other_language(danish, "nb")
+        is detect_other_language(danish, "se")
+        is detect_other_language(danish, "mul")
+        is None
     )
 
 
 def test_a_collection_has_its_commonest_language():
-    assert sample_language([TEXTS["fr"]] * 3 + [TEXTS["en"]] * 2) == "fr"
-    assert sample_language(TEXTS["de"].split(",") + TEXTS["de"].split(".")[1:] + ["Die Fähre"]) == "de"
-    assert sample_language([]) == sample_language(["a b c"]) == "en"
+    assert infer_language([TEXTS["fr"]] * 3 + [TEXTS["en"]] * 2) == "fr"
+    assert infer_language(TEXTS["de"].split(",") + TEXTS["de"].split(".")[1:] + ["Die Fähre"]) == "de"
+    assert infer_language([]) == infer_language(["a b c"]) == "en"
 
 
 def test_one_foreign_article_does_not_decide_among_short_ones():
-    assert sample_language([TEXTS["de"], *TEXTS["en"].replace(".", ",").split(",") * 10]) == "en"
+    assert infer_language([TEXTS["de"], *TEXTS["en"].replace(".", ",").split(",") * 10]) == "en"
 
 
 def test_a_given_language_stands_unless_the_articles_plainly_disagree():
-    assert sample_language([TEXTS["fr"]] * 3 + [TEXTS["en"]], "en") == "en"
-    assert sample_language(["a b c"], "fr") == "fr"
-    assert sample_language([TEXTS["fr"]], "mul") == "mul"
+    assert infer_language([TEXTS["fr"]] * 3 + [TEXTS["en"]], "en") == "en"
+    assert infer_language(["a b c"], "fr") == "fr"
+    assert infer_language([TEXTS["fr"]], "mul") == "mul"
     with pytest.raises(UserError, match=r"in French, not English.*--language fr"):
-        sample_language([TEXTS["fr"]] * 3, "en")
+        infer_language([TEXTS["fr"]] * 3, "en")

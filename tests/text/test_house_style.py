@@ -1,6 +1,6 @@
 import pytest
 
-from kh_jax.text.house_style import in_case
+from kh_jax.text.house_style import convert_case
 
 ARTICLE = (
     "The council in Lindvik will buy an iPhone app for the NATO ferry, said Anna O'Neill's long-serving aide."
@@ -20,15 +20,15 @@ ARTICLE = (
     ],
 )
 def test_names_keep_the_articles_capitals(text, case, expected):
-    assert in_case(text, case, ARTICLE) == expected
+    assert convert_case(text, case, ARTICLE) == expected
 
 
 @pytest.mark.parametrize("text", ["Anna van der Berg to set up a shop", "ANNA VAN DER BERG TO SET UP A SHOP"])
 def test_a_verbs_particle_gets_a_capital_and_a_names_does_not(text):
     article = "The baker Anna van der Berg will set up a shop in a van."
-    assert in_case(text, "title", article) == "Anna van der Berg to Set Up a Shop"
-    assert in_case("shop in van opens", "title", article) == "Shop in Van Opens"
+    assert convert_case(text, "title", article) == "Anna van der Berg to Set Up a Shop"
+    assert convert_case("shop in van opens", "title", article) == "Shop in Van Opens"
 
 
 def test_a_turkish_i_keeps_its_dot():
-    assert in_case("iki ılık gün", "title", "", "tr") == "İki Ilık Gün"
+    assert convert_case("iki ılık gün", "title", "", "tr") == "İki Ilık Gün"

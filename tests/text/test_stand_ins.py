@@ -27,11 +27,11 @@ FIGURES = st.tuples(
 
 
 def there_and_back(stand_ins, tokenizer, text, article):
-    (ids,) = tokenizer.encode([stand_ins.writable(text)])
+    (ids,) = tokenizer.encode([stand_ins.substitute(text)])
     assert tokenizer.unknown not in ids
     written = tokenizer.decode(ids)
     if not tokenizer.keeps_spaces:
-        written = restore(written, stand_ins.writable(article), cased=tokenizer.cased)
+        written = restore(written, stand_ins.substitute(article), cased=tokenizer.cased)
     return stand_ins.respell(written, article)
 
 
@@ -44,7 +44,7 @@ def check_survival(name):
     @example("Sørby", "−4.5m²")
     def check(name, figure):
         article = f"Traders said {name} expected {figure} before March."
-        stand_in = stand_ins.writable(name)
+        stand_in = stand_ins.substitute(name)
         assume(
             not is_stop_word(stand_in) and stand_in.lower() not in article.lower().replace(name.lower(), "")
         )

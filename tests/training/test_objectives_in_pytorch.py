@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kh_jax.backbones.tokenizers import read_tokenizer
-from kh_jax.backbones.weights import read_weights, stored_name
+from kh_jax.backbones.weights import pretrained_name, read_weights
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.resolve import resolve, vocabulary_of
 from kh_jax.data.denoising import Masker
@@ -96,7 +96,7 @@ def assert_same(step, state, batch, loss, gradient_of):
 
 def gradients_of(model, step):
     def gradient(name):
-        actual = model.get_parameter(stored_name(step.config.backbone, name)).grad.numpy()
+        actual = model.get_parameter(pretrained_name(step.config.backbone, name)).grad.numpy()
         return actual.T if name.endswith("/kernel") else actual
 
     return gradient
@@ -167,11 +167,11 @@ def test_lora_equals_adapters_beside_the_layers(t5):
     model, folder = t5(0)
     step, base = step_and_weights(folder, "Lora.rank=3", "Lora.alpha=6")
     adapters = {
-        name: RANDOM.normal(0, 0.1, x.shape).astype("float32") for name, x in step.partition.shapes.items()
+        name: RANDOM.normal(0, 0.1, x.shape).astype("float32") for name, x in step.weight_split.shapes.items()
     }
     theirs = {name: torch.tensor(x).double().requires_grad_() for name, x in adapters.items()}
     for kernel in {name.rpartition("/")[0] for name in adapters}:
-        layer = model.get_submodule(stored_name(step.config.backbone, kernel).removesuffix(".weight"))
+        layer = model.get_submodule(pretrained_name(step.config.backbone, kernel).removesuffix(".weight"))
         a, b = theirs[f"{kernel}/lora_a"], theirs[f"{kernel}/lora_b"]
         layer.register_forward_hook(lambda _, inputs, output, a=a, b=b: output + 2 * (inputs[0] @ a) @ b)
     _, chosen, mask = log_probs(model, BATCH)

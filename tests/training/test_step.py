@@ -9,7 +9,7 @@ from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
 from kh_jax.training.engine import make_engine
 from kh_jax.training.optimizers import update_direction
-from kh_jax.training.step import Controls
+from kh_jax.training.step import StepScalars
 
 
 def engine_of(tiny, *bindings):
@@ -31,7 +31,7 @@ def test_only_copying_writes_tokens_that_were_never_a_target(tiny, copy):
     random, state = np.random.default_rng(0), engine.initial_state()
     for step in range(250):
         batch = engine.layout.to_devices(copying_batch(random, 32, 4, 90))
-        state, _, _ = engine.step(state, batch, Controls.at(0, step, 3e-3))
+        state, _, _ = engine.step(state, batch, StepScalars.at(0, step, 3e-3))
     unseen = copying_batch(random, 64, 90, 110)
     written = jax.jit(lambda weights: engine.abstract_model.bind(weights).log_probs(unseen))(
         state.weights
@@ -56,7 +56,7 @@ def test_accumulation_equals_one_large_batch_and_applies_the_given_rate(tiny):
         )
         state = engine.initial_state()
         before = jax.tree.map(np.array, state.weights)
-        state, metrics, _ = engine.step(state, engine.layout.to_devices(batch), Controls.at(0, 1, 0.25))
+        state, metrics, _ = engine.step(state, engine.layout.to_devices(batch), StepScalars.at(0, 1, 0.25))
         assert np.array_equal(state.weights["embeddings/words"], before["embeddings/words"])
         moves.append(np.concatenate([(state.weights[name] - before[name]).ravel() for name in before]))
         assert np.linalg.norm(moves[-1]) == pytest.approx(0.25 * float(metrics.gradient_norm), rel=1e-3)
@@ -86,6 +86,6 @@ def test_pretrained_weights_get_their_own_rate(tiny):
     engine = engine_of(tiny, *plain, "Backbone.pretrained=True")
     state, batch = engine.initial_state(), copying_batch(np.random.default_rng(0), 8, 4, 90)
     before = jax.tree.map(np.array, state.weights)
-    state, _, _ = engine.step(state, engine.layout.to_devices(batch), Controls.at(0, 1, 0.25))
+    state, _, _ = engine.step(state, engine.layout.to_devices(batch), StepScalars.at(0, 1, 0.25))
     moved = {name.split("/")[0] for name in before if not np.array_equal(state.weights[name], before[name])}
     assert moved == {"decoder", "gate_weights", "gate_bias"}

@@ -10,11 +10,11 @@ import sys
 
 import gcsfs.retry
 import pytest
+from etils import epath
 
 from kh_jax.backbones import hub
 from kh_jax.cli.main import main
-from kh_jax.errors import TransientError, UserError, status_of
-from kh_jax.storage import epath
+from kh_jax.errors import TransientError, UserError, exit_status_of
 from kh_jax.training.logs import RunLog, read_metrics
 from kh_jax.training.run_folder import read_run
 
@@ -122,7 +122,7 @@ def test_only_logs_that_grew_are_uploaded(saved, monkeypatch):
     ],
 )
 def test_statuses(error, status):
-    assert status_of(error) == status
+    assert exit_status_of(error) == status
 
 
 LIMITED = """

@@ -54,10 +54,10 @@ def test_fit_goes_on_after_a_stop_and_only_with_the_same_file(
         return find(name, file)
 
     def stop_at_the_headline_model(config, out, corpus):
-        return fit.Ending.INTERRUPTED if out.name == "run" else train(config, out, corpus)
+        return fit.StopReason.INTERRUPTED if out.name == "run" else train(config, out, corpus)
 
     monkeypatch.setattr(hub, "find_file", stand_in)
-    monkeypatch.setattr("kh_jax.training.given_weights.read_weights", lambda *_: ())
+    monkeypatch.setattr("kh_jax.training.pretrained_weights.read_weights", lambda *_: ())
     toy.write_jsonl(tmp_path / "news.jsonl", toy.stories(120))
     command = "fit", tmp_path, "--out", tmp_path / "model", "--steps", 2
     with monkeypatch.context() as patch:

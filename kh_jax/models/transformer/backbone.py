@@ -17,7 +17,7 @@ from kh_jax.models.custom_code import Reference
 from kh_jax.text.tokenizer import SpecialTokens
 
 
-class Portable(NamedTuple):
+class TransformersModel(NamedTuple):
     """A whole model in the format of Hugging Face transformers: its `config.json`, and its tensors
     by name.
     """
@@ -40,7 +40,7 @@ class Family(abc.ABC):
     #: The special tokens. With None, they are inferred from the kind of tokenizer.
     tokens: ClassVar[SpecialTokens | None] = None
     #: The number of end tokens that the decoder reads before the start token. BART reads one.
-    decoder_lead: ClassVar[int] = 0
+    decoder_prefix_length: ClassVar[int] = 0
 
     @abc.abstractmethod
     def settings(self, config: Mapping[str, Any], overrides: "Backbone") -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Family(abc.ABC):
         """
         return None
 
-    def longest(self, backbone: "Backbone") -> int | None:
+    def max_length(self, backbone: "Backbone") -> int | None:
         """Returns the maximum sequence length of the encoder and the decoder, or None if there is
         no limit.
         """
@@ -91,7 +91,7 @@ class Family(abc.ABC):
         """Renames a checkpoint's tensors to the names that `weight_names` uses, since checkpoints vary."""
         return stored
 
-    def portable(self, backbone: "Backbone", weights: Mapping[str, Any]) -> Portable | None:
+    def to_transformers(self, backbone: "Backbone", weights: Mapping[str, Any]) -> TransformersModel | None:
         """Converts the encoder and a plain decoder for transformers. Returns None if that lacks
         such blocks.
         """

@@ -76,7 +76,7 @@ class TransformerGenerator(Generator):
         self.config, self.vocabulary, self.execution = config, vocabulary, execution
         backbone = config.backbone
         # The number of end tokens that the decoder reads before the start token.
-        self.lead = backbone.resolved_family.decoder_lead
+        self.lead = backbone.resolved_family.decoder_prefix_length
         self.embeddings = backbone.resolved_family.embeddings(backbone, execution, rngs)
         self.encoder = Encoder(backbone, execution, rngs)
         self.decoder = Decoder(config.fusion, backbone, execution, rngs)

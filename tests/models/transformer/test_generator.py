@@ -7,7 +7,7 @@ import pytest
 
 from kh_jax.backbones.families import FAMILIES
 from kh_jax.config.gin_files import load_config
-from kh_jax.decoding.beam_search import reordered
+from kh_jax.decoding.beam_search import reorder_cache
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
@@ -50,7 +50,7 @@ KEYPHRASES = np.array([[[7, 5, -1], [9, 0, 4]], [[12, 4, -1], [11, 13, -1]]])
 TARGETS = np.random.default_rng(0).integers(0, 24, (2, 2, 3, 4))
 
 
-def blueprint_of(variant, family, execution=Execution(), **changes):  # noqa: B008
+def abstract_model_of(variant, family, execution=Execution(), **changes):  # noqa: B008
     model = dataclasses.replace(
         load_config([f"models/{variant}"]).model, backbone=BACKBONES[family], **changes
     )
@@ -83,7 +83,7 @@ def decode(model):
         step = model.step(
             memory, cache, jnp.roll(jnp.asarray(previous)[..., position], position, 2), position
         )
-        return reordered(step.cache, jnp.tile(jnp.array([2, 0, 1]), (2, 2, 1))), jnp.roll(
+        return reorder_cache(step.cache, jnp.tile(jnp.array([2, 0, 1]), (2, 2, 1))), jnp.roll(
             step.log_probs, -position, 2
         )
 
@@ -114,7 +114,7 @@ CASES += [
 )
 def results(request):
     variant, family, changes = request.param
-    abstract_model = blueprint_of(variant, family, **changes)
+    abstract_model = abstract_model_of(variant, family, **changes)
 
     @jax.jit
     def compute(weights):
@@ -152,7 +152,7 @@ def test_the_keyphrase_changes_all_but_base(results):
 @pytest.mark.parametrize("family", BACKBONES)
 def test_rematerialising_changes_no_gradient_and_empty_rows_add_no_nan(family):
     def gradients(execution):
-        abstract_model = blueprint_of("stack_fuse_key", family, execution)
+        abstract_model = abstract_model_of("stack_fuse_key", family, execution)
 
         def loss(weights):
             return (
@@ -169,7 +169,7 @@ def test_rematerialising_changes_no_gradient_and_empty_rows_add_no_nan(family):
 
 @pytest.mark.parametrize("family", BACKBONES)
 def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weights_change_nothing(family):
-    abstract_model = blueprint_of("add_fuse_key", family, Execution("bfloat16"), copy=False)
+    abstract_model = abstract_model_of("add_fuse_key", family, Execution("bfloat16"), copy=False)
     batch, weights = one_row_per_beam(), random_weights(abstract_model)
 
     def residuals(weights):

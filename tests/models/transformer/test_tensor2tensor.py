@@ -8,7 +8,7 @@ from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import AbstractModel
 
 
-def blueprint_of(size, tiny_bert, *bindings):
+def abstract_model_of(size, tiny_bert, *bindings):
     config = resolve(
         load_config(["models/base", f"sizes/{size}"], [f"Backbone.name={tiny_bert!r}", *bindings])
     )
@@ -20,7 +20,7 @@ def blueprint_of(size, tiny_bert, *bindings):
 )
 def test_the_weights_are_those_of_tensor2tensor(tiny_bert, size, width, closing_norms):
     """Attention has no biases, and a stack whose norms come last needs no closing one."""
-    shapes = blueprint_of(size, tiny_bert).shapes
+    shapes = abstract_model_of(size, tiny_bert).shapes
     attention, feed_forward, norm = 4 * width**2, 8 * width**2 + 5 * width, 2 * width
     expected = 6 * (3 * attention + 2 * feed_forward + 5 * norm) + closing_norms * norm
     assert sum(x.size for name, x in shapes.items() if name.startswith(("encoder", "decoder"))) == expected
@@ -33,7 +33,7 @@ def test_first_weights_and_embeddings(tiny_bert):
         "Backbone.encoder_layers=1",
         "Backbone.decoder_layers=1",
     ]
-    abstract_model = blueprint_of("transformer_base", tiny_bert, *small)
+    abstract_model = abstract_model_of("transformer_base", tiny_bert, *small)
     weights = jax.jit(abstract_model.initial_weights)(jax.random.key(0))
     words = np.asarray(weights["embeddings/words"])
     assert words.std() == pytest.approx(1 / 8, rel=0.05)

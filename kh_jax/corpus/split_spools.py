@@ -22,7 +22,7 @@ from kh_jax.corpus.splits import (
     find_articles,
 )
 from kh_jax.corpus.staging import Spool
-from kh_jax.errors import UserError, suggestion
+from kh_jax.errors import UserError, did_you_mean
 from kh_jax.reading.record import SPLITS
 from kh_jax.reading.rows import Tally
 
@@ -53,7 +53,7 @@ class Splitting:
             ("--date-order", self.date_order or DATE_ORDERS[0], DATE_ORDERS),
         ):
             if value not in known:
-                raise UserError(f"{flag} must be one of {', '.join(known)}.{suggestion(value, known)}")
+                raise UserError(f"{flag} must be one of {', '.join(known)}.{did_you_mean(value, known)}")
         if self.date_order and self.split_by != "date":
             raise UserError("--date-order applies only with --split-by date.")
         if self.split_by == "date" and not self.sizes:

@@ -78,10 +78,10 @@ def _check_or_record_command(folder: Any, command: dict[str, Any]) -> None:
 
 def _write_part(file: Any, key: bytes, outcomes: list[Outcome]) -> None:
     content = json.dumps([outcome.to_json() for outcome in outcomes]).encode()
-    storage.write_bytes(file, checksums.sealed(content, key))
+    storage.write_bytes(file, checksums.with_checksum(content, key))
 
 
 def _read_part(file: Any, key: bytes) -> Any:
     """Returns the part's JSON, or a false value if it is missing, damaged or for other articles."""
-    content = checksums.unsealed(file.read_bytes() if file.exists() else b"", key)
+    content = checksums.verified_content(file.read_bytes() if file.exists() else b"", key)
     return content and json.loads(content)

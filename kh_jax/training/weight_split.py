@@ -22,7 +22,7 @@ BASE = "base"
 FrozenWeights = Mapping[str, Weights]
 
 
-class Partition:
+class WeightSplit:
     """The split of one run's weights. `shapes` describes `State.weights`, and `frozen_shapes` describes
     `State.frozen`.
 

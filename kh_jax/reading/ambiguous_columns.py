@@ -15,10 +15,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kh_jax.errors import UserError
+from kh_jax.reading.cells import as_list, as_text
 from kh_jax.reading.cleaning import clean_line
-from kh_jax.reading.columns import FLAGS, USUAL_NAMES, Candidate, plain
+from kh_jax.reading.columns import FLAGS, USUAL_NAMES, Candidate, normalize_column_name
 from kh_jax.reading.extra_columns import cell_text
-from kh_jax.reading.fields import as_list, as_text
 from kh_jax.reading.generated import is_generated
 from kh_jax.reading.rows import ReadOptions, Row
 from kh_jax.text.words import content_words, fold, words
@@ -63,7 +63,7 @@ def resolve_candidates(rows: Iterator[Row], options: ReadOptions, changed: Count
 
 
 def _name_rank(candidate: Candidate) -> int:
-    return USUAL_NAMES[candidate.field].index(plain(candidate.name))
+    return USUAL_NAMES[candidate.field].index(normalize_column_name(candidate.name))
 
 
 def _text(row: Row, key: Any) -> str:

@@ -31,7 +31,7 @@ def pretrained_weights(
             yield name, tables[width]
 
 
-def check_given_weights(config: Config, shapes: Weights, vocabulary_size: int) -> None:
+def check_pretrained_weights(config: Config, shapes: Weights, vocabulary_size: int) -> None:
     """Raises if the files are missing or do not fit the model. It needs no tokenizer, and keeps no
     weights."""
     if config.backbone and config.backbone.pretrained:

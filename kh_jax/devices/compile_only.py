@@ -40,7 +40,7 @@ def has_tpu_compiler() -> bool:
 
 
 @contextlib.contextmanager
-def absent_devices(hardware: Hardware) -> Iterator[list[Any]]:
+def compile_only_devices(hardware: Hardware) -> Iterator[list[Any]]:
     """Yields compile-only devices for `hardware`. Trace the program inside the block.
 
     The process must have started with JAX_PLATFORMS=cpu. For a TPU it also needs TPU_SKIP_MDS_QUERY=1,
