@@ -98,7 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         kind = "transient error, so try again" if error_status == UNAVAILABLE else "error"
         print(escape_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
-        # After too many restarts, report a transient error as a crash, which uses up a restart.
+        # On GKE only crashes count towards a job's restart limit. After many restarts, a transient error
+        # exits as a crash, so that a lasting outage ends the job.
         return 1 if error_status == UNAVAILABLE and restarts >= MAX_TRANSIENT_ERRORS else error_status
     except signals.Terminated:
         print("kh-jax: terminated.", file=sys.stderr)

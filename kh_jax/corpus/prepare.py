@@ -1,7 +1,7 @@
 """Builds a corpus from a user's files.
 
 There are three steps. `staging.stage` reads, cleans and filters the files into spools, which are temporary
-JSON Lines files. `splitting.split_spools` removes duplicates and gives each row a split. `staging.finish`
+JSON Lines files. `split_spools` removes duplicates and gives each row a split. `staging.finish`
 then adds keyphrases and writes the shards. The first and last steps can run on Apache Beam.
 """
 
@@ -87,7 +87,8 @@ def prepare(
         date_order: "DMY", "MDY" or "YMD", for dates such as 03/04/2021 if no other row shows the order.
         allow_near_duplicates: let near-duplicates fall in different splits, as in a published benchmark.
         keyphrases: where keyphrases come from: "column", "clicks" (mined from a click log), "headline"
-            (phrases that it shares with the article) or "none". "auto" chooses from the files' columns.
+            (phrases that the headline shares with the article) or "none". "auto" chooses from the files'
+            columns.
         filter: a paper's rules for which articles to keep: "keyaware", "nyt", "rush" or "none". The default
             is "keyaware" for a click log and otherwise "none".
         extracts: also store each article's extractive summaries.
@@ -95,8 +96,9 @@ def prepare(
         mining: how to mine a click log. The default is `Mining()`.
         max_bad_share: stop if a larger share of the rows is unreadable.
         beam: run on Apache Beam, with these pipeline options.
-        language: for stop words, sentence ends and stems, here and in the runs that train on the corpus. By
-            default it is detected. Articles that are clearly in another are dropped, unless it is "mul".
+        language: the language code, for stop words, sentence ends and stems, here and in the runs that train
+            on the corpus. By default it is detected. Articles that are clearly in another language are
+            dropped. "mul" (multiple languages) keeps them all.
         weight_column: the column that holds each row's weight in the loss.
         rejected_column: the column that holds a worse headline, for `objectives/preference`.
         keep: further columns to store, for a custom objective.
@@ -139,7 +141,7 @@ def prepare(
         stage_jobs = [
             # A benchmark's own evaluation files are never filtered.
             StageJob(
-                part,
+                reader_files,
                 split,
                 options if split == TRAIN else held_out_options,
                 filter if split == TRAIN or mining else "none",
@@ -149,14 +151,14 @@ def prepare(
                 language,
             )
             for split, group in files.items()
-            for n, part in enumerate(_partition(group, num_readers))
+            for n, reader_files in enumerate(_partition(group, num_readers))
         ]
         spools, tally = _merge_and_check(run(stage, stage_jobs, 1), stage_jobs, max_bad_share)
         keyphrases = _keyphrase_source(keyphrases, spools, _is_pipe(files[TRAIN][0]))
-        assigned = split_spools(spools, splitting, tally, work)
+        spool_splits = split_spools(spools, splitting, tally, work)
 
         logger.info("Counting phrases and writing...")
-        sample = _sample(assigned, _IDF_ARTICLES, [TRAIN])
+        sample = _sample(spool_splits, _IDF_ARTICLES, [TRAIN])
         idf = Idf.fit((record.article for record in sample), language=language).to_bytes()
         storage.write_bytes(folder / store.IDF_FILE, idf)
         storage.write_bytes(f"{work}/idf", idf)
@@ -167,27 +169,30 @@ def prepare(
                 keyphrases,
                 f"{work}/idf",
                 extracts,
-                None if beam is None else 1,
+                None if beam is None else 1,  # The number of workers for the extractive summaries.
                 language,
             )
-            for location, splits in assigned
+            for location, splits in spool_splits
         ]
         # The summarisers use every core by themselves, and a small corpus does not repay starting workers.
+        # A spool has one entry in `dates` for each row.
         use_one_worker = extracts or sum(len(spool.dates) for spool in spools) < 10_000
         written: list[writing.Shard] = []
-        for parts, changed in run(finish, finish_jobs, 1 if use_one_worker else _LOCAL_WORKERS):
-            written += parts
+        for job_shards, changed in run(finish, finish_jobs, 1 if use_one_worker else _LOCAL_WORKERS):
+            written += job_shards
             tally.changed.update(changed)
         shards = {
-            split: parts
+            split: split_shards
             for split in SPLITS
-            if (parts := [shard for shard in written if shard.split == split])
+            if (split_shards := [shard for shard in written if shard.split == split])
         }
 
         manifest = {
             "format_version": migrations.FORMAT_VERSIONS["corpus"],
             "kh_jax_version": __version__,
-            "splits": {split: sum(shard.records for shard in parts) for split, parts in shards.items()},
+            "splits": {
+                split: sum(shard.records for shard in split_shards) for split, split_shards in shards.items()
+            },
             "fingerprint": writing.fingerprint(shards),
             "keyphrase_source": keyphrases,
             "filter": filter,
@@ -195,7 +200,7 @@ def prepare(
             "allow_near_duplicates": allow_near_duplicates,
             "language": language,
             "columns": list(options.extra_columns),
-            # These splits grow with the corpus, so evaluation uses only a sample of them.
+            # These splits grow with the corpus, so evaluation uses only a sample of their articles.
             "sampled_splits": [SPLITS[split] for split, size in sizes.items() if size is None],
             "has_extracts": extracts,
             "has_queries": any(spool.has_queries for spool in spools),
@@ -204,7 +209,7 @@ def prepare(
             "dropped": dict(sorted(tally.dropped.items())),
             "changed": dict(sorted(tally.changed.items())),
             "statistics": describe(
-                list(_sample(assigned, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
+                list(_sample(spool_splits, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
             ),
             "shards": _move_shards(shards, storage.path(out) if storage.is_remote(work) else folder),
         }
@@ -212,8 +217,8 @@ def prepare(
         storage.write_json(folder / CORPUS_MANIFEST, manifest)
         shard_checksums = {
             writing.shard_name(split, n): shard.sha256
-            for split, parts in shards.items()
-            for n, shard in enumerate(parts)
+            for split, split_shards in shards.items()
+            for n, shard in enumerate(split_shards)
         }
         checksums.write(
             folder,
@@ -315,7 +320,7 @@ def _merge_and_check(
     tallies = {job.split: Tally() for job in jobs}
     for job, (_, tally) in zip(jobs, results, strict=True):
         tallies[job.split].add(tally)
-    spools = [spool for part, _ in results for spool in part]
+    spools = [spool for job_spools, _ in results for spool in job_spools]
     total = Tally()
     for split, tally in tallies.items():
         total.add(tally)
@@ -370,9 +375,16 @@ def _keyphrase_source(choice: str, spools: list[Spool], is_piped: bool) -> str:
     return "column" if has_keyphrases else "headline"
 
 
-def _sample(assigned: list[Part], size: int, splits: Sequence[int]) -> Iterator[Record]:
-    """At most `size` evenly spaced records of these splits."""
-    masks = [(location, mask) for location, rows in assigned if (mask := np.isin(rows, splits)).any()]
+def _sample(spool_splits: list[Part], size: int, splits: Sequence[int]) -> Iterator[Record]:
+    """Yields at most `size` evenly spaced records of these splits.
+
+    `spool_splits` holds each spool's location, and the split of each of its rows.
+    """
+    masks = [
+        (location, mask)
+        for location, row_splits in spool_splits
+        if (mask := np.isin(row_splits, splits)).any()
+    ]
     total = sum(int(mask.sum()) for _, mask in masks)
     stride, seen = max(1, math.ceil(total / size)), 0
     for location, mask in masks:
@@ -386,13 +398,13 @@ def _move_shards(
 ) -> dict[str, dict[str, int]]:
     """Gives the shards their TFDS names, and returns each one's number of records."""
     names = {
-        split: {writing.shard_name(split, number): shard.records for number, shard in enumerate(parts)}
-        for split, parts in shards.items()
+        split: {writing.shard_name(split, number): shard.records for number, shard in enumerate(split_shards)}
+        for split, split_shards in shards.items()
     }
     if storage.is_remote(folder):
         storage.begin_move(folder, itertools.chain(*names.values()), CORPUS_MANIFEST)
-    for split, parts in shards.items():
-        for name, shard in zip(names[split], parts, strict=True):
+    for split, split_shards in shards.items():
+        for name, shard in zip(names[split], split_shards, strict=True):
             source = storage.path(shard.location)
             # epath renames only into a folder that exists, and an object store has no empty folders.
             (source.copy if storage.is_remote(source) else source.replace)(storage.path(folder) / name)

@@ -62,7 +62,8 @@ def map_on_beam(
     for file, job in zip(files, jobs, strict=True):
         storage.write_bytes(f"{file}.job", pickle.dumps((function, job)))
     try:
-        # Beam's default runner downloads a program; this one is pure Python. A later --runner overrides it.
+        # Beam's default runner downloads a binary, whereas FnApiRunner is pure Python. A --runner in
+        # `options` overrides this choice.
         pipeline = beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner", *options]))
     except ValueError as error:
         raise UserError(f"Beam refuses its options. Mend --beam. {error}") from None

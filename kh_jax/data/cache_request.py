@@ -27,8 +27,9 @@ class CacheRequest:
 
     Attributes:
         task_module: the module name or Python file that registers the user's Task.
-        revision: distinguishes the caches of a Task whose data can change without a change in any local file.
-            See `loading.with_current_revision`.
+        revision: fingerprints of the Task's current data, if it has changed since it was first cached. It is
+            only set for a Task that reads through a function or from a bucket, where no local file would show
+            the change. See `loading.with_current_revision`.
     """
 
     features: Features

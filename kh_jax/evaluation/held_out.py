@@ -13,6 +13,7 @@ def without_training_articles(split: Split, *models: str | None) -> Split:
 
     None, "tfidf" and "gold" are ignored, so that the value of `--keyphrases` can be passed as it is.
     """
+    # A digest holds the hashes of the articles that a model, or its keyphrase model, was trained on.
     digests = {
         model: read_digest_with_keyphrase_model(model)
         for model in models

@@ -12,9 +12,10 @@ def best_first(scores: np.ndarray) -> list[int]:
     """Returns the sentence indices in descending order of `scores` [sentence]."""
     order = (-scores).argsort(kind="stable")
     ranked = scores[order]
-    drops = np.zeros(len(scores), dtype=bool)
-    drops[1:] = ranked[:-1] - ranked[1:] > _TOLERANCE * abs(ranked[0])
-    return order[np.lexsort((order, drops.cumsum()))].tolist()
+    starts_group = np.zeros(len(scores), dtype=bool)
+    starts_group[1:] = ranked[:-1] - ranked[1:] > _TOLERANCE * abs(ranked[0])
+    # The running count numbers the groups of tied scores. Each group is then sorted by sentence index.
+    return order[np.lexsort((order, starts_group.cumsum()))].tolist()
 
 
 def first_best(scores: np.ndarray) -> int:

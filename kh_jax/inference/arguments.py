@@ -49,5 +49,6 @@ def _is_missing(value: Any) -> bool:
 
 
 def type_error_message(*texts: Any) -> str | None:
+    """Returns an error message if any of `texts` is not a string, and otherwise None."""
     wrong = [type(text).__name__ for text in texts if not isinstance(text, str)]
     return f"Articles, headlines and keyphrases must be strings, not {wrong[0]}." if wrong else None

@@ -1,7 +1,7 @@
 """Handles stray bytes, which are bytes that are invalid in a file's encoding.
 
 `streams` decodes them as the surrogates U+DC80 to U+DCFF instead of failing. Later they are either read as
-Windows-1252 or make their row bad, so that the rest of the file stays usable.
+Windows-1252 or cause their row to be skipped, so that the rest of the file stays usable.
 """
 
 import logging
@@ -39,7 +39,7 @@ def is_damaged_utf8(head: bytes) -> bool:
 
 
 def without_utf8_lines(head: bytes) -> bytes:
-    """Removes the non-ASCII lines that are valid UTF-8, which would mislead the detection of the others."""
+    """Removes the non-ASCII lines that are valid UTF-8, so that the other lines' encoding can be detected."""
     lines = head.splitlines(keepends=True)
     return b"".join(
         line for line in lines if line.isascii() or _STRAY_BYTE.search(line.decode(errors="surrogateescape"))
@@ -47,7 +47,11 @@ def without_utf8_lines(head: bytes) -> bytes:
 
 
 def is_readable(text: str, where: str, changed: Counter[str]) -> bool:
-    """Whether `text` has no stray bytes, or only repairable ones. Those are counted and logged."""
+    """Whether `text` has no stray bytes, or only repairable ones.
+
+    A text that needs repair is logged with its location `where`, and counted in `changed`, which tallies the
+    changes made to a file's rows by kind.
+    """
     if text.isascii() or not _STRAY_BYTE.search(text):
         return True
     if _GARBLED.search(text):

@@ -54,20 +54,24 @@ class SystemScores:
 
 
 def testable_scores(result: Result) -> dict[str, list[float | None]]:
-    """Returns the result's scores that have a value for each article, or for each block of articles."""
+    """Returns the result's scores that have a value for each article, or for each block of articles.
+
+    A block is a subset of the articles. Custom metrics are tested on blocks, because a corpus-level metric
+    such as BLEU has no value for one article.
+    """
     return result.get("per_article", {}) | result.get("per_block", {})
 
 
 def system_scores(systems: Mapping[str, Sequence[Result]], metric: str) -> dict[str, SystemScores]:
     """Returns the values of `metric` for each system that has them. Raises if no system does."""
-    samples = {}
+    scores_by_system = {}
     for name, results in systems.items():
         if all(metric in testable_scores(result) for result in results):
             runs = tuple(result.get("run", f"{name} {seed}") for seed, result in enumerate(results))
-            samples[name] = SystemScores(
+            scores_by_system[name] = SystemScores(
                 np.array([testable_scores(result)[metric] for result in results], float), runs
             )
-    if not samples:
+    if not scores_by_system:
         available = dict.fromkeys(
             name for results in systems.values() for name in testable_scores(results[0])
         )
@@ -76,32 +80,34 @@ def system_scores(systems: Mapping[str, Sequence[Result]], metric: str) -> dict[
             "have: "
             f"{', '.join(available) or 'none'}."
         )
-    return samples
+    return scores_by_system
 
 
 def compare_to_baselines(
-    samples: Mapping[str, SystemScores],
+    scores_by_system: Mapping[str, SystemScores],
     baselines: Mapping[str, str],
-    tables: int = 1,
+    num_tables: int = 1,
     of_checkpoints: bool = False,
 ) -> dict[str, Comparison]:
     """Tests each system against its baseline, on the articles where both have a score.
 
-    The Bonferroni correction is for the number of these tests times `tables`.
+    The Bonferroni correction is for the number of these tests times `num_tables`.
     """
-    pairs = {name: baseline for name, baseline in baselines.items() if {name, baseline} <= samples.keys()}
+    pairs = {
+        name: baseline for name, baseline in baselines.items() if {name, baseline} <= scores_by_system.keys()
+    }
     tests = {}
     for name, baseline in pairs.items():
-        first, second = samples[name], samples[baseline]
+        first, second = scores_by_system[name], scores_by_system[baseline]
         defined = np.isfinite(np.concatenate([first.values, second.values])).all(axis=0)
         if defined.sum() > 1:
             peers = [
-                sample.values[:, defined]
-                for sample in samples.values()
-                if np.isfinite(sample.values[:, defined]).all()
+                scores.values[:, defined]
+                for scores in scores_by_system.values()
+                if np.isfinite(scores.values[:, defined]).all()
             ]
             tests[name] = _compare(
-                first.select(defined), second.select(defined), peers, len(pairs) * tables, of_checkpoints
+                first.select(defined), second.select(defined), peers, len(pairs) * num_tables, of_checkpoints
             )
     return tests
 
@@ -114,13 +120,14 @@ def _compare(
     `peers` holds the values of all the table's systems. Their pooled variance is used if either side has only
     one seed. If no test is possible, the interval and the p-value are NaN.
     """
+    # Each entry is an estimate of the variance between seeds, and the number of seeds to divide it by.
     noises: list[tuple[Any, float]]
-    seed_counts = [len(sample.runs) for sample in (first, second) if sample.runs]
+    seed_counts = [len(scores.runs) for scores in (first, second) if scores.runs]
     if first.runs == second.runs:  # The same runs, decoded differently, so the seeds are paired.
         noises = [(seed_noise([first.values - second.values]), len(first.runs))]
     elif min(seed_counts) > 1:
         noises = [(seed_noise([side.values]), len(side.runs)) for side in (first, second) if side.runs]
-    else:
+    else:  # The variance of the difference is the pooled variance times the sum of 1 / count.
         noises = [(seed_noise(peers), 1 / sum(1 / count for count in seed_counts))]
     means = first.values.mean(axis=0), second.values.mean(axis=0)
     if noises[0][0] is not None:
@@ -141,15 +148,15 @@ def cells(test: Comparison | None, digits: int) -> list[Cell]:
 
 
 def method_note(
-    samples: Mapping[str, SystemScores],
+    scores_by_system: Mapping[str, SystemScores],
     baselines: Mapping[str, str],
     metric: str,
     tests: Sequence[Comparison],
 ) -> str:
     """Returns the sentences under a table that say what was tested, and how."""
-    names = {baseline for name, baseline in baselines.items() if {name, baseline} <= samples.keys()}
+    names = {baseline for name, baseline in baselines.items() if {name, baseline} <= scores_by_system.keys()}
     against = next(iter(names)) if len(names) == 1 else "the baseline at the same point of the grid"
-    seeds = [len(sample.runs) for sample in samples.values() if sample.runs]
+    seeds = [len(scores.runs) for scores in scores_by_system.values() if scores.runs]
     note = f" The difference is from {against}, in {metric}."
     if any(untested := [np.isnan(test.p_value) for test in tests]):
         note += " Rows that were trained apart with one seed each get no test. Give Sweep.seeds three seeds."

@@ -1,4 +1,8 @@
-"""Builds the results and tables for a report on one run, or on several runs outside a sweep."""
+"""Builds the results and tables for a report on one run, or on several runs outside a sweep.
+
+A result includes the keys of `EvaluationResult.details`. Of these, "scored" describes the articles that were
+scored, and "compared" names the score that is tested by default.
+"""
 
 import dataclasses
 import json
@@ -62,7 +66,8 @@ class RunReport:
     def scored_on(self, split: Split) -> tuple[list[Table], str]:
         """Evaluates each run on the split's articles that none of them was trained on.
 
-        Returns the tables, and a sentence on which articles were scored.
+        Returns the tables, and a sentence on which articles were scored. The table of a single run also shows
+        the baselines that need no training.
         """
         split = without_training_articles(split, *map(str, self._folders))
         process.start()
@@ -70,8 +75,8 @@ class RunReport:
             saved = read_model(folder, imports=self._imports)
             evaluation = evaluate_model(saved, split, _K, imports=self._imports, heat_map=True)
             result |= {"scores": evaluation.scores, **evaluation.details}
-        about = f"Scores are for {len(split.records):,} {split.name} articles of {split.data.name}."
-        return result_tables(self.results, self._spec, untrained=len(self.results) == 1), about
+        description = f"Scores are for {len(split.records):,} {split.name} articles of {split.data.name}."
+        return result_tables(self.results, self._spec, untrained=len(self.results) == 1), description
 
     def _with_requested_metric(self, evaluations: list[Result]) -> list[Result]:
         """Returns the evaluations that have per-article values of the requested metric.
@@ -88,7 +93,7 @@ class RunReport:
         ] or detailed[-1:]
 
     def as_stored(self) -> tuple[list[Table], str]:
-        """Returns what `scored_on` does, but from the evaluations that `kh-jax evaluate` stored.
+        """Returns the tables of the evaluations that `kh-jax evaluate` stored, and a sentence about them.
 
         Each evaluation gets its own tables, since they can differ in articles, K and length limit. With
         several runs, only evaluations that all of them have are shown.
@@ -115,10 +120,10 @@ class RunReport:
                 ]
         if tables:
             return tables, "Scores are those of the stored evaluations."
-        about = (
+        description = (
             "The run has no scores yet." if len(stored) == 1 else "These runs have no evaluation in common."
         )
-        return [], about
+        return [], description
 
 
 def _as_result(evaluation: dict[str, Any]) -> Result:

@@ -31,20 +31,22 @@ log = logging.getLogger(__name__)
 def mean(total: Any, weight: Any) -> Any:
     """Returns `total / weight`, for JAX or NumPy arrays. A batch that is all padding has a weight of 0, which
     is replaced by 1 so that its mean is 0."""
-    return total / (weight + (weight == 0))
+    return total / (weight + (weight == 0))  # Unlike `jnp.where`, this keeps a NumPy array on the host.
 
 
 class BoundObjective:
     """The function of `Training.objective`, with its gin bindings applied. The default is cross-entropy."""
 
     def __init__(self, config: Config) -> None:
-        self._reference = reference = config.training.objective
+        self._gin_reference = gin_reference = config.training.objective
         self._function: Any = objectives.cross_entropy
-        if reference:
-            reference.require("Training.objective", "model", "frozen", "batch", "dropout")
-            if "label_smoothing" in dict(reference.bindings):
-                raise UserError(f"{reference.name}.label_smoothing is bound. Bind Training.label_smoothing.")
-            self._function = reference.value()
+        if gin_reference:
+            gin_reference.require("Training.objective", "model", "frozen", "batch", "dropout")
+            if "label_smoothing" in dict(gin_reference.bindings):
+                raise UserError(
+                    f"{gin_reference.name}.label_smoothing is bound. Bind Training.label_smoothing."
+                )
+            self._function = gin_reference.value()
         # Bindings wrap the function in a partial.
         function = getattr(self._function, "func", self._function)
         self.requirements: objectives.Requirements = getattr(
@@ -57,7 +59,7 @@ class BoundObjective:
     def warn_of_unused_settings(self) -> None:
         if not self._takes_label_smoothing and self._label_smoothing not in (0, Training.label_smoothing):
             log.warning(
-                "Training.label_smoothing: no effect, since %r has no such parameter.", self._reference
+                "Training.label_smoothing: no effect, since %r has no such parameter.", self._gin_reference
             )
 
     def __call__(
@@ -71,17 +73,21 @@ class BoundObjective:
         )
         output = self._function(model, _FrozenModels(frozen), batch, dropout, **smoothing)
         if not (isinstance(output, tuple) and len(output) == 3 and isinstance(output[2], Mapping)):
-            raise UserError(f"{self._reference!r} must return a loss sum, its weight, and a dict of metrics.")
+            raise UserError(
+                f"{self._gin_reference!r} must return a loss sum, its weight, and a dict of metrics."
+            )
         loss_sum, weight, metrics = output
         for name in metrics:
             if not isinstance(name, str) or name in _RESERVED_METRIC_NAMES or name.startswith("validation_"):
-                raise UserError(f"{self._reference!r} has a metric {name!r}. The trainer needs that name.")
+                raise UserError(
+                    f"{self._gin_reference!r} has a metric {name!r}. The trainer needs that name."
+                )
         pairs = {name: x if isinstance(x, tuple) else (x, weight) for name, x in metrics.items()}
         sums = {}
         for name, (total, total_weight) in {"loss": (loss_sum, weight), **pairs}.items():
             if shape := jnp.shape(total) or jnp.shape(total_weight):
                 raise UserError(
-                    f"{self._reference!r} must sum its {name} and that one's weight over the batch, and "
+                    f"{self._gin_reference!r} must sum its {name} and that one's weight over the batch, and "
                     f"returns an array of shape {shape}."
                 )
             sums[name] = jnp.float32(total), jax.lax.stop_gradient(jnp.float32(total_weight))

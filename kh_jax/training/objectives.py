@@ -99,7 +99,7 @@ def cross_entropy(
 def weighted(
     model: Trainable, frozen: Frozen, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0
 ) -> Output:
-    """`cross_entropy`, but a run on data without example weights is refused."""
+    """Computes `cross_entropy`. The decorator makes it an error to train on data without example weights."""
     return cross_entropy(model, frozen, batch, dropout, label_smoothing)
 
 

@@ -75,7 +75,8 @@ def read_weights(
 
 
 def _read_best(folder: Any, steps: list[int], read: Reader) -> tuple[Weights, Progress]:
-    """Tries the checkpoints from the newest to the oldest, but first the best step that one of them names."""
+    """Reads the best checkpoint, whose step the later ones record as `Progress.best_step`. If there is none,
+    or it is damaged, this falls back to the others, from the newest to the oldest."""
     damaged: dict[int, str] = {}
     untried = steps[::-1]
     while untried:

@@ -38,6 +38,7 @@ def check_frozen_models(config: Config, init_from: str | None, teacher: str | No
 def check_tokenizer(
     name: str, teacher: Config, teacher_tokenizer: Tokenizer, student: Config, student_tokenizer: Tokenizer
 ) -> None:
+    """Raises if the two tokenizers differ in vocabulary. `name` identifies the teacher in the error."""
     if (teacher_tokenizer.tokens, teacher_tokenizer.ids_by_token()) != (
         student_tokenizer.tokens,
         student_tokenizer.ids_by_token(),
@@ -46,7 +47,8 @@ def check_tokenizer(
 
 
 def check_teacher_compatible(name: str, teacher: Config, student: Config) -> None:
-    """Raises if the two resolved configs show that the teacher cannot read the student's batches."""
+    """Raises if the two resolved configs show that the teacher cannot read the student's batches. `name`
+    identifies the teacher in the error."""
     if len({config.backbone.vocabulary_size if config.backbone else 0 for config in (teacher, student)}) > 1:
         raise _vocabulary_error(name, teacher, student)
     reads_keyphrase, features = teacher.model.reads_keyphrase, student.features
@@ -60,6 +62,7 @@ def check_teacher_compatible(name: str, teacher: Config, student: Config) -> Non
         *(_KEYPHRASE_FORMAT_SETTINGS if reads_keyphrase and not problems else ()),
     ):
         if getattr(teacher.features, setting) != getattr(features, setting):
+            # `hierarchical` is derived from `source`, which is the setting that the user can change.
             setting = "source" if setting == "hierarchical" else setting
             teacher_value, student_value = (getattr(each, setting) for each in (teacher.features, features))
             problems.append(
