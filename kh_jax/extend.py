@@ -1,4 +1,7 @@
-"""The building blocks for custom models and objectives. These names are stable across releases."""
+"""The building blocks for custom models and objectives. These names are stable across releases.
+
+docs/extending.md shows how to use them, and docs/reference/python.md describes each one.
+"""
 
 from kh_jax.data.batch import Batch
 from kh_jax.layers.blocks import BlockConfig

@@ -18,7 +18,11 @@ def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer
 
 
 def tokenizer_from_definition(definition: str, special: SpecialTokens | None) -> Tokenizer:
-    """Builds the tokenizer from the definition that a run or an export has saved."""
+    """Builds the tokenizer from the definition that a run or an export has saved.
+
+    The definition is either a tokenizer.json or, if it begins with `DEFINITION_START`, a Tensor2Tensor
+    subword vocabulary.
+    """
     return (SubwordTokenizer if definition.startswith(DEFINITION_START) else Tokenizer)(definition, special)
 
 

@@ -25,7 +25,8 @@ _UNIX_TIME = re.compile(r"(\d{9,10})(?:\d{3}){0,3}(?:\.\d+)?")
 _COMPACT_DATE = re.compile(r"\d{4}|(?:1[89]|20)\d{6}(?:\d{4}|\d{6})?")
 # Four digits that are not a time zone's offset, such as "+0200".
 _YEAR = re.compile(r"\b\d{4}\b(?<![+-]\d{4})")
-# Supplies the parts that a date leaves out. The year 4 reveals a date that has no year, which is refused.
+# Supplies the parts that a date leaves out. A date without a year gets the year 4, so that `_parse` can
+# recognise it and refuse it.
 _DEFAULTS = datetime.datetime(4, 1, 1)
 
 

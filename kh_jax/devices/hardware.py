@@ -68,7 +68,10 @@ def published_flops(device_kind: str) -> float | None:
 @dataclass(frozen=True)
 class Hardware:
     """A TPU slice or a group of GPUs. `topology` is the compiler's name for the chips' layout. `memory`
-    (bytes), `flops` (FLOP/s) and `bandwidth` (bytes per second) are per chip. `gpu` is None for a TPU."""
+    (bytes), `flops` (FLOP/s) and `bandwidth` (bytes per second) are per chip. `gpu` is None for a TPU.
+
+    A chip here is one JAX device, so each of the two cores of a tpu7x counts as a chip.
+    """
 
     name: str
     chips: int

@@ -30,14 +30,15 @@ _COMMON_CHARACTERS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x204
 
 def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
     saved = without_local_paths(saved)
-    portable, tokenizer, config = _portable(saved), saved.tokenizer, saved.config
+    converted, tokenizer, config = _to_transformers_layout(saved), saved.tokenizer, saved.config
     assert config.backbone
-    lead_tokens, decoding = config.backbone.resolved_family.decoder_prefix_length, config.decoding
+    prefix_length, decoding = config.backbone.resolved_family.decoder_prefix_length, config.decoding
     pad_token = next(
         (token for token in ("<pad>", "[PAD]") if token in tokenizer.ids_by_token()), tokenizer.tokens.end
     )
+    # A decoder with a prefix, such as BART's, reads the end token and then the start token before its text.
     special_ids = {
-        "decoder_start_token_id": tokenizer.end if lead_tokens else tokenizer.start,
+        "decoder_start_token_id": tokenizer.end if prefix_length else tokenizer.start,
         "bos_token_id": tokenizer.start,
         "eos_token_id": tokenizer.end,
         "pad_token_id": tokenizer.ids_by_token()[pad_token],
@@ -45,11 +46,11 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
     banned = np.flatnonzero(make_table(tokenizer, config.backbone.vocabulary_size).banned).tolist()
     generation = {
         **special_ids,
-        **({"forced_bos_token_id": tokenizer.start} if lead_tokens else {}),
+        **({"forced_bos_token_id": tokenizer.start} if prefix_length else {}),
         "forced_eos_token_id": tokenizer.end,
-        "suppress_tokens": [id_ for id_ in banned if not lead_tokens or id_ != tokenizer.start],
-        "max_new_tokens": lead_tokens + decoding.max_tokens,
-        "min_new_tokens": lead_tokens + decoding.min_words,
+        "suppress_tokens": [id_ for id_ in banned if not prefix_length or id_ != tokenizer.start],
+        "max_new_tokens": prefix_length + decoding.max_tokens,
+        "min_new_tokens": prefix_length + decoding.min_words,
         "num_beams": decoding.beam,
         "no_repeat_ngram_size": decoding.no_repeat_ngram,
     }
@@ -64,20 +65,20 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
         "unk_token": tokenizer.tokens.unknown,
         "pad_token": pad_token,
     }
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in portable.tensors.items()}
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in converted.tensors.items()}
     with storage.new_folder(out, "config.json") as folder:
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
         _write_tokenizer(saved, folder / TOKENIZER)
         storage.write_json(folder / "tokenizer_config.json", tokenizer_config)
         storage.write_json(folder / "generation_config.json", generation)
         storage.write_json(
-            folder / "config.json", portable.config | special_ids | {"is_encoder_decoder": True}
+            folder / "config.json", converted.config | special_ids | {"is_encoder_decoder": True}
         )
         (folder / "README.md").write_text(model_card(saved, _usage(config, bool(tokenizer.opening))), "utf-8")
 
 
-def _portable(saved: SavedModel) -> TransformersModel:
-    """Returns the config and tensors in transformers' layout, or raises UserError if it has no such model."""
+def _to_transformers_layout(saved: SavedModel) -> TransformersModel:
+    """Returns the config and tensors in transformers' layout, or raises UserError if there is none."""
     model, features = saved.config.model, saved.config.features
     if type(model) is not Transformer:
         lacking = f"no {type(model).__name__} model"
@@ -89,8 +90,8 @@ def _portable(saved: SavedModel) -> TransformersModel:
         lacking = "no tokenizer that keeps only the first piece of each word"
     elif not isinstance(model.backbone.activation, str):
         lacking = "no activation of your own"
-    elif portable := model.backbone.resolved_family.to_transformers(model.backbone, saved.weights):
-        return portable
+    elif converted := model.backbone.resolved_family.to_transformers(model.backbone, saved.weights):
+        return converted
     else:
         lacking = f"no blocks like this {model.backbone.family!r} backbone's"
     raise UserError(

@@ -65,8 +65,9 @@ class Headliner(Pipeline):
 
         Args:
             articles: the articles' texts. A single string counts as one article.
-            k: the number of headlines per article. Fewer are returned, or none, if no more pass the check or
-                fit the limits. The list's attribute `why_fewer` then says why. `min_support=0` lets all pass.
+            k: the number of headlines per article. Fewer are returned, or none, if no more pass the
+                entailment check or fit the length limits. The list's attribute `why_fewer` then says why.
+                With `min_support=0`, every headline passes the entailment check.
             keyphrases: one entry per article: a phrase, a list of phrases, or None to find them
                 automatically. For a single article, a flat list of its phrases also works.
             errors: "raise", or "return" to get a failed article's `UserError` instead of its list.
@@ -110,7 +111,8 @@ class Headliner(Pipeline):
             **decoding: any setting of the gin section `Decoding`, such as `max_characters=60`.
 
         Returns:
-            One list of `Headline` for each article, in the given order, with the broken rules in `faults`.
+            One list of `Headline` for each article, in the given order. `Headline.faults` lists the limits
+            and rules that a headline breaks, such as a word limit or a banned word.
         """
         texts = to_list(articles, "articles")
         return self._process_articles(

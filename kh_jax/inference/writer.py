@@ -21,11 +21,11 @@ _MAX_ATTEMPTS = 4
 class _Subjob(NamedTuple):
     """A search for some of an article's keyphrases, whose results go to the article's `selector`.
 
-    `first_group` is the index of the first of `job.phrases` among all the article's keyphrases.
+    `first_phrase_index` is the index of the first of `job.phrases` among all the article's keyphrases.
     """
 
     selector: Selector
-    first_group: int
+    first_phrase_index: int
     job: Job
 
 
@@ -60,17 +60,18 @@ def write(
 def _passages_without_lead(
     searcher: Searcher, jobs: Sequence[Job], selectors: Sequence[Selector]
 ) -> Iterator[_Subjob]:
-    """Yields a second search for each user's keyphrase from far down an article, on its passage alone.
+    """Yields a second search for each keyphrase that the user gave and that occurs only after the lead.
 
-    When the model also reads the lead, it often attaches such a keyphrase to the lead's story.
+    This search reads the article from the passage around the keyphrase. A model that also reads the lead
+    often writes about the lead's subject instead, and forces the keyphrase into that headline.
     """
     featurizer = searcher.runner.featurizer
     for job, selector in zip(jobs, selectors, strict=True):
-        for group, phrase in enumerate(job.phrases if job.phrases_from_user else ()):
+        for phrase_index, phrase in enumerate(job.phrases if job.phrases_from_user else ()):
             if passage := featurizer.text_from_passage(job.article, phrase or ""):
                 (source,) = featurizer.sources([Record("", passage)])
                 passage_job = dataclasses.replace(job, article=passage, source=source, phrases=[phrase])
-                yield _Subjob(selector, group, passage_job)
+                yield _Subjob(selector, phrase_index, passage_job)
 
 
 def _search(
@@ -78,29 +79,30 @@ def _search(
 ) -> None:
     """Runs beam search for each subjob, and adds the hypotheses to its selector.
 
-    The search enforces the rules on tokens, so the decoded text can still break them. A subjob whose selector
-    has too few candidates is therefore searched again with the offending tokens banned, and in the last
-    attempt with a wider beam. A subjob's beam width never depends on the other subjobs.
+    The search applies the constraints of `decoding` to tokens, so the decoded text can still violate them. A
+    subjob whose selector has too few candidates is therefore searched again with the offending tokens banned,
+    and in the last attempt with a wider beam. A subjob's beam width never depends on the other subjobs.
     """
     min_beams = max(decoding.beam, MIN_CONSTRAINED_BEAMS) if decoding.require_keyphrase else decoding.beam
     by_width: dict[tuple[int, int], list[_Subjob]] = {}
     for subjob in subjobs:
         per_phrase = math.ceil(k / len(subjob.job.phrases))
         beams = max(min_beams, per_phrase)
-        needed = beams if decoding.polish or decoding.check else per_phrase
-        by_width.setdefault((beams, needed), []).append(subjob)
-    for (beams, needed), pending in by_width.items():
+        # `polish` and `check` reject some hypotheses, so with either the search must finish every beam.
+        num_hypotheses = beams if decoding.polish or decoding.check else per_phrase
+        by_width.setdefault((beams, num_hypotheses), []).append(subjob)
+    for (beams, num_hypotheses), pending in by_width.items():
         for attempt in range(_MAX_ATTEMPTS):
             if attempt == _MAX_ATTEMPTS - 1:
-                beams = needed = 2 * max(beams, k)
+                beams = num_hypotheses = 2 * max(beams, k)
             results = searcher.run(
-                [each.job for each in pending], decoding, beams, needed, attempt, unbatched
+                [each.job for each in pending], decoding, beams, num_hypotheses, attempt, unbatched
             )
             unfinished = []
-            for subjob, by_group in zip(pending, results, strict=True):
-                selector, first_group, job = subjob
-                for index, (phrase, hypotheses) in enumerate(zip(job.phrases, by_group, strict=True)):
-                    selector.add(first_group + index, as_headlines(hypotheses, phrase))
+            for subjob, by_phrase in zip(pending, results, strict=True):
+                selector, first_phrase_index, job = subjob
+                for index, (phrase, hypotheses) in enumerate(zip(job.phrases, by_phrase, strict=True)):
+                    selector.add(first_phrase_index + index, as_headlines(hypotheses, phrase))
                 if not selector.has_enough():
                     unfinished.append(subjob)
             if not (pending := unfinished):

@@ -36,7 +36,8 @@ class RelativeBias(nnx.Module):
             0 if self.causal else num_buckets * (offsets > 0)
         )
         by_offset = self.embedding[...][buckets].T
-        # Builds the Toeplitz matrix by tiling: rows of 2n values, reshaped into rows of 2n - 1, each shift by
-        # one position. Unlike a gather, this needs no scatter in its gradient.
+        # Builds the Toeplitz matrix by tiling. When copies of 2 * length values are reshaped into rows that
+        # are one value shorter, each row is shifted by one position from the last. Unlike a gather, this
+        # needs no scatter in its gradient.
         tiled = jnp.tile(jnp.pad(by_offset, ((0, 0), (0, 1))), length)[:, :-length]
         return tiled.reshape(-1, length, 2 * length - 1)[:, :, length - 1 :]

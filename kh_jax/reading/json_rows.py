@@ -52,7 +52,11 @@ def read_json(stream: Stream, options: ReadOptions) -> Iterator[Row]:
 
 
 def _unwrap_table(where: str, value: Any, user_names: Mapping[str, str]) -> list[tuple[str, Any]]:
-    """Returns the rows of `value` if it is a whole table, or else `value` itself, each with its location."""
+    """Returns the rows of `value` if it is a whole table, or else `value` itself, each with its location.
+
+    `user_names` maps a field to the column that the user chose for it. A line of `kh-jax generate`'s output
+    holds a list of headlines, but is a single row.
+    """
     if _is_deeper_than(value, MAX_JSON_NESTING):
         return [(where, Row(where, fault=_TOO_DEEP))]
     is_nested = isinstance(value, dict) and _is_deeper_than(value, 1) and not is_generated(value)

@@ -23,9 +23,12 @@ log = logging.getLogger(__name__)
 
 HEAD_BYTES = 1 << 18
 _TAR_MAGIC = (b"ustar\x0000", b"ustar  \0")
-_GUESSED = "%s, line %d is not UTF-8, so the file is read as %s. If letters come out wrong, use --encoding."
-# ftfy expects the bytes that a Windows code page leaves undefined to be control characters.
-_AS_CONTROLS = {0xDC00 + byte: byte for byte in range(0x80, 0xA0)}
+_ENCODING_WARNING = (
+    "%s, line %d is not UTF-8, so the file is read as %s. If letters come out wrong, use --encoding."
+)
+# Maps the surrogates for bytes that a Windows code page leaves undefined to the control characters that ftfy
+# expects in their place.
+_SURROGATE_TO_CONTROL = {0xDC00 + byte: byte for byte in range(0x80, 0xA0)}
 # An invalid byte is decoded as a surrogate, which `stray_bytes` later repairs or reports.
 codecs.register_error("stray", lambda e: (chr(0xDC00 + e.object[e.start]), e.end))  # type: ignore
 
@@ -86,7 +89,7 @@ class Stream(io.RawIOBase):
         guess = self.legacy_encoding or (guess if guess.lower().startswith("utf") else "utf-8")
         if self.legacy_encoding and not only_head:
             before = self.head.decode(errors="replace").partition("\ufffd")[0]
-            log.warning(_GUESSED, self.name, before.count("\n") + 1, guess)
+            log.warning(_ENCODING_WARNING, self.name, before.count("\n") + 1, guess)
         source = io.BytesIO(self.head) if only_head else io.BufferedReader(self, HEAD_BYTES)
         try:
             return io.TextIOWrapper(source, self.encoding or guess, "stray", newline)
@@ -113,7 +116,8 @@ class Stream(io.RawIOBase):
             if self.legacy_encoding and not line.isascii():
                 import ftfy
 
-                line = ftfy.fix_encoding(line.translate(_AS_CONTROLS))  # Rows may have been added in UTF-8.
+                # Some rows may have been added in UTF-8.
+                line = ftfy.fix_encoding(line.translate(_SURROGATE_TO_CONTROL))
             # Files joined with `cat` have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
             yield line.strip("\ufeff\x1a")
 
@@ -135,8 +139,9 @@ def damaged(name: str, error: Exception) -> UserError:
     return UserError(f"{name} is damaged or cut short ({error}). Fetch it again.")
 
 
-def check_unpacked_size(name: str, unpacked: int, packed: int) -> None:
-    if unpacked > max(MAX_UNPACKED_BYTES, MAX_PACKING_RATIO * packed):
+def check_unpacked_size(name: str, decompressed_bytes: int, compressed_bytes: int) -> None:
+    """Raises UserError for a decompression bomb."""
+    if decompressed_bytes > max(MAX_UNPACKED_BYTES, MAX_PACKING_RATIO * compressed_bytes):
         raise UserError(
             f"{name} unpacks to over {MAX_PACKING_RATIO} times its size, which real articles never do. "
             "If you trust it, unpack it yourself first."

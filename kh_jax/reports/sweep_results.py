@@ -12,22 +12,24 @@ from kh_jax.sweeps.tuning import Json
 def sweep_results(
     folder: SweepFolder, baseline: str = "", metric: str = "", by: str = ""
 ) -> tuple[str, str, list[Json], list[Table]]:
-    """Returns the report's title, a sentence on which articles were scored, the rows' results, and the
+    """Returns the report's title, a sentence that says which articles were scored, the results, and the
     tables.
 
-    `baseline`, `metric` and `by` are the flags of `kh-jax report`."""
-    manifest, results, trials, searches = folder.read()
-    count = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
-    about = f"Scores are for {count}{manifest['split']} articles of {manifest['corpus']}."
+    There is a result for each system and seed. A system whose hyperparameter search has no winner gets one
+    result, with an "error". `baseline`, `metric` and `by` are the flags of `kh-jax report`.
+    """
+    manifest, results, trials, tuning_searches = folder.read()
+    count_text = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")
+    description = f"Scores are for {count_text}{manifest['split']} articles of {manifest['corpus']}."
     baselines = baselines_of(manifest["systems"], baseline or manifest["baseline"])
     tables = result_tables(results, ComparisonSpec(baselines, metric or manifest["metric"], by))
     if trials and manifest["split"] == "validation":
         note = " The values were chosen on these articles, which flatters them. Use the test split."
         tables = [table._replace(note=table.note + note) for table in tables]
-    tables += trial_tables(trials, searches, manifest["metric"])
+    tables += trial_tables(trials, tuning_searches, manifest["metric"])
     undecided = [
         {"name": name, "system": name, "error": search.error or "Its trials are not all finished."}
-        for name, search in searches.items()
+        for name, search in tuning_searches.items()
         if not search.winner
     ]
-    return manifest["title"] or storage.path(folder.location).name, about, results + undecided, tables
+    return manifest["title"] or storage.path(folder.location).name, description, results + undecided, tables

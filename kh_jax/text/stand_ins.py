@@ -23,7 +23,7 @@ _WORDS_BEFORE_NUMBER = {
     "≈": "about ",
 }
 _NUMBER_START = regex.compile(r"[-−+]?\p{Sc}?\d")
-_MARK_STAND_INS = {"<": "(", "{": "(", "}": ")", "~": "-", "^": "*", "\\": "/", "`": "'", "°": " deg "}
+_SYMBOL_STAND_INS = {"<": "(", "{": "(", "}": ")", "~": "-", "^": "*", "\\": "/", "`": "'", "°": " deg "}
 _LETTER = regex.compile(r"\p{L}")
 _SAMPLE_CHARACTERS = 2000
 
@@ -64,8 +64,8 @@ class StandIns:
         )
 
     def _stand_in(self, unit: str) -> str:
-        """Returns the stand-in for one `_UNIT`. If one letter changes they all do, so no word mixes two
-        scripts."""
+        """Returns the stand-in for one `_UNIT`. If any of its letters cannot be encoded, all of them are
+        transliterated, so that no word mixes two scripts."""
         from anyascii import anyascii
 
         transliterate = any(self._is_unencodable(each) for each in unit if each.isalpha())
@@ -78,9 +78,9 @@ class StandIns:
             elif unicodedata.decomposition(character).startswith("<fraction>"):
                 part = f" {anyascii(character)}"
             else:
-                ascii_text = _MARK_STAND_INS.get(character) or anyascii(character)
+                ascii_text = _SYMBOL_STAND_INS.get(character) or anyascii(character)
                 part = "".join(
-                    _MARK_STAND_INS.get(each, each) if self._is_unencodable(each) else each
+                    _SYMBOL_STAND_INS.get(each, each) if self._is_unencodable(each) else each
                     for each in ascii_text
                 )
                 part = part.replace("'", "").replace("`", "") if character.isalpha() else part
@@ -142,11 +142,12 @@ class StandIns:
 
 
 def _flexible_spacing_pattern(text: str) -> str:
-    """A pattern for the text with or without a space beside each mark."""
+    """A pattern for the text with or without a space beside each punctuation mark or symbol."""
     return " ?".join(map(regex.escape, regex.findall(r"[\p{L}\p{M}\p{N}]+|\S", text)))
 
 
 def _key(text: str) -> str:
+    """Returns the form in which stand-ins are looked up, which ignores case and spacing."""
     return "".join(text.lower().split())
 
 

@@ -1,5 +1,4 @@
-"""Decides what a run will be before anything is written: its resolved config, its tokenizer and its
-teacher."""
+"""Resolves a run's config, chooses its tokenizer and checks its teacher, before anything is written."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -73,13 +72,14 @@ def resolve_run(
 
 
 def resolve_for_corpus(
-    config: Config, corpus: Corpus | None, task: str, before: Config | None = None
+    config: Config, corpus: Corpus | None, task: str, stored_config: Config | None = None
 ) -> Config:
     """Returns the config with its backbone's sizes and the corpus's language filled in, and raises if the
-    corpus does not suit it. `before` is the stored config of a run that is being resumed."""
+    corpus does not suit it. `stored_config` is that of the run that is being resumed, if any."""
+    # English is the default of `Features.language`, so only another value overrides the corpus's language.
     language = config.features.language
     config = in_language(
-        resolve(config, before), corpus.language if corpus and language == ENGLISH else language
+        resolve(config, stored_config), corpus.language if corpus and language == ENGLISH else language
     )
     check_corpus(config, corpus)
     if corpus and task == CORPUS_TASK:
@@ -88,14 +88,14 @@ def resolve_for_corpus(
 
 
 def choose_tokenizer(
-    config: Config, corpus: Corpus | None, start: WarmStart | None, teacher: WarmStart | None
+    config: Config, corpus: Corpus | None, warm_start: WarmStart | None, teacher: WarmStart | None
 ) -> Tokenizer:
     """Returns the tokenizer of a new run: that of the model it starts from, or else a new one as the config
     describes. A student whose word vocabulary would be built from the corpus takes its teacher's instead, if
     their settings agree."""
     teacher_model = teacher.read() if teacher else None
-    if start:
-        tokenizer = warm_start_tokenizer(start, config)
+    if warm_start:
+        tokenizer = warm_start_tokenizer(warm_start, config)
     elif (
         teacher_model
         and config.words

@@ -42,12 +42,18 @@ class Validation:
         self._engine, self._batches, self._scorer = engine, batches, scorer
         self.examples = batches.examples
         metrics = metric_names(engine.train_step)
-        # Maps each validation metric to the objective's sum that it reports. For cross-entropy, the
-        # validation loss is `nll`, which leaves out a model's extra loss terms, such as coverage.
+        # The objective returns a (total, weight) pair for each of its metrics. This maps each validation
+        # metric to the name of its pair. For cross-entropy, the validation loss is `nll`, which leaves out a
+        # model's extra loss terms, such as coverage.
         is_cross_entropy = engine.train_step.objective.is_cross_entropy
-        self._sum_names = {"loss": "nll"} if is_cross_entropy else {name: name for name in ("loss", *metrics)}
+        self._objective_metric_names = (
+            {"loss": "nll"} if is_cross_entropy else {name: name for name in ("loss", *metrics)}
+        )
         self.decoded_names = [f"validation_{name}" for name in (scorer.names if scorer else ())]
-        validation_names = [*(f"validation_{name}" for name in self._sum_names), *self.decoded_names]
+        validation_names = [
+            *(f"validation_{name}" for name in self._objective_metric_names),
+            *self.decoded_names,
+        ]
         # Timing metrics cannot choose the best checkpoint, because they differ between hosts and between
         # runs.
         logged = ["loss", *metrics, "gradient_norm", *validation_names]
@@ -64,6 +70,7 @@ class Validation:
         if not self._scorer:
             return ValidationResult(scores, [])
         with jax.transfer_guard("allow"):
+            # Decoding needs the base weights under LoRA, but not a frozen teacher or reference model.
             base = {name: x for name, x in state.frozen.items() if name == BASE}
             gathered = multihost_utils.process_allgather((state.weights, base), tiled=True)
             decoded, samples = self._scorer(self._engine.weight_split.merged(*gathered))
@@ -75,10 +82,11 @@ class Validation:
         """Returns the objective's loss and metrics over the validation split, without dropout or label
         smoothing."""
         layout = self._engine.validation_layout
-        totals = {source: np.zeros(2) for source in self._sum_names.values()}
+        totals = {source: np.zeros(2) for source in self._objective_metric_names.values()}
         for batch in self._batches.batches(layout.local_rows(layout.rows)):
             sums = jax.device_get(self._engine.validate(state, layout.to_devices(batch)))
             totals = {name: total + sums[name] for name, total in totals.items()}
         return {
-            f"validation_{name}": float(mean(*totals[source])) for name, source in self._sum_names.items()
+            f"validation_{name}": float(mean(*totals[source]))
+            for name, source in self._objective_metric_names.items()
         }
