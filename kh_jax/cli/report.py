@@ -77,6 +77,7 @@ def run(args: argparse.Namespace) -> None:
     folders = list(map(storage.path, args.folders))
     folder, comparison = folders[0], (args.baseline, args.metric, args.by)
     out = storage.path(args.out) if args.out else folder / "report.html"
+    # Only an earlier report may be overwritten. It is recognised by its <meta name="generator"> tag.
     if (
         not args.tables
         and out.exists()
@@ -110,6 +111,7 @@ def run(args: argparse.Namespace) -> None:
             )
         else:
             tables, description = report.as_stored()
+            # The page shows these as one sentence, with the second part formatted as code.
             advice = "For new scores and samples, and a heat map, add", "--data CORPUS"
         title, results = ", ".join(run_folder.name for run_folder in folders), report.results
         if len(folders) > 1 and not tables:

@@ -58,6 +58,8 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
     ends_alnum = np.array([text[-1:].isalnum() for text in stripped])
     space_follows = np.array([tokenizer.marks_word_ends and piece.endswith(" ") for piece in pieces])
 
+    # `max_words` and `min_words` have a row for each ending, in the order SPACE, WORD, JOINER, MARK. A token
+    # adds either one word or none, so the rows are built as booleans.
     if tokenizer.keeps_spaces:
         joiners = tuple("-‐‑'’.&")
         joins = np.array([text.endswith(joiners) for text in stripped]) & (has_alnum | ~space_precedes)
@@ -66,6 +68,7 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
             [SPACE, WORD, JOINER, SPACE],
             MARK,
         )
+        # Whether the token is separate from a word that comes directly before it.
         breaks = space_precedes | ~(starts_alnum | np.array([text.startswith(joiners) for text in stripped]))
         max_words = [has_alnum, has_alnum & breaks, has_alnum & (space_precedes | ~starts_alnum), has_alnum]
         min_words = [
@@ -89,8 +92,9 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
     is_content_word = [
         len(text) >= 4 and text.isalpha() and not is_stop_word(text, language) for text in stripped[:-1]
     ] + [False]
-    # If the tokenizer marks the ends of words, a keyphrase's last token has already completed its word.
-    after_word = space_precedes | tokenizer.marks_word_ends
+    # The search reads this only for the token after a required keyphrase. If the tokenizer marks the ends of
+    # words, the keyphrase's last token has already completed its word, so any token may follow.
+    previous_word_ended = space_precedes | tokenizer.marks_word_ends
     table = TokenTable(
         banned=banned,
         digits=np.array([any(map(str.isdigit, text)) for text in stripped]),
@@ -98,8 +102,8 @@ def make_table(tokenizer: Tokenizer, size: int, language: str = ENGLISH) -> Toke
         ending=ending.astype(np.int32),
         max_words=np.array(max_words, np.int32),
         min_words=np.array(min_words, np.int32),
-        at_word_boundary=after_word | ~starts_alnum,
-        starts_word=after_word & starts_alnum,
+        at_word_boundary=previous_word_ended | ~starts_alnum,
+        starts_word=previous_word_ended & starts_alnum,
         content_word=np.where(
             (space_precedes | space_follows) & is_content_word,
             np.unique([b.lower() for b in stripped], return_inverse=True)[1],

@@ -25,8 +25,8 @@ class Machines:
 
 _2D_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _3D_TOPOLOGIES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16")
-# For each family: Cloud TPU's name, its runtime version, GKE's name, the topologies, and the cores per chip.
-# The size in a slice's name counts cores.
+# For each TPU family: its name in Cloud TPU, its runtime version, its name in GKE, its topologies, and its
+# cores per chip. The number in a slice's name counts cores, so v4-8 has four chips.
 _TPUS = {
     "v4": ("v4", "tpu-ubuntu2204-base", "tpu-v4-podslice", _3D_TOPOLOGIES, 2),
     "v5e": ("v5litepod", "v2-alpha-tpuv5-lite", "tpu-v5-lite-podslice", _2D_TOPOLOGIES, 1),

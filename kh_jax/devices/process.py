@@ -100,6 +100,7 @@ def keep_freed_memory() -> None:
     """
     accelerated = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
     if platform.libc_ver()[0] == "glibc" and (not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu"):
+        # These are the option numbers M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX in glibc's malloc.h.
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -1,4 +1,7 @@
-"""Gives a user's own headlines the scores and checks that generated ones get."""
+"""Gives a user's own headlines the scores and checks that generated ones get.
+
+A `Job` holds one article, its tokens and its keyphrases. The `Runner` holds the model and its featurizer.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -43,7 +46,8 @@ def judge(
 ) -> list[Headline]:
     """Returns a scored `Headline` for each job and text.
 
-    A text is scored under every keyphrase of its job, and keeps the one that makes it likeliest.
+    A text is scored with each of its job's keyphrases as the model's input. The result has the best of these
+    scores, and the keyphrase that gave it.
     """
     language, reads_keyphrase = runner.features.language, runner.saved.config.model.reads_keyphrase
 

@@ -1,9 +1,9 @@
 """The inference pipeline, which turns a stream of articles into headlines.
 
 Records are read a chunk at a time, and each host takes a share of the chunk. For each article, the pipeline
-tokenises the source and chooses keyphrases, which together make a `Job`. A writer then searches the jobs and
-selects their headlines. An article that cannot be processed gets an `Outcome` with an error, so that one bad
-row does not stop the rest.
+tokenises the source and chooses keyphrases, which together make a `Job`. A `Writer` function then runs beam
+search for each `Job` and selects its headlines. An article that cannot be processed gets an `Outcome` with an
+error, so that one bad row does not stop the rest.
 """
 
 import concurrent.futures
@@ -45,7 +45,8 @@ MAX_K = 50
 _CHUNK_PER_CPU_HOST, _CHUNK_PER_ACCELERATOR = 128, 512
 # The number of a chunk's articles, per device, that are tokenised and given keyphrases at a time.
 _PREFETCH_SIZE = 256
-# A user's headline that comes without a keyphrase is scored under those that this K would search.
+# If a user's headline comes without a keyphrase, it is scored with the keyphrases that would be chosen for
+# generating this many headlines.
 _K_FOR_SCORING = 3
 
 Writer = Callable[[Searcher, Checker | None, Sequence[Job], int, Decoding], list[Selection]]
@@ -97,18 +98,21 @@ class Pipeline:
         """
         runner, checker = self.searcher.runner, self.checker(decoding)
         if articles is None:
+            # Dummy articles of doubling lengths reach every length bucket.
             articles = [
                 "news",
                 *("news " * (1 << n) for n in range(6, runner.features.source_length.bit_length() + 1)),
             ]
         records = [Record("", article) for article in articles]
         standard = shapes.standard_shapes(decoding)
+        # Without keyphrases there is a single group of beams, which is the first shape.
         search_shapes = standard if self.uses_keyphrases(decoding) else standard[:1]
         calls: dict[Any, Callable[[], Any]] = {checker: checker.warm_up} if checker else {}
         for inputs in runner.empty_batches(len(source.ids) for source in runner.featurizer.sources(records)):
             for shape in search_shapes:
                 if (key := (inputs.shape, shape, decoding.top_p is None)) not in self._compiled:
                     calls[key] = self.searcher.warm_up_call(inputs, shape, decoding)
+            # The keyphrase finder may be a model too, with programs of its own to compile.
             calls[inputs.shape] = lambda: [self.finder.rank([record], 1) for record in records]
         # Launching programs from two threads could deadlock, if there are several devices.
         with concurrent.futures.ThreadPoolExecutor(1 if jax.local_device_count() > 1 else None) as pool:
@@ -126,7 +130,7 @@ class Pipeline:
     ) -> Iterator[Outcome]:
         """Yields one outcome per record, in order, using bounded memory.
 
-        In a multi-host job, every host must call this with the same records. Each decodes its share, and all
+        If there are several hosts, each must call this with the same records. Each decodes its share, and all
         receive all outcomes.
         """
         check_k(k)
@@ -142,8 +146,8 @@ class Pipeline:
                 )
 
     def score_headlines(self, records: Sequence[Record], decoding: Decoding) -> list[Outcome]:
-        """Returns each record's headline and references, with the scores and checks of generated ones."""
-        # A keyphrase need not fit the limits here.
+        """Scores and checks each record's headline and references, as if the model had generated them."""
+        # Nothing is generated, so a keyphrase need not fit within a headline's length limits.
         relaxed = dataclasses.replace(decoding, require_keyphrase=False)
         runner, jobs = self.searcher.runner, self._make_jobs(list(records), _K_FOR_SCORING, relaxed)
         texts = [[" ".join(text.split()) for text in (r.headline, *r.references)] for r in records]
@@ -179,7 +183,8 @@ class Pipeline:
         """Returns each record's job, or an error message if it cannot have one."""
         jobs: list[Job | str] = [self._article_error(record.article) or "" for record in records]
         usable = [index for index, message in enumerate(jobs) if not message]
-        # A job's source is the start of the article. The searcher adds each keyphrase's passage.
+        # A job's source does not depend on its keyphrases. If the model also reads the passage around a
+        # keyphrase, the searcher builds that source later.
         without_phrases = [dataclasses.replace(records[index], keyphrases=()) for index in usable]
         sources = self.searcher.runner.featurizer.sources(without_phrases)
         need_phrases = [n for n in usable if self.uses_keyphrases(decoding) and not records[n].keyphrases]
@@ -264,6 +269,7 @@ class Pipeline:
                 word for word in decoding.banned_words if inflected_occurrences(phrase, word, self._language)
             ):
                 raise UserError(f"The keyphrase {phrase!r} holds the banned word {word!r}.")
+            # This raises if the tokenizer cannot write the keyphrase within the length limits.
             self.searcher.spellings(phrase, source, decoding)
 
 

@@ -25,9 +25,9 @@ from kh_jax.layers.lstm_stack import encode_sequences
 from kh_jax.layers.recurrence import State
 
 _MIN_BFLOAT16_DIMENSION = 32
-# A kernel with at least _MIN_MEMORY_BOUND_SIZE weights, times at most _MAX_MEMORY_BOUND_ROWS rows (such as
-# one article's beams), is a
-# memory-bound product: its time goes into reading the kernel. A vector register holds _LANES floats.
+# A product is memory-bound if the kernel has at least _MIN_MEMORY_BOUND_SIZE weights and the input has at
+# most _MAX_MEMORY_BOUND_ROWS rows, such as one article's beams. Its time then goes into reading the kernel.
+# A vector register holds _LANES floats.
 _MIN_MEMORY_BOUND_SIZE = 1 << 17
 _MAX_MEMORY_BOUND_ROWS, _LANES = 48, 8
 # The threshold is in rows times LSTM width. Below it, skipping padding saves less time than compiling the
@@ -96,6 +96,7 @@ class CpuExecution(Execution):
         return (jnp.ones((1, len(rows))) @ rows).reshape(x.shape[count:])
 
     def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Replaces `encode_sequences` with a version that skips padding, if there is no mesh."""
         if function is inspect.unwrap(encode_sequences) and self.mesh is None:
             return functools.partial(_encode_longest_first, function)
         return function
@@ -128,7 +129,8 @@ def _encode_longest_first(
 ) -> tuple[jax.Array, State]:
     """Computes `encode_sequences` with the sequences sorted by length, so that steps skip finished ones.
 
-    Without dropout, identical extracts of one article are also encoded only once.
+    `words` is the embedding table. `inputs` may be [batch, extract, word], where the extracts are an
+    article's extractive summaries. Without dropout, those that are identical are encoded only once.
     """
     rows = inputs.reshape(-1, inputs.shape[-1])
     if len(rows) * cells[0].width < _MIN_UNITS_TO_SKIP_PADDING:
@@ -155,6 +157,7 @@ def _run_sorted(execution: Execution, cell: LSTM, x: jax.Array, mask: jax.Array)
         return einsum("ni,io->no", x, kernel, execution, float32_output=True)
 
     def biased_gates(weights: tuple, rows: tuple) -> State:
+        """`weights` is (bias, peepholes), and `rows` is (projected inputs, previous cell state)."""
         return gates(rows[0], weights[0], rows[1], weights[1])
 
     def step(old: State, inputs: tuple) -> tuple[State, jax.Array]:
@@ -185,6 +188,7 @@ def _switch_on_row_count(function: Callable[[Callable, Callable], Any], rows: An
         )
 
     sizes = sorted({-(-total * eighths // 8) for eighths in range(9)})
+    # The number of sizes below `count` is the index of the smallest size that is large enough.
     return jax.lax.switch(
         (count > jnp.array(sizes)).sum(), [functools.partial(branch, size) for size in sizes]
     )

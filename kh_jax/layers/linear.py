@@ -153,6 +153,7 @@ def lookup(weight: nnx.Param, ids: jax.Array, execution: Execution) -> jax.Array
     Padding ids read row 0, so the caller must mask them. Token embeddings are returned in the compute dtype.
     Position embeddings, which the whole batch shares, stay in float32.
     """
+    # `execution.gather` is FSDP's all-gather. Only a table of positions has an unnamed axis.
     rows = jnp.take(execution.gather(weight[...], weight.axes), ids, axis=0, mode="clip")
     return execution.with_logical_constraint(
         rows.astype(execution.dtype) if all(weight.axes) else rows, "width"

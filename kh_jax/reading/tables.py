@@ -1,4 +1,8 @@
-"""Rows from CSV, TSV, Excel, Parquet and Arrow files."""
+"""Reads rows from CSV, TSV, Excel, Parquet and Arrow files.
+
+A field is a part of a record, such as its article or headline. A header names a field if one of its cells
+is a column name that is accepted for that field.
+"""
 
 import contextlib
 import copy
@@ -27,7 +31,7 @@ _MAX_LINES_PER_ROW = 100_000
 _TOO_MANY_CELLS = "more cells than the header; quote cells that hold the delimiter"
 # An empty cell, or a rule under the header, such as "---" or ":--:".
 _BLANK = re.compile(r"\s*+(:?--+:?\s*)?")
-# Up to 60 characters that do not end as a sentence does.
+# Text that could be a column's name: at most 60 characters, with no ".", "!" or "?" at the end.
 _COLUMN_NAME = re.compile(r"(?s).{0,60}(?<![.!?])")
 _CR = "\ud80d"  # Stands for a carriage return inside a row, where `csv` would end the row.
 # A cell that opens with a quotation mark, and either ends with one or has no other: `"a"` or `"a`.
@@ -56,8 +60,8 @@ class _Table:
         if _is_blank(cells):
             return None
         cells_by_name = dict(itertools.zip_longest(self.header, cells))
-        # Data cells can also say "text" or "id", so a new header must have no sentence in the article's
-        # column.
+        # Data cells can also say "text" or "id". So a row counts as a new header only if its cell in the
+        # article's column looks like a column's name, and not like prose.
         may_be_header = self.header and _COLUMN_NAME.fullmatch(str(cells_by_name[self.columns["article"]]))
         if self.header in ([], cells) or (
             may_be_header and count_named_fields(cells, self.options.columns) > 1
@@ -82,10 +86,10 @@ def _parse_row(lines: Iterable[str], delimiter: str, strict: bool = True) -> tup
 
 
 def find_header(lines: Sequence[str], options: ReadOptions) -> tuple[int, int, str]:
-    """Returns the `count_named_fields`, line index and delimiter of the most likely header.
+    """Finds the most likely header, and returns how many fields it names, its line index and its delimiter.
 
-    That is the first line that names at least two fields, or else the first that names the article. Titles
-    and notes may come before it.
+    The header is the first line that names the article and another field, or else the first that names the
+    article. Titles and notes may come before it.
     """
     delimiters = "\t" + _DELIMITERS if options.format == "tsv" else _DELIMITERS  # The first wins a tie.
     candidates = [
@@ -100,7 +104,7 @@ def find_header(lines: Sequence[str], options: ReadOptions) -> tuple[int, int, s
 def read_delimited(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     """Reads CSV or TSV. A row with broken quoting or too many cells is yielded with a `fault`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    lines, table, all_rows_padded, header_has_spaces = (
+    lines, table, no_row_fits_header, header_has_spaces = (
         stream.lines(has_header=True),
         _Table(stream.name, options),
         True,
@@ -124,15 +128,18 @@ def read_delimited(stream: Stream, options: ReadOptions) -> Iterator[Row]:
         elif row := table.row(where, cells):
             # Extra cells usually mean that the text has an unquoted delimiter. They are harmless if they are
             # empty, every row so far has had them, and no delimiter is followed by a space as in prose.
-            all_rows_padded, has_extra_cells = all_rows_padded and len(cells) != width, len(cells) > width
-            is_shifted = has_extra_cells and not (all_rows_padded and _is_blank(cells[width:]))
+            no_row_fits_header, has_extra_cells = (
+                no_row_fits_header and len(cells) != width,
+                len(cells) > width,
+            )
+            has_stray_delimiter = has_extra_cells and not (no_row_fits_header and _is_blank(cells[width:]))
             if not header_has_spaces and (
                 has_extra_cells or (not table.header[-1] and not _is_blank(cells[width - 1 :]))
             ):
-                is_shifted |= f"{delimiter} " in re.sub(r'"[^"]*"?', "", line)
-            yield Row(where, fault=_TOO_MANY_CELLS) if is_shifted else row
+                has_stray_delimiter |= f"{delimiter} " in re.sub(r'"[^"]*"?', "", line)
+            yield Row(where, fault=_TOO_MANY_CELLS) if has_stray_delimiter else row
         elif cells is table.header:
-            all_rows_padded, header_has_spaces = True, f"{delimiter} " in line
+            no_row_fits_header, header_has_spaces = True, f"{delimiter} " in line
 
 
 def _split_rows(
@@ -164,8 +171,12 @@ def _split_rows(
         spanned = (
             [line, *itertools.islice(copy.copy(lines), num_lines - 1)] if is_tsv and num_lines > 1 else []
         )
-        are_rows = spanned and all(each.count("\t") == width - 1 > 0 for each in spanned)
-        if are_rows or not cells or (len(cells) != width == len(unquoted) and (is_tsv or width == 1)):
+        each_line_is_a_row = spanned and all(each.count("\t") == width - 1 > 0 for each in spanned)
+        if (
+            each_line_is_a_row
+            or not cells
+            or (len(cells) != width == len(unquoted) and (is_tsv or width == 1))
+        ):
             lookahead_end = max(lookahead_end, number + max(lines_read for _, lines_read in attempts) - 1)
             # Fall back on treating quotation marks as text. But a CSV row is broken if it spans lines, has
             # every cell quoted, or is cut short by the end of the file.
@@ -186,6 +197,7 @@ def _seekable(stream: Stream, kind: str, *library_errors: type[Exception]) -> It
     Parquet and xlsx keep their index at the end. `library_errors` are the exceptions that the library raises
     for a damaged file, and become a `UserError`.
     """
+    # `stream.packed` is set if the stream is being decompressed.
     is_regular_file = not stream.packed and storage.path(stream.name).is_file()
     with storage.path(stream.name).open("rb") if is_regular_file else tempfile.TemporaryFile() as file:
         if not is_regular_file:
@@ -260,5 +272,6 @@ def read_xlsx(stream: Stream, options: ReadOptions) -> Iterator[Row]:
                 skipped_sheets[sheet.title] = max(non_blank, key=len)
         for title, header in skipped_sheets.items():
             if not has_articles:
+                # If the header has no article column, this raises an error that lists its columns.
                 find_columns(header, options.columns, stream.name)
             log.warning("%s: left out sheet %r, which is hidden or has no articles.", stream.name, title)

@@ -16,7 +16,8 @@ def _table(header: Sequence[str], rows: dict[str, Sequence[float | None]], digit
     return [header[0].ljust(width) + "".join(f"{name:>12}" for name in header[1:]), *lines, ""]
 
 
-def _ks(scores: dict[str, Any], metric: str) -> list[str]:
+def _k_values(scores: dict[str, Any], metric: str) -> list[str]:
+    """Returns each K for which `scores` has the key "METRIC@K"."""
     return [name.split("@")[1] for name in scores if name.startswith(f"{metric}@")]
 
 
@@ -36,7 +37,8 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         name: [system_scores[rouge][measure] for rouge in _ROUGES] for name, system_scores in systems.items()
     }
     lines += _table(["F1" if measure == "f1" else "Recall", *names], rows)  # type: ignore[arg-type]
-    if ks := _ks(scores, "rouge1")[1:]:
+    # K=1 is skipped, because the first table has shown the first headline.
+    if ks := _k_values(scores, "rouge1")[1:]:
         columns = [*_ROUGES, "distinct1", "distinct2"]
         rows = {f"best of {k}": [scores.get(f"{name}@{k}") for name in columns] for k in ks}
         lines += _table(["F1, the reference picks", *names, "Distinct-1", "Distinct-2"], rows)  # type: ignore[arg-type]
@@ -75,7 +77,7 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
 
 def keyphrase_table(by_method: dict[str, dict[str, float]]) -> str:
     first = next(iter(by_method.values()))
-    columns = [f"{metric}@{k}" for metric in ("em", "recall") for k in _ks(first, "recall")]
+    columns = [f"{metric}@{k}" for metric in ("em", "recall") for k in _k_values(first, "recall")]
     header = ["Keyphrases", *(name.replace("em", "EM").replace("recall", "R") for name in columns)]
     lines = _table(
         header, {method: [scores.get(name) for name in columns] for method, scores in by_method.items()}

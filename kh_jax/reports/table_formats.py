@@ -23,7 +23,7 @@ class Table(NamedTuple):
         return [self.header, *([_text(cell) for cell in row] for row in self.rows)]
 
     def tiers(self) -> tuple[list[tuple[str, int]], list[str]]:
-        """Splits the header into two rows, as in the papers, where "ROUGE-1" spans "K=1", "K=3" and "K=5".
+        """Splits the header into two rows, so that "ROUGE-1" spans "K=1", "K=3" and "K=5".
 
         Returns the upper row as (name, column span) pairs, and the lower row. The upper row is empty if no
         heading has a K.
@@ -49,7 +49,7 @@ def as_markdown(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Writes each standard deviation in its own column, so that a spreadsheet reads both as numbers."""
+    """Writes means and standard deviations in separate columns, so that a spreadsheet sees numbers."""
     has_spread = [
         any(isinstance(cell, tuple) and cell[1] is not None for cell in column)
         for column in zip(*table.rows, strict=True)

@@ -10,6 +10,7 @@ CHECKPOINTS = "checkpoints"
 FROZEN = "frozen"
 EXPORT_MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
+# Hashes of the articles that the model was trained on, so that evaluation can leave them out.
 TRAINED_ARTICLES = "trained_articles.bin"
 IDF = "idf.bin"
 # An export of a keyphrase model, inside the run or export that it finds keyphrases for.

@@ -18,7 +18,7 @@ from kh_jax.models.parameters import AbstractModel
 from kh_jax.reading.record import WEIGHT
 from kh_jax.training.step import State, TrainStep
 
-# The backward pass costs two forward passes.
+# A step is one forward pass, plus a backward pass that costs as much as two.
 _FULL_TRAINING_PASSES = 3.0
 
 
@@ -65,6 +65,7 @@ def forward_passes(step: TrainStep, shapes: Shapes) -> float:
     are not needed because weights are frozen.
     """
     weight_split = step.weight_split
+    # Plain cross-entropy training of all the model's weights needs no tracing.
     if (
         step.objective.is_cross_entropy
         and weight_split.trained(weight_split.shapes) == step.abstract_model.shapes

@@ -81,8 +81,12 @@ def hierarchical_attention(
 class AdditiveAttention(nnx.Module):
     """Bahdanau attention: e_i = v . tanh(U h_i + W query + b).
 
-    With `history`, the tanh also gets a term for the coverage of position i: the sum of its attention weights
-    at earlier steps.
+    Args:
+        values: The width of the encoder states h_i.
+        query: The width of the query before it is projected.
+        width: The width of the projections, inside the tanh.
+        history: Whether to use coverage. The tanh then also gets the sum of position i's attention weights at
+            earlier steps, times the learned vector `self.history`.
     """
 
     def __init__(
