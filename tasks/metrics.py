@@ -1,6 +1,6 @@
 """The project's metrics in the form that seqio's evaluator calls.
 
-A prediction is a text, or a ranked list of texts for the metrics at K.
+A prediction is a text, or a ranked list of texts. A metric at K scores the first K texts of each list.
 """
 
 import functools
@@ -18,11 +18,11 @@ from kh_jax.text.languages import ENGLISH
 
 Target = dict[str, Any]
 Predictions = Sequence[str | Sequence[str]]
-KS = (1, 3, 5)
+K_VALUES = (1, 3, 5)
 
 
 def references_json(record: Record) -> str:
-    """Returns what a prediction for this record is scored against, as JSON, to travel with its example."""
+    """Returns the record's reference texts as JSON, for its example's "scored_against" feature."""
     references = [record.headline, *record.references]
     return json.dumps({"references": references, "keyphrases": record.keyphrases, "queries": record.queries})
 
@@ -40,7 +40,7 @@ def rouge_and_distinct(
     targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
 ) -> dict[str, float]:
     return headline_metrics(
-        _as_lists(predictions), [target["references"] for target in targets], KS, language
+        _as_lists(predictions), [target["references"] for target in targets], K_VALUES, language
     )
 
 
@@ -50,7 +50,7 @@ def retrieval(
     queries = [target["queries"] for target in targets]
     return {
         f"k={k}/{name}": value
-        for k in KS
+        for k in K_VALUES
         for name, value in retrieval_metrics(_as_lists(predictions), queries, k, language=language).items()
     }
 
@@ -59,7 +59,10 @@ def exact_match_and_recall(
     targets: Sequence[Target], predictions: Predictions, language: str = ENGLISH
 ) -> dict[str, float]:
     return keyphrase_metrics(
-        _as_lists(predictions), [next(iter(target["keyphrases"]), "") for target in targets], KS, language
+        _as_lists(predictions),
+        [next(iter(target["keyphrases"]), "") for target in targets],
+        K_VALUES,
+        language,
     )
 
 

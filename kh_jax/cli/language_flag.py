@@ -11,8 +11,8 @@ def add_language_argument(
 ) -> None:
     """Adds `--language`, which defaults to English.
 
-    If the command takes the language `from_model`, or has it `detected` from the text, the default is None
-    and the help says so.
+    Set `from_model` if the command can take the language from its model, and `detected` if it can detect the
+    language from the text. With either, the default is None, and the help says where the language comes from.
     """
     defaults = [name for name, applies in (("the model's", from_model), ("detected", detected)) if applies]
     parser.add_argument(

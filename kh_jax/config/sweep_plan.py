@@ -1,8 +1,11 @@
 """Reads a sweep's gin file, and plans the runs that it trains and scores.
 
-A `Plan` has one `System` for each row of the results table. A system has one `Candidate` for each choice of
-the tuned settings, and a candidate has one `Row` for each run that it scores. Runs and results are named by a
-hash of the settings that affect them, so a changed sweep reuses what still applies and overwrites nothing.
+A `Plan` has one `System` for each entry in the results table. A system has one `Candidate` for each choice of
+the tuned settings, and a candidate has one `Row` for each run that it scores. The table averages a system's
+rows over their seeds. A recipe is a list of gin files and bindings.
+
+Runs and results are named by a hash of the settings that affect them, so a changed sweep reuses what still
+applies and overwrites nothing.
 """
 
 import dataclasses
@@ -37,7 +40,8 @@ _OPERATIONAL_SETTINGS = (
     "Training.keep_checkpoints",
     "Training.wandb_project",
 )
-# Prefixes of the settings that affect only the scores, unless validation decodes.
+# Prefixes of the settings that affect only the scores. With `Training.decode_examples`, validation uses them
+# too, so they count as training settings as well.
 _SCORING_SETTINGS = ("Decoding.", "Evaluation.")
 _TRIAL_SEED = 1000
 
@@ -83,7 +87,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class System:
-    """One row of the results table: a variant at a point of the grid. Without tuning, it has one candidate
+    """One entry in the results table: a variant at a point of the grid. Without tuning, it has one candidate
     with no trials."""
 
     name: str
@@ -127,8 +131,8 @@ def load_sweep(
     Args:
         bindings: those that start with "Sweep." override the sweep's settings. The others apply to every run.
         fingerprint: the data's fingerprint, which is hashed into the runs' names.
-        digest_names: maps a renamed setting to the name under which the sweep's folder hashed it, so that the
-            folder's runs keep their names.
+        digest_names: maps each setting that was renamed after the sweep began to its old name. The old name
+            is hashed, so that the sweep's existing runs keep their names.
     """
     hints, values = typing.get_type_hints(Sweep), {}
     sweep_bindings = [text for text in bindings if text.lstrip().startswith("Sweep.")]
@@ -174,7 +178,7 @@ def _as_bindings(values: Mapping[str, Any]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _LoadedRecipe:
     """A loaded config. `training_hash` covers everything that affects its weights, and `scoring_bindings` are
     its bindings for decoding and evaluation."""
 
@@ -245,7 +249,9 @@ class _Planner:
             candidates.append(Candidate(values, tuple(trials), rows))
         return System(", ".join([variant, *point]), variant, ", ".join(point), tuple(candidates))
 
-    def _load(self, variant: str, system: str, items: Sequence[str], final_bindings: list[str]) -> _Recipe:
+    def _load(
+        self, variant: str, system: str, items: Sequence[str], final_bindings: list[str]
+    ) -> _LoadedRecipe:
         """Loads a recipe's `items`, which are configs and bindings, and hashes what affects its training."""
         sweep = self._sweep
         gin_bindings = [*self._imports, *filter(_is_binding, items), *self._overrides, *final_bindings]
@@ -273,18 +279,19 @@ class _Planner:
         training_hash = _digest(
             self._fingerprint, sorted(pair for pair in bound.items() if not pair[0].startswith(ignored))
         )
+        # The keyphrase model, whose variant is "", uses neither `init_from` nor the teacher.
         if variant and sweep.init_from:
             training_hash = _digest(training_hash, _identity(sweep.init_from))
         if variant and sweep.teacher and config.training.objective:
             training_hash = _digest(training_hash, "teacher", _identity(sweep.teacher))
-        # The mesh is not hashed, so that a whole sweep can resume on another one. But rows that differ only
-        # in their mesh are an ablation, so the differences from the first such row are hashed.
+        # The mesh is not hashed, so that a whole sweep can resume on another one. But recipes that differ
+        # only in their mesh need separate runs, so each later one hashes how its mesh differs from the first.
         first_mesh = vars(self._meshes.setdefault(training_hash, config.mesh))
         if ablated := [pair for pair in vars(config.mesh).items() if pair not in first_mesh.items()]:
             training_hash = _digest(training_hash, ablated)
-        return _Recipe(variant, system, config, training_hash, scoring_bindings)
+        return _LoadedRecipe(variant, system, config, training_hash, scoring_bindings)
 
-    def _row(self, recipe: _Recipe, split: str, fraction: float = 1.0) -> Row:
+    def _row(self, recipe: _LoadedRecipe, split: str, fraction: float = 1.0) -> Row:
         slug = re.sub(r"[^a-z0-9.]+", "-", recipe.system.lower()).strip("-.")[:60]
         slug += f"-seed{recipe.config.training.seed}"
         run = self._runs.setdefault(recipe.training_hash, f"{slug}-{recipe.training_hash}")
@@ -309,7 +316,7 @@ class _Planner:
 
 
 def _load_order(config: str, imports: Sequence[str]) -> int:
-    """The sort key that loads a model first, then a size, then the rest, whichever recipe names them."""
+    """The sort key that loads the model's gin file first, then a file in sizes/, then the rest."""
     if any(binding.name == MODEL_SETTING for binding in read_statements([config], imports).bindings):
         return 0
     return 1 if config.startswith("sizes/") else 2
@@ -317,12 +324,14 @@ def _load_order(config: str, imports: Sequence[str]) -> int:
 
 def _identity(location: str) -> str:
     """Returns a hash of the run or export at `location`, which changes if it is replaced or trained further.
-    "tfidf", "gold" and anything else that is not a folder are returned as they are."""
+
+    A `location` that is not a folder, such as the keyphrase source "tfidf" or "gold", is returned unchanged.
+    """
     if location in ("tfidf", "gold") or not (folder := storage.path(location)).is_dir():
         return location
     files = [folder / name for name in (RUN_MANIFEST, EXPORT_MANIFEST, RUN_CONFIG)]
     if is_training_folder(location):
-        files = sorted(folder.glob("*.index"))  # They hold each tensor's checksum.
+        files = sorted(folder.glob("*.index"))  # Tensor2Tensor's index files hold each tensor's checksum.
     saved = (folder / CHECKPOINTS).iterdir() if (folder / CHECKPOINTS).exists() else ()
     return _digest(
         [file.read_bytes() for file in files if file.exists()],

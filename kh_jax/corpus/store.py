@@ -19,10 +19,12 @@ from kh_jax.storage.file_names import CORPUS_MANIFEST
 if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf
 
+# The default limit on the number of a split's articles that are evaluated. See `Corpus.evaluation_limit`.
 SAMPLED_ARTICLES = 2000
 IDF_FILE = "idf.bin"
 TEXT_FIELDS = ("id", "article", "headline", "date")
-# `Record.columns` is stored as the last two, since TFDS has no feature for a dictionary with free keys.
+# `Record.columns` is stored as "column_names" and "column_values", since TFDS has no feature for a dictionary
+# with arbitrary keys.
 LIST_FIELDS = ("references", "keyphrases", "queries", "extracts", "column_names", "column_values")
 
 
@@ -34,6 +36,7 @@ class Corpus:
         splits: the number of records in each split.
         fingerprint: a hash that depends only on the records, their splits and their order.
         keyphrase_source: "column", "clicks", "headline" or "none".
+        has_extracts: whether the records hold extractive summaries of their articles.
         one_sentence_share: the share of sampled articles that are a single sentence.
         manifest: the whole manifest, which also says what was dropped and why.
     """
@@ -84,8 +87,8 @@ class Corpus:
     def evaluation_limit(self, split: str) -> int | None:
         """Returns how many of the split's articles are evaluated by default, or None for all.
 
-        A split that is a share of the corpus can be arbitrarily large. It is stored in hash order, so its
-        first articles are a random sample.
+        A split that `prepare` sized as a percentage of the corpus can be arbitrarily large, so it has a
+        limit. Its articles are sorted by their hashes, so the first ones are a random sample.
         """
         return SAMPLED_ARTICLES if split in self.manifest["sampled_splits"] else None
 

@@ -1,7 +1,8 @@
 """Chooses the length buckets: the few shapes to which batches are padded.
 
-More shapes waste less work on padding, but the step is compiled once for each. A shape, like an example's
-lengths, is four numbers: segments, source length, keyphrase length and target length.
+More shapes waste less work on padding, but the step is compiled once for each. A shape and an example's
+lengths are each four numbers: the number of segments, the source length, the keyphrase length and the target
+length. Segments are the sentences or extracts of a hierarchical model's source. A flat source has just one.
 """
 
 import itertools
@@ -53,5 +54,8 @@ def choose_shapes(lengths: np.ndarray, max_shapes: int, config: Config) -> np.nd
 
 
 def cheapest_shape(lengths: np.ndarray, shapes: np.ndarray) -> np.ndarray:
-    """Returns, for each of `lengths` [..., 4], the index of the first shape that fits it."""
+    """Returns, for each of `lengths` [..., 4], the index of the cheapest shape that fits it.
+
+    `shapes` must be sorted from cheapest to most expensive, as `choose_shapes` returns them.
+    """
     return (lengths[..., None, :] <= shapes).all(-1).argmax(-1)

@@ -17,8 +17,11 @@ Fetch = Callable[[str], Path]
 
 
 def manifest_entry(summaries: Sequence[Summary], fetch: Fetch, put: Callable[[bytes], str]) -> dict[str, Any]:
-    """Merges the summaries of a split's shards into its entry in the manifest. It also stores the split's
-    digest, the sorted hashes of its articles, with `put`."""
+    """Merges the summaries of a split's shards into its entry in the manifest.
+
+    `put` stores bytes as a file in the cache, and returns the file's name. It is called for the sorted hashes
+    of the split's articles, which the entry names as its "digest".
+    """
     nonempty = [summary for summary in summaries if summary["examples"]]
     weights = [weight for summary in nonempty for weight in summary["weights"]]
     hashes = map_in_threads(lambda summary: np.fromfile(fetch(summary["articles"]), HASH), summaries)
@@ -38,14 +41,15 @@ class CachedSplit:
 
     Attributes:
         name: the Task's name.
-        fingerprint: a hash of the texts of a user's Task, or "" for a corpus.
+        fingerprint: a hash of the texts of a user's Task, or "" if the split comes from a prepared corpus.
         rate: the Task's rate in its Mixture.
         sizes: [shard], the number of examples in each shard.
         max_lengths: [4], the maximum of each column of `Examples.lengths`.
         weights: the minimum and maximum example weight, or an empty list if there are no weights.
         counts: how many rows were read, truncated or dropped, by reason.
         unread: the features of a user's Task that training does not read.
-        tracks_changes: whether any change of the data would show in the manifest's file stamps.
+        tracks_changes: whether the sizes and modification times of files, which the manifest records, are
+            enough to detect a change in the data. If not, `fingerprint` is recomputed to detect one.
     """
 
     def __init__(self, entry: Mapping[str, Any], fetch: Fetch) -> None:

@@ -12,7 +12,7 @@ _MAX_DENSE_CELLS = 50_000
 
 
 def terms(sentence: str, language: str = ENGLISH) -> list[str]:
-    """Returns the sentence's words in lower case. Numbers are left out, as in sumy's tokeniser."""
+    """Returns the sentence's words in lower case, including stop words. As in sumy, numbers are left out."""
     return [word for word in words(lower(sentence, language).replace("’", "'")) if word[0].isalpha()]
 
 

@@ -1,4 +1,4 @@
-"""The same six summarisers as sumy computes them: the reference for the native back end."""
+"""Runs six extractive summarisers with the sumy library, as a reference for the faster ones in native.py."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -47,7 +47,8 @@ def ratings(
     sentences: Sequence[str], summarizers: Sequence[type] = _SUMMARIZERS, language: str = ENGLISH
 ) -> list[np.ndarray]:
     """Returns each summariser's ratings, [sentence], with 0 where sumy gives no rating or NaN."""
-    # sumy's English tokeniser needs a download, and its parser drops lines in capitals.
+    # The document is built directly, because sumy's English tokeniser needs a download, and its parser drops
+    # lines in capitals.
     tokenizer = SimpleNamespace(to_words=lambda sentence: terms(sentence, language))
     document = ObjectDocumentModel([Paragraph(Sentence(text, tokenizer) for text in sentences)])
     return [_rate(summarizer(), document, language) for summarizer in summarizers]

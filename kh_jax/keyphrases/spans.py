@@ -83,7 +83,10 @@ def find_span(article: str, phrase: str, offsets: np.ndarray) -> tuple[int, int]
 
 
 def _token_ranges(spans: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the first and last token [span] of character `spans` [span, 2], or -1 if none covers it."""
+    """Converts character `spans` [span, 2] to the indices of their first and their last tokens, each [span].
+
+    Both indices are -1 for a span that overlaps no token, or that ends after the last token.
+    """
     offsets = np.asarray(offsets).reshape(-1, 2)
     text_tokens = np.flatnonzero(offsets[:, 1] > offsets[:, 0])
     if not len(text_tokens):

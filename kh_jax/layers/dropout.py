@@ -1,7 +1,7 @@
 """Dropout whose mask is a hash of each element's index.
 
-XLA fuses the hash into the neighbouring operations, and it costs a fraction of threefry. It depends only on
-the seed and the global index, so the mask is the same however an array is sharded.
+The hash is much cheaper than threefry, and XLA fuses it into the neighbouring operations. The mask depends
+only on the seed and the global index, so it is the same however an array is sharded.
 """
 
 import functools

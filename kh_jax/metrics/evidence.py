@@ -1,6 +1,7 @@
 """Finds the evidence for a headline in its article.
 
-This picks the sentences that the entailment model reads, and measures word overlap with the article.
+An entailment (NLI) model checks whether an article supports a generated headline. This module picks the
+sentences that the model reads, and measures the headline's word overlap with the article.
 """
 
 import functools
@@ -80,7 +81,7 @@ class Evidence:
         return {pair for sentence in self.sentences for pair in _word_pairs(sentence, self._language)}
 
     def support(self, headline: str, entailment: float) -> float:
-        """Combines word overlap with `entailment`, the probability that `passage` entails the headline.
+        """Combines word overlap with `entailment`, the probability that the premise entails the headline.
 
         An entailment model notices swapped roles but overlooks added detail, and word overlap does the
         opposite.

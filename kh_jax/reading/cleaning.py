@@ -1,4 +1,4 @@
-"""Cleans text of what scraping and saving leave behind: HTML, entities, control characters and spacing."""
+"""Cleans scraped text: removes HTML and control characters, decodes entities, and normalises spacing."""
 
 import html
 import html.entities
@@ -46,7 +46,7 @@ _WORD = re.compile(r"\w+")
 def clean(text: str, changed: Counter[str]) -> str:
     """Returns plain text with one blank line between paragraphs and one space between words.
 
-    Repairs are counted in `changed`.
+    `changed` counts the texts in which HTML tags or entities were cleaned.
     """
     if not text.isascii():
         text = unicodedata.normalize("NFC", repair_stray_bytes(text))
@@ -87,6 +87,7 @@ def _without_tags(text: str) -> str:
         has_attributes = "=" in attributes or bool(_BOOLEAN_ATTRIBUTES.fullmatch(attributes))
         if attributes.strip(" \t\n/") and not has_attributes and name not in closed_tags:
             return html.escape(match[0], quote=False)
+        # Any name counts as a known tag if it has attributes.
         is_known = name in HTML_TAGS or (closed_tags and name in ("BR", "P", "HR")) or attributes.strip()
         # Drop a hidden element's tag if it is never closed, or it would hide all the text that follows.
         if lower in _HIDDEN_TAGS and (
@@ -100,7 +101,8 @@ def _without_tags(text: str) -> str:
         ):
             if lower == "body":
                 return "<p>"
-            # Other tags do not affect the text, and if unclosed could nest deeper than lxml can parse.
+            # Only comments, hidden elements and separators affect the text. Other tags are dropped, since
+            # unclosed ones could nest deeper than lxml can parse.
             return match[0] if lower in ("", *_HIDDEN_TAGS, *_SEPARATORS) else ""
         return html.escape(match[0], quote=False)
 

@@ -68,7 +68,7 @@ def verify(folder: storage.PathLike, skip: Iterable[str] = ()) -> None:
 
 
 def is_intact(folder: storage.PathLike) -> bool:
-    """Whether the folder has checksums and passes them. This is for caches, which are rebuilt if not."""
+    """Whether the folder has checksums and its files match them. A cache that fails this check is rebuilt."""
     try:
         verify(folder)
         return bool(read(folder))

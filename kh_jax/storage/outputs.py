@@ -1,4 +1,7 @@
-"""Output files and folders that have one writer at a time, and appear complete or not at all."""
+"""Output files and folders that have one writer at a time, and appear complete or not at all.
+
+While an output is being written, it is a partial file or folder, with a temporary name from `partial_name`.
+"""
 
 import contextlib
 import json
@@ -35,7 +38,7 @@ _SCRATCH = "kh_jax-scratch"
 
 
 def _partial_entries(folder: PathLike, name: str | None = None) -> list[epath.Path]:
-    """Returns the folder's entries that `partial_name` named: all of them, or those of the output `name`."""
+    """Returns the partial files and folders in `folder`: all of them, or those of the output `name`."""
     matches = filter(None, map(_PARTIAL.fullmatch, names_in(folder)))
     return [path(folder) / match[0] for match in matches if name in (None, match[1])]
 
@@ -51,10 +54,10 @@ def _remove(*entries: epath.Path) -> None:
 
 @contextlib.contextmanager
 def lock_output(location: PathLike) -> Iterator[Callable[[], None]]:
-    """Locks a file, or a local folder that may not exist yet, for the block.
+    """Locks a file, or a local folder that may not exist yet, during the `with` block.
 
-    On a disk, it also removes the partial files that a killed job left for this output. It yields a function
-    to call before writing, which raises if another job has taken over the lock.
+    If the output is local, the partial files that a killed job left for it are removed. Call the yielded
+    function before writing: it raises if another job has taken over the lock.
     """
     target = _real_path(location)
     if is_remote(target):
@@ -187,7 +190,7 @@ def new_folder(location: PathLike, last: str) -> Iterator[Path]:
 def _lock_folder(target: epath.Path, is_local_dir: bool) -> Iterator[Callable[[], None]]:
     """Locks an output folder, and yields a function that raises if another job has taken over the lock.
 
-    An existing local folder gets a lock file inside it, as a run does, since its parent may be read-only.
+    An existing local folder gets a lock file inside it, since its parent may be read-only.
     """
     with contextlib.ExitStack() as stack:
         if is_remote(target):

@@ -1,6 +1,7 @@
 """Detects the language of articles with CLD2, which works offline and takes microseconds.
 
-Only a confident detection counts. Short text, mixed text and tables get none, and so are never refused.
+Callers use it to choose a language, and to refuse articles that are in the wrong one. Only a confident
+detection counts. Short text, mixed text and tables have no detected language, and so are never refused.
 """
 
 import functools
@@ -107,8 +108,7 @@ def _is_similar(first: str, second: str) -> bool:
 def _contradicts(detected: str, expected: str) -> bool:
     """Whether detecting `detected` shows that a text is not in `expected`.
 
-    It never does if CLD2 does not know `expected`, since CLD2 then reports one of the languages that it
-    knows.
+    This is false if CLD2 does not know `expected`, since CLD2 mistakes such text for a language it knows.
     """
     return expected in _detectable() and not _is_similar(detected, expected)
 

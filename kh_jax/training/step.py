@@ -1,4 +1,8 @@
-"""The train step and the validation step, as pure functions. engine.py shards and compiles them."""
+"""The train step and the validation step, as pure functions. engine.py shards and compiles them.
+
+The objective returns `Sums`: for the loss and for each metric, a total over the rows and the denominator of
+its mean, such as the number of target tokens. That denominator is called the total's weight.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +24,11 @@ Microbatches = dict[str, Any]
 
 
 class State(NamedTuple):
-    """The train state. Checkpoints hold `weights` and `optimizer`. weight_split.py describes `frozen`."""
+    """The train state. Checkpoints hold `weights` and `optimizer`.
+
+    `frozen` holds weights that never change: LoRA's base, and those of the frozen models that an objective
+    may use, which are a teacher and a reference copy of the initial model. See weight_split.py.
+    """
 
     weights: Weights
     optimizer: Any
@@ -140,8 +148,8 @@ class TrainStep:
         """
         microbatches, trained = len(batch["targets"]), self.weight_split.trained(state.weights)
         clip_each = self.config.optimizer.clip_each_microbatch and microbatches > 1
-        # In the other cases the divisor is the whole batch's weight, which is known only after the last
-        # microbatch.
+        # A microbatch's loss is divided by its own weight only if it is clipped or is the whole batch.
+        # Otherwise the division waits until the last microbatch, when the batch's total weight is known.
         divide_each = clip_each or microbatches == 1
         if self.axis:
             dropout = dropout.fold(jax.lax.axis_index(self.axis))
