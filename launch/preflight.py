@@ -81,6 +81,7 @@ class LaunchPreflight(Preflight):
             # Cloud hosts always have Google's client. They get S3's only if this machine has it.
             hosts_have_client = self.cloud and not (self.ships_files and service.startswith("s3://"))
             only_hosts_have_client = isinstance(error, storage.MissingClient) and hosts_have_client
+            # A user's mistake is raised, and so is an unexpected crash, for which `exit_status_of` is None.
             if not only_hosts_have_client and (
                 isinstance(error, UserError | FileNotFoundError) or exit_status_of(error) is None
             ):

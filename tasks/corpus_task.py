@@ -32,7 +32,10 @@ def corpus_source(corpus: Corpus) -> seqio.DataSource:
 
 
 def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer) -> seqio.Task:
-    """Registers the corpus as the Task `name`, replacing any Task of that name, and returns it."""
+    """Registers the corpus as the Task `name`, replacing any Task of that name, and returns it.
+
+    Each example's "scored_against" feature holds, as JSON, the reference texts that the metrics need.
+    """
 
     def tokenize(dataset: tf.data.Dataset) -> tf.data.Dataset:
         def examples() -> Iterator[dict[str, Any]]:

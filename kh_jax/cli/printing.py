@@ -14,6 +14,12 @@ def as_json(id_: str, outcome: "Outcome") -> str:
 
 
 def as_object(id_: str, outcome: "Outcome") -> dict[str, Any]:
+    """Returns an article's result as a JSON object.
+
+    "unsupported" lists the numbers, names and quotations of a headline that the article lacks. "support" is
+    its entailment score against the article's sentences in "evidence". "faults" lists the limits and rules
+    that a user's own headline breaks. "why_fewer" says why there are fewer headlines than were requested.
+    """
     headlines = [
         {"text": h.text, "keyphrase": h.keyphrase, "score": round(h.score, 4), "unsupported": h.unsupported}
         | ({} if h.support is None else {"support": round(h.support, 4), "evidence": h.evidence})

@@ -71,7 +71,8 @@ def hparams_bindings(text: str, config: Config) -> list[str]:
     ):
         hparams.setdefault("max_target_seq_length", max_length)
     factors = re.findall(r"\w+", str(hparams.get("learning_rate_schedule", config.schedule.factors)))
-    # Each schedule reads only one of the two rates. Tensor2Tensor would silently ignore the other.
+    # The factor "legacy" reads `learning_rate`, and other factors read `learning_rate_constant`.
+    # Tensor2Tensor would silently ignore the rate that the schedule does not read.
     rate_name = "learning_rate_constant" if factors and "legacy" not in factors else "learning_rate"
     for name in hparams.keys() & {"learning_rate", "learning_rate_constant"} - {rate_name}:
         raise UserError(f"--hparams: this schedule does not read {name}. Set {rate_name}.")

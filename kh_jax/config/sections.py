@@ -28,15 +28,16 @@ FACTORS = (
 
 @dataclass(frozen=True)
 class Features:
-    """What a model reads and writes. Lengths are in tokens, including opening and end tokens. `train` reports
-    how many examples they truncate."""
+    """What a model reads and writes. Lengths are in tokens, including start and end tokens. `train` reports
+    how many examples are truncated to these lengths."""
 
-    #: What the encoder reads. "article" is the article from its start. "lead_and_passage" is the same if that
-    #: includes the keyphrase's sentence; otherwise up to half of it is the lead and the rest is the passage
-    #: around the keyphrase, so each keyphrase is encoded separately. "chosen_sentences" is the article if it
-    #: fits, and otherwise the sentences that the extractive summarisers pick. "first_sentence" is that
-    #: sentence alone. "sentences" and "extracts" give a hierarchical model one segment for each sentence, or
-    #: for each extractive summary. "joined_extracts" is those summaries as one sequence.
+    #: What the encoder reads. "article" is the article from its start. "lead_and_passage" is the same if the
+    #: keyphrase's sentence ends within `source_length`. Otherwise the article's start fills up to half of
+    #: that length, and the passage around the keyphrase fills the rest, so each keyphrase is encoded
+    #: separately. "chosen_sentences" is the article if it fits, and otherwise the sentences that the
+    #: extractive summarisers pick. "first_sentence" is that sentence alone. "sentences" and "extracts" give a
+    #: hierarchical model one segment for each sentence, or for each extractive summary. "joined_extracts" is
+    #: those summaries as one sequence.
     source: Literal[
         "article",
         "lead_and_passage",
@@ -53,7 +54,7 @@ class Features:
     source_length: int = 512
     #: The maximum length of a training target.
     target_length: int = 48
-    #: The maximum length of a keyphrase, including its template.
+    #: The maximum length of a keyphrase, including the text that `keyphrase_template` adds.
     keyphrase_length: int = 16
     #: The maximum number of segments, when `source` is "sentences" or "extracts".
     segments: int = 7
@@ -62,8 +63,8 @@ class Features:
     #: The text that the model reads for a keyphrase, with `{}` where the keyphrase goes.
     keyphrase_template: str = "{}"
     #: Whether to keep only the first subword piece of each word of a keyphrase, with no special tokens, as
-    #: the authors' code does. Otherwise a BERT reads the keyphrase between [CLS] and [SEP], which serve as
-    #: attention sinks.
+    #: the code of Liu et al. (2020) does. Otherwise a BERT reads the keyphrase between [CLS] and [SEP], which
+    #: serve as attention sinks.
     first_pieces_only: bool = False
     #: Whether each article's out-of-vocabulary words get temporary ids, so that a `PointerGenerator` can copy
     #: them.
@@ -292,15 +293,15 @@ class Training:
     log_every: int = 10
     #: The number of steps between checkpoints. One is also saved at each validation.
     save_every: int = 500
-    #: A checkpoint is also saved this many minutes after the last one, which bounds the work lost with a
-    #: machine. None turns this off.
+    #: A checkpoint is also saved this many minutes after the last one, which limits the work that is lost if
+    #: a machine fails. None turns this off.
     save_minutes: float | None = 10.0
     #: The number of latest checkpoints that are kept, besides the best one.
     keep_checkpoints: int = 2
     #: The number of steps between validations. The last step is always validated.
     validate_every: int = 500
     #: The validation loss is computed on this many examples from the start of the split. None uses all of
-    #: them, up to the corpus's own limit for evaluation if it has one.
+    #: them, or at most 2,000 if `prepare` sized the split as a percentage of the corpus.
     validation_examples: int | None = None
     #: Each validation also decodes and scores this many articles from the start of the split. 0 decodes none.
     decode_examples: int = 0

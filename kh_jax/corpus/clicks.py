@@ -114,7 +114,8 @@ def mine(
     """Yields a record for each article whose best phrase occurs in both the article and its headline.
 
     Records come in the log's order. Each has the article's first id and headline, and its queries, most
-    clicked first. Temporary files go under `scratch`.
+    clicked first. `tally.merged` counts the article's other rows, and `tally.changed` counts repairs to the
+    text. Temporary files go under `scratch`.
     """
     with tempfile.TemporaryDirectory(dir=scratch) as folder, Path(folder, "articles").open("w+b") as spool:
         log = str(Path(folder, "log.parquet"))

@@ -72,7 +72,8 @@ def with_current_revision(request: CacheRequest) -> CacheRequest:
     """Returns the request that a new run should use, with a `revision` if the cached Task is out of date.
 
     A Task that reads through a function or from a bucket has no local file that would show a change. If such
-    a Task is already cached, it is read again, and its fingerprints are compared with the cache's.
+    a Task is already cached, it is read again, and its fingerprints are compared with the cache's. If they
+    differ, the new fingerprints become the `revision`, which is part of the cache's key.
     """
 
     def revision() -> str | None:

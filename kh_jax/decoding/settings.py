@@ -14,11 +14,11 @@ ENGLISH_CHECKERS = {ENGLISH_CHECKER: 0.2, "cross-encoder/nli-MiniLM2-L6-H768": 0
 class Decoding:
     """How headlines are searched for, filtered and ranked.
 
-    These are a run's defaults for `generate` and `evaluate`. K is the number of headlines per article.
+    These are a run's defaults for `generate` and `evaluate`.
     """
 
-    #: The number of beams for each keyphrase. It is raised as needed to yield K headlines, and to at least 3
-    #: with `require_keyphrase`.
+    #: The number of beams for each keyphrase. It is raised as needed to yield the requested number of
+    #: headlines, and to at least 3 with `require_keyphrase`.
     beam: int = 4
     #: A headline's score is its log probability divided by ((5 + tokens) / 6) to this power. Higher values
     #: favour longer headlines, and 0 turns the penalty off.
@@ -33,16 +33,17 @@ class Decoding:
     min_words: int = 1
     #: The maximum number of words in a headline. None means no limit.
     max_words: int | None = None
-    #: The maximum number of characters in a headline. The search meets it, and nothing is truncated. None
-    #: means no limit.
+    #: The maximum number of characters in a headline. The search stays within this limit, so no headline is
+    #: truncated. None means no limit.
     max_characters: int | None = None
     #: No sequence of this many tokens may occur twice in a headline. 0 allows any repeat.
     no_repeat_ngram: int = 3
     #: Constrain the search so that every headline contains its keyphrase.
     require_keyphrase: bool = False
-    #: Apply rules of form. Automatic keyphrases are completed to whole names and noun phrases. A content word
-    #: is repeated only where the article repeats it, or where nothing else is left. No headline leaves a
-    #: quotation open, ends in mid-phrase, is cut off by `max_tokens` or is a prefix of another.
+    #: Keep headlines well-formed. Automatic keyphrases are completed to whole names and noun phrases. A
+    #: content word is repeated only if the article repeats it, or if the search finds too few headlines
+    #: otherwise. No headline leaves a quotation open, ends in mid-phrase, is cut off by `max_tokens` or is a
+    #: prefix of another.
     polish: bool = False
     #: Allow numbers that the article lacks. They are then listed in the headline's `unsupported`.
     allow_new_numbers: bool = False
@@ -74,8 +75,8 @@ class Decoding:
     #: The entailment model for `check`, as a folder or a name on the Hugging Face Hub. It must be a
     #: DeBERTa-v3, RoBERTa or XLM-R with the label "entailment".
     checker: str = ENGLISH_CHECKER
-    #: The support, from 0 to 1, that a headline needs to pass the check. 0 lets all pass. None uses the
-    #: threshold that was measured for `checker`, or 0.2 if there is none.
+    #: With `check`, the minimum support of a headline: a score from 0 to 1 for how well the article entails
+    #: it. 0 lets all pass. None uses the threshold that was measured for `checker`, or 0.2 if there is none.
     min_support: float | None = None
     #: Reject a headline that quotes words which the article does not quote.
     check_quotations: bool = False
@@ -106,7 +107,7 @@ class Decoding:
 
     @property
     def threshold(self) -> float:
-        """The minimum support with which a headline passes the check."""
+        """The minimum support with which a headline passes the entailment check."""
         if self.min_support is not None:
             return self.min_support
         return ENGLISH_CHECKERS.get(self.checker, ENGLISH_CHECKERS[ENGLISH_CHECKER])

@@ -133,7 +133,11 @@ def abstract_batch(shapes: Shapes, microbatches: int) -> dict[str, jax.ShapeDtyp
 
 class BatchLayout:
     """How a [microbatch, row, ...] batch is sharded: which rows this host loads, and how they reach its
-    devices. The size of every batch is a multiple of `rows`."""
+    devices.
+
+    The argument `rows` counts examples over all hosts and microbatches. The size of every batch must be a
+    multiple of it.
+    """
 
     def __init__(
         self, mesh: jax.sharding.Mesh, microbatches: int, rows: int, setting: str = "batch_size"
@@ -167,8 +171,8 @@ class BatchLayout:
         return {
             name: make_global_array(
                 self.sharding,
-                rows.reshape(self.microbatches, -1, *rows.shape[1:]),
-                (self.microbatches, len(rows) * host_shards // self.microbatches, *rows.shape[1:]),
+                array.reshape(self.microbatches, -1, *array.shape[1:]),
+                (self.microbatches, len(array) * host_shards // self.microbatches, *array.shape[1:]),
             )
-            for name, rows in batch.items()
+            for name, array in batch.items()
         }

@@ -1,7 +1,8 @@
 """Per-article scores, for significance tests and for tables by group of articles.
 
 A score is named by its path in the output of `evaluate --json`, such as "rouge1@3", "rouge2.recall" or
-"own.bleu". It has a list with one value for each article, which is None where the score is undefined.
+"own.bleu", where "own" holds the user's custom metrics. Each score has a list with one value for each
+article, which is None where the score is undefined.
 """
 
 import hashlib
@@ -30,7 +31,11 @@ _MAX_LABEL_CHARACTERS = 100
 
 
 def score_names(k: int) -> list[str]:
-    """Returns the names of all built-in scores that a model can get with `k` outputs for each article."""
+    """Returns the names of all built-in scores that a model can get with `k` outputs for each article.
+
+    "distinctN_once" counts only the n-grams that occur once. "em" (exact match) and "recall" score
+    keyphrases. "supported" is the percentage of headlines that the entailment model supports.
+    """
     at_k = [*METRICS, "distinct1", "distinct2", "distinct1_once", "distinct2_once", "em", "recall"]
     retrieval = [f"{name}@{n}" for name in ("hit", "mrr") for n in DEFAULT_NS]
     return [
@@ -63,6 +68,7 @@ def headline_scores(
         best = best_of_k(texts, references, n, language, unicode=variant.unicode)
         scores |= {f"{name}@{n}": list(map(_rounded, values)) for name, values in best.items()}
         diversity = by_name([distinct([group], n, language) for group in texts])
+        # The "pooled" scores take all articles together, so they have no per-article value.
         scores |= {f"{name}@{n}": values for name, values in diversity.items() if not name.endswith("pooled")}
         if any(queries := [record.queries for record in records]):
             scores |= by_name(retrieval_by_article(texts, queries, n, language), f"retrieval.k={n}.")
@@ -110,7 +116,10 @@ def describe_articles(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def flat_scores(scores: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """Flattens nested scores into numbers under dotted names, such as "rouge1.recall"."""
+    """Flattens nested scores into numbers under dotted names, such as "rouge1.recall".
+
+    The entry "decoding" is left out, because it holds settings and not scores.
+    """
     flat: dict[str, float] = {}
     for name, value in scores.items():
         if isinstance(value, Mapping) and name != "decoding":

@@ -23,6 +23,7 @@ class Cell(nnx.Module, abc.ABC):
     recurrent: Linear
     width: int
 
+    # `rows` is the shape of the state's leading axes, such as (batch,).
     @abc.abstractmethod
     def zeros(self, rows: tuple[int, ...]) -> State: ...
 

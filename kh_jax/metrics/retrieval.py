@@ -26,19 +26,19 @@ def retrieval_metrics(
 ) -> dict[str, float]:
     """Indexes every article by its headlines with BM25, and searches for each article's queries.
 
-    The HUMAN row of the keyphrase-aware paper is this test on the gold headlines with `k=1`.
+    On the gold headlines with `k=1`, this is the test that Liu et al. (2020) report as HUMAN.
 
     Args:
         headlines: a list of headlines for each article, best first.
         queries: a list of search queries for each article.
         k: how many of an article's headlines are indexed.
-        ns: the values of N.
+        ns: the cut-offs N, each a number of top search results.
         join: whether an article's headlines form one document. Otherwise its best-matching headline counts.
         language: the language of the stop words and the stemmer.
 
     Returns:
         "hit@N" and "mrr@N" for each N, from 0 to 100, and the number of "queries". "hit@N" is the percentage
-        of queries whose article is in the top N, which the paper calls mAP@N. "mrr@N" is the mean reciprocal
+        of queries whose article is in the top N, which Liu et al. call mAP@N. "mrr@N" is the mean reciprocal
         rank within the top N.
     """
     ns = checked_ks(ns)

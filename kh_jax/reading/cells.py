@@ -92,7 +92,8 @@ def as_text(value: Any) -> str:
 def as_list(value: Any, *, delimited: bool = False) -> list[str]:
     """Converts a cell to a list of texts. The cell may be a list, a printed list, or a single string.
 
-    With `delimited`, a string is split at its separators, and the floats in a list are dropped as scores.
+    With `delimited`, a string is split at its separators, and the floats in a list are dropped, since they
+    are the scores in a keyphrase extractor's output, such as "[('oil price', 0.8)]".
     """
     if isinstance(value := _parse_printed_list(value, _STRING_OR_NUMBER), list | tuple):
         return [as_text(item) for item in value if not (delimited and isinstance(item, float))]
@@ -120,6 +121,7 @@ def _parse_printed_list(value: Any, item_pattern: re.Pattern[str] = _STRING) -> 
     ):
         return value
     items = item_pattern.findall(match[1])
+    # Empty brackets are a list only for `as_list`. Parentheses without a comma are ordinary text.
     if (not items and item_pattern is _STRING) or (
         value.lstrip()[0] == "(" and "," not in item_pattern.sub("", match[1])
     ):

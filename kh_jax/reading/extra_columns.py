@@ -27,7 +27,7 @@ class BadCell(ValueError):
 
 
 def pick_extra_columns(rows: Iterator[Row], options: ReadOptions, file: str) -> Iterator[Row]:
-    """Fills in the `extra` cells of one file's rows."""
+    """Fills in the `extra` cells of one file's rows from `Row.whole`, which has every cell by column name."""
     first_rows = list(itertools.islice(rows, _ROWS_SEARCHED))
     header = list(dict.fromkeys(name for row in first_rows for name in row.whole))
     present = {}

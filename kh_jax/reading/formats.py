@@ -58,7 +58,7 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
     )
     kind = _BY_MIME_TYPE.get(re.sub(r".*\W", "", stream.guess["mime_type"] or ""), kind)
     if kind or stream.is_tar:
-        return kind or "nyt"
+        return kind or "nyt"  # The only tar files that can be read are those of the New York Times corpus.
     text, suffix_format = _head_text(stream), BY_SUFFIX.get(suffix := suffix_of(stream.name))
     if PAGE_START.match(text):
         return "text"
@@ -80,7 +80,8 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
             if suffix_format == "jsonl" or re.match(r"(?:.*\n){0,2}\{.*\},?\s*$", body, re.M)
             else "json"
         )
-    # One known name is weak evidence: prose can open with "Text" or "Body, found in a river, ...".
+    # `num_fields` counts the known column names in the likeliest header. A single one is weak evidence of a
+    # table, since prose can open with "Text" or "Body, found in a river, ...".
     num_fields, header_index, delimiter = tables.find_header(lines := text.split("\n"), options)
     has_several_columns = delimiter in lines[0] and ", " not in lines[0]
     is_table = num_fields > 1 or (

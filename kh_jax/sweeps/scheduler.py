@@ -1,5 +1,9 @@
 """Trains and scores the unfinished rows of a sweep.
 
+A row is one training run, scored in one way, so rows that differ only in decoding share a run. A trial is a
+row of a hyperparameter search, and its result decides which further rows are due to run. A sweep may also
+train one keyphrase model, which supplies the keyphrases with which its rows are scored.
+
 Rows are distributed in the same way between the processes of `--jobs` and between the jobs of `launch
 --parallel`: whichever is idle claims a run by taking a lock in the sweep's folder. A lock does not outlive
 its holder, so the run of a job that died is claimed again, and resumes from its last checkpoint.
@@ -90,7 +94,7 @@ class Scheduler:
                     if not stack.enter_context(self._claim(_REPORT_CLAIM)) or self._read_notes(
                         _REPORT_CLAIM
                     ).get("reported"):
-                        log.info("No row is left for this job. Another reports.")
+                        log.info("No row is left for this job. Another job writes the report.")
                         return Outcome({})
                     self._work(until_all_end=True)
             except Stopped:
@@ -290,6 +294,7 @@ def call_here(label: str, function: Callable[..., None], *arguments: Any) -> Non
     try:
         function(*arguments)
     except UserError:
+        # In a multi-host job, the error has scheduled the process's exit, but the sweep should go on.
         hosts.cancel_exit()
         raise
     except signals.Terminated:

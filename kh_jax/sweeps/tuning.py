@@ -1,4 +1,7 @@
-"""Hyperparameter search by successive halving: decides which rows are due, given the results so far.
+"""Hyperparameter search by successive halving: decides what to run next, given the results so far.
+
+A system is one entry in the sweep's results table. A row is one training run, scored in one way, and it is
+due once it can be run.
 
 A candidate is one choice of values for a system. In each stage the remaining candidates train for a larger
 fraction of the steps, as trials, and the best go on to the next stage. The winner's rows run last. The
@@ -15,7 +18,8 @@ from kh_jax.storage.migrations import Json
 
 
 def score_of(result: Json, metric: str) -> float:
-    """Returns the result's value of `metric`, or NaN if it has none. "" means the result's default metric."""
+    """Returns the result's value of `metric`, or NaN if it has none. "" means the result's default metric,
+    which is named under its key "compared"."""
     return flat_scores(result.get("scores", {})).get(metric or result.get("compared", ""), math.nan)
 
 

@@ -87,6 +87,7 @@ def refill_digits(text: str, article: str) -> str:
             number_before, number_after = _neighbours(number)
             shared = len(set(before + after) & set(number_before + number_after))
             nearest = [(before[-1:], number_before[-1:]), (after[:1], number_after[:1])]
+            # Each matching adjacent word counts once, and the following word counts once more.
             adjacent = sum(of_mask == of_number for of_mask, of_number in nearest if of_mask) + (
                 after[:1] == number_after[:1] != []
             )
@@ -170,9 +171,11 @@ def _matching_runs(tokens: list[Token], source: _ArticleIndex) -> list[dict[int,
 
 
 def _copy_spacing(tokens: list[Token], runs: list[dict[int, int]], source: _ArticleIndex) -> None:
-    """Copies the article's spacing between two consecutive words, if it has them with the same marks between.
+    """Copies the article's spacing between two consecutive words, if the article has the same two words with
+    the same punctuation between them.
 
-    A match must reach from word to word, because a mark is ambiguous: ". 5" is in both "4.5" and "end. 5".
+    A match must reach from word to word, because punctuation alone is ambiguous: ". 5" is in both "4.5" and
+    "end. 5".
     """
     for first, last in itertools.pairwise(index for index, token in enumerate(tokens) if token.is_word):
         steps = range(1, last - first + 1)

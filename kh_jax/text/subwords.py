@@ -29,7 +29,10 @@ def subwords_definition(subwords: Sequence[str]) -> str:
 
 
 class SubwordTokenizer(Tokenizer):
-    """Id 0 is padding, and also serves as the start and unknown tokens. Id 1 is the end token."""
+    """Id 0 is padding, and also serves as the start and unknown tokens. Id 1 is the end token.
+
+    No start token comes before the encoder's input, so `tokens.opens` is False and `opening` is empty.
+    """
 
     kind, keeps_spaces, cased, marks_word_ends = "Subwords", True, True, True
     start, end, unknown = 0, 1, 0

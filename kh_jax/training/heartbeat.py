@@ -19,7 +19,8 @@ from kh_jax.storage.file_names import STATUS
 from kh_jax.training.checkpoint_folder import Progress
 
 RUNNING, STOPPED, FAILED, FINISHED = "running", "stopped", "failed", "finished"
-# The file is written this many times per heartbeat timeout, after which its job counts as dead.
+# A job counts as dead if the file is not updated within the heartbeat timeout. A live job writes it this many
+# times in that period.
 _WRITES_PER_TIMEOUT = 10
 _RECENT_STEPS = 50
 
@@ -52,6 +53,7 @@ class StepSummary:
                 name: time_weighted_mean(name) for name in ("examples_per_second", "tokens_per_second", "mfu")
             },
             "step_seconds": seconds / len(recent) if recent else None,
+            # The total time of all steps, except those whose work was lost when a job restarted.
             "kept_seconds": self._seconds,
         }
 
@@ -70,8 +72,8 @@ def read_status(run: storage.PathLike, tries: int = 3) -> dict[str, Any]:
 
 
 def heartbeat_in(folder: storage.PathLike) -> "Heartbeat":
-    """Returns a heartbeat for work other than training, such as scoring. It takes no lock, so no other job
-    may use the folder."""
+    """Returns a heartbeat for work other than training, such as scoring. It takes no lock, so the caller
+    must make sure that no other job uses the folder."""
     storage.path(folder).mkdir(parents=True, exist_ok=True)
     return Heartbeat(folder, lambda: None)
 

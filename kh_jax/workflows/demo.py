@@ -29,12 +29,13 @@ def run_demo(out: storage.PathLike) -> Demo:
     fit.start_on_one_host(folder)
     log.info("1/4 Preparing the articles.")
     corpus = demo_corpus(folder / "corpus")
-    run = fit.train_models(corpus, folder)
+    run = fit.train_models(corpus, folder)  # This logs stages 2/4 and 3/4.
 
     log.info("\n4/4 Writing headlines for %d articles that training never saw.", _SCORED_ARTICLES)
     records = list(corpus.records("test")[:: corpus.splits["test"] // _SCORED_ARTICLES][:_SCORED_ARTICLES])
     split = Split(Dataset(corpus.location), "test", None, records, corpus.fingerprint)
-    evaluation = evaluate_model(read_model(run), split, 3)
+    evaluation = evaluate_model(read_model(run), split, 3)  # Each article gets 3 headlines.
+    # No checkpoints were averaged, and no test article had to be left out because the model trained on it.
     header = {"corpus": "corpus", "split": "test", "averaged": None, "trained_on": 0}
     write_evaluation(run, corpus.fingerprint, header | evaluation.scores | {"details": evaluation.details})
     return Demo(str(run), records, evaluation)

@@ -68,6 +68,7 @@ class RasElmanModel(RecurrentGenerator):
         self.recurrent = linear(2 * width, width, bias=False)
         self.output = linear(2 * width, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init)
         if config.initializer == "copying":
+            # With the source embeddings in the output layer, the model starts out copying attended words.
             self.target_words.embedding[...] = words = self.source_words.embedding[...]
             self.output.kernel[...] = self.output.kernel[...].at[width:].set(words.T)
 
