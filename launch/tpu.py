@@ -139,9 +139,13 @@ class TpuLauncher:
                 if self._resource_state()[0] not in (ABSENT, "DELETING"):
                     self._delete()
         if self._exists:
-            idle = "" if self.keep else f" {tpu_watchdog.IDLE_SECONDS // 60} minutes after the job ends, or"
+            when_idle = (
+                "" if self.keep else f" {tpu_watchdog.IDLE_SECONDS // 60} minutes after the job ends, or"
+            )
             deletion_note = (
-                f"It deletes itself{idle} at --max-hours." if self.watchdog else "Nothing else deletes it."
+                f"It deletes itself{when_idle} at --max-hours."
+                if self.watchdog
+                else "Nothing else deletes it."
             )
             log.warning(
                 "%s still exists, and is billed while it is active. %s Run this command again to carry on, "

@@ -40,7 +40,7 @@ class _Positions(nnx.Module):
 
 
 class BartEmbeddings(Embeddings):
-    bare = False
+    bare = False  # These embeddings include positions and a norm.
 
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)

@@ -42,7 +42,7 @@ class BertEmbeddings(Embeddings):
     `first` is the row of the position table for position 0.
     """
 
-    bare = False
+    bare = False  # These embeddings include positions and a norm.
 
     def __init__(self, backbone: Backbone, first: int, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)

@@ -1,4 +1,8 @@
-"""The step of `prepare` between reading and writing: it gives every spooled row a split."""
+"""The step of `prepare` between reading and writing: it assigns every row to a split.
+
+The rows arrive in spools, which are temporary JSON Lines files. A row's origin is the split whose input files
+it was read from.
+"""
 
 import itertools
 import logging
@@ -74,6 +78,7 @@ def split_spools(spools: list[Spool], splitting: Splitting, tally: Tally, work: 
     origins = np.repeat(np.array([spool.split for spool in spools], np.int8), lengths)
     articles = find_articles(keys, origins, tally.dropped)
     times = _article_times(spools, articles, splitting, tally) if splitting.split_by == "date" else None
+    # TRAIN is 0, so `origins.any()` is true if some row was read from a validation or test file.
     holds_out = origins.any() or any(size != 0 for size in splitting.sizes.values())
     with storage.scratch_folder(work) as scratch:
         near_duplicates = None

@@ -81,10 +81,12 @@ class Collator:
 
         `phrases` holds the record's keyphrases, followed by any `Featurizer._alternative_keyphrases`.
         `draw[1]` chooses between a record's keyphrase, a TF-IDF one and the empty one, and `draw[0]` chooses
-        among those of that kind. Draws of zero give the record's first keyphrase.
+        among those of that kind. `Features.found_share` is the probability of a TF-IDF keyphrase, and
+        `Features.absent_share` that of the empty one. Draws of zero give the record's first keyphrase.
         """
         features, (index_draw, kind_draw) = self._config.features, draw
         if (features.found_share or features.absent_share) and not self._masker:
+            # An entry with no ids ends the record's keyphrases. The empty keyphrase is one end token.
             divider = next(index for index, ids in enumerate(phrases) if not len(ids))
             phrases, (empty_phrase, *tfidf_phrases) = phrases[:divider], phrases[divider + 1 :]
             if not phrases or kind_draw > 1 - features.absent_share:

@@ -31,7 +31,8 @@ SEPARATOR = -1
 # Text is cut to this many characters per token before it is tokenised. No tokenizer averages as many, so the
 # rest would be truncated anyway.
 _CHARACTERS_PER_TOKEN = 16
-# The number of TF-IDF keyphrases that are cached with each example, for `Features.found_share`.
+# The number of TF-IDF keyphrases that are cached with each example. Training replaces the record's keyphrase
+# by one of them in a fraction `Features.found_share` of the examples.
 _TFIDF_KEYPHRASES = 5
 # Articles that are not in `Features.language` are counted under this prefix followed by their language.
 OTHER_LANGUAGE_PREFIX = "language "
@@ -62,9 +63,11 @@ class Source(NamedTuple):
 class Featurizer:
     """Tokenises sources, keyphrases and targets as `features` describes.
 
+    Characters that the tokenizer lacks are first replaced by ASCII stand-ins, such as "o" for "ø".
+
     Args:
         idf: the corpus's document frequencies, which rank keyphrases for `Features.found_share`.
-        extra: the further features that the objective needs.
+        extra: the features that the training objective needs besides the inputs, keyphrases and targets.
         noise: the denoising settings. If they are enabled, examples are made without headlines.
     """
 
@@ -213,7 +216,11 @@ class Featurizer:
         return [ids[: self.features.keyphrase_length] for ids in encoded]
 
     def examples(self, records: Sequence[Record], counts: Counter[str]) -> list[Example]:
-        """Returns the training examples, and adds what was truncated or dropped to `counts`."""
+        """Returns the training examples, and adds what was truncated or dropped to `counts`.
+
+        `training.messages` has the sentences that report these counts. "Unwritable" text has characters or
+        words that the tokenizer lacks, and an "unread" keyphrase lies outside the text that the model sees.
+        """
         return [example for _, example in self.records_with_examples(records, counts)]
 
     def records_with_examples(
@@ -367,7 +374,11 @@ class Featurizer:
     def _targets(
         self, record: Record, source: Source, visible_text: str, counts: Counter[str]
     ) -> list[int] | None:
-        """Returns the target ids, or a span's first and last position. None drops the record."""
+        """Returns the target ids, or a span's first and last position.
+
+        None drops the record: it has no target, its span is not in the source, or `visible_text` backs up too
+        little of the target for `Features.least_support`.
+        """
         features = self.features
         text = record.headline if features.target == "headline" else next(iter(record.keyphrases), "")
         if not text:

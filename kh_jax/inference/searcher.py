@@ -43,7 +43,7 @@ class Job:
     """The search for one article.
 
     It has one group of beams for each of `phrases`, in which None means no keyphrase. `banned` collects the
-    tokens that made an earlier attempt's hypotheses break a rule.
+    tokens with which an earlier attempt wrote a banned word, or a number or quotation that the article lacks.
     """
 
     article: str
@@ -117,7 +117,8 @@ def search_articles(
         vocabulary,
         shape.beams,
         shape.length,
-        # The second, half-size loop is worth its compile time only for a large batch.
+        # With `take_rows`, the search halves its batch once half of the rows have finished. That compiles a
+        # second loop, which is worth the time only for a large batch.
         take_rows if model.can_take_rows and len(inputs) >= shapes.MIN_BATCHED_ARTICLES else None,
     )
 
@@ -129,7 +130,7 @@ class Searcher:
         self.runner, self.tokenizer = Runner(saved, dtype), saved.tokenizer
         self.table = make_table(saved.tokenizer, self.runner.vocabulary.size, self.runner.features.language)
         self._stand_ins = self.runner.featurizer.stand_ins
-        self._writable = functools.lru_cache(8)(self._stand_ins.substitute)
+        self._with_stand_ins = functools.lru_cache(8)(self._stand_ins.substitute)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
         self._search = self.runner.jit_loop(search_articles, static=("vocabulary", "shape"))
         self._device_table = functools.cache(self._make_device_table)
@@ -168,6 +169,7 @@ class Searcher:
                 f"{decoding.max_characters} characters",
                 f"{decoding.max_words} words",
                 f"{decoding.max_tokens} tokens",
+                # Detokenising may join some of the keyphrase's words, so their number is uncertain.
                 f"{decoding.min_words} to {decoding.max_words} words, since its own are hard to count",
             )[exceeded]
             raise UserError(
@@ -188,8 +190,8 @@ class Searcher:
 
         Each keyphrase has `beams` beams, and its search stops once its best `needed` hypotheses are final.
         `attempt` counts retries from 0, and each draws new samples. From attempt 1 on, a keyphrase must be
-        followed by a new word or by the end token. From attempt 2 on, `polish` allows a word to repeat. With
-        `unbatched`, jobs are decoded one per device, in the standard shapes.
+        followed by a new word or by the end token. From attempt 2 on, `Decoding.polish` no longer blocks
+        repeated words. With `unbatched`, jobs are decoded one per device, in `shapes.standard_shapes`.
         """
         max_phrases = max(len(job.phrases) for job in jobs)
         rows_by_shape: dict[shapes.Shape, list[_Row]] = {}
@@ -320,12 +322,13 @@ class Searcher:
         """Returns a mask [token] of the tokens that the job's search may not use."""
         banned = self.table.banned.copy()
         if not decoding.allow_new_numbers:
-            banned |= self.table.digits & ~self._supported_tokens(job)
+            banned |= self.table.digits & ~self._input_tokens(job)
         banned[[id_ for id_ in job.banned if id_ < len(banned) - 1]] = True
         return banned
 
-    def _supported_tokens(self, job: Job) -> np.ndarray:
-        """Returns a mask [token] of the source, the keyphrases and the article's numbers in any spelling."""
+    def _input_tokens(self, job: Job) -> np.ndarray:
+        """Returns a mask [token] of the tokens that occur in the source, in a keyphrase, or in any spelling
+        of one of the article's numbers."""
         texts = [
             *sorted(article_numbers(job.article)),
             *map(self._stand_ins.substitute, filter(None, job.phrases)),
@@ -344,7 +347,7 @@ class Searcher:
         if decoding.refill_digits and self.tokenizer.masks_digits:
             text = refill_digits(text, f"{phrase or ''} {job.article}")
         if not self.tokenizer.keeps_spaces:
-            article, keyphrase = self._writable(job.article), self._stand_ins.substitute(phrase or "")
+            article, keyphrase = self._with_stand_ins(job.article), self._stand_ins.substitute(phrase or "")
             text = restore(text, article, cased=self.tokenizer.cased, keyphrase=keyphrase)
         elif decoding.polish and text.partition(" ")[0].islower():
             text = upper(text[0], language) + text[1:]

@@ -104,8 +104,8 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: st
 
     Returns:
         The phrases, best first, spelled as at their first occurrence. Those of 2 to 4 words come first, and
-            single words follow for articles too short to have enough. The list is empty only if the article
-            has no word.
+            single words follow, so that a very short article has enough too. The list is empty only if the
+            article has no word.
     """
     hashes, first, last, pieces = _candidates(article, language)
     if not len(hashes):

@@ -1,7 +1,7 @@
-"""Completes a keyphrase finder's runs of words to whole names and noun phrases.
+"""Completes the phrases that a keyphrase finder picks to whole names and noun phrases.
 
 A finder may pick "New South", "Plans for a new" or "Labour leader Keir". A headline that must contain such a
-fragment reads badly. So each run is replaced by the noun phrase of the article that it overlaps most: "New
+fragment reads badly. So each pick is replaced by the article's noun phrase that it overlaps most: "New
 South Wales", "new stadium", "Labour leader Keir Starmer".
 
 Each word is given a one-letter word class, and regular expressions over those letters find the phrases. For
@@ -46,9 +46,10 @@ _TITLES = frozenset(
 
 
 def whole_phrases(ranked: Iterable[str], article: str, language: str = ENGLISH) -> Iterator[str]:
-    """Yields the completed phrases in the order of `ranked`, with those that do not stand alone last.
+    """Yields the completed phrases in the order of `ranked`.
 
-    A run that cannot be completed is left out. If none can be, the runs themselves are yielded.
+    Those that make no sense outside their sentence, such as "last week", come last. A phrase that cannot be
+    completed is left out. If none can be, the original phrases are yielded.
     """
     ranked, completer = list(ranked), _PhraseCompleter(article, language)
     completed = filter(None, map(completer.complete, ranked))
@@ -75,27 +76,27 @@ class _PhraseCompleter:
 
     def complete(self, phrase: str) -> str | None:
         """Returns the name or noun phrase that the phrase overlaps most, or None if none is usable."""
-        run_words = words(phrase)
-        positions = self._positions.get(run_words[0], []) if run_words else []
-        first = next((n for n in positions if self._words[n : n + len(run_words)] == run_words), None)
-        if first is None:  # SEQ2SEQ generates its phrases, so they may not occur in the article.
+        phrase_words = words(phrase)
+        positions = self._positions.get(phrase_words[0], []) if phrase_words else []
+        first = next((n for n in positions if self._words[n : n + len(phrase_words)] == phrase_words), None)
+        if first is None:  # A model that generates its phrases may write one that the article lacks.
             return phrase
         clause_index = bisect.bisect(self._clause_starts, first) - 1
         start, (all_names, all_nouns) = self._clause_starts[clause_index], self._clause(clause_index)
-        run = range(first - start, first - start + len(run_words))
-        names = [name for name in all_names if _overlap(name, run)]
-        completed = range(min(n.start for n in (run, *names)), max(n.stop for n in (run, *names)))
+        picked = range(first - start, first - start + len(phrase_words))
+        names = [name for name in all_names if _overlap(name, picked)]
+        completed = range(min(n.start for n in (picked, *names)), max(n.stop for n in (picked, *names)))
         if self._language != ENGLISH:
             is_name = (
                 self._language not in _LANGUAGES_THAT_CAPITALISE_NOUNS and len(completed) <= _MAX_NAME_WORDS
             )
             return self._text(start, completed) if is_name else phrase
-        if completed == run and len(run_words) > 1 and self._is_capitalised_name(run_words):
+        if completed == picked and len(phrase_words) > 1 and self._is_capitalised_name(phrase_words):
             return phrase
-        nouns = [noun for noun in all_nouns if _overlap(noun, run)]
+        nouns = [noun for noun in all_nouns if _overlap(noun, picked)]
         if not nouns:
             return None
-        chosen = max(reversed(nouns), key=lambda noun: _overlap(noun, run))
+        chosen = max(reversed(nouns), key=lambda noun: _overlap(noun, picked))
         if len(chosen) > _MAX_WORDS:
             inner = [name for name in names if _overlap(name, chosen)]
             chosen = max(inner, key=len) if inner else _last_words(chosen, all_names)
@@ -104,10 +105,10 @@ class _PhraseCompleter:
     def _text(self, start: int, span: range) -> str:
         return " ".join("".join(self._pieces[2 * (start + span.start) + 1 : 2 * (start + span.stop)]).split())
 
-    def _is_capitalised_name(self, run_words: list[str]) -> bool:
-        """Returns whether capitals alone make it a name, like "Good Friday Agreement" or "Will Smith"."""
-        is_title = run_words[0] in _TITLES or run_words[0].lower() in ("last", "next")
-        return not (self._is_all_caps or is_title) and all(word[0].isupper() for word in run_words)
+    def _is_capitalised_name(self, phrase_words: list[str]) -> bool:
+        """Returns whether capitals alone mark the words as a name, like "Good Friday" or "Will Smith"."""
+        is_title = phrase_words[0] in _TITLES or phrase_words[0].lower() in ("last", "next")
+        return not (self._is_all_caps or is_title) and all(word[0].isupper() for word in phrase_words)
 
     def _parse_clause(self, index: int) -> tuple[list[range], list[range]]:
         """Returns a clause's names and its noun phrases, as ranges of word positions within the clause."""

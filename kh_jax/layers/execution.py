@@ -25,8 +25,8 @@ class Execution:
         rematerialize: Whether the backward pass recomputes each layer's activations instead of storing them.
         attention: The attention kernel: "plain" JAX, or the fused "cudnn" (GPU) or "pallas" (TPU).
         mesh: The device mesh. It is None on a single device and under pmap.
-        transposed_kernels: Whether dense kernels are held in memory as [outputs, inputs], for faster
-            decoding. See `AbstractModel.transposed`.
+        transposed_kernels: Whether the weight matrices of dense layers are held in memory as [outputs,
+            inputs], for faster decoding. See `AbstractModel.transposed`.
         fuses_bias: Whether attention with an additive bias also uses the fused kernel, if that supports one.
     """
 
@@ -92,8 +92,8 @@ class Execution:
     # A platform may override the methods below with faster equivalents. See cpu.py.
 
     def product(self, spec: str, a: jax.Array, b: jax.Array, output_dtype: Any) -> jax.Array:
-        """An einsum of operands cast to the compute dtype. Layers use `linear.einsum`, which adds a
-        gradient.
+        """An einsum of operands cast to the compute dtype. Layers call it through `linear.einsum`, which
+        defines a custom gradient.
         """
         return jnp.einsum(
             spec, a.astype(self.dtype), b.astype(self.dtype), preferred_element_type=output_dtype

@@ -81,8 +81,8 @@ def _is_cut_off(headline: str, article: str, language: str) -> bool:
 def _repeats_needlessly(headline: str, article: str, language: str) -> bool:
     """Whether the headline repeats a content word without support from the article.
 
-    A repeat is allowed if the word is in `repeatable_words`, and each use forms different bigrams of the
-    article's.
+    A repeat is allowed if the word is in `repeatable_words`, each use of it is part of a bigram that the
+    article has too, and no two uses have the same such bigrams.
     """
     headline_words, counts = _folded_words(headline, language), Counter(content_words(headline, language))
     for word in (word for word, count in counts.items() if count > 1):
@@ -126,11 +126,11 @@ def repeatable_words(article: str, language: str = ENGLISH) -> frozenset[str]:
             repeatable |= {word for word, count in Counter(pair[side] for pair in pairs).items() if count > 1}
         repeatable |= {word for word, again in zip(parts, parts[2:], strict=False) if word == again} & content
     names = {frozenset(content_words(name, language)) for name in _NAME.findall(article)}
-    # "Keir Starmer" and "Sir Keir Starmer" are one name.
     names_with: dict[str, list[frozenset[str]]] = {}
     for name in names:
         for word in name:
             names_with.setdefault(word, []).append(name)
+    # Names count as one if the longest has all their words, as with "Keir Starmer" and "Sir Keir Starmer".
     shared = {
         word for word, group in names_with.items() if len(frozenset().union(*group)) > max(map(len, group))
     }
@@ -138,7 +138,10 @@ def repeatable_words(article: str, language: str = ENGLISH) -> frozenset[str]:
 
 
 def _lemma(word: str, language: str) -> str:
-    """Returns a key that a word shares with its inflections. A stem joins "university" and "universal"."""
+    """Returns a key that a word shares with its inflections.
+
+    In English the stem alone is too coarse a key, since "university" and "universal" have the same stem.
+    """
     if language != ENGLISH:
         return stem(word, language)
     singular = word if word == "news" else re.sub(r"(?<=..[^s])s$", "", word)

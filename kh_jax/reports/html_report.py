@@ -1,4 +1,7 @@
-"""Renders the results of runs or of a sweep as one HTML page, with no scripts or external resources."""
+"""Renders the results of runs or of a sweep as one HTML page, with no scripts or external resources.
+
+A system is one of the configurations that are compared. It has one run for each seed.
+"""
 
 import base64
 import importlib.resources
@@ -14,6 +17,7 @@ from kh_jax.reports.result_tables import by_system, ks_of
 from kh_jax.reports.table_formats import FORMATS, Table
 from kh_jax.text.words import find_phrase
 
+# `kh-jax report` overwrites an existing file only if this tag marks it as an earlier report.
 GENERATOR = '<meta name="generator" content="kh_jax">'
 _PLOT_WIDTH_INCHES = 12
 

@@ -1,6 +1,14 @@
-"""Builds result tables in the papers' layout.
+"""Builds result tables in the layouts of Liu et al. (2020) and Tan et al. (2017).
 
 Each system gets a row with its mean and standard deviation over seeds, and a test against its baseline.
+
+A result is a dict that describes one run. Its less obvious keys are:
+
+- "compared": the name of the score that is tested by default.
+- "values": the values of the tuned settings.
+- "per_block": the custom metrics' scores on subsets of the articles, for significance tests.
+- "own", within "scores": the scores of the user's custom metrics.
+- "limited", within "scores": whether ROUGE was computed with a length limit, so that recall is reported.
 """
 
 import dataclasses
@@ -46,7 +54,8 @@ def result_tables(
     spec = spec or ComparisonSpec({})
     keyphrase_results = [result for result in results if "tfidf" in result.get("scores", {})]
     headline_results = [result for result in results if "rouge1" in result.get("scores", {})]
-    # A metric applies to keyphrases or to headlines. If there are both tables, the other keeps its default.
+    # `spec.metric` scores either keyphrases or headlines. If there is a table of each kind, the table that it
+    # does not apply to is tested on its default metric.
     is_keyphrase_metric = spec.metric.startswith(("em@", "recall@"))
     other_spec = dataclasses.replace(spec, metric="") if keyphrase_results and headline_results else spec
     keyphrase_spec, headline_spec = (spec, other_spec) if is_keyphrase_metric else (other_spec, spec)
@@ -65,7 +74,7 @@ def result_tables(
         name for result in headline_results for name in result["scores"].get("own", ())
     ):
         columns = [_column(name, "own", name, digits=3) for name in names]
-        note = "Of each article's first headline, unless they ask for all."
+        note = "A metric scores each article's first headline, unless it takes the argument named headlines."
         tables.append(_table("Your metrics", note, columns, {}, headline_results, None))
     return tables + (
         [_retrieval_table(headline_results)]

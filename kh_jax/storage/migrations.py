@@ -1,7 +1,7 @@
 """The versions of the stored formats, and all code that reads an older version.
 
 Corpora, runs, exports and sweeps each have a JSON manifest with a `format_version`. To change a schema, add a
-function to `_MIGRATIONS` that converts from the previous version, which also raises the format's version.
+function to `_MIGRATIONS` that converts from the previous version. Adding it increments the version number.
 Readers get the current schema from this module, so no other code deals with older ones. Reading never
 rewrites a file.
 
@@ -48,7 +48,10 @@ def _export_from_1(manifest: Json) -> Json:
 
 
 def _sweep_from_1(manifest: Json) -> Json:
-    """Version 1 names each row by a digest that hashes some settings under their old names."""
+    """Version 1 names each row (one run of the sweep) by a hash of its settings, under their old names.
+
+    "digest_names" maps the new names to the old ones, so that a resumed sweep computes the same hashes.
+    """
     return manifest | {"digest_names": {new: old for old, new in _RENAMED_IN_2.items()}}
 
 
@@ -119,7 +122,8 @@ def gin_text(location: storage.PathLike, text: str) -> str:
     return text
 
 
-# The files below have no version field. A run or sweep that was resumed may hold both old and new ones.
+# The functions below convert files that have no version field. A run or sweep that was resumed may hold both
+# old and new files.
 
 
 def checkpoint_progress(stored: Json) -> Json:

@@ -70,13 +70,14 @@ def _mark_joins(keys: list[str], index: int, compounds: bool) -> tuple[bool, boo
     )
     between_digits = _is_digit(before[-1:]) and _is_digit(after[:1])
     if mark == ".":
-        # The "a" of "u . s . a deal" is a word.
+        # In "u . s . a deal", the "a" is a word and not a third initial.
         is_initials = (
             _is_letter(before)
             and _is_letter(after)
             and two_before != "'"
             and (two_after == "." or two_before != ".")
         )
+        # Angle brackets mark a stock ticker, such as "<ibm.n>".
         return True, between_digits or is_initials or after in _DOMAINS or (two_before, two_after) == (
             "<",
             ">",

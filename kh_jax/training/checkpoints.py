@@ -157,8 +157,11 @@ class Checkpoints:
         return complete
 
     def _finish_save(self) -> None:
-        """Waits until the new checkpoint is complete, and only then deletes old ones. The best checkpoints
-        that the two latest name are both kept, so that a run can fall back to the second latest."""
+        """Waits until the new checkpoint is complete, and only then deletes old ones.
+
+        Each checkpoint records which step was the best so far. The best steps recorded by the two latest
+        checkpoints are both kept, so that a run can fall back to the second latest.
+        """
         self._orbax.wait_until_finished()
         if not hosts.is_first():
             return

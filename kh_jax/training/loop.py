@@ -115,8 +115,8 @@ class Loop:
                 wait = time.monotonic() - wait_start
                 vote = self._vote(wait_start, deadline)
                 rate = learning_rate(self.config, step - 1) * 0.5**self.progress.halvings
-                controls = StepScalars.at(training.seed, step, rate)
-                state, step_metrics, vote = self.engine.step(state, batch, controls, vote)
+                scalars = StepScalars.at(training.seed, step, rate)
+                state, step_metrics, vote = self.engine.step(state, batch, scalars, vote)
                 if pending:
                     self._write(self._read(pending))
                 pending = _PendingStep(step, rate, wait, layout.flat_shapes(batch), step_metrics, vote)
@@ -229,6 +229,7 @@ class Loop:
         """Updates the best step from a validation's metrics. A `regular` validation, at a multiple of
         `Training.validate_every`, also counts towards early stopping and halving the learning rate."""
         progress, value = self.progress, self.training.best_sign * row[self.training.best_metric]
+        # A resumed run's decoded scores may have been measured in another way, and are then not comparable.
         if progress.stale_scores and self.training.best_metric in self.validation.decoded_names:
             progress.best_value = progress.plateau_loss = None
         progress.stale_scores = False

@@ -20,7 +20,7 @@ from kh_jax.config.sections import Optimizer as OptimizerConfig
 from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.parameters import Weights
 
-# The settings that each optimiser uses, besides `weight_decay`. RMSProp uses all of them.
+# The settings that each optimiser uses, besides `weight_decay`. RMSProp's entry lists every such setting.
 _SETTINGS_USED = {
     "adamw": "beta1 beta2 epsilon",
     "bert_adam": "beta1 beta2 epsilon",
@@ -63,15 +63,17 @@ def warn_of_unused_settings(config: Config) -> None:
     """Warns about settings that the chosen optimiser or schedule ignores. They are not errors, because a
     recipe's settings stay bound when a later binding chooses another optimiser."""
     optimizer, schedule = config.optimizer, config.schedule
-    unused = {"name", "weight_decay", *_SETTINGS_USED["rmsprop"].split()}
+    all_settings = {"name", "weight_decay", *_SETTINGS_USED["rmsprop"].split()}
     if factory := optimizer.factory:
-        _warn_if_set(optimizer, unused, f"{factory!r}. Bind its own parameters, as {factory.name}.NAME")
+        _warn_if_set(optimizer, all_settings, f"{factory!r}. Bind its own parameters, as {factory.name}.NAME")
     else:
         advice = (
             f"{optimizer.name}. Optimizer.factory takes any of Optax's optimisers, with all its parameters"
         )
         _warn_if_set(
-            optimizer, unused - {"name", "weight_decay", *_SETTINGS_USED[optimizer.name].split()}, advice
+            optimizer,
+            all_settings - {"name", "weight_decay", *_SETTINGS_USED[optimizer.name].split()},
+            advice,
         )
     if schedule.function:
         schedule_settings = {"learning_rate", "warmup_steps", "warmup_share", "decay"}

@@ -35,7 +35,8 @@ from kh_jax.training.validation import Scorer, ValidationResult
 from kh_jax.training.warm_start import SourceModel, WarmStart, read_tensor2tensor_model
 
 _SAMPLES = 8
-# The same number as `evaluate` asks for, because the first headline can depend on it.
+# Validation decodes as many headlines per article as `evaluate` does by default. It scores only the first,
+# but which one comes first can depend on how many are decoded.
 _HEADLINES = 3
 
 
@@ -89,7 +90,10 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
 
 
 def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:
-    """Builds the validation scorer, leaving out the articles whose digests are in `trained`."""
+    """Builds the validation scorer, without the articles that the model is trained on.
+
+    `trained` holds the hashes of those articles.
+    """
     idf = Corpus.open(data.corpus).idf() if data.corpus else Idf.empty()
     checker = storage.path(out) / CHECKER
     has_checker = (checker / "config.json").exists()
@@ -132,6 +136,7 @@ class _HeadlineScorer:
             for record, outcome in zip(self._records[:_SAMPLES], result.outcomes, strict=False)
         ]
         rouge = {name: result.scores[f"{name}@1"] for name in ROUGE_METRICS}
+        # The scores of the user's custom metrics are under "own".
         return ValidationResult(rouge | _without_name_clashes(result.scores.get("own", {})), samples)
 
 
