@@ -1,7 +1,7 @@
 """Chooses which of the user's files `--include` sends to the hosts.
 
 The files end up in an archive on other machines, or in an image in a registry. So from a folder, only the
-files that git would track are sent. Hidden files and links to files that are not sent are left out, and a
+files that git would track are sent. Hidden files are left out, and so is a link whose target is not sent. A
 file that looks like a credential is an error.
 """
 

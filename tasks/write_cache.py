@@ -47,8 +47,8 @@ def write_cache(request: CacheRequest, folder: Path) -> Manifest:
                 metadata |= {
                     "task": task.name,
                     "fingerprint": reader.digest.hexdigest(),
-                    "unread": reader.unread,
-                    "is_watched": reader.tracks_changes,
+                    "unread": reader.unread,  # The Task's features that training does not read.
+                    "is_watched": reader.tracks_changes,  # Whether `file_stamps` would show changed data.
                 }
             written_splits.append(WrittenSplit(split, summaries, metadata))
     return write_manifest(written_splits, file_stamps, store, folder.joinpath)

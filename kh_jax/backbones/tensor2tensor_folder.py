@@ -1,4 +1,7 @@
-"""Reads a `t2t-trainer` output folder: its hyperparameters, flags, vocabulary and latest checkpoint."""
+"""Reads a `t2t-trainer` output folder: its hyperparameters, flags, vocabulary and latest checkpoint.
+
+Throughout, `name` is the folder's path, as it is given in `Backbone.name` or `--init-from`.
+"""
 
 import json
 import os
@@ -132,7 +135,8 @@ class Checkpoint(NamedTuple):
     """A Tensor2Tensor checkpoint. `weights` and each of Adam's two `moments` use Tensor2Tensor's names.
 
     There are two exceptions: the shards of the embedding table are concatenated as "words", and
-    "target_space" is the one row of the target space table that training used.
+    "target_space" is the one row that training used of the target space embedding, which Tensor2Tensor adds
+    to the encoder's input to identify the kind of output, such as its language.
     """
 
     step: int
@@ -142,6 +146,7 @@ class Checkpoint(NamedTuple):
 
 def read_checkpoint(name: str, with_moments: bool = False) -> Checkpoint:
     slots = "training/.*" if with_moments else f"training/{_TARGET_SPACE}/.*"
+    # Reading needs TensorFlow, so `kh_jax.tasks.checkpoints.read` runs in a subprocess.
     stored = task_process.call(
         "checkpoints.read", name, None, _latest_checkpoint(name), f"global_step|transformer/.*|{slots}"
     )

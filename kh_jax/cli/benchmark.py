@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     if args.data:
         lines.append(
             f"{result['shapes']} batch shapes. "
-            f"The input alone comes at {result['input_examples_per_second']:,.0f} examples/s."
+            f"The input pipeline alone yields {result['input_examples_per_second']:,.0f} examples/s."
         )
     if hosts.is_first():
         print(json.dumps(result) if args.json else "\n".join(lines))

@@ -30,7 +30,8 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
     # inherit that.
     jax.config.update("jax_platforms", "cpu")
     config_names = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
-    # Nothing can be checked if one of the gin files cannot be read from this machine.
+    # `check_at` returns None for a location that this machine cannot read. Nothing can be checked if one of
+    # the gin files is in such a location.
     if not all(checks.check_at(name, lambda: True) for name in config_names if name.endswith(".gin")):
         return
     job.imports = import_user_modules(getattr(job, "imports", ()))
@@ -42,6 +43,7 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
         checks.gin_files(read_statements(job.configs, job.gin).files)
     if command == "train":
         data, config = read_data(job), read_train_config(job)
+        # `checks.run` checks the training run, and returns whether it resumes an existing one.
         if not checks.run(config, data, job.out, job.init_from, job.teacher, job.imports):
             checks.advise_cache(data)
     elif command == "sweep":

@@ -14,7 +14,7 @@ from kh_jax.errors import UserError
 from kh_jax.extractive.methods import DEFAULT_WORDS, check_settings, extract
 from kh_jax.text.languages import ENGLISH
 
-# Starting the workers takes about this long, so they start only after this much time was spent without them.
+# Articles are summarised in this process for this long, which is about the time that workers take to start.
 _SECONDS_BEFORE_POOL = 1.0
 _BATCH = 64
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")

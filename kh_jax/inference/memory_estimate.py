@@ -35,11 +35,12 @@ def encoder_bytes(abstract_model: AbstractModel, features: Features) -> int:
 def search_bytes(
     abstract_model: AbstractModel, features: Features, groups: int, beams: int, length: int
 ) -> int:
-    """Returns the bytes that beam search needs for one article.
+    """Returns the bytes that beam search needs for one article with `groups` keyphrases.
 
-    This counts the encoder's output, the copy of half of it that is made once half of the rows have finished,
-    two copies of the decoding cache, and each beam's distributions. It also counts the encoder's activations:
-    they are no longer needed by then, but the compiler may not reuse their memory.
+    This counts the encoder's output, two copies of the decoding cache, and each beam's distributions. Once
+    half of a batch's articles have finished, the search copies the encoder's output for the other half, so
+    that copy counts too. So do the encoder's activations: the search does not need them, but the compiler
+    might not reuse their memory.
     """
 
     def live_arrays(weights: Any, inputs: jax.Array, keyphrases: jax.Array) -> Any:

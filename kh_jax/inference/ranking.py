@@ -4,10 +4,13 @@
 best depends on whether there is a checker (an entailment model):
 
 - Without a checker, the keyphrases take turns, and each offers its candidates in beam order. With
-  `Decoding.polish`, it first offers those with the fewest blemishes, and of these the ones that do not
-  resemble a selected headline.
+  `Decoding.polish`, it first offers those with the fewest blemishes (an unclosed quotation, a cut-off ending
+  or a needless repeat), and of these the ones that do not resemble a selected headline.
 - With a checker, candidates are ranked by their merit, a weighted sum of the terms below, and those that the
   article does not support are dropped. Keyphrases take turns only if the user chose them.
+
+A candidate's support is the checker's probability that a passage of the article entails it, discounted for
+its words that the article lacks. Its nearest sentence is the one that has the most of its content words.
 
 The checker is expensive. An unchecked candidate is therefore ranked by an upper bound on its merit, and is
 checked only when it reaches the top. Selection is a generator that yields its queries to the checker, so that
@@ -45,9 +48,9 @@ _SIMILAR_JACCARD = 0.75
 # A candidate's merit is its beam search score, which is about -1.5, plus the terms below. docs/results.md
 # says how their weights were chosen.
 _SUPPORT_WEIGHT = 3.0
-# The checker often passes a headline that wrongly joins two sentences, if it reads both. So the candidate is
-# also compared with its nearest sentence alone. These weigh the share of its content words that occur in that
-# sentence, and the probability that the sentence entails it.
+# When the checker reads two sentences together, it often passes a headline that wrongly joins them. So the
+# candidate is also compared with its nearest sentence alone. The two terms are the share of the candidate's
+# content words that occur in that sentence, and the probability that the sentence entails the candidate.
 _SENTENCE_OVERLAP_WEIGHT, _SENTENCE_ENTAILMENT_WEIGHT = 1.0, 2.0
 _BONUS_PER_WORD, _MAX_REWARDED_WORDS = 0.2, 12
 # Weighs the share of the candidate's bigrams that occur in the article. Copied text is true, but often does
@@ -65,7 +68,8 @@ _FIRST_SLOT_RANK_WEIGHT, _RANK_WEIGHT = -0.1, -0.05
 
 # A candidate whose merit is more than this below the first headline's is not returned.
 _MAX_MERIT_GAP = 2.4
-# A candidate for a user's keyphrase that overlaps less with its nearest sentence must be entailed by it.
+# If a candidate for a user's keyphrase has less than this share of its content words in its nearest
+# sentence, that sentence must entail the candidate.
 _MIN_SENTENCE_OVERLAP = 0.65
 
 # A premise from the article, and a headline that it may entail.
@@ -108,9 +112,10 @@ class _Candidate:
 class Selector:
     """Holds one article's candidates, and fills its `k` slots with the best of them.
 
-    `passes_rules` says whether a candidate obeys the decoding rules, and may ban its tokens from the next
-    search if it does not. With a checker, it is applied to every candidate that is added. Without one, it is
-    applied only to a candidate that is about to be selected, so the lower beams cause no bans.
+    `passes_rules` says whether a candidate obeys the constraints in `Decoding`, such as its banned words, and
+    may ban the offending tokens from the next search. With a checker, `passes_rules` is called on every
+    candidate that is added. Without one, it is called only on a candidate that is about to be selected, so
+    the lower beams cause no bans.
     """
 
     def __init__(
@@ -245,7 +250,7 @@ class Selector:
 
         eligible = [each for each in eligible if not self._failed_check(each)]
         if self._decoding.threshold and not self._job.phrases_from_user:
-            # Near-copies and poor headlines would otherwise take the slots of those that fail the check.
+            # When the good candidates lack support, an empty slot is better than a near-copy or a poor one.
             min_merit = self._selected[0].merit(slot) - _MAX_MERIT_GAP if selected else -math.inf
             eligible = [each for each in eligible if differs(each) and each.merit(slot) >= min_merit]
         wants_no_keyphrase = slot == 0 and self._decoding.free_first and self._job.phrases[0] is None

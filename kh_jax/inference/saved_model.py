@@ -38,8 +38,8 @@ class SavedModel:
     """A trained model with all that inference needs.
 
     `history` holds the `data`, `step`, `validation_loss`, `averaged` and `evaluations` that the model card
-    reports. `keyphrase_model` is the keyphrase finder that is bundled with it, and `checker` is the folder of
-    its bundled entailment model. `location` is the folder that it was read from.
+    reports. `keyphrase_model` is a bundled model that predicts an article's keyphrases, and `checker` is the
+    folder of a bundled entailment model. `location` is the folder that this model was read from.
     """
 
     config: Config
@@ -165,7 +165,8 @@ def _read_run(
 
     run = read_run(folder, imports)
     weights, progress = read_weights(folder, run.config, _shapes(run.config, run.tokenizer), average, step)
-    # The model card shows no length-limited score, so evaluations that differ only in a limit count as one.
+    # Evaluations that differ only in --limit-words or --limit-bytes count as one, because the model card does
+    # not show the scores of truncated headlines.
     evaluations: dict[tuple[Any, ...], Any] = {
         (scores["corpus"], scores["split"], scores["keyphrases"]): {
             name: value
@@ -174,8 +175,9 @@ def _read_run(
         }
         for scores in read_evaluations(folder)
         if (scores["step"], scores["averaged"]) == (progress.step, average)
-        # If the training articles are unknown, an evaluation is sure to be on held-out data only if it used
-        # the run's own corpus and the run did not start from another run.
+        # "trained_on" counts the articles that were left out because the model was trained on them. It is
+        # None if the training articles are unknown. An evaluation is then sure to be on held-out data only
+        # if it used the run's own corpus and the run did not start from another run.
         and (
             scores["trained_on"] is not None
             or (scores["corpus"], None) == (run.data["corpus"], run.data["init_from"])

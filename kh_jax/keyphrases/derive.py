@@ -1,6 +1,6 @@
-"""Derives keyphrases from the headline, for training data that has no click log.
+"""Derives keyphrases from the headline, for a corpus that has no log of search queries to mine them from.
 
-They leak the target, so they are suitable for training but not for evaluation.
+Such keyphrases leak the target, so they are suitable for training but not for evaluation.
 """
 
 import itertools

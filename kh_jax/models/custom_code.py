@@ -82,8 +82,10 @@ class Reference:
                 raise UserError(f"{self.name} has no parameter {name!r}.{did_you_mean(name, parameters)}")
 
     def require(self, setting: str, *arguments: Any, **keywords: Any) -> None:
-        """Raises a UserError that names `setting` unless the value can be called with these arguments. A
-        wrong signature thus gives a message instead of a traceback."""
+        """Raises a UserError that names `setting` unless the signature of `value()` accepts these arguments.
+
+        The function is not called, so each positional argument is just a name to show in the message.
+        """
         try:
             inspect.signature(self.value()).bind(*arguments, **keywords)
         except (TypeError, ValueError) as error:

@@ -52,6 +52,7 @@ class AbstractModel:
         from half the bytes.
         """
         dtype = self.execution.dtype
+        # A matrix with an unnamed axis, such as a table of positions, is not cast.
         names_to_cast = {name for name, axes in self.axes.items() if all(axes)}
         return {
             name: x.astype(dtype, copy=False) if name in names_to_cast else x for name, x in weights.items()

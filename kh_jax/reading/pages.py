@@ -33,7 +33,8 @@ def read_page(page: str) -> tuple[str, str]:
         return "", ""
     headings = [" ".join(heading.text_content().split()) for heading in tree.iter("h1")]
     title = trafilatura.extract_metadata(tree, extensive=False).title or ""
-    # The <title> often includes the site's name, and an <h1> may be a logo. So look for an <h1> in the title.
+    # The <title> often includes the site's name, and an <h1> may be a logo. So look for an <h1> whose text
+    # is part of the title.
     title_headings = [heading for heading in headings if _folded_words(heading) in _folded_words(title)]
     headline = max(title_headings, key=len, default="")
     if 2 * len(headline) < len(title):

@@ -83,6 +83,7 @@ def run_status(run: storage.PathLike) -> RunStatus:
         status.seconds_left = (status.steps - status.step) * status.step_seconds
     if "starts" in stored:
         status.restarts = stored["starts"] - 1
+    # "uncounted_steps" were trained before the run had a status file, so their time is unknown.
     if status.job_seconds and stored.get("uncounted_steps") == 0:
         # A killed job's time is known only up to its last heartbeat.
         status.goodput = stored["kept_seconds"] / max(status.job_seconds, stored["kept_seconds"])
@@ -140,7 +141,7 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
     results = list({result["name"]: result for result in (*contents.results, *contents.trials)}.values())
     ended = {result["name"] for result in results if "scores" in result}
     ended |= {trial["name"] for trial in contents.trials if is_decided(trial)}
-    # A keyphrase model has a run and no row.
+    # The folder is listed too, because no result refers to the run that trains the sweep's keyphrase model.
     names = sorted({result["run"] for result in results} | storage.names_in(runs_folder))
     runs = dict(zip(names, map_in_threads(lambda name: run_status(runs_folder / name), names), strict=True))
     heartbeat_names = sorted(storage.names_in(folder.heartbeat()))
@@ -177,11 +178,13 @@ def sweep_status(folder: SweepFolder) -> SweepStatus:
         _seconds_to_fraction(runs[name], fraction, mean_run_seconds) for name, fraction in fractions.items()
     ]
     known = [seconds for seconds in estimates if seconds is not None]
-    seconds_not_due = (mean_run_seconds or 0) * sum(
+    later_stage_seconds = (mean_run_seconds or 0) * sum(
         search.runs_to_come for search in contents.searches.values()
     )
     seconds_left = (
-        max([(sum(known) + seconds_not_due) / max(1, running_count), *known]) if known == estimates else None
+        max([(sum(known) + later_stage_seconds) / max(1, running_count), *known])
+        if known == estimates
+        else None
     )
     states = {row.state for row in rows.values()} | {FAILED for s in contents.searches.values() if s.error}
     if states == {FINISHED}:

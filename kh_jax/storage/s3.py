@@ -76,13 +76,13 @@ class ConditionalStore:
         return sync(_client().loop, response["Body"].read), response["ETag"]
 
     def write(self, name: str, content: bytes | None, version: Any) -> bool:
-        """Writes the object if it is still at `version`, and returns whether it was.
+        """Writes the object if it is still at `version`, and returns whether the write succeeded.
 
         A `content` of None deletes the object.
         """
         if content is None:
-            # Few servers support a conditional delete. So the holder first renews its lease with a
-            # conditional write, which keeps other jobs from taking it before the delete.
+            # Few servers support a conditional delete. The object is a job's lease, so a conditional write
+            # first renews the lease, which keeps other jobs from taking it before the delete.
             if is_holder := self.write(name, self.read(name)[0] + b" ", version):
                 self._call("delete_object", name)
             return is_holder

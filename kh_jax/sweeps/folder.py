@@ -1,6 +1,9 @@
 """Reads and writes a sweep's folder.
 
-A system is one line of the result table, and a row is one job of it: a run to train, and a way to score it.
+A system is one of the configurations that the sweep compares. A row is one training run of a system, such as
+one seed, scored in one way. If a system is tuned, each choice of values for its tuned settings is a
+candidate, and a trial is a row that scores a candidate on the validation split.
+
 `sweep.json` lists the systems and their rows, `runs/` holds the training runs, and `results/` holds a JSON
 file of scores for each row.
 """
@@ -28,7 +31,7 @@ class Contents(NamedTuple):
 
     Attributes:
         manifest: the contents of `sweep.json`.
-        results: the result of each row that belongs in the result table.
+        results: the result of each row that is reported, which excludes the trials.
         trials: the result of each tuning trial that can run now or has run.
         searches: the state of each system's hyperparameter search, by the system's name.
     """
@@ -67,7 +70,10 @@ class SweepFolder:
         return migrations.read_manifest(self._path(MANIFEST), "sweep")
 
     def digest_names(self) -> dict[str, str]:
-        """Maps each renamed setting to the old name under which this folder's row names were hashed."""
+        """Maps each setting that was renamed after the sweep began to its old name.
+
+        A row's name ends in a hash of its settings. Hashing the old names keeps the rows' names unchanged.
+        """
         return self._manifest()["digest_names"] if MANIFEST in storage.names_in(self.location) else {}
 
     def is_sweep(self) -> bool:

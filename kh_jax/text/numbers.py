@@ -52,8 +52,7 @@ _NUMBER = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _RANGE_LINK = re.compile(r"\s*(?:-|–|to|and|or)\s*", re.IGNORECASE)
-# Each unit or currency, with a pattern for its sign before a number or its words after one. "pounds" covers
-# both money and weight.
+# Each unit or currency, with a pattern for its symbol and its names. "pounds" covers both money and weight.
 _MEASURES = {
     "points": r"(?:percentage|pct)[ ]points?",
     "percent": r"%|per[ ]?cent|pct",

@@ -38,8 +38,8 @@ def benchmark(
     )
     engine.compile_ahead(shapes)
     started = time.perf_counter()
-    rows = sum(len(read_batch(step)["inputs"]) for step in range(200))
-    input_rate = rows / (time.perf_counter() - started)
+    num_examples = sum(len(read_batch(step)["inputs"]) for step in range(200))
+    input_rate = num_examples / (time.perf_counter() - started)
     return {
         "device": jax.devices()[0].device_kind,
         "devices": engine.mesh.size,
@@ -59,6 +59,7 @@ def _random_batches(
     size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
     engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0), teacher=teacher)
     shapes, random = batch_shapes(engine.train_step), np.random.default_rng(0)
+    # A span's targets are positions in the source instead of token ids.
     high = {"targets": config.features.source_length} if config.features.target == "span" else {}
     rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
     rows |= {name: np.ones(shape, np.float32) for name, shape in shapes.items() if len(shape) == 1}

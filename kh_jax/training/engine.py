@@ -80,6 +80,7 @@ class Engine:
             frozen={name: self._shardings(x, abstract_models[name]) for name, x in shapes.frozen.items()}
         )
         self.abstract_state: State = _with_shardings(shapes, self.shardings)
+        # The frozen weights as they are stored on disk, in float32.
         self.abstract_stored_frozen = _with_shardings(self.weight_split.frozen_shapes, self.shardings.frozen)
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._per_device = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
@@ -113,11 +114,11 @@ class Engine:
         state: State,
         frozen: FrozenWeights,
         batch: Microbatches,
-        controls: StepScalars,
+        scalars: StepScalars,
         votes: jax.Array,
     ) -> Any:
         # The votes to stop or save are all-reduced inside the step, so all hosts act on them together.
-        return *self._call(self.train_step, state._replace(frozen=frozen), batch, controls), votes.max()
+        return *self._call(self.train_step, state._replace(frozen=frozen), batch, scalars), votes.max()
 
     def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
         return self._call(self.train_step.validate, state, batch)
@@ -183,7 +184,8 @@ class Engine:
 
         def cast(frozen: FrozenWeights) -> FrozenWeights:
             rounded = self.weight_split.in_compute_dtype(frozen)
-            # The reference shares its buffers with the trained weights, which the first step donates.
+            # The reference model is a snapshot of the initial weights. It needs buffers of its own, because
+            # the first step donates those of the trained weights.
             return {
                 name: jax.tree.map(jnp.copy, x) if name == REFERENCE else x for name, x in rounded.items()
             }
@@ -231,18 +233,18 @@ class Engine:
         )
 
     def step(
-        self, state: State, batch: Microbatches, controls: StepScalars, vote: int = 0
+        self, state: State, batch: Microbatches, scalars: StepScalars, vote: int = 0
     ) -> tuple[State, StepMetrics, Any]:
         """Runs one train step. Returns the new state, the metrics, and the highest `vote` of any host.
 
         The buffers of `state` are donated, except for its frozen weights. Hosts use `vote` to agree on
         stopping or saving without a separate collective.
         """
-        controls = StepScalars(
-            *(make_global_array(self._replicated, np.asarray(each), ()) for each in controls)
+        scalars = StepScalars(
+            *(make_global_array(self._replicated, np.asarray(each), ()) for each in scalars)
         )
         new_state, metrics, max_vote = self.compile(batch)(
-            state._replace(frozen={}), state.frozen, batch, controls, self._votes(vote)
+            state._replace(frozen={}), state.frozen, batch, scalars, self._votes(vote)
         )
         return new_state._replace(frozen=state.frozen), metrics, max_vote
 

@@ -21,7 +21,7 @@ def hold(run: storage.PathLike, wait: bool = True) -> Iterator[Callable[[], None
     local run uses a file lock, and a remote run uses a lease.
 
     Args:
-        patient: whether to wait and see if the holder of a lease is still alive. If False, `LockHeld` is
+        wait: whether to wait and see if the holder of a lease is still alive. If False, `LockHeld` is
             raised at once, and a later attempt succeeds if the lease has expired without being renewed.
     """
     folder = storage.path(run)
@@ -30,6 +30,7 @@ def hold(run: storage.PathLike, wait: bool = True) -> Iterator[Callable[[], None
             yield lease.renew
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
+    # On a disk, LOCK only marks the folder as a run's. FOLDER_LOCK is the file that is locked.
     (folder / LOCK).touch()
     with locks.file_lock(Path(folder, locks.FOLDER_LOCK), folder):
         yield lambda: None  # A file lock cannot be lost while its holder is alive.

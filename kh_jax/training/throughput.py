@@ -48,6 +48,7 @@ class ThroughputMeter:
     def __init__(self, engine: Engine, shapes: Shapes) -> None:
         self._engine, self._model = engine, engine.abstract_model.bind(engine.abstract_model.shapes)
         self._peak_flops = peak_flops(engine.abstract_model.execution.dtype)
+        # The cost of a train step, as a multiple of the FLOPs of one forward pass.
         self._forward_passes = forward_passes(engine.train_step, shapes) if self._peak_flops else math.nan
         self._totals: Counter[str] = Counter()
         self.steps = 0

@@ -2,10 +2,16 @@
 
     State.weights               what a checkpoint holds: all weights, or under LoRA only the trained ones
     State.frozen["base"]        under LoRA, the model's other weights
-    State.frozen["reference"]   the initial values of the trained weights; the others are shared
+    State.frozen["reference"]   the initial values of the weights that training changes
     State.frozen["teacher"]     the teacher's weights
 
 `State.frozen` never changes. It has no optimiser state, and its matrices are held in the compute dtype.
+
+The reference is the model as it was before training, which some objectives compare with. It shares with the
+model every weight that training does not change.
+
+`Optimizer.frozen` is a separate mechanism. The weights that it matches get no gradients, but without LoRA
+they stay in `State.weights`.
 """
 
 from collections.abc import Collection, Mapping

@@ -73,7 +73,7 @@ class AbsModel(RecurrentGenerator):
             vocabulary.size, config.embedding_width, execution, rngs, config.embedding_init_range
         )
         self.query = linear(config.context * encoder, encoder)
-        self.encoded = linear(encoder, encoder)
+        self.encoded = linear(encoder, encoder)  # Projects the attention's output.
         self.hidden = linear(config.context * config.embedding_width, config.width)
         self.output = linear(
             config.width + encoder, vocabulary.size, axes=OUTPUT_AXES, init=config.output_init

@@ -1,7 +1,8 @@
 """Training and cached decoding for any model whose decoder has a state of fixed size.
 
 A model implements its decoder once, in `decode`, for tokens [time, batch, beam]. Training calls it on all
-time steps, with one beam for each candidate headline. Beam search calls it on one time step and all beams.
+time steps, and the beam axis then holds an article's target headlines, of which there is usually one. Beam
+search calls it on one time step and all beams.
 """
 
 import abc
@@ -48,7 +49,7 @@ class BaselineConfig(RecurrentConfig):
     #: How the weights are initialised. "usual" suits millions of examples. "wide" suits small corpora: word
     #: embeddings start larger, and the output layer is scaled by its fan-in alone. "copying" is like "wide",
     #: and also starts the output layer as the transposed source embeddings. Only Abs and RasElman support it,
-    #: because their context is a mean of those embeddings.
+    #: because their attention output is a weighted mean of those embeddings.
     initializer: Literal["usual", "wide", "copying"] = "usual"
     supports_copying_init: ClassVar[bool] = False
 
@@ -156,7 +157,8 @@ class RecurrentGenerator(Generator):
         )
 
     def step(self, memory: Tree, cache: Tree, tokens: jax.Array, position: jax.Array) -> Step:
-        # No recurrent model reads a keyphrase, so an article's groups are treated as more beams.
+        # An article has one group of beams for each keyphrase. No recurrent model reads a keyphrase, so the
+        # groups are merged into the beam axis.
         batch, groups, beams = tokens.shape
 
         def merge(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ The decoder can attend to four memories. `KeyphraseMemories` computes the last t
 
 The paper's variants differ only in the cross-attention between a block's self-attention and its feed-forward
 layer. Read each column upwards, as in the figure. Each [memory] is one multi-head attention to that memory,
-with a residual connection and a norm.
+with a residual connection and a norm. The label (d-f) covers the last three columns.
 
     (a) BASE     (b) KEY       (c) Filter    (d-f) AddFuse    StackFuse     ParallelFuse
 
@@ -38,7 +38,8 @@ cannot be added to the article. By default the article is the query instead, as 
 `Fusion.printed_filter` selects the printed form.
 
 The last memory of the last stage is the main memory. The copy distribution is the last block's attention to
-it. In place of a memory, a stage may hold a custom sub-layer: see `Stage`.
+it. In place of a memory, a stage may hold a custom sub-layer. Such a sub-layer subclasses `Stage`, and is
+called a custom stage below, although it is only one entry of a stage.
 """
 
 import abc
@@ -182,7 +183,8 @@ class KeyphraseMemories(nnx.Module):
     def __init__(
         self, fusion: Fusion, backbone: Backbone, config: BlockConfig, bare: bool, rngs: nnx.Rngs
     ) -> None:
-        """`bare` says that the embeddings have no norm or positions, so that this module must add them."""
+        """If `bare`, the backbone's embeddings are a plain token lookup, so this module adds a norm and
+        positions."""
         self.fusion, self.config = fusion, config
         if bare:
             self.keyphrase_norm = Norm(config)
@@ -193,6 +195,7 @@ class KeyphraseMemories(nnx.Module):
             zero_init_output = backbone.has_pretrained_decoder and "sum" in fusion.memories
             self.filter, self.filter_norm = Attention(config, rngs, zero_init_output), Norm(config)
             if not backbone.resolved_family.includes_decoder(backbone):
+                # Each query starts by attending to the tokens that resemble it.
                 self.filter.init_as_lookup(0.5)
 
     def __call__(

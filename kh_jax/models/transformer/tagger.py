@@ -55,8 +55,8 @@ class SpanTagger(Trainable):
         inputs, targets = batch["inputs"], batch["targets"]
         log_probs = self.span_log_probs(inputs, dropout)
         nll = -jnp.take_along_axis(log_probs, jnp.maximum(targets, 0)[..., None], -1)[..., 0]
-        padding_mask = inputs[:, None] >= 0
-        uniform_loss = -jnp.where(padding_mask, log_probs, 0).sum(-1) / jnp.maximum(padding_mask.sum(-1), 1)
+        is_token = inputs[:, None] >= 0
+        uniform_loss = -jnp.where(is_token, log_probs, 0).sum(-1) / jnp.maximum(is_token.sum(-1), 1)
         losses = (1 - label_smoothing) * nll + label_smoothing * uniform_loss
         return Scores.masked(targets, nll, losses, log_probs if full_distribution else None)
 
