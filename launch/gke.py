@@ -24,8 +24,8 @@ DOCKERFILE = Path(__file__).with_name("Dockerfile")
 # A pod's grace period after SIGTERM. A Spot node allows only 15 s whatever the pod asks for, unless its node
 # pool is configured for more, up to 120 s.
 SECONDS_TO_SAVE, SPOT_SECONDS_TO_SAVE = 180, 120
-# A JobSet cannot limit the restarts that follow preemptions and evictions, and a pod that fills its node is
-# evicted on every attempt. So the job enforces this limit itself, in cli/main.py.
+# A JobSet cannot limit the restarts that follow preemptions and evictions, and a pod that exhausts its
+# node's memory or disk is evicted on every attempt. So the job enforces this limit itself, in cli/main.py.
 MAX_INTERRUPTIONS = 100
 _JOB_LABEL = "kh-jax-job"
 _COORDINATOR_PORT = 8482
@@ -93,7 +93,10 @@ class GkeLauncher:
             raise UserError("GKE joins only slices of several hosts. Ask for one larger slice instead.")
 
     def manifest(self) -> dict[str, Any]:
-        """Returns the Kubernetes manifest. Each parallel job is a JobSet, with its own hosts and restarts."""
+        """Returns the Kubernetes manifest.
+
+        `--parallel N` divides a sweep among N jobs. Each is a JobSet, with its own hosts and restarts.
+        """
         if not self.parallel:
             return self._job_set(self.job.name)
         return {
@@ -193,7 +196,7 @@ class GkeLauncher:
             selector,
         )
         if self.job.env:
-            self._make_job_sets_own_secret(selector)
+            self._set_secret_owners(selector)
         return FINISHED
 
     def _build_commands(self) -> list[shell.Command]:
@@ -219,7 +222,7 @@ class GkeLauncher:
             shell.Command(["kubectl", "label", "secret", self._secret_name, f"{_JOB_LABEL}={self.job.name}"]),
         ]
 
-    def _make_job_sets_own_secret(self, selector: str) -> None:
+    def _set_secret_owners(self, selector: str) -> None:
         """Makes the JobSets the Secret's owners, so that Kubernetes deletes it once they are all gone."""
         listed = shell.Command(["kubectl", "get", "jobset", selector, "--output=json"]).check()
         owners = [

@@ -138,6 +138,7 @@ def run(args: argparse.Namespace) -> None:
         "corpus": data.name,
         "split": split.name,
         "averaged": args.average,
+        # How many articles were left out as training data, or None if the model has no record of that data.
         "trained_on": len(split.left_out) if len(read_digest(args.run)) else None,
         **result.scores,
     }

@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             "A pair needs a sample that fails the check. Give --check, and a --min-support above 0."
         )
-    # Every pair needs a keyphrase. Otherwise `prepare` would assign one, which neither headline might
-    # contain.
+    # Headlines without a keyphrase are switched off. `prepare` would assign a keyphrase to such a pair, and
+    # it might be in neither headline.
     decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
 
     def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:

@@ -178,7 +178,7 @@ def load_evaluation(bindings: Sequence[str]) -> Evaluation:
 
 
 def read_stored_config(file: str, imports: Collection[str] = ()) -> Config:
-    """Reads a run's stored config. Only references into the modules in `imports` may import them."""
+    """Reads a run's stored config. Its references may import only the modules in `imports`."""
     return _to_config(read_statements([file], [], imports))
 
 
@@ -202,7 +202,8 @@ def _to_config(parsed: Statements) -> Config:
         if earlier.startswith("schedules/") and later.startswith("sizes/"):
             raise UserError(f"{later} would replace the learning rate of {earlier}. Name the size first.")
 
-    # A file may set sizes for several models. If one is the chosen model, the others' are ignored.
+    # A file may set sizes for several models. If the chosen model is among them, the file's bindings for the
+    # other models are ignored.
     sources_for_model = {binding.source for binding in statements if binding.name.startswith(f"{model}.")}
     return from_bindings(
         {

@@ -28,22 +28,22 @@ class Sweep:
     #: A list of values, or a range such as `{"low": 1e-4, "high": 1e-2, "log": True}`, for each setting to
     #: tune. Each variant gets the values that score best on the validation split.
     tune: dict[str, Any] = field(default_factory=dict)
-    #: For single variants, by name, settings that add to or replace those of `tune`.
+    #: Maps a variant's name to settings that add to or replace those of `tune` for that variant.
     tune_of: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: The number of trials for each variant when a range is tuned. None means 9.
     trials: int | None = None
-    #: The score that tuning optimises and the table tests, named as in `evaluate --json`, such as "rouge2@1"
-    #: or "rougeL.recall". "" means the table's ROUGE-1 at `k`.
+    #: The score that tuning optimises and that significance tests compare, named as in `evaluate --json`,
+    #: such as "rouge2@1" or "rougeL.recall". "" means the table's ROUGE-1 at `k`.
     metric: str = ""
     #: Whether the lowest or the highest `metric` is best. "auto" means the lowest if its name contains
     #: "unsupported" or ends in "loss" or "nll", and otherwise the highest.
     mode: Literal["auto", "min", "max"] = "auto"
     #: The seeds with which each variant is trained.
     seeds: tuple[int, ...] = (0,)
-    #: For single variants, by name, seeds that replace `seeds`.
+    #: Maps a variant's name to the seeds that it uses instead of `seeds`.
     seeds_of: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    #: The variant, or the single row of the table, that the others are tested against. "" means the first
-    #: variant.
+    #: The name of the variant or table row that significance tests compare the other rows with. "" means the
+    #: first variant.
     baseline: str = ""
     #: Where the keyphrases for scoring come from: "tfidf", "gold", the path of a keyphrase model's run, or
     #: "model" for the run that the sweep trains from `keyphrase_model`.

@@ -1,8 +1,8 @@
 """Removes duplicates and assigns each article to one split.
 
 An article's hash decides its split, so it stays in that split when the corpus grows. A cluster of
-near-duplicates goes to the split of one of its members, the leader. Where files or dates fix an article's
-split, its near-duplicates in other splits are dropped instead.
+near-duplicates goes to the split of one of its members, the leader. If an article is held out because
+of its date or the file that it came from, its near-duplicates in other splits are dropped instead.
 """
 
 import hashlib
@@ -24,7 +24,8 @@ MIN_ARTICLES = 20
 # A larger cluster comes from a template or shared boilerplate, and would dominate a held-out split.
 MAX_CLUSTER_SIZE = 20
 MOVED = "moved to the split of its near-duplicates"
-# The two halves of a 128-bit hash of the article, and a hash of the headline and the rejected headline.
+# The two halves of a 128-bit hash of the article, and a hash of the headline. For a preference pair, the
+# last also covers the rejected headline.
 KEY = np.dtype([("high", "<u8"), ("low", "<u8"), ("headline", "<u8")])
 
 # How many articles to draw for each held-out split. None stands for HELD_OUT_SHARE.
@@ -149,7 +150,7 @@ def assign_splits(
 
 
 def _leaders(links: np.ndarray, keys: np.ndarray, unclustered: np.ndarray) -> np.ndarray:
-    """Returns each article's leader [articles], whose hash decides its split, or -1 if it must train."""
+    """Returns each article's leader [articles], whose hash decides its split, or -1 if it is never drawn."""
     import scipy.sparse.csgraph
 
     graph = scipy.sparse.coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(len(keys),) * 2)
@@ -159,7 +160,8 @@ def _leaders(links: np.ndarray, keys: np.ndarray, unclustered: np.ndarray) -> np
     order = np.argsort(keys["low"], kind="stable")
     leaders = order[np.unique(clusters[order], return_index=True)[1]][clusters]
     # An oversized cluster is broken up: articles that are largely contained in another go to training, and
-    # the rest lead themselves. So a footer that is also an article does not tie together all that end in it.
+    # the rest lead themselves. Otherwise a footer that also occurs as an article of its own would join all
+    # the articles with that footer into one cluster.
     is_oversized = np.bincount(clusters)[clusters] > MAX_CLUSTER_SIZE
     leaders = np.where(is_oversized | (unclustered < 0), unclustered, leaders)
     leaders[links[is_oversized[links[:, 0]], 0]] = -1

@@ -74,7 +74,7 @@ def one_per_article(records: Iterable[Record], limit: int | None) -> list[Record
     """Merges the records that share an article, and returns those of the first `limit` articles.
 
     An article with several headlines is thus scored once, against all of them. The records' keyphrases are
-    interleaved, so that each record's best one comes before the others.
+    interleaved: every record's best keyphrase comes first, then every record's second best, and so on.
     """
     groups: dict[str, list[Record]] = {}
     for record in records:

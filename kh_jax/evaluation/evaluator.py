@@ -19,6 +19,8 @@ from kh_jax.reading.record import Record
 from kh_jax.text.words import words
 
 _SAMPLES, _SAMPLE_CHARACTERS = 3, 700
+# A user's metric may have no value for one article, so its significance test uses this many blocks of
+# articles as samples.
 _BLOCKS = 20
 
 
@@ -27,11 +29,11 @@ class EvaluationResult:
     """The result of `evaluate_model`.
 
     Attributes:
-        scores: what `evaluate --json` prints.
-        details: further JSON for reports. "compared" names the score that is tested by default.
-            "per_article", "untrained_per_article" (the baseline that needs no training) and "per_block" hold
-            the values of `article_scores`, and "scored" describes the articles. "samples" and "attention" are
-            for the HTML page.
+        scores: what `evaluate --json` prints. "limited" says whether ROUGE had a word or byte limit.
+        details: further JSON for reports. "compared" names the score that significance tests use by default.
+            "per_article" holds each article's scores, and "untrained_per_article" those of a baseline that
+            needs no training. "per_block" holds the user's metrics, named "own.NAME", on each block of
+            articles. "scored" describes the articles. "samples" and "attention" are for the HTML page.
         outcomes: each article's headlines. It is empty for a keyphrase model.
     """
 

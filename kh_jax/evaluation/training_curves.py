@@ -13,9 +13,10 @@ _CURVE_POINTS = 200
 
 
 def training_summary(system: str, config: Config, run: storage.PathLike) -> dict[str, Any]:
-    """Returns the part of a system's result that describes its training. The caller adds the scores.
+    """Returns the part of a run's result that describes its training. The caller adds the scores.
 
-    The loss curve is downsampled: each point is the mean over the steps since the previous point.
+    `system` is the name under which the report lists the model. The loss curve is downsampled: each point is
+    the mean over the steps since the previous point.
     """
     rows = list(read_metrics(run))
     finite = [row for row in rows if row["loss"] is not None]

@@ -8,7 +8,7 @@ from kh_jax.config.bindings import override, to_bindings
 from kh_jax.inference.saved_model import SavedModel
 
 # These settings can hold a path. An export never reads them, because it includes the weights, the tokenizer
-# and a copy of the checker.
+# and a copy of the checker, the entailment model that checks headlines.
 _PATH_SETTINGS = ("Backbone.name", "WordVocabulary.glove", "Decoding.checker")
 
 
@@ -22,7 +22,7 @@ def without_local_paths(saved: SavedModel) -> SavedModel:
         or location.startswith((".", "~"))
         or storage.is_remote(location)
     }
-    # Each evaluation lists its decoding settings, which include the checker's path, so they are dropped.
+    # The decoding settings are removed from each stored evaluation, because they hold the checker's path.
     evaluations = [
         {name: x for name, x in scores.items() if name != "decoding"}
         for scores in saved.history["evaluations"]

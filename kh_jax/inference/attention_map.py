@@ -32,8 +32,8 @@ def attention(
 ) -> tuple[list[str], list[str], np.ndarray]:
     """Returns the row labels, the headline's tokens, and the attention weights [row, token].
 
-    For a hierarchical model the rows are the source's segments, with identical ones merged. For a flat model
-    they are the source tokens that get the most attention.
+    For a hierarchical model the rows are the source's sentences or extractive summaries, with identical ones
+    merged. For a flat model they are the source tokens that get the most attention.
     """
     searcher, tokenizer = pipeline.searcher, pipeline.saved.tokenizer
     runner = searcher.runner

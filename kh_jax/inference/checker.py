@@ -67,6 +67,7 @@ class Checker:
         def bind(weights: Weights) -> Any:
             return abstract_model.bind(abstract_model.transposed(weights))
 
+        # DeBERTa's projected position embeddings do not depend on the input, so they are computed once.
         self._constants = jax.jit(lambda weights: bind(weights).constants())(self._weights)
         self._classify = jax.jit(
             lambda weights, *arguments: bind(weights)(*arguments),

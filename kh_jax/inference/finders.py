@@ -29,7 +29,7 @@ from kh_jax.text.words import find_phrase
 _MIN_GENERATED_PHRASES = 10
 # The tagger's probabilities sum to 1 within each window, so window n is weighted by the prior (n + 1) ** -3.
 # That gives a sixth of the total to the windows after the first, which is about the share of headlines'
-# keyphrases that lie past token 96.
+# keyphrases that lie past the first window, at the 96 tokens that the config runs/keyphrases reads.
 _WINDOW_DECAY = 3
 _SENTENCE_END = re.compile(r"[.!?][\"”’]?\s+")
 _MAX_WORD_CHARACTERS = 100
@@ -132,6 +132,7 @@ class Seq2SeqFinder:
     def rank(self, records: Sequence[Record], k: int) -> list[list[str]]:
         sources = self.runner.featurizer.sources(records)
         jobs = [Job(record.article, source, [None]) for record, source in zip(records, sources, strict=True)]
+        # This model decodes like a headline model, so each of its "headlines" is a keyphrase.
         selections = write(self._searcher, None, jobs, max(k, _MIN_GENERATED_PHRASES), self._decoding)
         return [
             [_with_article_case(job.article, phrase.text) for phrase in selection.headlines]

@@ -1,8 +1,11 @@
-"""Builds preference pairs from a model's own samples, to train it against unsupported headlines.
+"""Builds preference pairs from a model's own samples, to train it against hallucinated headlines.
 
-For each keyphrase, the chosen headline is the likeliest sample that the checker clearly passes, and the
-rejected one is the likeliest that it fails. Choosing the sample with the most support instead would reward
-copying the lead. Both hold the same keyphrase, so the model cannot tell them apart by that.
+A sample's support is a score from 0 to 1 of how well the article backs it. It combines word overlap with the
+output of the checker, an entailment model.
+
+For each keyphrase, the chosen headline is the likeliest sample whose support is well above a threshold, and
+the rejected headline is the likeliest one below the threshold. The two share their keyphrase, so the model
+cannot use it to tell them apart. Choosing the sample with the most support would reward copying the lead.
 """
 
 import dataclasses
@@ -24,7 +27,10 @@ _PASS_MARGIN = 0.5
 def write_pairs(
     searcher: Searcher, checker: Checker | None, jobs: Sequence[Job], k: int, decoding: Decoding
 ) -> list[Selection]:
-    """Returns each job's pairs for its first `k` keyphrases, in one list: chosen, rejected, chosen, ..."""
+    """Returns each job's pairs for its first `k` keyphrases, in one list: chosen, rejected, chosen, ...
+
+    Samples that break a decoding rule, such as the ban on numbers that the article lacks, are not used.
+    """
     assert checker is not None
     jobs = [dataclasses.replace(job, phrases=job.phrases[:k]) for job in jobs]
     language, unbatched = searcher.runner.features.language, len(jobs) < MIN_BATCHED_ARTICLES
@@ -46,9 +52,10 @@ def write_pairs(
 def choose_pairs(
     samples: Sequence[Sequence[Headline]], evidence: Evidence, threshold: float
 ) -> Generator[Query, float, Selection]:
-    """Returns at most one pair for each keyphrase. It is a generator for `run_with_checker`.
+    """Returns at most one pair for each keyphrase. `run_with_checker` drives this generator.
 
-    `samples` has a list for each keyphrase, likeliest first, which is checked only until it yields a pair.
+    It yields (passage, headline), and is sent the probability that the passage entails the headline.
+    `samples` has a list for each keyphrase, likeliest first. Checking a list stops once a pair is found.
     """
     pairs: list[Headline] = []
     for headlines in samples:

@@ -15,7 +15,7 @@ from kh_jax.inference.saved_model import SavedModel
 from kh_jax.layers.platforms import execution_for
 from kh_jax.models.parameters import AbstractModel, Weights
 
-# The limits on one device's batch. An accelerator's is further limited by its memory.
+# The limits on one device's batch. On an accelerator, free memory also limits the batch.
 _MAX_CPU_BEAMS, _MAX_ACCELERATOR_ARTICLES = 128, 256
 # A batch may use this fraction of the accelerator memory that the weights leave free.
 _MEMORY_SHARE = 0.8
@@ -116,8 +116,9 @@ class Runner:
     def jit_loop(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
         """Like `jit`, but for `function(bind, ...)`, where `bind()` returns the model.
 
-        The body of a loop must call `bind()` itself. Otherwise all kernels are transposed in memory before
-        the loop.
+        A Transformer's kernels are stored transposed, and `bind()` transposes them back. The body of a loop
+        must call `bind()` itself, so that XLA folds each transpose into its product. Otherwise XLA copies all
+        kernels before the loop.
         """
 
         def with_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,7 @@ def run_stack(
     dropout: Dropout,
     rate: float,
 ) -> tuple[jax.Array, list[State]]:
-    """Runs stacked LSTMs over x [time, ..., inputs], starting from one of `states` for each layer.
+    """Runs stacked LSTMs over x [time, ..., inputs], where `states` holds each layer's initial state.
 
     The states are carried over unchanged where `mask` [time, ...] is false. Dropout at `rate` is applied to
     each layer's input.

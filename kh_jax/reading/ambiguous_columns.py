@@ -100,7 +100,7 @@ def _holds_field(candidate: Candidate, sample: Sequence[Row]) -> bool:
         ]
         return 2 * sum(are_headlines) > len(are_headlines)
     if candidate.field == "headline" and is_generated(sample[0].cells):
-        return False  # The model's headlines are the ones that count.
+        return False  # In the output of `generate`, the generated headlines are read instead.
     # The candidate competes with the usual column: a `title` with a `headline`, or a `text` with an
     # `article`.
     pairs = [(_text(row, candidate.field), _text(row, candidate)) for row in sample]
@@ -180,7 +180,10 @@ def _accepted_cell(row: Row, candidate: Candidate, changed: Counter[str]) -> Any
 
 
 def _log_columns(row: Row, accepted: dict[Candidate, bool], options: ReadOptions) -> None:
-    """Logs which column each field is read from. It uses warnings, because workers print no lower level."""
+    """Logs which column each field is read from.
+
+    The message is a warning, because the worker processes of `prepare` do not print INFO messages.
+    """
     used = {field: name for field, name in row.names.items() if field in USUAL_NAMES}
     used |= {
         candidate.field: candidate.name

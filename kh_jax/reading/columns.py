@@ -46,8 +46,8 @@ _KEYAWARE_NEWS_COLUMNS = {"key", "query", "title", "article", "click"}
 class Candidate(NamedTuple):
     """A column whose name does not prove that it holds `field`.
 
-    It is the key of the column's cell in a `Row` until `candidates.resolve_candidates` has checked the
-    content.
+    It is the key of the column's cell in a `Row` until `ambiguous_columns.resolve_candidates` has checked
+    the content.
     """
 
     field: str
@@ -86,6 +86,8 @@ def find_columns(
     header: Sequence[Any], user_names: Mapping[str, str], file: str, *, required: bool = True
 ) -> dict[Any, Any]:
     """Maps each field that is present, or each `Candidate` for it, to its column name in `header`.
+
+    The columns that `generate --out` writes, such as "headline_1", are included under their own names.
 
     Raises:
         UserError: if two columns could hold one field. With `required`, also if the article or a column that

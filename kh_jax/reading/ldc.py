@@ -1,4 +1,8 @@
-"""Readers for LDC's Gigaword, plain and annotated, and for the NYT Annotated Corpus."""
+"""Readers for LDC's Gigaword, plain and annotated, and for the NYT Annotated Corpus.
+
+Many of their documents are not complete stories. So rows are marked `incomplete_by_design`, which lets an
+unusable one be dropped without counting as a bad row.
+"""
 
 import io
 import itertools

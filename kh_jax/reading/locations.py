@@ -40,7 +40,8 @@ class Source:
         location: its path or URL, "-" for standard input, or `tfds:NAME`.
         label: its path relative to the other files, which makes the ids that we give its rows unique. It is
             "" for a single file that the user named directly.
-        group: all the paths, folders and patterns that were given together with it.
+        group: all the paths, folders and patterns that the user gave for this input. If this file lacks a
+            column that the user named, the other files are searched for it before that is an error.
     """
 
     location: str
@@ -51,7 +52,8 @@ class Source:
 def find_sources(locations: Sequence[str], file_format: str | None = None) -> list[Source]:
     """Expands paths, folders and glob patterns into files.
 
-    A folder gives its files with a known suffix. With a `file_format`, it gives all that may be text.
+    A folder expands to its files with a known suffix and, with a `file_format`, also to any other file that
+    may hold text.
     """
     files = [file for location in locations for file in _expand(os.fspath(location), file_format)]
     if len(files) == 1 and files[0] == os.fspath(locations[0]):

@@ -1,4 +1,7 @@
-"""Finds mistakes in a run or a sweep before any work is done. `launch` and `sweep` both use these checks."""
+"""Finds mistakes in a run or a sweep before any work is done. `launch` and `sweep` both use these checks.
+
+In a sweep's `Plan`, a system is one entry in the results table, and a row is one run that it scores.
+"""
 
 import functools
 import logging
@@ -60,7 +63,7 @@ def check_buildable(config: Config) -> AbstractModel:
 class Preflight:
     """The checks for a job that can read whatever this machine can.
 
-    launch/preflight.py overrides `at`, `on_hub` and `check_job_has` for jobs that run on other machines.
+    launch/preflight.py overrides `check_at`, `on_hub` and `check_job_has` for jobs on other machines.
 
     Args:
         devices: the job's number of devices over all hosts, or None if it is not known.
@@ -169,7 +172,8 @@ class Preflight:
         resolved, corpus = self.config(config, stored.config if stored else None), self.corpus(data.corpus)
         if config.words and not (data.corpus or stored or init_from or teacher):
             raise UserError("This model builds its vocabulary from a corpus. Give one with --data.")
-        # A resumed run needs no frozen models, and an `out` that cannot be read from here may hold one.
+        # Only a new run needs the teacher or reference model of its objective. A run with an `out` may be
+        # resuming, even if that folder cannot be read from here.
         if not out:
             check_frozen_models(config, init_from, teacher)
         for model in filter(None, () if stored else (init_from, teacher)):
@@ -206,7 +210,7 @@ class Preflight:
         if self.hardware and (
             warning := memory_warning(resolved, self.hardware, self.slices, teacher_config)
         ):
-            log.warning("It may not fit. %s", warning)
+            log.warning("The run may not fit in memory. %s", warning)
         return bool(stored)
 
     def _stored_run(self, out: str, config: Config) -> run_folder.Run | None:

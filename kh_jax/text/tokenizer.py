@@ -19,7 +19,8 @@ class SpecialTokens(NamedTuple):
     opens: bool
 
 
-# By kind of tokenizer. These apply if the model family names no special tokens, or the vocabulary lacks them.
+# The special tokens of each kind of tokenizer. They are used if the model family names none, or names some
+# that the vocabulary lacks.
 _DEFAULT_SPECIAL_TOKENS = {
     "WordPiece": SpecialTokens("[CLS]", "[SEP]", "[UNK]", opens=True),
     "Unigram": SpecialTokens("<pad>", "</s>", "<unk>", opens=False),
@@ -61,7 +62,7 @@ class Tokenizer:
         special: the ids of all special tokens.
         size: the size of the vocabulary.
         opening: the ids that come before the encoder's input, either `[start]` or none.
-        keeps_spaces: whether decoding restores the text's spacing. If not, `detokenize` has to.
+        keeps_spaces: whether decoding restores the text's spacing. If not, `detokenize.restore` does it.
         cased: whether it distinguishes upper from lower case.
     """
 

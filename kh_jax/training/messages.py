@@ -21,11 +21,11 @@ _MESSAGE_BY_COUNT = {
     "cut_sources": "%d articles are longer than Features.source_length, and are read up to it.",
     "cut_targets": "%d headlines are longer than Features.target_length, and are learnt up to it.",
     "unwritable_targets": "%d headlines hold a character or word that the tokenizer cannot write.",
-    "unread_keyphrases": "%d rows are trained without a keyphrase: theirs lie past the text that is read.",
+    "unread_keyphrases": "%d rows are trained without a keyphrase: theirs are not in the model's input.",
     "lost_spans": "%d rows are left out: their keyphrase is not within Features.source_length.",
-    "unsupported": "%d rows are left out: what is read of the article does not support their headline.",
+    "unsupported": "%d rows are left out: the model's input does not support their headline.",
     "no_target": "%d rows are left out: they have nothing to predict.",
-    "nothing_to_mask": "%d rows are left out: what is read of the article is too short to mask.",
+    "nothing_to_mask": "%d rows are left out: the model's input is too short to mask.",
     "zero_weight": "%d rows are left out: their weight is 0.",
 }
 

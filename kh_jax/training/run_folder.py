@@ -1,6 +1,6 @@
 """Reads and writes the files that describe a run, and checks which settings a resumed run may change.
 
-These are its manifest, config, tokenizer, IDF table, hashes of training articles, and stored evaluations.
+The files are the manifest, config, tokenizer, IDF table, hashes of training articles and stored evaluations.
 """
 
 import contextlib
@@ -70,7 +70,7 @@ def is_run(location: storage.PathLike) -> bool:
 
 def check_is_free(location: storage.PathLike) -> None:
     """Raises unless a new run may use this folder. It must be missing or empty, or hold only what an
-    interrupted start left behind, which the lock file shows."""
+    interrupted start left behind. A lock file in the folder is the sign of such a start."""
     folder = storage.path(location)
     names = storage.names_in(folder)
     if folder.is_file() or (
@@ -164,8 +164,8 @@ def _write_manifest(folder: Any, manifest: dict[str, Any]) -> None:
 
 
 def _copy_checker(location: storage.PathLike, name: str) -> None:
-    """Copies the checker model into the run, so that generating needs nothing but the run. Training does not
-    need the checker, so a failure is only a warning."""
+    """Copies the checker, the entailment model that checks headlines, into the run, so that generating needs
+    nothing but the run. Training does not need the checker, so a failure is only a warning."""
     if not (storage.path(location) / CHECKER / "config.json").exists():
         try:
             hub.copy_model(name, storage.path(location) / CHECKER)

@@ -121,9 +121,11 @@ def first_step(start: WarmStart | None, config: Config) -> int:
     otherwise 0. It raises if `config` cannot continue from that step."""
     if not start or not (source := start.read()).moments:
         return 0
-    advice = "To start a new schedule from its weights, leave --init-from out, and keep it as Backbone.name."
+    advice = "To start a new schedule from its weights, drop --init-from and set Backbone.name to the folder."
     if config.optimizer.factory or config.optimizer.name != "adamw" or config.lora.rank:
-        raise UserError(f"--init-from {start.name} goes on with Adam on its own weights. {advice}")
+        raise UserError(
+            f"--init-from {start.name} continues Adam, so it allows no other optimiser and no LoRA. {advice}"
+        )
     if (config.training.steps or 0) <= source.step:
         raise UserError(
             f"--init-from {start.name} has done {source.step:,} steps. Raise --steps above that. {advice}"

@@ -1,4 +1,7 @@
-"""The keyphrase-aware headline generator: an encoder, the multi-source decoder and a copy head."""
+"""The keyphrase-aware headline generator: an encoder, the multi-source decoder and a copy head.
+
+The decoder attends to named memories, such as the encoded article and the keyphrase; fusion.py lists them.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -56,11 +59,13 @@ class Transformer(ModelConfig):
 class DecodingMemory(NamedTuple):
     """Everything that decoding reads and no step changes. It is computed once, before the loop.
 
+    This is the `memory` argument of the `Generator` interface. It covers all the decoder's named memories.
+
     Args:
-        blocks: Each decoder block's fused projection, and its cross-attention keys and values.
-        ids: The token ids of each memory, by name.
+        blocks: Each decoder block's self-attention QKV projection, and its cross-attention keys and values.
+        ids: The token ids of each named memory.
         output_embeddings: [padded vocabulary, width], the output layer's weight.
-        keyphrases: [batch, group, phrase] ids.
+        keyphrases: [batch, group, phrase] ids. Each of an article's keyphrases has its own group of beams.
     """
 
     blocks: list[BlockConstants]
@@ -216,8 +221,10 @@ class TransformerGenerator(Generator):
 
     @property
     def can_take_rows(self) -> bool:
-        """False with custom stages, whose arrays may have any axes, and on a mesh, where rows would have to
-        move between devices.
+        """Whether `take_rows` can shrink the batch.
+
+        It cannot if the user has added cross-attention stages to `Fusion`, since their arrays may have any
+        axes, nor on a mesh, where rows would have to move between devices.
         """
         return not self.config.fusion.custom_stages and self.execution.mesh is None
 
@@ -242,6 +249,7 @@ class TransformerGenerator(Generator):
         phrase = shapes["keyphrases"][1] if self.config.reads_keyphrase else 0
         if self.config.prompt:
             source += phrase
+        # With Eq. 2 of Liu et al. (2020) as printed, the filtered memory is as long as the keyphrase.
         phrase_length_memories = {"keyphrase", "filtered"} if fusion.printed_filter else {"keyphrase"}
         cross = sum(
             backbone.attention_flops(target, phrase if name in phrase_length_memories else source)
