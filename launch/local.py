@@ -76,22 +76,22 @@ class LocalJob:
 
     def launch(self) -> int:
         """Runs the job, with restarts, and returns its final exit status."""
-        restarts = RestartPolicy(self.restarts)
+        policy = RestartPolicy(self.restarts)
         received_signals: list[int] = []
         while True:
             status = self._attempt(received_signals)
             if (
                 received_signals
                 or status in (FINISHED, USER_ERROR, START_AGAIN, INTERRUPTED)
-                or not restarts.should_restart(status)
+                or not policy.should_restart(status)
             ):
                 return status
 
     def _attempt(self, received_signals: list[int]) -> int:
         inherited = {name: value for name, value in os.environ.items() if name not in CLUSTER_VARIABLES}
         children: list[subprocess.Popen[bytes]] = []
-        # The preflight has imported JAX, which warns at every fork, even one that is followed at once by
-        # exec.
+        # The checks before the launch have imported JAX, which warns at every fork, even one that is followed
+        # at once by exec.
         warnings.filterwarnings("ignore", "os.fork")
         try:
             for index, variables in enumerate(self._process_variables()):
@@ -177,7 +177,7 @@ def _wait_for_cluster(children: Sequence[subprocess.Popen[bytes]]) -> int:
     deadline = math.inf
     while len(statuses) < len(children):
         if time.monotonic() > deadline:
-            log.warning("Killing %d process(es) left waiting for it.", len(children) - len(statuses))
+            log.warning("Killing %d process(es) that did not exit in time.", len(children) - len(statuses))
             break
         time.sleep(0.05)
         for index, child in enumerate(children):

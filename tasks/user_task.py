@@ -90,7 +90,8 @@ class Reader:
 
     @property
     def tracks_changes(self) -> bool:
-        """Whether any change of the data would show in `files`. A version of a TFDS dataset never changes."""
+        """Whether any change of the data would show in `files`. This is also true for a TFDS dataset, because
+        a version of one never changes."""
         source = self.task.source
         if self.cached or isinstance(source, seqio.TfdsDataSource):
             return True
@@ -98,7 +99,7 @@ class Reader:
         return reads_files and all(map(os.path.isfile, source.list_shards(self.split)))
 
     def files(self) -> list[str]:
-        """Returns the local files whose change makes the token cache stale. Some may not exist yet."""
+        """Returns the local files whose change makes kh_jax's token cache stale. Some may not exist yet."""
         task = self.task
         cache_dirs = seqio.utils.get_global_cache_dirs() if task.supports_caching else []
         files = [

@@ -33,9 +33,12 @@ log = logging.getLogger(__name__)
 
 
 class SinusoidEmbeddings(Embeddings):
-    """Multiplies the token embeddings by the square root of the width, and adds sinusoidal positions."""
+    """Multiplies the token embeddings by the square root of the width, and adds sinusoidal positions.
 
-    bare = False
+    With `zero_start`, the decoder's first input has a zero vector in place of the start token's embedding.
+    """
+
+    bare = False  # Bare embeddings, such as T5's, add neither positions nor a norm.
 
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         width = backbone.width

@@ -280,8 +280,8 @@ def _launch_gke(args: argparse.Namespace) -> int:
     _cloud_preflight(args, parsed, job, ships_files=args.build)
     if job.spot:
         log.warning(
-            "A Spot pod has 15 s to save. If that is too short, the work since its last checkpoint is lost, "
-            "which Training.save_minutes bounds."
+            "A Spot pod has 15 s to save. If that is too short, the work since its last checkpoint is lost. "
+            "Training.save_minutes sets the time between checkpoints."
         )
     return _describe_or_launch(args, launcher)
 
@@ -325,15 +325,15 @@ def _cloud_job(args: argparse.Namespace, *, ships_files: bool) -> tuple[cloud.Cl
     return job, parsed
 
 
-def _user_module_paths(job: argparse.Namespace) -> list[str]:
+def _user_module_paths(parsed: argparse.Namespace) -> list[str]:
     """Returns the local .py files and packages that the job's configs and flags import."""
     from kh_jax.config.gin_files import read_statements
 
-    configs = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
-    import_bindings = [text for text in getattr(job, "gin", ()) if "import" in text or "include" in text]
+    configs = [*getattr(parsed, "configs", ()), *filter(None, [getattr(parsed, "sweep", None)])]
+    import_bindings = [text for text in getattr(parsed, "gin", ()) if "import" in text or "include" in text]
     imports = read_statements(list(filter(os.path.isfile, configs)), import_bindings).imports
     names = [each.statement.module for each in imports if not each.statement.module.startswith("kh_jax.")]
-    names += [*getattr(job, "imports", ()), *filter(None, [getattr(job, "task_module", None)])]
+    names += [*getattr(parsed, "imports", ()), *filter(None, [getattr(parsed, "task_module", None)])]
     folders = {".", *(os.path.relpath(os.path.dirname(each.file)) for each in imports if each.file)}
     stems = [
         os.path.normpath(os.path.join(folder, name.partition(".")[0])) for folder in folders for name in names

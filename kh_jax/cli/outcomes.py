@@ -1,7 +1,8 @@
 """The flags, model loading and output that `generate`, `check` and `pairs` share.
 
 Each input row gives one `Outcome`: its headlines, or an error. Outcomes are printed in input order, or
-written to the file `--out`. That work is saved in parts, so that an interrupted command can resume.
+written to the file `--out`. With `--out`, they are saved in parts as they are computed, so that an
+interrupted command can resume.
 """
 
 import argparse
@@ -177,7 +178,8 @@ def run_and_output(
         else dataclasses.replace(row, keyphrases=tuple(args.keyphrase) or row.keyphrases)
         for row in read_ahead
     )
-    # These keys are stored with the unfinished work, and name what differs in the error message.
+    # This description of the command is stored with the unfinished work. If a later command differs, it is
+    # refused, with an error message that quotes the keys whose values differ.
     command = {
         "model": resumable.model_digest(pipeline.saved),
         "way to find keyphrases": args.keyphrases,
@@ -227,7 +229,9 @@ def run_and_output(
                 if hosts.is_first():
                     print((as_json if args.json else as_text)(row.id, outcome), flush=True)
     if failed and not make_rows:
-        log.warning("%d of %d rows got no headline. Each has its error in its place.", failed, total)
+        log.warning(
+            "%d of %d rows got no headline. The output gives the error for each of them.", failed, total
+        )
 
 
 def _row_per_article(

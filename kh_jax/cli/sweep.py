@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
             is_finished = is_decided(result) if name in plan.trials else "scores" in result
             print(name, "finished" if is_finished else "to do")
         if plan.trials:
-            log.info("Further rows follow from the trials' scores.")
+            log.info("The scores of the tuning trials decide which further runs are added.")
         return 0
 
     def report() -> None:

@@ -1,5 +1,7 @@
 """The values that `Sweep.tune` tries, and the stages in which it tries them.
 
+A candidate is one value for each tuned setting, and a trial is a run that trains with a candidate.
+
 If the space has only lists, every combination is tried. With a range, the trials are the first points of a
 Sobol sequence, as in Vizier's quasi-random search, and successive halving stops the poor ones early. No
 trial's values depend on another's score, so jobs that share a sweep need no database, and a restarted sweep

@@ -18,7 +18,8 @@ import rensa
 
 from kh_jax import storage
 
-# This is below one half, so that not even another tokenisation finds half of a held-out article in training.
+# The aim is that no training article contains half of a held-out article. The threshold is lower than that,
+# so that this also holds if the overlap is measured with another tokenisation.
 MIN_OVERLAP = 0.4
 GRAM_DTYPE = np.dtype("<u4")
 _WORDS_PER_GRAM = 5
@@ -27,14 +28,16 @@ _PERMUTATIONS = 32
 # An article is paired with this many on either side of it, among the articles that share a MinHash value.
 _NEIGHBOURS = 4
 # Each shared MinHash value is a vote for a pair. Near-duplicates are expected to get at least one vote for
-# every ten 5-grams of the shorter article. A pair is compared exactly if it gets one for every this many.
+# every ten 5-grams of the shorter article. A pair is compared exactly if it gets at least one vote for
+# every `_GRAMS_PER_VOTE` of them.
 _GRAMS_PER_VOTE = 50
 _ARTICLES_PER_CHUNK = 2000
 
 # A 5-gram is boilerplate if this share of the articles have it, and at least this many.
 _BOILERPLATE_SHARE, _BOILERPLATE_ARTICLES = 0.1, 100
 _BOILERPLATE_SAMPLE = 4000
-# An article with a smaller share of other text is a copy of a much repeated story, and is compared whole.
+# If less than this share of an article is left without its boilerplate, the article is taken to be a copy of
+# a much repeated story, and is compared whole.
 _MIN_NON_BOILERPLATE_SHARE = 0.15
 
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
@@ -74,12 +77,13 @@ def five_grams(article: str) -> np.ndarray:
 
 
 class NearDuplicates:
-    """An index of articles, which are numbered as in `rows`.
+    """An index of distinct articles. Several input rows may hold the same article.
 
     Args:
         files: together they hold the `five_grams` of every row, in order.
         lengths: [rows], how many 5-grams each row has.
-        rows: [articles], a row of each article.
+        rows: [articles], the index of one row that holds each article. An article's number is its position
+            in this array.
         scratch: a local folder for the index.
     """
 

@@ -1,7 +1,8 @@
 """The two steps of `prepare` that process every record. Their jobs are independent, and can run anywhere.
 
 `stage` reads, cleans and filters files into spools, which are temporary JSON Lines files. Once every row has
-a split, `finish` adds keyphrases and extracts to one spool's records and writes them as shards.
+a split, `finish` adds keyphrases and extracts to one spool's records and writes them as shards. An extract
+is an extractive summary of the article.
 """
 
 import dataclasses
@@ -119,7 +120,8 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
     if job.mining:
         records = _mined(job, job.mining, tally)
         if job.filter == "keyaware":
-            reason_to_drop = filters.keyaware_lengths  # Mining has checked the rest.
+            # Mining the click log has already checked that the article and headline contain the keyphrase.
+            reason_to_drop = filters.keyaware_lengths
     else:
         records = read_records(job.sources, job.options, tally, need_headline=not job.unlabelled)
     for record in records:
@@ -138,7 +140,7 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
 
 
 def _mined(job: StageJob, mining: Mining, tally: Tally) -> Iterator[Record | BadRow]:
-    # The system's temporary folder is often in memory, or too small for a log.
+    # The system's temporary folder is often in memory, or too small for a click log.
     with storage.scratch_folder(storage.path(job.prefix).parent) as scratch:
         yield from mine(read_rows(job.sources, job.options, tally), mining, tally, str(scratch))
 
@@ -151,6 +153,7 @@ def read_spool(location: str, mask: np.ndarray) -> Iterator[Record]:
 
 
 def finish(job: FinishJob) -> tuple[list[Shard], Counter[str]]:
+    """Writes one spool's shards. Returns them, and the number of records that were changed, by reason."""
     changed: Counter[str] = Counter()
     idf = Idf.from_bytes(storage.path(job.idf).read_bytes())
     kept = job.splits >= 0
@@ -170,7 +173,8 @@ def _with_keyphrases(record: Record, job: FinishJob, idf: Idf, changed: Counter[
         else record.keyphrases
     )
     if source == "headline" and (rejected := record.columns.get(REJECTED)):
-        # Prefer keyphrases that both headlines contain. Otherwise the pair would only teach to include one.
+        # In a preference pair, prefer keyphrases that the rejected headline contains too. Otherwise the model
+        # could tell the better headline by the keyphrase alone.
         phrases = [phrase for phrase in phrases if contains_phrase(rejected, phrase, language)] or phrases
     if not phrases:
         changed["no keyphrase, so given the top TF-IDF phrase"] += 1

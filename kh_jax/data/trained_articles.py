@@ -19,7 +19,7 @@ _ASCII_NON_ALPHANUMERIC = bytes(byte for byte in range(128) if not chr(byte).isa
 
 
 def article_hashes(articles: Iterable[str]) -> np.ndarray:
-    """Returns a 64-bit hash of each article. Case, spacing and punctuation are ignored, since two exports of
+    """Returns a 64-bit hash of each article. Case, spacing and punctuation are ignored, since two copies of
     the same story often differ in them."""
 
     def letters(text: str) -> bytes:

@@ -20,7 +20,7 @@ from kh_jax.models.interface import PAD, Shared, Step, Tree, Vocabulary
 # A score at or below this marks a dead beam or a masked token. Masking writes twice this value.
 NEG_INF = -1e8
 # With a required keyphrase, one beam is for the best hypothesis that contains it, one for the hypothesis that
-# is furthest into it, and one for the best overall.
+# has written the most of it, and one for the best overall.
 MIN_CONSTRAINED_BEAMS = 3
 _MIN_CANDIDATES = 16
 # For `top_k`.
@@ -111,9 +111,9 @@ def search(
         finished=Hypotheses(padding, jnp.full(shape, 2 * NEG_INF, jnp.float32)),
     )
 
-    def run(step: StepFunction, request: Request, state: _LoopState, rows_left: int) -> _LoopState:
+    def run(step: StepFunction, request: Request, state: _LoopState, stop_at_rows: int) -> _LoopState:
         return jax.lax.while_loop(
-            lambda state: (state.position < rules.max_tokens) & (_unfinished(state).sum() > rows_left),
+            lambda state: (state.position < rules.max_tokens) & (_unfinished(state).sum() > stop_at_rows),
             functools.partial(_search_step, step, request, table, rules, vocabulary.end),
             state,
         )
@@ -243,7 +243,8 @@ def _propose_tokens(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each beam's candidate tokens [..., candidate], their log probabilities, and their ranks.
 
-    The candidates are in order of preference. Duplicates are replaced by -1.
+    The candidates are in order of their sort keys, which are the log probabilities, plus noise in sampling.
+    The keyphrase's next tokens and the end token come last. Duplicates are replaced by -1.
     """
     vocabulary_size, beams = log_probs.shape[-1], log_probs.shape[2]
     banned = jnp.pad(
@@ -294,10 +295,10 @@ def _select_beams(
 ) -> jax.Array:
     """Returns the indices [batch, group, beam] of the next beams among the candidates [batch, group, n].
 
-    If they were chosen by score alone, beams would postpone the keyphrase until the limits forced it onto the
-    end. So two beams are reserved: one for the best candidate that contains the keyphrase, and one for the
-    best of those that are furthest into it. The keyphrase is thus tried at every position, and ends up where
-    the whole headline scores best.
+    If they were chosen by score alone, beams would postpone the keyphrase until the length limits forced it,
+    at the end of the headline. So two beams are reserved: one for the best candidate that contains the
+    keyphrase, and one for the best of those that have written the most of its tokens. The keyphrase is thus
+    tried at every position, and ends up where the whole headline scores best.
     """
     scores = jnp.where(live, scores, 2 * NEG_INF)
     progress = jnp.where(live & ~constraint_state.has_phrase, constraint_state.matched.max(-1), 0)

@@ -1,7 +1,8 @@
 """The constraints on a headline during beam search: a required keyphrase, length limits, and no repeats.
 
 Each beam carries a `ConstraintState`. A token is allowed only if the keyphrase can still be written after it
-within every limit, so the keyphrase never leads a beam into a dead end.
+within every limit, so the keyphrase never leads a beam into a dead end. An article has one group of
+beams for each of its keyphrases.
 """
 
 from collections.abc import Sequence
@@ -33,10 +34,10 @@ class Phrases(NamedTuple):
 class ConstraintState(NamedTuple):
     """What the constraints track for each beam. All arrays begin with [batch, group, beam].
 
-    `max_words` and `min_words` bound the number of words so far, and `ending` says what the text ends in (see
-    `TokenTable`). `matched` [..., spelling] counts the tokens of each spelling that the beam currently ends
-    in. `has_phrase` is true once the keyphrase has been written, and `just_completed` if the last token
-    completed it.
+    `max_words` and `min_words` are the most and the fewest words that the text so far may have. They differ
+    where detokenising may join tokens. `ending` says what the text ends in (see `TokenTable`). `matched`
+    [..., spelling] counts the tokens of each spelling that the beam currently ends in. `has_phrase` is true
+    once the keyphrase has been written, and `just_completed` if the last token completed it.
     """
 
     max_words: jax.Array
@@ -98,10 +99,15 @@ def limits(decoding: Decoding) -> np.ndarray:
 
 def spelling_cost(ids: Sequence[int], table: TokenTable) -> np.ndarray:
     """Returns the cost [token, 4] of writing `ids` from each token on, in the units of `limits`."""
-    rows = np.minimum(ids, len(table.ending) - 1)
-    previous_ending = np.concatenate([[SPACE], table.ending[rows[:-1]]]).astype(int)
-    max_words, min_words = table.max_words[previous_ending, rows], table.min_words[previous_ending, rows]
-    per_token = np.stack([max_words - min_words, np.ones_like(rows), max_words, table.characters[rows]], -1)
+    table_ids = np.minimum(ids, len(table.ending) - 1)
+    previous_ending = np.concatenate([[SPACE], table.ending[table_ids[:-1]]]).astype(int)
+    max_words, min_words = (
+        table.max_words[previous_ending, table_ids],
+        table.min_words[previous_ending, table_ids],
+    )
+    per_token = np.stack(
+        [max_words - min_words, np.ones_like(table_ids), max_words, table.characters[table_ids]], -1
+    )
     return per_token[::-1].cumsum(0)[::-1]
 
 
@@ -168,16 +174,16 @@ def advance(
     marks the tokens that may be repeated.
     """
     old = jax.tree.map(lambda x: x[:, :, :, None], state)
-    rows = jnp.clip(tokens, 0, len(table.ending) - 1)
+    table_ids = jnp.clip(tokens, 0, len(table.ending) - 1)
     continues = tokens[..., None] == next_phrase_tokens(state, phrases)[:, :, :, None]
     restarts = tokens[..., None] == phrases.ids[:, :, None, None, :, 0]
     matched = jnp.where(old.has_phrase[..., None], 0, jnp.where(continues, old.matched + 1, restarts))
     just_completed = ((matched > 0) & (_at_matched(phrases.ids, matched) < 0)).any(-1)
     new = ConstraintState(
-        max_words=old.max_words + table.max_words[old.ending, rows],
-        min_words=old.min_words + table.min_words[old.ending, rows],
-        characters=old.characters + table.characters[rows],
-        ending=table.ending[rows],
+        max_words=old.max_words + table.max_words[old.ending, table_ids],
+        min_words=old.min_words + table.min_words[old.ending, table_ids],
+        characters=old.characters + table.characters[table_ids],
+        ending=table.ending[table_ids],
         matched=matched,
         has_phrase=old.has_phrase | just_completed,
         just_completed=just_completed,
@@ -191,11 +197,13 @@ def advance(
     fits = (used[..., None, :] + remaining_cost <= rules.limits).all(-1).any(-1)
     can_be_long_enough = new.min_words + rules.max_tokens - 2 - position >= rules.min_words
     repeats = _repeats_ngram(history, tokens, position, rules.no_repeat_ngram) & ~continues.any(-1)
-    repeats &= ~_look_up(repeatable, rows)
+    repeats &= ~_look_up(repeatable, table_ids)
     repeats |= _repeats_content_word(
-        history, rows, new, phrases, jnp.where(repeatable, -1, table.content_word)
+        history, table_ids, new, phrases, jnp.where(repeatable, -1, table.content_word)
     )
-    may_continue = fits & can_be_long_enough & ~repeats & (table.at_word_boundary[rows] | ~old.just_completed)
+    may_continue = (
+        fits & can_be_long_enough & ~repeats & (table.at_word_boundary[table_ids] | ~old.just_completed)
+    )
     may_end = old.has_phrase & (old.min_words >= rules.min_words)
     return new, (tokens >= 0) & jnp.where(tokens == end, may_end, may_continue)
 
@@ -206,11 +214,11 @@ def _look_up(by_token: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _repeats_content_word(
-    history: jax.Array, rows: jax.Array, new: ConstraintState, phrases: Phrases, content_word: jax.Array
+    history: jax.Array, table_ids: jax.Array, new: ConstraintState, phrases: Phrases, content_word: jax.Array
 ) -> jax.Array:
     """Returns whether each candidate repeats a content word, or would make the keyphrase repeat one.
 
-    The latter happens if a word of the keyphrase stands outside it before the keyphrase has been written.
+    The latter happens if the beam uses one of the keyphrase's words on its own, before the whole keyphrase.
     `content_word` [batch, token] gives each token's content word an id, and is -1 for the other tokens.
     """
 
@@ -220,7 +228,7 @@ def _repeats_content_word(
     def is_in(ids: jax.Array, others: jax.Array) -> jax.Array:
         return (ids >= 0) & (ids[..., None] == others[..., None, :]).any(-1)
 
-    written, candidates, phrase = content(history), content(rows), content(phrases.ids[:, :, :1])
+    written, candidates, phrase = content(history), content(table_ids), content(phrases.ids[:, :, :1])
     phrase_words_used = is_in(written, phrase).sum(-1, keepdims=True) + is_in(candidates, phrase)
     return is_in(candidates, written) | (~new.has_phrase & (phrase_words_used > new.matched.max(-1)))
 

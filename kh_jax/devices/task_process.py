@@ -22,8 +22,8 @@ def call(function: str, task: str, corpus: str | None, *arguments: Any) -> Any:
 
     Args:
         function: "module.function", within `kh_jax.tasks`.
-        task: the name of the Task that it reads, for the error message.
-        corpus: the location of the corpus that it reads, if any.
+        task: the name of the seqio Task that the function reads, for the error message.
+        corpus: the location of the corpus that the function reads, if any.
     """
     # kh_jax.tasks disables the lookup of Compute Engine credentials, but a corpus on gs:// needs them.
     defaults = {"NO_GCE_CHECK": "false"} if (corpus or "").startswith("gs://") else {}

@@ -30,6 +30,11 @@ def write_export(saved: SavedModel, out: storage.PathLike) -> None:
 
 
 def _write_files(saved: SavedModel, folder: Path) -> None:
+    """Writes the model's files, and the hashes of the articles that it was trained on.
+
+    The checker, which is the entailment model that scores headlines against their articles, and the keyphrase
+    model each go into a subfolder, if the model uses them.
+    """
     checker, saved = saved.checker_location(saved.config.decoding), without_local_paths(saved)
     weights = {name: np.ascontiguousarray(weight) for name, weight in saved.weights.items()}
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights))

@@ -1,6 +1,7 @@
 """Six extractive summarisers in NumPy, with the formulas of sumy 0.13.
 
-Each takes a `Document`, and gives its sentence indices, best first.
+Each takes a `Document`, and gives its sentence indices, best first. A `Document` is a sparse
+sentence-by-term count matrix, whose non-zero cells are called entries.
 """
 
 import math
@@ -44,9 +45,9 @@ def luhn(document: Document) -> Iterable[int]:
 
 
 def lsa(document: Document) -> Iterable[int]:
-    """Rates a sentence by its length in the latent space.
+    """Rates a sentence by the norm of its vector in the latent space.
 
-    sumy keeps every dimension. The SVD is then a rotation, which changes no length, so it is not computed.
+    sumy keeps every dimension. The SVD is then a rotation, which changes no norm, so it is not computed.
     """
     largest = np.zeros(document.size, dtype=np.int64)
     np.maximum.at(largest, document.entry_sentence, document.entry_count)

@@ -1,6 +1,7 @@
 """`Headline`, and the rules that a headline's decoded text must obey.
 
-Beam search enforces the rules on tokens, which only approximates them. They are checked again here.
+Beam search enforces the rules on tokens, which only approximates them. The rules are applied again here,
+to the text. A `Job` is the search for one article's headlines.
 """
 
 from collections.abc import Iterable
@@ -32,9 +33,11 @@ class Headline:
         unsupported: the numbers, names and quotations in `text` that the article lacks, and also a keyphrase
             of yours that the article lacks.
         support: the probability that `evidence` entails the headline, times the square of the share of its
-            content words that occur in the article. It is None if headlines are not checked.
-        evidence: the sentences of the article that the checker read, or None if headlines are not checked.
-        faults: the limits and rules that it breaks, for a headline of yours that was passed to `check`.
+            content words that occur in the article. It is None unless `Decoding.check` is on.
+        evidence: the sentences of the article that the entailment model read. It is None whenever
+            `support` is.
+        faults: the limits and rules that it breaks, for a headline of yours that was passed to the `check`
+            command or method.
     """
 
     text: str
@@ -72,15 +75,21 @@ def passes_rules(headline: Headline, job: Job, searcher: Searcher, decoding: Dec
     """
     text, phrase, tokens = headline.text, headline.keyphrase, headline._tokens
     language = searcher.runner.features.language
-    # Outside English, a stop word may end a good headline ("lehnt Haushalt ab"), and only lowers its rank.
-    fatal = {OPEN_QUOTATION, CUT_OFF_END} if language == ENGLISH else {OPEN_QUOTATION}
-    is_blemished = (decoding.polish or decoding.check) and fatal.intersection(
+    # Outside English, CUT_OFF_END means only that the last word is a stop word. A good headline may end in
+    # one ("lehnt Haushalt ab"), so it is ranked lower but not rejected.
+    rejected_flaws = {OPEN_QUOTATION, CUT_OFF_END} if language == ENGLISH else {OPEN_QUOTATION}
+    is_malformed = (decoding.polish or decoding.check) and rejected_flaws.intersection(
         form_flaws(text, job.article, language)
     )
     # A headline that reaches the token limit was forced to end, in mid-sentence or in mid-word.
-    is_cut_off = decoding.polish and len(tokens) >= decoding.max_tokens
+    hit_token_limit = decoding.polish and len(tokens) >= decoding.max_tokens
     # U+FFFD replaces bytes that are not valid UTF-8.
-    if is_blemished or is_cut_off or "\ufffd" in text or _broken_limits(text, phrase, decoding, language):
+    if (
+        is_malformed
+        or hit_token_limit
+        or "\ufffd" in text
+        or _broken_limits(text, phrase, decoding, language)
+    ):
         return False
     forbidden = [
         form for word in decoding.banned_words for form in inflected_occurrences(text, word, language)
@@ -159,7 +168,8 @@ def _is_piece_of(piece: str, phrases: list[str]) -> bool:
 
 def _broken_limits(text: str, phrase: str | None, decoding: Decoding, language: str) -> list[str]:
     count = len(words(text))
-    # The search counted masked numbers ("##") as words, but `words` does not.
+    # Some corpora mask each digit as "#". The search counted a number such as "##" as a word, but `words`
+    # does not.
     masked = "#" in text
     broken = {
         f"fewer than {decoding.min_words} words": not masked and count < decoding.min_words,

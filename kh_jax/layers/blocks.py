@@ -27,7 +27,9 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """The hyperparameters that all blocks of one Transformer stack share. A custom `Stage` receives one.
+    """The hyperparameters that all blocks of one Transformer stack share.
+
+    A user's custom decoder sub-layer, which is a subclass of `Stage`, receives one in its constructor.
 
     Args:
         width: The model dimension. Hidden states are [batch, position, width].
@@ -95,8 +97,9 @@ class BlockConfig:
 
 
 class Norm(nnx.Module):
-    """Layer norm or RMS norm. A sub-layer calls both `pre_norm` and `post_norm`, and one of them
-    applies it.
+    """Layer norm or RMS norm.
+
+    A sub-layer calls both `pre_norm` and `post_norm`. `BlockConfig.norm_first` decides which one normalises.
     """
 
     def __init__(self, config: BlockConfig) -> None:
@@ -117,7 +120,7 @@ class Norm(nnx.Module):
 
 
 class KeysValues(NamedTuple):
-    """DecodingMemory keys and values, each [batch, head, position, head width]."""
+    """Attention keys and values, each [batch, head, position, head width]."""
 
     keys: jax.Array
     values: jax.Array
@@ -177,8 +180,9 @@ class Attention(nnx.Module):
     def fused_qkv(self, transposed: bool = False) -> Projection:
         """Returns the query, key and value projections as one.
 
-        They are interleaved head by head, so that the result is sharded over heads as they are. Decoding
-        builds this once, before its first step, with the kernel `transposed` to [outputs, inputs].
+        The three are interleaved head by head, so that the result has the same sharding over heads as each of
+        them. Decoding builds it once, before the first step, with the kernel `transposed` to
+        [outputs, inputs].
         """
 
         def join(*arrays: jax.Array) -> jax.Array:

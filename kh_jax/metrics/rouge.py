@@ -1,7 +1,7 @@
 """ROUGE-1, ROUGE-2 and ROUGE-L as the official script, ROUGE-1.5.5.pl, computes them for one sentence.
 
-The script cuts a word at every letter outside a to z. Here words keep their letters, unless the script's
-tokens are asked for. On ASCII text the two agree.
+The script splits a word at every letter outside a to z. Here words keep their letters, unless
+`Variant.unicode` is false. On ASCII text the two agree.
 """
 
 import logging
@@ -23,7 +23,7 @@ METRICS = ("rouge1", "rouge2", "rougeL")
 MEASURES = ("recall", "precision", "f1")
 
 _OFFICIAL_TOKEN = re.compile(rb"[a-z0-9]+")
-# These scripts put no spaces between words, so each of their characters is a token.
+# These writing systems put no spaces between words, so each of their characters is a token.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _UNICODE_TOKEN = regex.compile(
     rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--{_UNSPACED}]\p{{M}}*)+", regex.V1
@@ -43,8 +43,8 @@ class Variant:
         limit_bytes: cut each text after this many bytes, as `-b` does. Give at most one of the two limits.
         unicode: whether words keep all their letters. False gives the script's tokens, which keep only a to z
             and digits.
-        language: the texts' language. The script is for English, so any other always has Unicode tokens, with
-            its own case folding and Snowball's stemmer.
+        language: the texts' language. The Perl script is for English, so any other language always has
+            Unicode tokens, with its own case folding and Snowball's stemmer.
     """
 
     stem: bool = False

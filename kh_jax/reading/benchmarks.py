@@ -1,4 +1,7 @@
-"""Readers for the standard headline benchmarks: Harvard's line-aligned files, DUC-2004, and TFDS datasets."""
+"""Readers for the standard headline benchmarks: Harvard's line-aligned files, DUC-2004, and TFDS datasets.
+
+Harvard's files are the preprocessed Gigaword and DUC data of Rush et al. (2015), with one text on each line.
+"""
 
 import contextlib
 import itertools
@@ -19,7 +22,8 @@ from kh_jax.reading.tfds import import_tfds
 TFDS_PREFIX = "tfds:"
 # The file name of a document, such as "APW19981016.0240".
 _DUC_DOCUMENT = re.compile(r"[A-Z]{3}\d{8}\.\d{4}")
-# The file name of a reference headline, which ends in its document's: "D30001.P.10.T.A.APW19981016.0240".
+# The file name of a reference headline, which ends in the file name of its document:
+# "D30001.P.10.T.A.APW19981016.0240".
 _DUC_REFERENCE = re.compile(rf"D\d+\.P\.10\.T\.[A-Z]\.({_DUC_DOCUMENT.pattern})")
 # Matches "PHNOM PENH, Cambodia (AP) _ " at the start of an article.
 _DATELINE = re.compile(r"^[A-Z][A-Z.' -]{2,40}(?:, [A-Za-z.' -]{2,30})?(?: \([A-Za-z]+\))? (?:_|--|—) ")
@@ -31,7 +35,7 @@ def _normalize_unk(text: str) -> str:
 
 
 def aligned_headline_files(location: str) -> list[str]:
-    """Returns the files next to `location` whose line n is a headline for its line n.
+    """Returns the files beside the article file `location` that hold its headlines, line for line.
 
     The list is empty unless `location` is named like the article files of Harvard's Gigaword and DUC data.
     """

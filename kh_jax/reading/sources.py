@@ -65,7 +65,8 @@ def _rows_with_fallback_names(
 ) -> Iterator[Row]:
     """Returns the rows of one file, retrying with other column names if it lacks one that the user named.
 
-    It tries `options.other_names` first, and then, for the fields in `fallback_fields`, the usual names.
+    It first tries the user's further names for the field, in `options.other_names`. Then, for the fields in
+    `fallback_fields`, it tries the column names that are recognised by default.
     """
     while True:
         try:
@@ -83,7 +84,10 @@ def _rows_with_fallback_names(
 
 
 def _some_file_has(field: str, group: Sequence[str], options: ReadOptions) -> bool:
-    """Whether any file in `group` has the user's column for `field`. If none has, the name is a mistake."""
+    """Whether any file has the column that the user named for `field`. If none has, the user mistyped it.
+
+    `group` holds the paths, folders and patterns that the user gave together.
+    """
     for source in find_sources(group, options.format):
         with contextlib.suppress(UserError):
             rows = _rows_with_fallback_names(source, options, frozenset(options.columns) - {field})
@@ -93,7 +97,10 @@ def _some_file_has(field: str, group: Sequence[str], options: ReadOptions) -> bo
 
 
 def read_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally) -> Iterator[Row]:
-    """Streams raw rows, and counts them in `tally`. A row with no id gets its number in its file, from 1."""
+    """Streams raw rows, and counts them in `tally`. A row with no id gets its number in its file, from 1.
+
+    If a column's name is ambiguous, such as "keywords", a sample of its cells decides whether it is read.
+    """
     return resolve_candidates(_numbered_rows(sources, options, tally), options, tally.changed)
 
 
@@ -112,8 +119,10 @@ def _numbered_rows(sources: Iterable[Source], options: ReadOptions, tally: Tally
             rows = pick_extra_columns(rows, options, source.location)
         for number, row in enumerate(rows, 1):
             tally.rows += 1
+            # An id that differs from itself is NaN.
             if (row_id := row.cells.get("id")) is None or row_id == "" or row_id != row_id:
-                # A row that is a whole file needs no number after the file's label.
+                # The label is the file's path relative to the other files. A row that is a whole file needs
+                # no number after it.
                 labelled_id = source.label if row.where == source.location else f"{source.label}:{number}"
                 row.cells["id"] = labelled_id if source.label else str(number)
                 row.has_own_id = False
@@ -135,9 +144,9 @@ def read_records(
 ) -> Iterator[Record | BadRow]:
     """Streams a clean record, or a `BadRow`, for each row of `sources`.
 
-    KeyAware News has a row for each predicted keyphrase of an article, with no id. Consecutive rows of that
-    kind are merged into one record. With `need_headline`, a row without a headline is bad, and a row that
-    `generate` wrote gives a record for each of its headlines.
+    KeyAware News, the dataset of Liu et al. (2020), has a row for each predicted keyphrase of an article,
+    with no id. Consecutive rows of that kind are merged into one record. With `need_headline`, a row without
+    a headline is bad, and a row that `generate` wrote gives a record for each of its headlines.
     """
     pending: list[Record] = []  # At most one record, which the next row may be merged into.
     rows = read_rows(sources, options, tally)

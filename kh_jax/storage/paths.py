@@ -90,8 +90,8 @@ def _temporary_cache(unwritable_root: str) -> tempfile.TemporaryDirectory[str]:
 def names_in(location: PathLike) -> set[str]:
     """Returns the names in a folder, or an empty set if there is no such folder.
 
-    Prefer this to `exists` and `is_dir` before acting on the answer. They return False on a storage error,
-    whereas this raises.
+    This raises on a storage error, whereas `exists` and `is_dir` return False. Prefer it wherever a wrong
+    answer would do harm.
     """
     try:
         # The S3 console creates a folder as an empty object, which then appears in the folder's own listing.

@@ -1,7 +1,7 @@
 """Language codes, and the stop words and stemmers of languages other than English.
 
-A language is identified by its two-letter code. Other languages use libraries. English uses this project's
-own rules, because the figures that are compared with the papers depend on them.
+A language is identified by its two-letter code. English uses this project's own stop words and stemmer,
+because the scores that are compared with published ones depend on them. Other languages use libraries.
 """
 
 import functools
@@ -12,7 +12,8 @@ from kh_jax.errors import UserError
 from kh_jax.text import porter
 
 ENGLISH = "en"
-# ISO 639's code for text in several languages. It has no stop words or stems, and any row may be in it.
+# ISO 639's code for text in several languages. It has no stop words or stems, and with it no row is dropped
+# for being in another language.
 MULTIPLE = "mul"
 
 log = logging.getLogger(__name__)

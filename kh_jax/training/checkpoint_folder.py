@@ -1,7 +1,7 @@
 """The layout of a run's checkpoints folder, and how errors in reading it are classified.
 
-A checkpoint counts as damaged only if the error is about its contents. It is never deleted or set aside after
-a transient storage error.
+A checkpoint counts as damaged only if the error is about its contents. A transient storage error never causes
+a checkpoint to be deleted or set aside.
 """
 
 import contextlib
@@ -43,7 +43,8 @@ class Progress:
 
     Args:
         best_loss: the validation loss at `best_step`.
-        plateau_loss: like `best_value`, but among the regular validations only.
+        plateau_loss: the best value of `Training.best_metric` in the regular validations, with the sign that
+            makes lower better. The metric need not be a loss.
         stalls: the number of regular validations since `plateau_loss` last improved.
         halvings: how many times `Schedule.halve_after` has halved the learning rate.
         skipped: the number of steps that were skipped because their loss or gradient was not finite.
@@ -51,8 +52,8 @@ class Progress:
         best_value: `Training.best_metric` at `best_step`, with the sign that makes lower better.
         checksums: the checksum of each item of this checkpoint, "weights" and "optimizer".
         previous_step: the step of the checkpoint that was saved before this one.
-        stale_scores: whether the run's decoded scores so far were measured in another way, so that new scores
-            cannot be compared with them.
+        stale_scores: true for a checkpoint in an older format, whose validation headlines were decoded with
+            the reference's keyphrase. Their scores are too high to compare with new ones.
     """
 
     step: int = 0

@@ -23,7 +23,7 @@ def _connect(arguments: dict[str, Any]) -> Any:
     wait in the trainer's queue."""
     import wandb
 
-    # wandb's system monitoring may query a cloud metadata server. The run logs its own system metrics.
+    # wandb's system monitoring may query a cloud metadata server. The trainer logs its own system metrics.
     settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_machine_info=True)
     trainer_pid = os.getppid()
     while True:

@@ -1,7 +1,7 @@
 """The `fit` command: from files of articles to an exported model in one call.
 
 It prepares a corpus, trains a keyphrase tagger and a headline model with recipes that suit the hardware, and
-exports the two together.
+exports the two together. A recipe is the name of a gin config, with a list of bindings.
 """
 
 import json
@@ -35,11 +35,11 @@ from kh_jax.training.run_folder import is_run
 from kh_jax.training.train import train
 
 # The most examples that the headline model (by compute dtype) and the tagger train on, on a CPU. Flan-T5-base
-# takes about five minutes for them on two cores, which are twice as fast if they support bfloat16.
+# trains on that many in about five minutes on two cores. A CPU that supports bfloat16 is twice as fast.
 _CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 2160, "float32": 1080}, 20_000
 _MIN_CPU_MEMORY = 15 * 10**9
-# The examples in one device's microbatch, at full article length. `plan` estimates 6 GB a device for that on
-# eight H100s.
+# The examples in one device's microbatch, at full article length. With this many, `kh-jax plan` estimates
+# 6 GB of memory on each of eight H100s.
 _EXAMPLES_PER_DEVICE = 4
 _INPUTS_FILE = "inputs.json"
 
@@ -85,7 +85,8 @@ def _prepare_or_reuse_corpus(
 ) -> Corpus:
     """Prepares the corpus in `work_dir`, or opens the one there if it came from the same files and flags."""
     paths = [source.location for source in find_sources(files, options.format)]
-    work_prefix = os.path.abspath(work_dir) + os.sep  # It may be inside a folder of articles.
+    # The working folder may be inside a folder of articles, and its files are not input.
+    work_prefix = os.path.abspath(work_dir) + os.sep
     paths = [path for path in paths if not os.path.abspath(path).startswith(work_prefix)]
     for path in paths:
         if not storage.path(path).is_file():
@@ -137,9 +138,8 @@ def _check_tokenizer_coverage(corpus: Corpus, config: Config) -> None:
     unencodable_share = StandIns(read_tokenizer(config.backbone.name)).unencodable_share
     if unencodable_share(" ".join(record.article[:200] for record in corpus.records("train")[:100])) > 0.5:
         raise UserError(
-            f"{unencodable_message(config.backbone.name, 'these articles')} For that, use `kh-jax train` "
-            "with "
-            f"--data {corpus.location}."
+            f"{unencodable_message(config.backbone.name, 'these articles')} To change the backbone, use "
+            f"`kh-jax train` with --data {corpus.location}."
         )
 
 

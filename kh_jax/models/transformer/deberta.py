@@ -2,7 +2,7 @@
 
 Its disentangled attention adds two relative position terms to each logit: content-to-position and
 position-to-content. They differ between examples, which the fused kernels do not support, so this encoder
-uses plain attention. It is used only to check headlines, and is never trained.
+uses plain attention. It is used only to score whether an article entails a headline, and is never trained.
 """
 
 import math
@@ -21,20 +21,20 @@ from kh_jax.layers.linear import einsum
 from kh_jax.models.transformer.entailment import Entailment
 
 
-def position_buckets(length: int, buckets: int, distance: int) -> np.ndarray:
+def position_buckets(length: int, num_buckets: int, distance: int) -> np.ndarray:
     """Returns [query, key] indices into the table of relative positions.
 
-    Each distance up to half of `buckets` has its own row. From there to `distance`, the buckets grow
+    Each distance up to half of `num_buckets` has its own row. From there to `distance`, the buckets grow
     logarithmically.
     """
-    offsets, max_exact = np.arange(length)[:, None] - np.arange(length), buckets // 2
+    offsets, max_exact = np.arange(length)[:, None] - np.arange(length), num_buckets // 2
     log_ratio = np.log(np.maximum(abs(offsets), max_exact) / max_exact) / math.log((distance - 1) / max_exact)
     signed = np.where(
         abs(offsets) <= max_exact,
         offsets,
         np.sign(offsets) * (np.ceil(log_ratio * (max_exact - 1)) + max_exact),
     )
-    return np.clip(signed.astype(int) + buckets, 0, 2 * buckets - 1)
+    return np.clip(signed.astype(int) + num_buckets, 0, 2 * num_buckets - 1)
 
 
 class Positions(NamedTuple):

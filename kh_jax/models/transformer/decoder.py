@@ -1,5 +1,9 @@
 """The multi-source Transformer decoder. Its cross-attention sub-layers are in fusion.py.
 
+A memory is a sequence that the decoder attends to, such as the encoded article or the keyphrase. The main
+memory is the one that the copy head copies from. In decoding, an article has one group of beams for each of
+its keyphrases.
+
 The blocks are pretrained if the backbone has a decoder, as T5 and BART do, and are otherwise new.
 """
 
