@@ -2,7 +2,8 @@
 
 The job is detached from SSH, so a dropped connection does not end it, and so that it can run on more than the
 64 hosts that gcloud connects to at a time. It holds the file `lock` while it runs, so it is not started twice
-when gcloud retries a command after a failed connection.
+when gcloud retries a command after a failed connection. That lock is on file descriptor 9, and the lock on
+the watchdog's file `busy` is on descriptor 8.
 """
 
 import os
@@ -17,6 +18,7 @@ ARCHIVE = "kh-jax.tar.gz"
 # it.
 SECRETS = "kh-jax.secrets"
 SCRIPT = "job.sh"
+# This file holds a hash of the job's code, files, script and secrets, which identifies the job.
 FINGERPRINT = "fingerprint"
 RUNNING, EXPIRED = "running", "expired"
 

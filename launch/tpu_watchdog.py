@@ -10,7 +10,7 @@ The watchdog runs as root and the job as the SSH user. They communicate through 
     busy        is locked while kh_jax is being installed, or the job runs
     seen        is touched at each of the launcher's polls
     deadline    is the time limit, in seconds since 1970
-    keep        exists if --keep leaves an idle TPU alone until that limit
+    keep        exists with --keep, and stops an idle TPU from being deleted before the deadline
     job         is the job's process group
     expired     is created when the time limit has passed
 """

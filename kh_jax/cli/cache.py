@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     data, config = read_data(args), read_config(args)
-    args.resumable = True
+    args.resumable = True  # On SIGTERM, `main` then exits with the status that makes a launcher retry.
 
     from kh_jax.corpus.store import Corpus
     from kh_jax.data import loading

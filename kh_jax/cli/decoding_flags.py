@@ -5,7 +5,12 @@ from typing import Any
 
 # The keys of both tables are fields of `Decoding`. Here each has its type, metavar and help.
 _NUMERIC_FLAGS = {
-    "beam": (int, "N", "the beam width; raised to at least -k, and to 3 if the keyphrase is required"),
+    "beam": (
+        int,
+        "N",
+        "the beam width for each keyphrase; it is raised if needed, so that an article has at least -k "
+        "beams in total, and to at least 3 with --require-keyphrase",
+    ),
     "length_penalty": (float, "X", "the exponent of the length penalty; higher gives longer headlines"),
     "min_words": (int, "N", "the minimum number of words in a headline"),
     "max_words": (int, "N", "the maximum number of words in a headline"),
@@ -32,7 +37,7 @@ _BOOLEAN_FLAGS = {
     "free_first": "generate the first headline without a keyphrase; for models trained with "
     "Features.absent_share",
     "free_candidates": "with --check, add headlines generated without a keyphrase to the candidates",
-    "check": "score candidates with an entailment model, and return the best that pass",
+    "check": "score candidates with an entailment model, and keep the best that reach --min-support",
     "check_quotations": "reject a headline that has a quotation which is not quoted in the article",
 }
 

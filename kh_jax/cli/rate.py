@@ -104,7 +104,7 @@ def _write_sheet(args: argparse.Namespace) -> None:
     articles = len({item.record.id for item in items})
     print(
         f"Wrote {len(items)} headlines for {articles} articles to {args.out}.\n"
-        "Give each rater a copy. Under `usable` they write yes or no: would this headline do?\n"
+        "Give each rater a copy. Under `usable` they write yes if the headline suits its article, or no.\n"
         f"Keep {args.key} from them."
     )
 
@@ -137,4 +137,4 @@ def _score_sheets(args: argparse.Namespace) -> None:
     print("Qualified: at least {min_votes} of {raters} votes.".format(**result))
     if result["agreement"] is not None:
         kappa = "undefined" if result["kappa"] is None else f"{result['kappa']:.2f}"
-        print(f"Two raters agree on {result['agreement']:.1f}% of headlines. Fleiss' kappa is {kappa}.")
+        print(f"Pairs of raters agree on {result['agreement']:.1f}% of headlines. Fleiss' kappa is {kappa}.")

@@ -75,7 +75,7 @@ def read_articles(
         if not tally.rows:
             log.warning("%s holds no articles.", "Standard input" if location == "-" else location)
         if tally.merged:
-            log.info("Joined to the row above, which has the same article: %d.", tally.merged)
+            log.info("Rows merged into the previous row, because they repeat its article: %d.", tally.merged)
         for reason, count in tally.dropped.items():
             log.warning("Left out (%s): %d.", reason, count)
         for change, count in tally.changed.items():

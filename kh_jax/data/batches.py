@@ -49,6 +49,7 @@ class Batches:
                 "other model one with headlines, in a split named train. Articles that have no headline are "
                 "for objectives/denoising."
             )
+        # `max_lengths[2]` is the length of a Task's longest keyphrase.
         if config.model.reads_keyphrase and not any(task.max_lengths[2] for task in self._tasks):
             raise UserError(
                 "This model reads a keyphrase, and the data has none. Prepare the corpus with "
@@ -84,6 +85,7 @@ class Batches:
             local_rows: takes the global batch size, and returns the indices of the rows to read.
         """
         _, examples, rows, shape = self._sampler.draw(step)
+        # Each row gets two uniform numbers, with which the collator picks its keyphrase.
         keyphrase_draws = np.stack(
             [
                 np.random.default_rng([self._seed, stream, step]).random(len(rows))
@@ -112,7 +114,9 @@ def max_length_shapes(config: Config, extra: ExtraFeatures) -> dict[str, tuple[i
     shapes = {
         "inputs": (rows, *segment_axis, features.source_length),
         **dict.fromkeys(
-            ("targets", *extra.tokens), (rows, 2 if features.target == "span" else target_length(config))
+            ("targets", *extra.tokens),
+            # A "span" target is two positions: the keyphrase's first and last token in the article.
+            (rows, 2 if features.target == "span" else target_length(config)),
         ),
         **dict.fromkeys(extra.floats, (rows,)),
     }

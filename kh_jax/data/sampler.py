@@ -27,18 +27,19 @@ SHARDS_PER_WINDOW = 32
 ORDER_VERSION = 2
 # For a Task with several windows, the length buckets are chosen from this many of its shards.
 _SAMPLED_SHARDS = 4
-# A Mixture divides each block of steps among its Tasks by their rates. The smallest block size is used for
-# which rounding changes no rate by more than this relative error.
+# A Mixture's steps come in blocks of equal size, and each block is divided among the Tasks by their rates.
+# The block size is the smallest of these at which rounding to whole steps keeps every rate within this
+# relative error.
 _BLOCK_SIZES, _MAX_RATE_ERROR = (10**3, 10**4, 10**5, 10**6), 0.05
 # Each use of the seed has its own stream of random numbers.
 (
-    EPOCH_STREAM,
-    MIXTURE_STREAM,
-    KEYPHRASE_STREAM,
-    ALTERNATIVE_STREAM,
-    NOISE_STREAM,
-    WINDOWS_STREAM,
-    WINDOW_ORDER_STREAM,
+    EPOCH_STREAM,  # the order of examples and batches within a window
+    MIXTURE_STREAM,  # the Task of each step
+    KEYPHRASE_STREAM,  # which keyphrase of the chosen kind an example gets
+    ALTERNATIVE_STREAM,  # the kind of keyphrase: the record's own, one from TF-IDF, or none
+    NOISE_STREAM,  # the denoising masks
+    WINDOWS_STREAM,  # the partition of shards into windows
+    WINDOW_ORDER_STREAM,  # the order of the windows in an epoch
 ) = range(7)
 
 

@@ -44,8 +44,8 @@ def write_shard(records: Iterable[Record], featurizer: Featurizer, put: Callable
     """Tokenises `records` into one shard, and returns its summary. Corpora and Tasks both use this.
 
     `put` stores a file and returns its name. A second file holds the hashes of all the records' articles,
-    including those that gave no example, so that a run's digest of training articles does not depend on its
-    features.
+    including those that gave no example, so that the articles which a run records as its training data do not
+    depend on its `Features` settings.
     """
     counts: Counter[str] = Counter()
     examples, example_hashes, all_hashes = [], [], []
@@ -61,14 +61,18 @@ def write_shard(records: Iterable[Record], featurizer: Featurizer, put: Callable
 
 
 def to_arrays(example: Example) -> Example:
-    """Returns the example with its lists of ids as int32 arrays, and its row of `lengths` under LENGTHS."""
+    """Returns the example with its lists of ids as int32 arrays, and its row of `lengths` under LENGTHS.
+
+    A denoising example arrives with a different pair under that key: its longest possible target, and the
+    number of tokens that masking is sure to remove from its source. The row takes both into account.
+    """
     target, shortened = example.get(LENGTHS, (0, 0))
     floats = {name: x for name, x in example.items() if isinstance(x, float)}
     tokens = {name: np.array(x, np.int32) for name, x in example.items() if name not in (LENGTHS, *floats)}
     segments = {name: split_segments(ids) for name, ids in tokens.items() if name != MASKABLE}
     longest = {name: max(map(len, parts)) for name, parts in segments.items()}
     source, keyphrase = longest.pop("inputs"), longest.pop("keyphrases")
-    # Further token features are padded like the targets.
+    # Token features that an objective asks for are padded like the targets.
     lengths = len(segments["inputs"]), source - shortened, keyphrase, max(target, *longest.values())
     return floats | tokens | {LENGTHS: lengths}
 

@@ -39,7 +39,8 @@ class ScoredHeadlines:
     Attributes:
         scores: what `evaluate --json` prints.
         outcomes: each article's headlines.
-        blocks: the values of the user's metrics on each block of the articles.
+        blocks: the values of the user's metrics on each block, which is a disjoint subset of the articles.
+            Significance tests use the blocks as samples, since a metric may have no value for one article.
     """
 
     scores: dict[str, Any]
@@ -76,12 +77,15 @@ def evaluate_headlines(
 ) -> ScoredHeadlines:
     """Generates up to `k` headlines for each record, and scores them against its references.
 
+    In the scores, "failed" counts the records that gave an error, and "unanswered" the others that got no
+    headline.
+
     Args:
         given_keyphrases: whether to use the records' keyphrases. Otherwise the pipeline finds them.
         variant: the ROUGE variant for the first headline. Best-of-K uses its tokenisation, but is always
             stemmed F1.
         custom_metrics: the user's metrics, whose values go under "own".
-        blocks: the number of blocks of records on which those are also computed.
+        blocks: the number of disjoint subsets of the records on which the user's metrics are also computed.
     """
     if not all(record.headline for record in records):
         raise UserError("Some of these records have no headline to score against.")
@@ -134,7 +138,10 @@ def masks_digits(pipeline: Pipeline, decoding: Decoding) -> bool:
 
 
 def headline_check_rates(outcomes: Sequence[Outcome], language: str) -> dict[str, float]:
-    """Returns the percentages of headlines that contain their keyphrase, and that the checker supports."""
+    """Returns the percentages of headlines that contain their keyphrase, and that the article entails.
+
+    The second, "supported", is present only if the entailment model of `--check` scored the headlines.
+    """
     headlines = [headline for outcome in outcomes for headline in outcome.headlines]
     flags = {
         "contains_keyphrase": [
@@ -161,7 +168,8 @@ def score_headlines(
     """Scores any system's headlines, which `texts` holds for each record, best first.
 
     The result also has the ROUGE of two baselines that copy from the article: "lead" copies its first words,
-    and "prefix" its first sentence. With `masked`, ROUGE sees every digit as #.
+    and "prefix" its first sentence. With `masked`, ROUGE sees every digit as #. Under "retrieval", "human"
+    holds the scores of the records' own headlines.
     """
     references = references_of(records, masked)
     articles = [record.article for record in records]
@@ -195,7 +203,10 @@ def score_headlines(
 def wording_scores(
     texts: Sequence[Sequence[str]], articles: Sequence[str], language: str
 ) -> dict[str, float]:
-    """Returns the scores that need no reference, as means over all headlines."""
+    """Returns the scores that need no reference, as means over all headlines.
+
+    "copied_pairs" is the percentage of a headline's bigrams that occur in its article.
+    """
     copied = [
         share
         for group, article in zip(texts, articles, strict=True)
@@ -209,7 +220,7 @@ def wording_scores(
 
 
 def ranked_keyphrases(finder: Finder, records: Sequence[Record], k: int) -> list[list[str]]:
-    """Returns the finder's top `k` phrases for each record, without removing near-duplicates."""
+    """Returns the top `k` keyphrases that `finder` gives each record. Near-duplicates are kept."""
     chunks = (records[start : start + 256] for start in range(0, len(records), 256))
     return [phrases[:k] for chunk in chunks for phrases in finder.rank(chunk, k)]
 

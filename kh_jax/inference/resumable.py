@@ -42,19 +42,20 @@ def resumable(
 ) -> Iterator[Outcome]:
     """Yields the outcomes of `process` on each part of the records, reusing those saved in `parts_folder`.
 
-    `command` must hold everything but the record that determines an outcome. Parts have the same boundaries
-    as in an uninterrupted run, so the batches are the same too. The caller must hold the output's lock.
+    `command` must hold everything that can affect an outcome, apart from the record itself. Parts have the
+    same boundaries as in an uninterrupted run, so the batches are the same too. The caller must hold the
+    output's lock.
     """
     folder, records = storage.path(parts_folder), iter(records)
     hosts.on_first(functools.partial(_check_or_record_command, folder, json.loads(json.dumps(command))))
     for index, part in enumerate(iter(lambda: list(itertools.islice(records, chunk_size())), [])):
         inputs = [(r.article, r.headline, r.references, r.keyphrases, r.extracts) for r in part]
-        file, key = folder / f"{index:06}", ascii(inputs).encode()
-        if stored := hosts.on_first(functools.partial(_read_part, file, key)):
+        file, input_bytes = folder / f"{index:06}", ascii(inputs).encode()
+        if stored := hosts.on_first(functools.partial(_read_part, file, input_bytes)):
             yield from map(Outcome.from_json, stored)
         else:
             outcomes = list(process(part))
-            hosts.on_first(functools.partial(_write_part, file, key, outcomes))
+            hosts.on_first(functools.partial(_write_part, file, input_bytes, outcomes))
             yield from outcomes
 
 
@@ -73,15 +74,15 @@ def _check_or_record_command(folder: Any, command: dict[str, Any]) -> None:
             f"{folder} holds unfinished work with another {' and '.join(changed)}. Give the command that "
             "began it, choose another --out, or remove that folder."
         )
-    log.info("Going on from the parts in %s.", folder)
+    log.info("Resuming from the finished parts in %s.", folder)
 
 
-def _write_part(file: Any, key: bytes, outcomes: list[Outcome]) -> None:
+def _write_part(file: Any, input_bytes: bytes, outcomes: list[Outcome]) -> None:
     content = json.dumps([outcome.to_json() for outcome in outcomes]).encode()
-    storage.write_bytes(file, checksums.with_checksum(content, key))
+    storage.write_bytes(file, checksums.with_checksum(content, input_bytes))
 
 
-def _read_part(file: Any, key: bytes) -> Any:
+def _read_part(file: Any, input_bytes: bytes) -> Any:
     """Returns the part's JSON, or a false value if it is missing, damaged or for other articles."""
-    content = checksums.verified_content(file.read_bytes() if file.exists() else b"", key)
+    content = checksums.verified_content(file.read_bytes() if file.exists() else b"", input_bytes)
     return content and json.loads(content)

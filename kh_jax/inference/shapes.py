@@ -1,7 +1,8 @@
 """Chooses the static shapes that beam search is compiled for.
 
 All other settings are traced arguments. A large batch gets a shape that fits it closely. A few articles use
-one of three roomy standard shapes, so that a server seldom recompiles when K or the limits change.
+one of three roomy standard shapes, so that a server seldom recompiles when a request changes the number of
+headlines (K) or their length limits. A group is the set of beams that share one keyphrase.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from kh_jax.decoding.settings import Decoding
 
 # Fewer articles than this are decoded one per device, which is faster than compiling for their batch size.
 MIN_BATCHED_ARTICLES = 16
-# The standard shapes have room for any K up to this and for this many tokens, whatever the limits.
+# The standard shapes have room for at least this many headlines, of at least this many tokens.
 _STANDARD_K, _STANDARD_LENGTH = 5, 64
 _STANDARD_GROUPS = (3, 8)
 
@@ -32,8 +33,8 @@ def for_batch(groups: int, beams: int, decoding: Decoding) -> Shape:
 def standard_shapes(decoding: Decoding) -> list[Shape]:
     """Returns the shapes for a single article.
 
-    The first has one group, with the wider beam of a last attempt. The others have several groups of the
-    normal beam width.
+    The first has one group with a wider beam, as used by the last retry of a search that found too few
+    headlines. The others have several groups of the normal beam width.
     """
     beams = max(decoding.beam, MIN_CONSTRAINED_BEAMS)
     length = max(_STANDARD_LENGTH, 1 << (decoding.max_tokens - 1).bit_length())

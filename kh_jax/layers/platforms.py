@@ -1,4 +1,7 @@
-"""Chooses the `Execution` for a mesh, and tests the fused attention kernel on the device before using it."""
+"""Chooses the `Execution` for a mesh: the compute dtype, attention kernel and other options of the layers.
+
+A fused attention kernel is checked against plain attention on the device before it is used.
+"""
 
 import functools
 import logging
@@ -30,7 +33,7 @@ def execution_for(
 ) -> Execution:
     """Returns the `Execution` for the mesh's platform.
 
-    Attention is fused only in bfloat16, and only if the kernel passes its check on every host.
+    Attention is fused only in bfloat16, and only if the kernel agrees with plain attention on every host.
     """
     devices = list(mesh.devices.flat)
     platform, dtype = devices[0].platform, compute_dtype(dtype, devices)

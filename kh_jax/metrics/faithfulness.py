@@ -14,7 +14,7 @@ from kh_jax.text.numbers import Number, find_numbers
 from kh_jax.text.quotations import quotations
 from kh_jax.text.words import content_words, fold, is_stop_word, word_spans, words
 
-# Mostly not counts: "no one", "first look", "second thoughts".
+# These words are not checked, as they seldom state a quantity: "no one", "first look", "second thoughts".
 _IDIOMS = frozenset({"one", "first", "second"})
 # Written in capitals, but not names.
 _PLAIN_ACRONYMS = frozenset({"TV", "CEO", "MP", "MPs", "PM", "OK"})
@@ -73,7 +73,8 @@ _numbers_of = functools.lru_cache(8)(find_numbers)
 
 
 def _same_amount(number: Number, other: Number) -> bool:
-    # The letter in "100m" or "4K" may be a unit and not a scale.
+    # The letter in "100m" or "4K" may be a unit and not a scale, so the value without the scale (`face`) may
+    # match too.
     amounts = {number.value, number.face} if len(number.text) == len(number.digits) + 1 else {number.value}
     return not amounts.isdisjoint((other.face, other.value))
 
@@ -92,7 +93,7 @@ def _same_measure(number: Number, other: Number) -> bool:
 def unsupported_quotations(headline: str, article: str) -> list[str]:
     """Returns the headline's quotations that are not, word for word, part of a quotation in the article.
 
-    So a reporter's words that the headline attributes to a speaker count as invented.
+    Words that are in the article, but not inside quotation marks there, do not support a quotation.
     """
     in_headline = [quoted for quoted in quotations(headline) if words(quoted)]
     in_article = [_normalized_words(quoted) for quoted in quotations(article)] if in_headline else []
@@ -136,9 +137,9 @@ def article_numbers(article: str) -> set[str]:
     for number in find_numbers(article):
         amounts = {abs(number.face), abs(number.value)}
         if abs(number.value) >= 10_000:
-            in_scale = abs(number.value) / 1000 ** min(number.value.adjusted() // 3, 4)
-            if len(in_scale.normalize().as_tuple().digits) <= 3:
-                amounts.add(in_scale)
+            mantissa = abs(number.value) / 1000 ** min(number.value.adjusted() // 3, 4)
+            if len(mantissa.normalize().as_tuple().digits) <= 3:
+                amounts.add(mantissa)
         spellings.update(format(amount.normalize(), form) for amount in amounts for form in ("f", ",f"))
     return spellings
 

@@ -1,7 +1,7 @@
 """Significance tests of whether one system beats another on the same articles.
 
 `compare` is for two fixed sets of headlines, where only the articles are a random sample.
-`compare_over_seeds` is for two training recipes, where the seeds are a sample too. It models a system's
+`compare_over_seeds` is for two training configs, where the seeds are a sample too. It models a system's
 scores as a table of seeds by articles, with a random effect for each. The seeds' part of the variance gets
 Welch's degrees of freedom, and each part gets its own t quantile (Banerjee, 1961). One quantile for both
 parts gives too many false positives with two or three seeds.
@@ -87,7 +87,8 @@ def compare_over_seeds(
 
     Args:
         differences: one system's mean over seeds minus the other's, [article].
-        noises: for each side that was trained independently, its noise and its number of seeds.
+        noises: each independent source of seed variance, with the number of seeds to divide it by. There is
+            one for each trained system, or a single one if the seeds are paired or the variance is pooled.
         comparisons: how many are made together. The interval and p-value get Bonferroni's correction.
     """
     from scipy.optimize import brentq

@@ -25,12 +25,13 @@ class ReadOptions:
     Attributes:
         format: one of `FORMATS`, or None to detect it.
         encoding: the text encoding, or None to detect it.
-        columns: the user's column name for a field, such as {"article": "story"}.
+        columns: the user's column name for a field of `Record`, such as {"article": "story"}.
         all_columns: keep every cell of each row in `Row.whole`, and yield `WholeRecord`s.
         extra_columns: the user's column name for each feature to store in `Record.columns`.
         needs_extra_columns: refuse a file that lacks one of `extra_columns`.
         other_names: for a field, further column names to try in files that lack the one in `columns`.
-        reported_headers: pass a set to log how each new header is read. It collects what has been logged.
+        reported_headers: if this is a set, the reader logs which column it takes for each field. The set
+            collects those messages, so that each is logged once.
     """
 
     format: str | None = None

@@ -69,8 +69,8 @@ def read_systems(files: Sequence[str]) -> dict[str, dict[str, list[str] | None]]
                 ) from None
             if article in systems[name]:
                 raise UserError(f"{file} has id {article!r} twice. Give each article its own id.")
-            # An article that a system declined stays in the study. Otherwise the hard ones would all drop
-            # out.
+            # A system that declined an article gives its reason in "why_fewer". Such an article stays in the
+            # study, because otherwise all the hard articles would drop out.
             texts = [text for text in texts if text]
             systems[name][article] = texts if texts or "why_fewer" in row else None
     return systems
@@ -106,7 +106,8 @@ def draw_items(
     if len(gold_headlines) < 2:
         raise UserError(
             "A sheet needs two or more articles with different gold headlines, and headlines from every "
-            f"system; {len(usable)} of {len(usable) + left_out} have both. Use the file `generate` read."
+            f"system; {len(usable)} of {len(usable) + left_out} have both. Give the same file of articles "
+            "that you gave to `generate`."
         )
     if left_out:
         log.warning(
@@ -179,8 +180,9 @@ def score_sheets(
 ) -> dict[str, Any]:
     """Scores one filled sheet for each rater. Rates and agreement run from 0 to 100.
 
-    A headline is "qualified" if it has `min_votes` yes votes: by default 2, or 1 if there is one rater. Items
-    that any rater left blank are left out, and counted as "unrated".
+    A headline is "qualified" if it has `min_votes` yes votes: by default 2, or 1 if there is one rater. It is
+    "unanimous" if every rater voted yes. "per_vote" is the share of all votes that are yes. Items that any
+    rater left blank are left out, and counted as "unrated".
     """
     if len(set(map(storage.path, sheets))) < len(sheets):
         raise UserError("A sheet is given twice. Give one for each rater.")

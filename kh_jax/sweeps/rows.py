@@ -1,4 +1,4 @@
-"""Trains and scores one row of a sweep."""
+"""Trains and scores one `Row` of a sweep: a training run, together with one way of scoring it."""
 
 import contextlib
 import dataclasses
@@ -48,7 +48,8 @@ def scored_split(sweep: Sweep, data: Dataset, name: str) -> Split:
 def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     config, run = row.config, folder.run(row)
     if not config.training.decode_examples:
-        # Training does not use the metrics. Leaving them out lets a user add some to a trained sweep.
+        # Training does not use the `Evaluation` settings. They are kept out of the run's stored config, so
+        # that a user can add metrics to a sweep that is already trained.
         config = dataclasses.replace(config, evaluation=Evaluation())
     process.start()
     if hosts.on_first(lambda: run_folder.is_run(run)):
@@ -59,12 +60,13 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
         config,
         run,
         data,
+        # The only row without a variant is the keyphrase model's, which is not warm-started.
         init_from=plan.sweep.init_from if row.variant else None,
         teacher=teacher_of(plan, config),
         imports=plan.imports,
         fraction=row.fraction,
     )
-    if ending >= StopReason.INTERRUPTED:
+    if ending >= StopReason.INTERRUPTED:  # INTERRUPTED or TERMINATED
         raise Stopped
 
 
@@ -82,13 +84,19 @@ def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)
     saved = dataclasses.replace(saved, config=config)
     keyphrases = folder.run(plan.keyphrase_model) if plan.keyphrase_model else sweep.keyphrases
-    variant = Variant(
+    rouge_variant = Variant(
         stem=True, limit_words=sweep.limit_words, limit_bytes=sweep.limit_bytes, unicode=sweep.unicode
     )
     # Every row leaves out the teacher's training articles, so that all rows are scored on the same articles.
     split = without_training_articles(scored_split(sweep, data, row.split), run, keyphrases, sweep.teacher)
     evaluation = evaluate_model(
-        saved, split, sweep.k, keyphrases=keyphrases, variant=variant, imports=plan.imports, heat_map=True
+        saved,
+        split,
+        sweep.k,
+        keyphrases=keyphrases,
+        variant=rouge_variant,
+        imports=plan.imports,
+        heat_map=True,
     )
     result = {"scores": evaluation.scores, **evaluation.details}
     hosts.on_first(

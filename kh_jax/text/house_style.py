@@ -8,7 +8,7 @@ from kh_jax.text.words import upper, word_spans
 
 # English words that stay in lower case in a title, unless they are its first or last word.
 _MINOR_WORDS = frozenset("a an and as at but by for in nor of on or per the to via vs".split())  # noqa: SIM905
-# Text after which a word is capitalised: nothing, ":", "?", "!", a dash, or an opening quotation mark.
+# A word is capitalised at the start, and after ":", "?", "!", a dash or an opening quotation mark.
 _BEFORE_OPENING_WORD = regex.compile(r"(?:^|[:?!—]\s*|\s[-–]\s)[\"'“‘(«]?$|(?:^|\s)[\"'“‘«]$")
 # The first letter of each hyphenated part that is all in lower case: "s" and "r" in "state-run".
 _FIRST_LETTER = regex.compile(r"(?<=^|[-‐])\p{Ll}(?=[\p{Ll}'’]*(?:[-‐]|$))")

@@ -55,7 +55,7 @@ def _without_inflection(word: str) -> str:
 
 
 def _replace_ending(word: str, endings: dict[str, str], min_measure: int) -> str:
-    """Replaces the longest of `endings` that the word has, if what precedes it has at least `min_measure`."""
+    """Replaces the word's longest ending in `endings`, if the stem's `_measure` is at least `min_measure`."""
     ending = max(filter(word.endswith, endings), key=len, default=None)
     if ending is None or _measure(word[: -len(ending)]) < min_measure:
         return word

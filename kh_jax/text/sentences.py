@@ -27,8 +27,8 @@ _ABBREVIATIONS = frozenset(
 )
 # These are abbreviations only before a number: "No. 1", but "He said no. Nobody minded."
 _ABBREVIATIONS_BEFORE_NUMBERS = frozenset("no nos vol fig p pp art sec ch op ext tel prop rs c ca".split())  # noqa: SIM905
-# After an abbreviation, a capital need not start a sentence ("U.S. Senate"). It does in these words, which
-# are seldom part of a name.
+# After an abbreviation, a capital need not start a sentence ("U.S. Senate"). These words, when
+# capitalised, do start one, because they are seldom part of a name.
 _SENTENCE_OPENERS = frozenset(
     """a about according additionally after all also although among an and another any as asked at because
     before both but by despite during each earlier even for from he her here his how however i if in instead
@@ -45,7 +45,7 @@ _NON_ENGLISH_TITLE = regex.compile(
 _NON_ENGLISH_INITIAL = regex.compile(
     r"(?<![^\s.(«“\"'’-])(?:\p{Lu}|Ch|Ph|Th|[\p{L}&&[\p{Arabic}\p{Hebrew}]])\. $", regex.V1
 )
-# Stop words that also open a surname: "J. Le Goff", "A. Van Dam".
+# Function words that also open a surname: "J. Le Goff", "A. Van Dam".
 _PARTICLE = regex.compile(r"(?:Al|Da|Das|De|Del|Della|Di|Do|Dos|Du|El|La|Le|Lo|Ten|Ter|Van|Von)[ -]\p{Lu}")
 _FIRST_WORD = regex.compile(r"[\p{L}\p{M}]+")
 
@@ -112,8 +112,8 @@ def _split_non_english(paragraph: str, language: str) -> list[str]:
 def _continues_sentence(before: str, after: str, language: str) -> bool:
     """Whether sentencex was wrong to end a sentence between `before` and `after`.
 
-    It always is after a title. It is after a single letter too, unless a capitalised stop word follows, as in
-    "vitamine C. Le médecin".
+    A break after a title is always wrong. A break after an initial is wrong too, unless a capitalised
+    function word follows, as in "vitamine C. Le médecin".
     """
     if _NON_ENGLISH_TITLE.search(before):
         return True
@@ -156,7 +156,7 @@ def _add_missing_spaces(paragraph: str) -> str:
         in_address = re.search(r"@|//|www\.", before.rpartition(" ")[2]) or _IN_ADDRESS.match(after)
         if in_address or not _ends_sentence(before, stop[0], after, True):
             return stop[0]
-        # A straight quotation mark opens the next sentence, unless the last one before it opened a quotation.
+        # A straight quotation mark belongs to the next sentence, unless it closes an open quotation.
         earlier = paragraph.rfind('"', 0, stop.start())
         is_open = earlier >= 0 and paragraph[earlier + 1].isalnum()
         return f"{stop[0][0]} {stop[0][1]}" if stop[0].endswith('"') and not is_open else f"{stop[0]} "

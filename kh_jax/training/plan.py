@@ -44,11 +44,14 @@ class Plan:
 
     Args:
         method: "compiled" or "estimate".
+        attention: the attention kernel, "plain", "cudnn" or "pallas".
         weights: the number of the model's parameters.
         trained_weights: the number of parameters that have optimiser state, including LoRA's adapters.
         memory_bytes: the peak memory of a step. It is None if the compiler ran out of memory without saying
             how much it needed.
-        frozen_bytes: the part of `state_bytes` that holds LoRA's base, a reference and a teacher.
+        state_bytes: the size of the weights and the optimiser state.
+        frozen_bytes: the part of `state_bytes` that holds frozen weights: LoRA's base model, an objective's
+            reference model (as in DPO), and a teacher.
         capacity_bytes: the part of a chip's `device_bytes` that JAX may use.
         traffic_bytes: the bytes received in one step, by kind of collective. It is None if the compiler ran
             out of memory.
@@ -92,13 +95,16 @@ class _SimulatedFusedAttention(Execution):
     def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function is not inspect.unwrap(attend):
             return function
-        return lambda scoring, queries, keys, values, *rest: jax.checkpoint(
-            lambda *arrays: function(scoring, *arrays, *rest)
+        return lambda attention_config, queries, keys, values, *rest: jax.checkpoint(
+            lambda *arrays: function(attention_config, *arrays, *rest)
         )(queries, keys, values)
 
 
 class _AbstractJob:
-    """A training job as abstract arrays, with no devices. Batches are full, at the lengths of `Features`."""
+    """A training job as abstract arrays, with no devices. Batches are full, at the lengths of `Features`.
+
+    `rows` is the global size of one microbatch.
+    """
 
     def __init__(self, config: Config, hardware: Hardware, teacher: Config | None, slices: int = 1) -> None:
         training, chips = config.training, hardware.chips * slices
@@ -279,8 +285,9 @@ def _estimated_footprint(job: _AbstractJob) -> _Footprint:
         arrays = {id(each): each.aval for each in traced.jaxpr.outvars}.values()
         return sum(array.size * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
 
-    # The difference between two rows and one row cancels the residuals that are copies of weights. A third of
-    # a block's activations have the model's width, and are not sharded along the tensor axis.
+    # Some residuals are copies of weights, and do not grow with the batch. Subtracting the residuals at batch
+    # size 1 from those at batch size 2 leaves one example's activations. A third of a block's activations
+    # have the model's width, and are not sharded along the tensor axis.
     activations = (residual_bytes(2) - residual_bytes(1)) * (job.rows // job.batch_shards)
     activations = activations // 3 + 2 * activations // 3 // axis_sizes["tensor"]
     cast_weights = jax.eval_shape(job.abstract_model.for_inference, job.abstract_model.shapes)

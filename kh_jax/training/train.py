@@ -79,9 +79,9 @@ def train(
         start: the model of `--init-from`.
         teacher: the model of `--teacher`.
         imports: the user's modules that a stored teacher's config may use.
-        make_scorer: makes the function that decodes `Training.decode_examples` at each validation, from the
-            run and the hashes of its training articles. It is passed in because decoding is in a higher
-            layer.
+        make_scorer: takes the run and the hashes of its training articles. It returns the function that
+            decodes and scores `Training.decode_examples` examples at each validation. It is passed in because
+            this package may not import the inference code.
     """
     if config.training.wandb_project:
         wandb_log.require_wandb()
@@ -98,6 +98,8 @@ def train(
 
         check_lock = _lock_run(stack, out, resuming)
         heartbeat = stack.enter_context(Heartbeat(out, check_lock)) if hosts.is_first() else None
+        # JAX's compilation cache goes in the remote cache if there is one. Otherwise it goes in the run's
+        # folder, if that is in a bucket or the hosts have separate disks.
         if shared_cache := storage.remote_cache(PROGRAMS) or (
             run_keeps_cache_copy(out) and storage.path(out) / PROGRAMS
         ):
@@ -166,6 +168,7 @@ def train(
             heartbeat.is_finished = stop_reason in (StopReason.FINISHED, StopReason.OUT_OF_PATIENCE)
         if summary := loop.meter.summary():
             log.info(describe(summary))
+    # The loop also returns OUT_OF_TIME when it pauses at `fraction`. That pause is not reported.
     if fraction == 1 or stop_reason != StopReason.OUT_OF_TIME:
         report_end(stop_reason, progress, steps, out)
     return stop_reason

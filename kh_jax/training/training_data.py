@@ -42,7 +42,8 @@ class TrainingData(NamedTuple):
         tasks: the cached training split of each Task. A corpus has one.
         trained_articles: hashes of the articles that this run, and the models it starts from, train on.
             Validation and evaluation leave these articles out.
-        provenance: that of the `ResolvedRun`, with what is known only once the data has been read.
+        provenance: what the run trains from, for `run.json`: `ResolvedRun.provenance`, plus the number of
+            examples and the Task's revision and fingerprint.
     """
 
     tasks: Sequence[CachedSplit]
@@ -72,7 +73,7 @@ def load_training_data(
     tasks = splits.get("train", [])
     if not stored:
         _check_language(config, tasks)
-    _check_script(config, tasks, resuming=stored is not None)
+    _check_writing_system(config, tasks, resuming=stored is not None)
 
     batches = Batches(tasks, config, tokenizer)
     trained = _trained_articles(out if stored else None, source_models, tasks)
@@ -87,8 +88,8 @@ def load_training_data(
         run_folder.check_task_data(out, stored, provenance)
         if stored.data.get("order") != ORDER_VERSION and not matches_unversioned_order(tasks, config):
             log.warning(
-                "This run began with another order of examples. In the epoch that it is in, some may "
-                "come twice and others not at all."
+                "This run was started by a version of kh_jax that ordered the examples differently. In the "
+                "current epoch, some examples may be seen twice and others not at all."
             )
     return TrainingData(tasks, batches, validation, trained, provenance)
 
@@ -96,13 +97,13 @@ def load_training_data(
 def _trained_articles(
     resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[CachedSplit]
 ) -> np.ndarray:
-    """Returns the hashes of the articles that this run and its source `models` train on. A `resumed` run has
-    them stored, so it does not need those models."""
-    if resumed and len(digest := read_digest(resumed)):
-        return digest
+    """Returns the hashes of the articles that this run and its source `models` train on. `resumed` is the
+    folder of a run that is being resumed. The hashes are stored there, so those models are not needed."""
+    if resumed and len(stored_hashes := read_digest(resumed)):
+        return stored_hashes
     inherited = [] if resumed else [read_digest(model.location) for model in models if model]
-    digests = [*inherited, *(task.digest() for task in tasks if task.rate)]
-    return digests[0] if len(digests) == 1 else union(digests)
+    hashes = [*inherited, *(task.digest() for task in tasks if task.rate)]
+    return hashes[0] if len(hashes) == 1 else union(hashes)
 
 
 def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
@@ -117,9 +118,9 @@ def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
             )
 
 
-def _check_script(config: Config, tasks: Sequence[CachedSplit], resuming: bool) -> None:
-    """Warns if the tokenizer cannot write the script of some training articles. If that affects most articles
-    of a new run, it raises instead."""
+def _check_writing_system(config: Config, tasks: Sequence[CachedSplit], resuming: bool) -> None:
+    """Warns if the tokenizer cannot encode most of the characters of some training articles. Raises
+    instead if that affects most articles of a new run."""
     rows, unwritable = (
         sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows")
     )

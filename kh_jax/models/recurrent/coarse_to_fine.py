@@ -1,8 +1,8 @@
 """The coarse-to-fine model of Tan, Wan and Xiao (2017), and the ablations in their Table 1.
 
-A word-level LSTM encodes each segment (an extract or a sentence). A control LSTM runs over the segments'
-final states, and a decoder LSTM attends to both levels. Each top-layer state is split as in Lopyrev (2015):
-its last units compute the attention weights, and the others predict words.
+A word-level LSTM encodes each segment (a sentence, or an extractive summary of the article). A control LSTM
+runs over the segments' final states, and a decoder LSTM attends to both levels. Each top-layer state is split
+as in Lopyrev (2015): its last units compute the attention weights, and the others predict words.
 """
 
 import functools
@@ -40,17 +40,18 @@ ATTENTIONS = ("hierarchical", "segments", "none", "flat")
 class CoarseToFine(RecurrentConfig):
     """The coarse-to-fine model of Tan et al. (2017), and the ablations in their Table 1."""
 
-    #: The architecture. "hierarchical" attends over segments and then over the words of each (summ_hieratt,
-    #: doc_hierenc_hieratt). "segments" attends over the segments' control states only (doc_hierenc_att).
-    #: "none" has no attention (doc_hierenc). "flat" attends over words and has no control layer
-    #: (lead_flat_att, summ_flat_att). All but "flat" take inputs [batch, segment, word].
+    #: The architecture, with the model configs that use it in brackets. "hierarchical" attends over segments
+    #: and then over the words of each (summ_hieratt, doc_hierenc_hieratt). "segments" attends over the
+    #: segments' control states only (doc_hierenc_att). "none" has no attention (doc_hierenc). "flat" attends
+    #: over words and has no control layer (lead_flat_att, summ_flat_att). All but "flat" take inputs [batch,
+    #: segment, word].
     attention: str = "hierarchical"
     #: The dimension of the word embeddings.
     embedding_width: int = 100
     #: The hidden size of every LSTM layer.
     width: int = 512
     #: The number of units at the end of each state that compute the attention weights. The other units
-    #: predict words, so it must be less than `width`.
+    #: predict words, so `key_width` must be less than `width`.
     key_width: int = 40
     #: The number of layers in the word-level LSTM.
     encoder_layers: int = 3
@@ -68,8 +69,8 @@ class CoarseToFine(RecurrentConfig):
     #: Whether the article's encoding is the initial state of each decoder layer. If false, it is the
     #: decoder's first input instead.
     initialize_state: bool = False
-    #: Whether the output layer shares the word embeddings. This is not in the paper, but it lets the model
-    #: learn to copy from a small corpus.
+    #: Whether the output layer shares the word embeddings. Tan et al. (2017) do not tie them, but tying lets
+    #: the model learn to copy from a small corpus.
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:

@@ -92,8 +92,9 @@ class Family(abc.ABC):
         return stored
 
     def to_transformers(self, backbone: "Backbone", weights: Mapping[str, Any]) -> TransformersModel | None:
-        """Converts the encoder and a plain decoder for transformers. Returns None if that lacks
-        such blocks.
+        """Converts the encoder and a standard decoder to a model of Hugging Face transformers.
+
+        Returns None if that library has no architecture with this backbone's blocks.
         """
         return None
 
@@ -111,72 +112,76 @@ class Family(abc.ABC):
 class Backbone:
     """The Transformer's architecture, tokenizer and pretrained weights.
 
-    A setting that is left at 0, "" or None is filled in from the config of the model that `name` points to.
+    A setting that is left at 0, "" or None is filled in from the config file of the model that `name` points
+    to: its `config.json`, or Tensor2Tensor's `hparams.json`.
     """
 
     #: A model on the Hugging Face Hub, a local folder in that format, or a Tensor2Tensor training folder. It
-    #: provides the tokenizer, the default settings and the pretrained weights. "" means that no size has been
-    #: chosen yet.
+    #: provides the tokenizer, the default settings and the pretrained weights. It must be set, usually by a
+    #: config such as sizes/bert_tiny.
     name: str = ""
     #: Whether to load the weights of `name`. If false, all weights are initialised randomly.
     pretrained: bool = True
     #: The architecture: "bart", "bert", "roberta", "t5", "mt5" or "tensor2tensor". None detects it from the
-    #: model's config.
+    #: config file of `name`.
     family: Family | None = None
-    #: The number of rows in the token embedding table. 0 takes it from the model's config.
+    #: The number of rows in the token embedding table. 0 takes it from the config file of `name`.
     vocabulary_size: int = 0
-    #: The model dimension (d_model). 0 takes it from the model's config.
+    #: The model dimension (d_model). 0 takes it from the config file of `name`.
     width: int = 0
-    #: The number of attention heads. 0 takes it from the model's config.
+    #: The number of attention heads. 0 takes it from the config file of `name`.
     heads: int = 0
-    #: The dimension of each attention head. 0 takes it from a T5's config, and is otherwise `width` /
+    #: The dimension of each attention head. 0 takes it from a T5's config file, and is otherwise `width` /
     #: `heads`.
     head_width: int = 0
-    #: The hidden dimension of the feed-forward layers (d_ff). 0 takes it from the model's config.
+    #: The hidden dimension of the feed-forward layers (d_ff). 0 takes it from the config file of `name`.
     mlp_width: int = 0
-    #: The number of encoder blocks. 0 takes it from the model's config.
+    #: The number of encoder blocks. 0 takes it from the config file of `name`.
     encoder_layers: int = 0
-    #: The number of decoder blocks. 0 takes it from the model's config, which for BERT and RoBERTa gives the
-    #: pretrained encoder's number.
+    #: The number of decoder blocks. 0 takes it from the config file of `name`, which for BERT and RoBERTa
+    #: gives the pretrained encoder's number.
     decoder_layers: int = 0
     #: The feed-forward activation: "relu", "gelu", "gelu_new" or "silu", with the prefix "gated-" for a gated
-    #: layer, or a reference to a function, such as `@jax.nn.mish`. "" takes it from the model's config.
+    #: layer, or a reference to a function, such as `@jax.nn.mish`. "" takes it from the config file of
+    #: `name`.
     activation: str | Reference = ""
     #: Whether the feed-forward layer is gated. Set it only if `activation` is a reference to a function. None
-    #: follows the model's config.
+    #: follows the config file of `name`.
     gated: bool | None = None
-    #: The epsilon of the layer norms. 0 takes it from the model's config.
+    #: The epsilon of the layer norms. 0 takes it from the config file of `name`.
     norm_epsilon: float = 0.0
     #: The number of rows in the learned position table of BERT, RoBERTa or BART. RoBERTa and BART reserve two
-    #: of them. 0 takes it from the model's config.
+    #: of them. 0 takes it from the config file of `name`.
     positions: int = 0
-    #: The number of token type (segment) embeddings of BERT or RoBERTa. 0 takes it from the model's config.
+    #: The number of token type (segment) embeddings of BERT or RoBERTa. 0 takes it from the config file of
+    #: `name`.
     token_types: int = 0
-    #: The number of buckets in T5's relative position bias. 0 takes it from the model's config.
+    #: The number of buckets in T5's relative position bias. 0 takes it from the config file of `name`.
     relative_buckets: int = 0
-    #: The distance beyond which T5's relative positions all share the last bucket. 0 takes it from the
-    #: model's config.
+    #: The distance beyond which T5's relative positions all share the last bucket. 0 takes it from the config
+    #: file of `name`.
     relative_distance: int = 0
-    #: Whether the output layer shares the token embedding table. None follows the model's config.
+    #: Whether the output layer shares the token embedding table. None follows the config file of `name`.
     tied_output: bool | None = None
     #: The dropout rate of the embeddings and of each sub-layer's output. It also replaces the attention and
-    #: activation rates in the model's config, unless those are bound. None takes it from that config.
+    #: activation rates in the config file of `name`, unless those are bound. None takes it from that file.
     dropout: float | None = None
     #: The dropout rate of the attention weights. None follows `dropout` if that is bound, and otherwise the
-    #: model's config. In a new Tensor2Tensor model, None means 0.
+    #: config file of `name`. In a Tensor2Tensor model without a training folder, None means 0.
     attention_dropout: float | None = None
-    #: One rate that replaces all three dropout rates in the decoder. None keeps those rates.
+    #: One rate that replaces `dropout`, `attention_dropout` and `activation_dropout` in the decoder. None
+    #: keeps those rates.
     decoder_dropout: float | None = None
     #: The dropout rate of the feed-forward layers' hidden units. None follows `dropout` if that is bound, and
-    #: otherwise the model's config. In a BERT or RoBERTa encoder and in a new Tensor2Tensor model, None means
-    #: 0.
+    #: otherwise the config file of `name`. In a BERT or RoBERTa encoder and in a Tensor2Tensor model without
+    #: a training folder, None means 0.
     activation_dropout: float | None = None
     #: Whether layer norm comes after each residual sum (post-norm) instead of before each sub-layer. BART and
     #: the encoders of BERT and RoBERTa are always post-norm. False leaves a Tensor2Tensor training folder's
     #: choice as it is.
     norm_after: bool = False
     #: Tensor2Tensor only: whether a learned "target space" vector is added to the encoder's input. None
-    #: follows the training folder, and is true for a new model.
+    #: follows the training folder, and is true for a model without one.
     target_space: bool | None = None
     #: Tensor2Tensor only: whether the decoder's first input is a zero vector instead of the start token's
     #: embedding. None means true.
