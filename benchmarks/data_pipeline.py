@@ -74,7 +74,7 @@ def first_batch(examples: int, folder: Path) -> None:
     entry = manifest_entry(summaries, folder.joinpath, store.put)
     count = -(-examples // size)
     entry |= {"files": np.resize(entry["files"], count).tolist(), "sizes": [size] * count}
-    store.write_note("entry", entry)
+    store.write_json("entry", entry)
     for name, work, arguments in (
         ("first batch", _open_and_draw, (folder, 0)),
         ("first batch of epoch 5", _open_and_draw, (folder, 5)),
@@ -93,7 +93,7 @@ def _timed(work: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[float,
 
 def _open_and_draw(folder: Path, epoch: int) -> None:
     store = Store(folder)
-    split = CachedSplit(store.read_note("entry"), lambda name: store.get(name) or folder / "missing")
+    split = CachedSplit(store.read_json("entry"), lambda name: store.get(name) or folder / "missing")
     batches = Batches([split], load_config(RECIPES[1]))
     batches.batch(epoch * batches.epoch_steps)
 

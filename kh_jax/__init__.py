@@ -48,7 +48,7 @@ def load(
     if not isinstance(language, str | None):
         raise UserError(f"`language` is a code such as 'fr', not {type(language).__name__}.")
     code = None if language is None else language_code(language)
-    saved = read_model(path, imports=import_user_modules(imports)).in_language(code)
+    saved = read_model(path, imports=import_user_modules(imports)).with_language(code)
     return Headliner(saved, dtype=dtype, warm=warm)
 
 

@@ -40,7 +40,7 @@ class _Positions(nnx.Module):
 
 
 class BartEmbeddings(Embeddings):
-    bare = False  # These embeddings include positions and a norm.
+    tokens_only = False  # These embeddings include positions and a norm.
 
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)
@@ -67,7 +67,7 @@ def stack_config(backbone: Backbone, stack: str, layers: int) -> dict[str, Any]:
 class Bart(Family):
     name = "bart"
     model_types = ("bart",)
-    tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
+    tokens = SpecialTokens("<s>", "</s>", "<unk>", encoder_adds_start=True)
     decoder_prefix_length = 1
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class BertEmbeddings(Embeddings):
     `first` is the row of the position table for position 0.
     """
 
-    bare = False  # These embeddings include positions and a norm.
+    tokens_only = False  # These embeddings include positions and a norm.
 
     def __init__(self, backbone: Backbone, first: int, execution: Execution, rngs: nnx.Rngs) -> None:
         super().__init__(backbone.vocabulary_size, backbone.width, 0.02, execution, rngs)
@@ -65,7 +65,7 @@ class BertEmbeddings(Embeddings):
 class Bert(Family):
     name = "bert"
     model_types: ClassVar[tuple[str, ...]] = ("bert",)
-    tokens = SpecialTokens("[CLS]", "[SEP]", "[UNK]", opens=True)
+    tokens = SpecialTokens("[CLS]", "[SEP]", "[UNK]", encoder_adds_start=True)
     first_position = 0
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 import pkgutil
 
 from kh_jax.backbones import hub
-from kh_jax.backbones.tensor2tensor_folder import is_training_folder, read_hparams
+from kh_jax.backbones.tensor2tensor_folder import is_tensor2tensor_folder, read_hparams
 from kh_jax.errors import UserError
 from kh_jax.models.transformer.backbone import Backbone, Family
 
@@ -31,7 +31,7 @@ def resolve(backbone: Backbone, previous: Backbone | None = None) -> Backbone:
         return backbone
     defaults = Backbone()
     overrides = {name: value for name, value in vars(backbone).items() if value != getattr(defaults, name)}
-    is_tensor2tensor = is_training_folder(backbone.name)
+    is_tensor2tensor = is_tensor2tensor_folder(backbone.name)
     if (
         previous
         and previous.name == backbone.name

@@ -12,7 +12,7 @@ from kh_jax.text.tokenizer import SpecialTokens
 class Roberta(Bert):
     name = "roberta"
     model_types = ("roberta", "xlm-roberta")
-    tokens = SpecialTokens("<s>", "</s>", "<unk>", opens=True)
+    tokens = SpecialTokens("<s>", "</s>", "<unk>", encoder_adds_start=True)
     first_position = 2
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from kh_jax.text.tokenizer import SpecialTokens
 class T5(Family):
     name = "t5"
     model_types = ("t5",)
-    tokens = SpecialTokens("<pad>", "</s>", "<unk>", opens=False)
+    tokens = SpecialTokens("<pad>", "</s>", "<unk>", encoder_adds_start=False)
     architecture = "T5ForConditionalGeneration"
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:

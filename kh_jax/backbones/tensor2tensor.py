@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kh_jax.backbones.tensor2tensor_folder import NORM_AFTER, is_training_folder, read_subwords
+from kh_jax.backbones.tensor2tensor_folder import NORM_AFTER, is_tensor2tensor_folder, read_subwords
 from kh_jax.devices.precision import to_float32
 from kh_jax.errors import UserError
 from kh_jax.layers.blocks import BlockConfig
@@ -38,7 +38,7 @@ class SinusoidEmbeddings(Embeddings):
     With `zero_start`, the decoder's first input has a zero vector in place of the start token's embedding.
     """
 
-    bare = False  # Bare embeddings, such as T5's, add neither positions nor a norm.
+    tokens_only = False  # These embeddings add positions.
 
     def __init__(self, backbone: Backbone, execution: Execution, rngs: nnx.Rngs) -> None:
         width = backbone.width
@@ -77,7 +77,7 @@ class Tensor2Tensor(Family):
             "target_space": True,
             "zero_start": True,
         }
-        if is_training_folder(overrides.name):
+        if is_tensor2tensor_folder(overrides.name):
             settings |= _settings_from_hparams(config, overrides)
         elif overrides.pretrained or "vocab_size" not in config:
             raise UserError(

@@ -44,7 +44,7 @@ _MOMENTS = ("Adam", "Adam_1")
 Tensors = dict[str, np.ndarray]
 
 
-def is_training_folder(name: str) -> bool:
+def is_tensor2tensor_folder(name: str) -> bool:
     """Whether `name` is a Tensor2Tensor training folder.
 
     A Hugging Face model may have an `hparams.json` too, so a folder with a `config.json` does not count.

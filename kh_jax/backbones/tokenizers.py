@@ -4,7 +4,7 @@ import tokenizers
 
 from kh_jax.backbones import hub, tensor2tensor_folder
 from kh_jax.errors import UserError
-from kh_jax.text.subwords import DEFINITION_START, SubwordTokenizer, subwords_definition
+from kh_jax.text.subwords import SUBWORDS_DEFINITION_PREFIX, SubwordTokenizer, subwords_definition
 from kh_jax.text.tokenizer import SpecialTokens, Tokenizer, with_prefix_space
 
 # Tokenizer files that transformers can convert to a tokenizer.json.
@@ -12,7 +12,7 @@ _CONVERTIBLE_FILES = ("spiece.model", "sentencepiece.bpe.model", "merges.txt")
 
 
 def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer:
-    if tensor2tensor_folder.is_training_folder(name):
+    if tensor2tensor_folder.is_tensor2tensor_folder(name):
         return SubwordTokenizer(subwords_definition(tensor2tensor_folder.read_subwords(name)))
     return Tokenizer(with_prefix_space(read_tokenizer_json(name)), special)
 
@@ -20,10 +20,12 @@ def read_tokenizer(name: str, special: SpecialTokens | None = None) -> Tokenizer
 def tokenizer_from_definition(definition: str, special: SpecialTokens | None) -> Tokenizer:
     """Builds the tokenizer from the definition that a run or an export has saved.
 
-    The definition is either a tokenizer.json or, if it begins with `DEFINITION_START`, a Tensor2Tensor
-    subword vocabulary.
+    The definition is either a tokenizer.json or, if it begins with `SUBWORDS_DEFINITION_PREFIX`, a
+    Tensor2Tensor subword vocabulary.
     """
-    return (SubwordTokenizer if definition.startswith(DEFINITION_START) else Tokenizer)(definition, special)
+    return (SubwordTokenizer if definition.startswith(SUBWORDS_DEFINITION_PREFIX) else Tokenizer)(
+        definition, special
+    )
 
 
 def read_tokenizer_json(name: str) -> str:

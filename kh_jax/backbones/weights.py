@@ -71,7 +71,7 @@ def _open_tensors(name: str) -> dict[str, Any]:
 
     For Hugging Face files, each value is a function that reads the tensor. For Tensor2Tensor it is an array.
     """
-    if tensor2tensor_folder.is_training_folder(name):
+    if tensor2tensor_folder.is_tensor2tensor_folder(name):
         return tensor2tensor_folder.read_checkpoint(name).weights
     files = [hub.find_file(name, "model.safetensors")]
     if files == [None] and (index := hub.read_json(name, "model.safetensors.index.json")):

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import TYPE_CHECKING, Any
 
-from kh_jax.cli.import_flag import add_import_argument
+from kh_jax.cli.model_flags import add_import_argument
 
 if TYPE_CHECKING:
     from kh_jax.config.sections import Config

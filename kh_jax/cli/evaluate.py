@@ -9,10 +9,10 @@ from typing import Any
 from kh_jax import storage
 from kh_jax.cli.data_flags import add_data_arguments, read_data
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
+from kh_jax.cli.model_flags import add_checkpoint_arguments, add_import_argument
 from kh_jax.cli.printing import as_json
-from kh_jax.data.trained_articles import read_digest
+from kh_jax.data.trained_articles import read_training_hashes
 from kh_jax.errors import UserError
 from kh_jax.metrics.rouge import Variant
 from kh_jax.reading.record import SPLITS
@@ -70,15 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also write the headlines to this file, in the format of `generate --json`",
     )
-    parser.add_argument(
-        "--average", type=int, metavar="N", help="average the weights of the last N checkpoints"
-    )
-    parser.add_argument(
-        "--step",
-        type=int,
-        metavar="N",
-        help="use the checkpoint of this step, instead of the best checkpoint",
-    )
+    add_checkpoint_arguments(parser)
     parser.add_argument(
         "--gin",
         action="append",
@@ -108,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.training.run_folder import write_evaluation
 
     process.start()
-    saved = read_model(args.run, args.average, args.imports, args.step).in_language(args.language)
+    saved = read_model(args.run, args.average, args.imports, args.step).with_language(args.language)
     if args.gin:
         from kh_jax.config.gin_files import load_evaluation
 
@@ -139,12 +131,12 @@ def run(args: argparse.Namespace) -> None:
         "split": split.name,
         "averaged": args.average,
         # How many articles were left out as training data, or None if the model has no record of that data.
-        "trained_on": len(split.left_out) if len(read_digest(args.run)) else None,
+        "trained_on": len(split.left_out) if len(read_training_hashes(args.run)) else None,
         **result.scores,
     }
     if scores["keyphrases"] == "gold":
         scores["warning"] = (
-            "These are the corpus's own keyphrases. Gold ones stand in the reference headline and leak the "
+            "These are the corpus's own keyphrases. Gold ones occur in the reference headline and leak the "
             "answer, so such scores overstate what new articles get."
         )
         log.warning(scores["warning"])

@@ -6,7 +6,7 @@ import logging
 
 from kh_jax import storage
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.import_flag import add_import_argument
+from kh_jax.cli.model_flags import add_checkpoint_arguments, add_import_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,15 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="tfidf|RUN",
         help="a keyphrase model to store in the export, or tfidf to store none and use TF-IDF",
     )
-    parser.add_argument(
-        "--average", type=int, metavar="N", help="average the weights of the last N checkpoints"
-    )
-    parser.add_argument(
-        "--step",
-        type=int,
-        metavar="N",
-        help="use the checkpoint of this step, instead of the best checkpoint",
-    )
+    add_checkpoint_arguments(parser)
     add_decoding_arguments(parser)
     add_import_argument(parser)
 

@@ -5,8 +5,8 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 
-from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.model_flags import add_import_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different
@@ -58,7 +58,7 @@ def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
     from kh_jax.inference.finders import default_finder
     from kh_jax.inference.saved_model import read_model
 
-    saved = read_model(args.run, imports=args.imports).in_language(args.language)
+    saved = read_model(args.run, imports=args.imports).with_language(args.language)
     finder, language = default_finder(saved), saved.config.features.language
     while chunk := list(itertools.islice(rows, 128)):
         errors = [

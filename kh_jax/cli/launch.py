@@ -367,7 +367,7 @@ def _parse_job(args: argparse.Namespace, *, has_stdin: bool = False) -> argparse
         raise UserError("Standard input does not reach a launched job. Give a file.")
     if args.parallel:
         if job[0] != "sweep" or parsed.jobs > 1:
-            raise UserError("--parallel shares the rows of a sweep. Launch `sweep`, without --jobs.")
+            raise UserError("--parallel divides a sweep's runs among jobs. Launch `sweep`, without --jobs.")
         job += ["--share", uuid.uuid4().hex[:12]]
     return parsed
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from kh_jax import storage
 from kh_jax.cli import table_files
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.import_flag import add_import_argument
 from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.model_flags import add_import_argument
 from kh_jax.cli.printing import as_json, as_object, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles, read_options
 from kh_jax.data.progress import with_progress
@@ -138,7 +138,7 @@ def load_pipeline(args: argparse.Namespace) -> tuple["Pipeline", "Decoding"]:
     from kh_jax.inference.saved_model import read_model
 
     process.start()
-    saved = read_model(args.run, imports=args.imports).in_language(args.language)
+    saved = read_model(args.run, imports=args.imports).with_language(args.language)
     pipeline = Pipeline(saved, named_finder(args.keyphrases, saved, args.imports, args.dtype), args.dtype)
     changes = decoding_changes(args)
     if (args.keyphrase or args.keyphrases) and not saved.config.model.reads_keyphrase:

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("A pair needs at least two samples. Raise --beam.")
     rows = outcomes.read_rows(args)
 
-    from kh_jax.inference.pairs import write_pairs
+    from kh_jax.inference.pairs import build_pairs
     from kh_jax.inference.pipeline import check_k
 
     check_k(args.k)
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
 
     def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:
-        return pipeline.stream(records, args.k, decoding, write_pairs)
+        return pipeline.stream(records, args.k, decoding, build_pairs)
 
     outcomes.run_and_output(args, rows, sample_pairs, pipeline, decoding, ["pairs", args.k], _row_per_pair)
     log.info(

@@ -109,9 +109,7 @@ def _as_text(plan: "Plan", whole_run: dict[str, Any]) -> str:
 
     method = f"compiled, with {plan.attention} attention"
     if plan.method != "compiled":
-        method = (
-            f"an estimate, from shapes alone; with the {hardware(plan.hardware).extra} extra, it is compiled"
-        )
+        method = f"an estimate from shapes; install the {hardware(plan.hardware).extra} extra to compile it"
     memory = "too much" if plan.memory_bytes is None else gib(plan.memory_bytes)
     traffic = ", ".join(f"{kind} {gib(size)}" for kind, size in sorted((plan.traffic_bytes or {}).items()))
     bottleneck = "arithmetic" if plan.compute_seconds >= plan.traffic_seconds else "traffic"
@@ -134,7 +132,7 @@ def _as_text(plan: "Plan", whole_run: dict[str, Any]) -> str:
         rows["Whole run"] = "add --data CORPUS, or bind Training.steps, for its hours"
     else:
         rows["Whole run"] = (
-            "{steps:,} steps of full length take {hours:,.2f} hours at {assumed_mfu:.0%} MFU".format(
+            "{steps:,} steps on full-length batches take {hours:,.2f} hours at {assumed_mfu:.0%} MFU".format(
                 **whole_run
             )
         )

@@ -70,8 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--filter",
         choices=FILTERS,
-        help="drop rows by a paper's rules on length and content (default: keyaware for a click log, or "
-        "else none)",
+        help="drop rows by a published benchmark's rules on length and content (default: keyaware for a "
+        "click log, or else none)",
     )
     add(
         "--extracts",
@@ -171,7 +171,7 @@ def _summary(location: str, manifest: dict[str, Any]) -> str:
     lines += [f"{count:>11,}  changed: {change}" for change, count in manifest["changed"].items()]
     statistics = manifest["statistics"]
     source = manifest["keyphrase_source"]
-    leak = " They leak the answer, so evaluation predicts its own." if source == "headline" else ""
+    leak = " They leak the answer, so evaluation predicts keyphrases." if source == "headline" else ""
     lines += [
         f"Articles average {statistics['article_words']:.0f} words and headlines "
         f"{statistics['headline_words']:.1f}, of which {statistics['first_sentence_overlap']:.1f} are in "

@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from kh_jax import storage
-from kh_jax.cli.import_flag import add_import_argument
+from kh_jax.cli.model_flags import add_import_argument
 from kh_jax.errors import UserError
 from kh_jax.storage.file_names import RUN_MANIFEST
 from kh_jax.text.escaping import escape_controls
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kh_jax.reports.html_report import GENERATOR, page
+    from kh_jax.reports.html_report import GENERATOR_META_TAG, page
     from kh_jax.reports.sweep_results import sweep_results
     from kh_jax.reports.table_formats import FORMATS
     from kh_jax.sweeps.folder import SweepFolder
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     if (
         not args.tables
         and out.exists()
-        and (out.is_dir() or GENERATOR.encode() not in out.read_bytes()[:500])
+        and (out.is_dir() or GENERATOR_META_TAG.encode() not in out.read_bytes()[:500])
     ):
         raise UserError(f"{out} already exists and is not a report. Choose another --out, or remove it.")
     if args.out:
@@ -106,11 +106,11 @@ def run(args: argparse.Namespace) -> None:
                 raise UserError(f"{run_folder} is neither a run nor a sweep.")
         report = RunReport(folders, args.imports, *comparison)
         if args.data:
-            tables, description = report.scored_on(
+            tables, description = report.evaluate_tables(
                 Dataset(args.data).split([args.split or "validation"], args.examples)
             )
         else:
-            tables, description = report.as_stored()
+            tables, description = report.stored_tables()
             # The page shows these as one sentence, with the second part formatted as code.
             advice = "For new scores and samples, and a heat map, add", "--data CORPUS"
         title, results = ", ".join(run_folder.name for run_folder in folders), report.results

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from kh_jax.config.gin_files import read_statements, shipped_configs
     from kh_jax.config.resolve import resolve
     from kh_jax.reports import plots
-    from kh_jax.training.schedules import learning_rate, needs_length, needs_width, warmup_steps
+    from kh_jax.training.schedules import learning_rate, needs_run_length, needs_width, warmup_steps
 
     requested = [part.strip() for part in args.at.split(",")] if args.at is not None else []
     if not all(map(str.isdecimal, requested)):
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
             config = read_config(args, {"Training.steps": args.steps})
             log.info("No size was named, so the hidden size is the %d of %s.", config.width, args.configs[0])
     steps = config.training.steps
-    if steps is None and needs_length(config.schedule):
+    if steps is None and needs_run_length(config.schedule):
         raise UserError("This schedule depends on the run's length. Give it with --steps.")
 
     warmup = warmup_steps(config.schedule, steps or 0)

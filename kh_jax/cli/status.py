@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
         ]
     else:
         raise UserError(
-            f"There is no run or sweep at {storage.path(args.folder)}. A queued job has made none yet."
+            f"There is no run or sweep at {storage.path(args.folder)}. If its job is still queued, try again "
+            "once it has started."
         )
     print(json.dumps(dataclasses.asdict(status)) if args.json else "\n".join(lines))
 

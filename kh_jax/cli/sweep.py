@@ -8,7 +8,7 @@ import signal
 
 from kh_jax import storage
 from kh_jax.cli.data_flags import add_data_arguments, read_data
-from kh_jax.cli.import_flag import add_import_argument
+from kh_jax.cli.model_flags import add_import_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)

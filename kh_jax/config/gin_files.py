@@ -17,7 +17,7 @@ from gin import config_parser
 
 import kh_jax.gin_configs
 from kh_jax import storage
-from kh_jax.backbones.tensor2tensor_folder import is_training_folder
+from kh_jax.backbones.tensor2tensor_folder import is_tensor2tensor_folder
 from kh_jax.config.bindings import MODEL_SETTING, MODELS, check_name, from_bindings, to_bindings
 from kh_jax.config.hparams import folder_as_gin
 from kh_jax.config.sections import Config, Evaluation
@@ -247,7 +247,7 @@ def _read_file(name: str, including: tuple[str, ...]) -> Iterator[_Binding | Imp
             yield str(file)
             yield from _parse(text, name, (*including, str(file)))
             return
-    if not storage.is_remote(name) and is_training_folder(name):
+    if not storage.is_remote(name) and is_tensor2tensor_folder(name):
         yield from _parse(folder_as_gin(name), name, ())
         return
     raise UserError(f"There is no config or file {name!r}.{did_you_mean(name, shipped_configs())}")

@@ -80,7 +80,7 @@ def _check_recurrent(config: Config) -> None:
         raise UserError("Set Features.extended_vocabulary to False: only a PointerGenerator can use it.")
 
 
-def in_language(config: Config, language: str) -> Config:
+def with_language(config: Config, language: str) -> Config:
     """Returns the config with `Features.language` set. For a language other than English, it turns off the
     entailment check if the checker reads only English."""
     decoding = config.decoding

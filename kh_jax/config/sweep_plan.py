@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kh_jax import storage
-from kh_jax.backbones.tensor2tensor_folder import is_training_folder
+from kh_jax.backbones.tensor2tensor_folder import is_tensor2tensor_folder
 from kh_jax.config.bindings import MODEL_SETTING, convert_setting, to_bindings
 from kh_jax.config.gin_files import import_modules, load_config, read_statements
 from kh_jax.config.search_space import candidates_of, ranges_in, stage_fractions
@@ -330,7 +330,7 @@ def _identity(location: str) -> str:
     if location in ("tfidf", "gold") or not (folder := storage.path(location)).is_dir():
         return location
     files = [folder / name for name in (RUN_MANIFEST, EXPORT_MANIFEST, RUN_CONFIG)]
-    if is_training_folder(location):
+    if is_tensor2tensor_folder(location):
         files = sorted(folder.glob("*.index"))  # Tensor2Tensor's index files hold each tensor's checksum.
     saved = (folder / CHECKPOINTS).iterdir() if (folder / CHECKPOINTS).exists() else ()
     return _digest(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kh_jax.keyphrases.tfidf import Idf
 
 # The default limit on the number of a split's articles that are evaluated. See `Corpus.evaluation_limit`.
-SAMPLED_ARTICLES = 2000
+DEFAULT_EVALUATION_LIMIT = 2000
 IDF_FILE = "idf.bin"
 TEXT_FIELDS = ("id", "article", "headline", "date")
 # `Record.columns` is stored as "column_names" and "column_values", since TFDS has no feature for a dictionary
@@ -90,7 +90,7 @@ class Corpus:
         A split that `prepare` sized as a percentage of the corpus can be arbitrarily large, so it has a
         limit. Its articles are sorted by their hashes, so the first ones are a random sample.
         """
-        return SAMPLED_ARTICLES if split in self.manifest["sampled_splits"] else None
+        return DEFAULT_EVALUATION_LIMIT if split in self.manifest["sampled_splits"] else None
 
     def records(self, split: str) -> Sequence[Record]:
         if split not in self.splits:

@@ -58,10 +58,10 @@ class Store:
                     return file
         return None
 
-    def write_note(self, name: str, value: Any) -> None:
+    def write_json(self, name: str, value: Any) -> None:
         self._write(f"{name}.note", checksums.with_checksum(json.dumps(value, sort_keys=True).encode()))
 
-    def read_note(self, name: str) -> Any:
+    def read_json(self, name: str) -> Any:
         """Returns a note's value, or None if the note is missing or damaged.
 
         If there is a shared folder, only that is read, since other machines cannot see the local one.

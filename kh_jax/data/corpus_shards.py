@@ -95,12 +95,12 @@ def write_shard(request: CacheRequest, store: Store, shard: Shard, overwrite: bo
     result.
     """
     with filelock.FileLock(store.local / f"{shard.name}.lock") if store.local else contextlib.nullcontext():
-        if not overwrite and (summary := store.read_note(shard.name)):
+        if not overwrite and (summary := store.read_json(shard.name)):
             return summary
         records, featurizer = _open_split(request, shard.split)
         summary = shards.write_shard(records[shard.records.start : shard.records.stop], featurizer, store.put)
         summary["records"] = [shard.records.start, shard.records.stop]
-        store.write_note(shard.name, summary)
+        store.write_json(shard.name, summary)
         return summary
 
 

@@ -30,7 +30,7 @@ def span_counts(tokens: int, settings: Denoising) -> tuple[int, int]:
     return masked, min(max(1, round(masked / settings.mean_span_length)), tokens - masked)
 
 
-def unmasked_example(
+def masking_features(
     ranges: Sequence[tuple[int, int]], settings: Denoising, features: Features
 ) -> dict[str, Any] | None:
     """Returns an example's MASKABLE and LENGTHS features, or None if the article is too short to mask.

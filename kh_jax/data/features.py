@@ -288,7 +288,7 @@ class Featurizer:
         ranges = [(start + 1 + text_start, end - 1) for start, end in zip([-1, *ends], ends, strict=False)]
         if self.noise.method == "lead_sentence" and not self.features.hierarchical:
             ranges = self._sentence_ranges(source.texts[0], *ranges[0])
-        example = denoising.unmasked_example(ranges, self.noise, self.features)
+        example = denoising.masking_features(ranges, self.noise, self.features)
         if example is None:
             counts["nothing_to_mask"] += 1
             return None

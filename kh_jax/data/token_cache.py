@@ -61,7 +61,7 @@ def write_manifest(
     for split, summaries, metadata in written_splits:
         entry = {**manifest_entry(summaries, fetch, store.put), **metadata}
         manifest["splits"].setdefault(split, []).append(entry)
-    store.write_note(_MANIFEST, manifest)
+    store.write_json(_MANIFEST, manifest)
     return manifest
 
 
@@ -105,7 +105,7 @@ def task_fingerprint(splits: Mapping[str, list[CachedSplit]]) -> str | None:
 
 def _current_manifest(store: Store) -> Manifest | None:
     """Returns the store's manifest, or None if there is none or a file that the Task read has changed."""
-    manifest = store.read_note(_MANIFEST)
+    manifest = store.read_json(_MANIFEST)
     is_current = manifest and all(file_stamp(file) == stamp for file, stamp in manifest["read"].items())
     return manifest if is_current else None
 
@@ -139,7 +139,7 @@ class _Cache:
         if shared := self.store.shared:
             missing = set(_data_files(self.register_rebuilders(manifest))) - storage.names_in(shared)
             map_in_threads(lambda name: Store(None, shared).put(self.fetch(name).read_bytes()), missing)
-        self.store.write_note(_MANIFEST, manifest)
+        self.store.write_json(_MANIFEST, manifest)
         return manifest
 
     def finish_corpus(self, summaries: list[Summary]) -> Manifest:
@@ -217,4 +217,4 @@ class _Cache:
     def _run_task_again(self) -> None:
         for name in _data_files(manifest := self._run_task()):
             self.store.put((self.folder / name).read_bytes())
-        self.store.write_note(_MANIFEST, manifest)
+        self.store.write_json(_MANIFEST, manifest)

@@ -39,7 +39,7 @@ def is_trained(hashes: np.ndarray, digest: np.ndarray) -> np.ndarray:
     return np.searchsorted(digest, hashes, "right") > np.searchsorted(digest, hashes, "left")
 
 
-def read_digest(location: storage.PathLike) -> np.ndarray:
+def read_training_hashes(location: storage.PathLike) -> np.ndarray:
     """Returns the digest of a run or an export, which is empty if the folder has none."""
     file = storage.path(location) / TRAINED_ARTICLES
     if not checksums.matches(file, checksums.read(location).get(TRAINED_ARTICLES)):
@@ -47,7 +47,9 @@ def read_digest(location: storage.PathLike) -> np.ndarray:
     return np.frombuffer(file.read_bytes() if TRAINED_ARTICLES in storage.names_in(location) else b"", HASH)
 
 
-def read_digest_with_keyphrase_model(location: storage.PathLike) -> np.ndarray:
+def read_hashes_with_keyphrase_model(location: storage.PathLike) -> np.ndarray:
     """Returns a model's digest joined with that of its keyphrase model. A keyphrase model that was trained on
     an article has seen words of its headline."""
-    return union(read_digest(folder) for folder in (location, storage.path(location) / KEYPHRASE_MODEL))
+    return union(
+        read_training_hashes(folder) for folder in (location, storage.path(location) / KEYPHRASE_MODEL)
+    )

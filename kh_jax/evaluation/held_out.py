@@ -3,7 +3,7 @@
 import logging
 
 from kh_jax.data.dataset import Split
-from kh_jax.data.trained_articles import read_digest_with_keyphrase_model, union
+from kh_jax.data.trained_articles import read_hashes_with_keyphrase_model, union
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ def without_training_articles(split: Split, *models: str | None) -> Split:
     """
     # A digest holds the hashes of the articles that a model, or its keyphrase model, was trained on.
     digests = {
-        model: read_digest_with_keyphrase_model(model)
+        model: read_hashes_with_keyphrase_model(model)
         for model in models
         if model and model not in ("tfidf", "gold")
     }

@@ -110,7 +110,7 @@ def _write_tokenizer(saved: SavedModel, file: Path) -> None:
     exported.no_truncation()
     special_tokens = [(original.tokens.start, original.start), (original.tokens.end, original.end)]
     exported.post_processor = processors.TemplateProcessing(
-        [*([original.tokens.start] if original.tokens.opens else []), "$A", original.tokens.end],
+        [*([original.tokens.start] if original.tokens.encoder_adds_start else []), "$A", original.tokens.end],
         special_tokens=special_tokens,
     )
     if original.kind == "Unigram" and not exported.decoder:
@@ -142,7 +142,7 @@ def _usage(config: Config, has_start_token: bool) -> list[str]:
     source_note = (
         ""
         if features.source in ("article", "lead_and_passage")
-        else f" It was trained on the {features.source.replace('_', ' ')} of each, so give it the same."
+        else f" It was trained on each article's {features.source.replace('_', ' ')}, so give it only that."
     )
     # transformers 5 overrides `tie_word_embeddings` in a T5's config.json, and then warns that the input and
     # output embeddings differ.
@@ -186,6 +186,7 @@ def _usage(config: Config, has_start_token: bool) -> list[str]:
         "That is the exact input for an article"
         + (", and a keyphrase that is spelled as in it" if has_passages else "")
         + f".{source_note}",
-        "kh_jax's own search also keeps limits, requires keyphrases, checks headlines, and spells names as "
-        "the article does. transformers does none of that, and the scores below are with it.",
+        "kh_jax's own search also enforces limits, requires keyphrases, checks headlines, and spells names "
+        "as the article does. transformers does none of that. The scores below were measured with "
+        "kh_jax's search.",
     ]

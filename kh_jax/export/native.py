@@ -8,7 +8,7 @@ import safetensors.numpy
 from kh_jax import storage
 from kh_jax.backbones import hub
 from kh_jax.config.bindings import to_json
-from kh_jax.data.trained_articles import read_digest
+from kh_jax.data.trained_articles import read_training_hashes
 from kh_jax.export.local_paths import without_local_paths
 from kh_jax.export.model_card import model_card
 from kh_jax.inference.saved_model import WEIGHTS, SavedModel
@@ -40,7 +40,9 @@ def _write_files(saved: SavedModel, folder: Path) -> None:
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights))
     (folder / TOKENIZER).write_text(saved.tokenizer.definition, "utf-8")
     (folder / IDF).write_bytes(saved.idf.to_bytes())
-    (folder / TRAINED_ARTICLES).write_bytes(read_digest(saved.location).tobytes() if saved.location else b"")
+    (folder / TRAINED_ARTICLES).write_bytes(
+        read_training_hashes(saved.location).tobytes() if saved.location else b""
+    )
     (folder / "README.md").write_text(model_card(saved), "utf-8")
     manifest = {"format_version": migrations.FORMAT_VERSIONS["export"], "kh_jax": __version__}
     storage.write_json(

@@ -24,7 +24,7 @@ from kh_jax.metrics.evidence import Evidence
 _PASS_MARGIN = 0.5
 
 
-def write_pairs(
+def build_pairs(
     searcher: Searcher, checker: Checker | None, jobs: Sequence[Job], k: int, decoding: Decoding
 ) -> list[Selection]:
     """Returns each job's pairs for its first `k` keyphrases, in one list: chosen, rejected, chosen, ...

@@ -11,7 +11,7 @@ import safetensors.numpy
 from kh_jax import storage
 from kh_jax.backbones.tokenizers import tokenizer_from_definition
 from kh_jax.config.bindings import from_json
-from kh_jax.config.resolve import in_language, special_tokens, vocabulary_of
+from kh_jax.config.resolve import special_tokens, vocabulary_of, with_language
 from kh_jax.config.sections import Config
 from kh_jax.decoding.settings import Decoding
 from kh_jax.errors import UserError
@@ -51,11 +51,11 @@ class SavedModel:
     checker: str | None = None
     location: str | None = None
 
-    def in_language(self, language: str | None) -> "SavedModel":
+    def with_language(self, language: str | None) -> "SavedModel":
         if language is None:
             return self
-        bundled = self.keyphrase_model and self.keyphrase_model.in_language(language)
-        return replace(self, config=in_language(self.config, language), keyphrase_model=bundled)
+        bundled = self.keyphrase_model and self.keyphrase_model.with_language(language)
+        return replace(self, config=with_language(self.config, language), keyphrase_model=bundled)
 
     def checker_location(self, decoding: Decoding) -> str:
         """Returns the bundled checker's folder, unless there is none or `decoding` names another checker."""

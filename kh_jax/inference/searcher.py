@@ -170,7 +170,7 @@ class Searcher:
                 f"{decoding.max_words} words",
                 f"{decoding.max_tokens} tokens",
                 # Detokenising may join some of the keyphrase's words, so their number is uncertain.
-                f"{decoding.min_words} to {decoding.max_words} words, since its own are hard to count",
+                f"{decoding.min_words} to {decoding.max_words} words, since its words may be joined",
             )[exceeded]
             raise UserError(
                 f"The keyphrase {phrase!r} does not fit in {limit}. Shorten it, or raise the limit."

@@ -95,7 +95,7 @@ class CpuExecution(Execution):
         rows = x.reshape(math.prod(x.shape[:count]), -1).astype("float32")
         return (jnp.ones((1, len(rows))) @ rows).reshape(x.shape[count:])
 
-    def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def implementation_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Replaces `encode_sequences` with a version that skips padding, if there is no mesh."""
         if function is inspect.unwrap(encode_sequences) and self.mesh is None:
             return functools.partial(_encode_longest_first, function)

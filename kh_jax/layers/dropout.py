@@ -33,10 +33,6 @@ class Dropout:
 
     seed: jax.Array | None = None
 
-    @classmethod
-    def from_key(cls, key: jax.Array) -> "Dropout":
-        return cls(jax.random.bits(key, dtype=jnp.uint32))
-
     def fold(self, label: str | int | jax.Array) -> "Dropout":
         """Returns an independent `Dropout` for one use, as `jax.random.fold_in` does for a key.
 

@@ -10,11 +10,11 @@ from kh_jax.layers.linear import embedding_table, lookup
 class Embeddings(nnx.Module):
     """One embedding table, shared by the article, the keyphrase and the headline.
 
-    `bare` is true for embeddings that add neither positions nor a norm, as T5's. A backbone family that adds
-    them subclasses this and sets it to false.
+    `tokens_only` is true for embeddings that add neither positions nor a norm, as T5's. A backbone family
+    that adds them subclasses this and sets it to false.
     """
 
-    bare = True
+    tokens_only = True
 
     def __init__(self, size: int, width: int, stddev: float, execution: Execution, rngs: nnx.Rngs) -> None:
         self.execution = execution

@@ -103,19 +103,19 @@ class Execution:
         """Sums x over its first `count` axes, in float32."""
         return x.sum(tuple(range(count)), dtype=jnp.float32)
 
-    def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def implementation_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the implementation to run for a `replaceable` function: by default, the function itself."""
         return function
 
 
 def replaceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a function that `Execution.shortcut` may replace with an equivalent implementation.
+    """Marks a function that `Execution.implementation_of` may replace with an equivalent implementation.
 
     The function's first argument must be an `Execution`, or have one as its `execution` attribute.
     """
 
     @functools.wraps(function)
     def call(first: Any, *others: Any) -> Any:
-        return getattr(first, "execution", first).shortcut(function)(first, *others)
+        return getattr(first, "execution", first).implementation_of(function)(first, *others)
 
     return call

@@ -19,7 +19,7 @@ from kh_jax.reading.cells import as_list, as_text
 from kh_jax.reading.cleaning import clean_line
 from kh_jax.reading.columns import FLAGS, USUAL_NAMES, Candidate, normalize_column_name
 from kh_jax.reading.extra_columns import cell_text
-from kh_jax.reading.generated import is_generated
+from kh_jax.reading.generated import is_generate_output
 from kh_jax.reading.rows import ReadOptions, Row
 from kh_jax.text.words import content_words, fold, words
 
@@ -99,7 +99,7 @@ def _holds_field(candidate: Candidate, sample: Sequence[Row]) -> bool:
             for item in _items(row, candidate)[:10]
         ]
         return 2 * sum(are_headlines) > len(are_headlines)
-    if candidate.field == "headline" and is_generated(sample[0].cells):
+    if candidate.field == "headline" and is_generate_output(sample[0].cells):
         return False  # In the output of `generate`, the generated headlines are read instead.
     # The candidate competes with the usual column: a `title` with a `headline`, or a `text` with an
     # `article`.

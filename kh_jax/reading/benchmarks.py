@@ -130,8 +130,8 @@ def read_tfds(location: str, options: ReadOptions) -> Iterator[Row]:
         raise UserError(f"{location} has no split {split!r}. Choose from {', '.join(builder.info.splits)}.")
     # Only in Gigaword is the summary a headline. Newsroom's headline is its `title`.
     is_gigaword = builder.name == "gigaword"
-    user_names = {"headline": "summary"} | options.columns if is_gigaword else options.columns
-    columns = find_columns(list(builder.info.features), user_names, location)
+    chosen_columns = {"headline": "summary"} | options.columns if is_gigaword else options.columns
+    columns = find_columns(list(builder.info.features), chosen_columns, location)
     if builder.info.file_format is not None and builder.info.file_format.value in ("array_record", "parquet"):
         examples = builder.as_data_source(split)
     else:  # TFDS loads TensorFlow to read TFRecord.

@@ -1,6 +1,6 @@
 """Matches a file's column names to the fields of a record, such as "article" and "headline".
 
-Throughout, `user_names` maps a field to the column that the user chose for it with a flag such as
+Throughout, `chosen_columns` maps a field to the column that the user chose for it with a flag such as
 `--article-column`. Other fields are looked up under their `USUAL_NAMES`.
 """
 
@@ -66,24 +66,24 @@ def normalize_column_name(name: Any) -> str:
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
-def column_names_for(field: str, user_names: Mapping[str, str]) -> tuple[str, ...]:
+def column_names_for(field: str, chosen_columns: Mapping[str, str]) -> tuple[str, ...]:
     """Returns the normalised column names under which `field` is looked up."""
-    if field in user_names:
-        return (normalize_column_name(user_names[field]),)
-    taken = {normalize_column_name(name) for name in user_names.values()}
+    if field in chosen_columns:
+        return (normalize_column_name(chosen_columns[field]),)
+    taken = {normalize_column_name(name) for name in chosen_columns.values()}
     return tuple(name for name in USUAL_NAMES[field] if name not in taken)
 
 
-def count_named_fields(cells: Iterable[object], user_names: Mapping[str, str]) -> int:
+def count_named_fields(cells: Iterable[object], chosen_columns: Mapping[str, str]) -> int:
     """Counts the fields that `cells` would name as a header row, or returns 0 if none names the article."""
     names = {normalize_column_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
-    if names.isdisjoint(column_names_for("article", user_names)):
+    if names.isdisjoint(column_names_for("article", chosen_columns)):
         return 0
-    return sum(not names.isdisjoint(column_names_for(field, user_names)) for field in USUAL_NAMES)
+    return sum(not names.isdisjoint(column_names_for(field, chosen_columns)) for field in USUAL_NAMES)
 
 
 def find_columns(
-    header: Sequence[Any], user_names: Mapping[str, str], file: str, *, required: bool = True
+    header: Sequence[Any], chosen_columns: Mapping[str, str], file: str, *, required: bool = True
 ) -> dict[Any, Any]:
     """Maps each field that is present, or each `Candidate` for it, to its column name in `header`.
 
@@ -103,13 +103,13 @@ def find_columns(
     )
     for field, usual in USUAL_NAMES.items():
         matches = [
-            name for name in header if normalize_column_name(name) in column_names_for(field, user_names)
+            name for name in header if normalize_column_name(name) in column_names_for(field, chosen_columns)
         ]
         # Prefer the user's exact spelling, then the field's most usual name, then its alternative names.
-        exact = [name for name in matches if name == user_names.get(field)]
+        exact = [name for name in matches if name == chosen_columns.get(field)]
         alternatives = [name for name in matches if normalize_column_name(name) != usual[0]]
         matches = exact or [name for name in matches if name not in alternatives] or matches
-        if field not in user_names:
+        if field not in chosen_columns:
             candidates = [name for name in matches if normalize_column_name(name) in ambiguous]
             matches = [name for name in matches if name not in candidates]
             if field in ("article", "headline") and matches != alternatives:
@@ -120,7 +120,7 @@ def find_columns(
         if field == "date":  # Files often have several, and most commands need none.
             matches = sorted(
                 matches,
-                key=lambda name: column_names_for(field, user_names).index(normalize_column_name(name)),
+                key=lambda name: column_names_for(field, chosen_columns).index(normalize_column_name(name)),
             )[:1]
         if len(matches) > 1:
             fix = f"Choose one with {FLAGS[field]}." if len(set(matches)) > 1 else "Rename one."
@@ -128,10 +128,10 @@ def find_columns(
             raise UserError(f"{file}: the columns {names} could each hold the {field}. {available} {fix}")
         if matches:
             columns[field] = matches[0]
-        elif required and field in user_names:
-            hint = did_you_mean(user_names[field], map(str, header))
+        elif required and field in chosen_columns:
+            hint = did_you_mean(chosen_columns[field], map(str, header))
             error = MissingColumn(
-                f"{file} has no column {user_names[field]!r} ({FLAGS[field]}). {available}{hint}"
+                f"{file} has no column {chosen_columns[field]!r} ({FLAGS[field]}). {available}{hint}"
             )
             error.field = field
             raise error

@@ -20,7 +20,7 @@ def generated_columns(header: Iterable[Any]) -> list[str]:
     return [name for name in header if isinstance(name, str) and _COLUMN.fullmatch(name)]
 
 
-def is_generated(cells: Mapping[str, Any]) -> bool:
+def is_generate_output(cells: Mapping[str, Any]) -> bool:
     if isinstance(headlines := cells.get("headlines"), list):
         return all(
             isinstance(headline, dict) and headline.keys() >= {"text", "score"} for headline in headlines

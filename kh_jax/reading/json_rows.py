@@ -14,7 +14,7 @@ from kh_jax.reading.columns import (
     make_row,
     normalize_column_name,
 )
-from kh_jax.reading.generated import is_generated
+from kh_jax.reading.generated import is_generate_output
 from kh_jax.reading.rows import MAX_JSON_NESTING, MAX_LINE_CHARACTERS, ReadOptions, Row
 from kh_jax.reading.streams import Stream
 
@@ -51,16 +51,16 @@ def read_json(stream: Stream, options: ReadOptions) -> Iterator[Row]:
             yield value if isinstance(value, Row) else Row(where, fault="not a JSON object")
 
 
-def _unwrap_table(where: str, value: Any, user_names: Mapping[str, str]) -> list[tuple[str, Any]]:
+def _unwrap_table(where: str, value: Any, chosen_columns: Mapping[str, str]) -> list[tuple[str, Any]]:
     """Returns the rows of `value` if it is a whole table, or else `value` itself, each with its location.
 
-    `user_names` maps a field to the column that the user chose for it. A line of `kh-jax generate`'s output
-    holds a list of headlines, but is a single row.
+    `chosen_columns` maps a field to the column that the user chose for it. A line of `kh-jax generate`'s
+    output holds a list of headlines, but is a single row.
     """
     if _is_deeper_than(value, MAX_JSON_NESTING):
         return [(where, Row(where, fault=_TOO_DEEP))]
-    is_nested = isinstance(value, dict) and _is_deeper_than(value, 1) and not is_generated(value)
-    rows = _table_rows(value, user_names) if is_nested else []
+    is_nested = isinstance(value, dict) and _is_deeper_than(value, 1) and not is_generate_output(value)
+    rows = _table_rows(value, chosen_columns) if is_nested else []
     return [(f"{where}, item {n}", row) for n, row in enumerate(rows, 1)] or [(where, value)]
 
 
@@ -73,7 +73,7 @@ def _is_deeper_than(value: Any, levels: int) -> bool:
     )
 
 
-def _table_rows(value: dict[str, Any], user_names: Mapping[str, str]) -> list[Any]:
+def _table_rows(value: dict[str, Any], chosen_columns: Mapping[str, str]) -> list[Any]:
     """Returns the rows of an object that holds a whole table, or [] if the object is a single row."""
     parts, first = list(value.values()), next(iter(value.values()))
     # The "split" layout of pandas: {"columns": [...], "data": [[...], ...]}.
@@ -83,8 +83,10 @@ def _table_rows(value: dict[str, Any], user_names: Mapping[str, str]) -> list[An
         ]
     if all(isinstance(part, dict) for part in parts):
         # One object for each row: {"row key": {"article": ...}, ...}.
-        if count_named_fields(first, user_names):
-            has_ids = any(normalize_column_name(name) in column_names_for("id", user_names) for name in first)
+        if count_named_fields(first, chosen_columns):
+            has_ids = any(
+                normalize_column_name(name) in column_names_for("id", chosen_columns) for name in first
+            )
             return [row if has_ids or key.isdecimal() else {"id": key} | row for key, row in value.items()]
         # One object for each column: {"article": {"0": ..., "1": ...}, ...}.
         if all(part.keys() == first.keys() for part in parts) and (len(parts) > 1 or "0" in first):
@@ -93,16 +95,16 @@ def _table_rows(value: dict[str, Any], user_names: Mapping[str, str]) -> list[An
     # One list for each column: {"article": [...], "headline": [...]}.
     if first not in lists and all(isinstance(part, list) and len(part) == len(first) for part in parts):
         is_single_row = set(map(normalize_column_name, value)) <= {
-            name for field in _LIST_FIELDS for name in column_names_for(field, user_names)
+            name for field in _LIST_FIELDS for name in column_names_for(field, chosen_columns)
         }
         return (
             [] if is_single_row else [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
         )
     # What remains is a single row, or a wrapper around a list of rows: {"articles": [{...}, ...]}.
-    if count_named_fields([name for name, part in value.items() if part not in lists], user_names):
+    if count_named_fields([name for name, part in value.items() if part not in lists], chosen_columns):
         return []
-    fallback = lists if count_named_fields(value, user_names) < 2 else []
-    lists = [rows for rows in lists if count_named_fields(rows[0], user_names)] or fallback
+    fallback = lists if count_named_fields(value, chosen_columns) < 2 else []
+    lists = [rows for rows in lists if count_named_fields(rows[0], chosen_columns)] or fallback
     return lists[0] if len(lists) == 1 else []
 
 
@@ -159,6 +161,6 @@ def _document_values(stream: Stream) -> Iterator[tuple[str, Any]]:
                     else getattr(error, "msg", error)
                 )
                 raise UserError(
-                    f"{stream.name}, line {line}: not valid JSON ({fault}). Mend it, or give one object a "
-                    "line with --format jsonl, where a bad line costs only itself."
+                    f"{stream.name}, line {line}: not valid JSON ({fault}). Mend it, or put one object on "
+                    "each line and pass --format jsonl, which skips bad lines."
                 ) from None

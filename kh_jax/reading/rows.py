@@ -12,7 +12,7 @@ MAX_LINE_CHARACTERS = 16_000_000
 MAX_JSON_NESTING = 100
 # A compressed file is refused once it exceeds both of these limits.
 MAX_UNPACKED_BYTES = 128 << 20
-MAX_PACKING_RATIO = 500
+MAX_COMPRESSION_RATIO = 500
 _MAX_LISTED_BAD_ROWS = 10
 
 FORMATS = ("csv", "tsv", "json", "jsonl", "text", "titled", "lines")

@@ -14,7 +14,7 @@ from kh_jax.reading.cells import to_record
 from kh_jax.reading.columns import MissingColumn
 from kh_jax.reading.extra_columns import pick_extra_columns
 from kh_jax.reading.formats import find_format
-from kh_jax.reading.generated import is_generated, row_per_headline
+from kh_jax.reading.generated import is_generate_output, row_per_headline
 from kh_jax.reading.locations import Source, find_sources, walk
 from kh_jax.reading.pages import is_page
 from kh_jax.reading.record import Record
@@ -133,7 +133,9 @@ def _training_rows(rows: Iterable[Row], options: ReadOptions, tally: Tally) -> I
     """Expands each row that `generate` wrote into one row for each of its headlines."""
     for row in rows:
         expanded = (
-            row_per_headline(row) if is_generated(row.cells) and "headline" not in options.columns else [row]
+            row_per_headline(row)
+            if is_generate_output(row.cells) and "headline" not in options.columns
+            else [row]
         )
         tally.rows += len(expanded) - 1
         yield from expanded

@@ -16,7 +16,7 @@ import chardet
 
 from kh_jax import storage
 from kh_jax.errors import UserError
-from kh_jax.reading.rows import MAX_LINE_CHARACTERS, MAX_PACKING_RATIO, MAX_UNPACKED_BYTES
+from kh_jax.reading.rows import MAX_COMPRESSION_RATIO, MAX_LINE_CHARACTERS, MAX_UNPACKED_BYTES
 from kh_jax.reading.stray_bytes import is_damaged_utf8, without_utf8_lines
 
 log = logging.getLogger(__name__)
@@ -141,9 +141,9 @@ def damaged(name: str, error: Exception) -> UserError:
 
 def check_unpacked_size(name: str, decompressed_bytes: int, compressed_bytes: int) -> None:
     """Raises UserError for a decompression bomb."""
-    if decompressed_bytes > max(MAX_UNPACKED_BYTES, MAX_PACKING_RATIO * compressed_bytes):
+    if decompressed_bytes > max(MAX_UNPACKED_BYTES, MAX_COMPRESSION_RATIO * compressed_bytes):
         raise UserError(
-            f"{name} unpacks to over {MAX_PACKING_RATIO} times its size, which real articles never do. "
+            f"{name} unpacks to over {MAX_COMPRESSION_RATIO} times its size, which real articles never do. "
             "If you trust it, unpack it yourself first."
         )
 

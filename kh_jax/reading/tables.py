@@ -208,7 +208,7 @@ def _seekable(stream: Stream, kind: str, *library_errors: type[Exception]) -> It
             if exit_status_of(error) == UNAVAILABLE or isinstance(error, UserError):
                 raise
             fix = "Save it again, or unpack it if it is an archive."
-            raise UserError(f"{stream.name} is not a sound {kind} file ({error}). {fix}") from None
+            raise UserError(f"{stream.name} is not a valid {kind} file ({error}). {fix}") from None
 
 
 def read_arrow(stream: Stream, options: ReadOptions) -> Iterator[Row]:

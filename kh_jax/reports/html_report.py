@@ -18,7 +18,7 @@ from kh_jax.reports.table_formats import FORMATS, Table
 from kh_jax.text.words import find_phrase
 
 # `kh-jax report` overwrites an existing file only if this tag marks it as an earlier report.
-GENERATOR = '<meta name="generator" content="kh_jax">'
+GENERATOR_META_TAG = '<meta name="generator" content="kh_jax">'
 _PLOT_WIDTH_INCHES = 12
 
 

@@ -63,7 +63,7 @@ class RunReport:
         )
         self._spec = ComparisonSpec(baselines_of(rows, baseline), metric, by, of_checkpoints=True)
 
-    def scored_on(self, split: Split) -> tuple[list[Table], str]:
+    def evaluate_tables(self, split: Split) -> tuple[list[Table], str]:
         """Evaluates each run on the split's articles that none of them was trained on.
 
         Returns the tables, and a sentence on which articles were scored. The table of a single run also shows
@@ -92,7 +92,7 @@ class RunReport:
             if (self._spec.metric or result["compared"]) in testable_scores(result)
         ] or detailed[-1:]
 
-    def as_stored(self) -> tuple[list[Table], str]:
+    def stored_tables(self) -> tuple[list[Table], str]:
         """Returns the tables of the evaluations that `kh-jax evaluate` stored, and a sentence about them.
 
         Each evaluation gets its own tables, since they can differ in articles, K and length limit. With

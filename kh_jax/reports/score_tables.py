@@ -41,7 +41,7 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     if ks := _k_values(scores, "rouge1")[1:]:
         columns = [*_ROUGES, "distinct1", "distinct2"]
         rows = {f"best of {k}": [scores.get(f"{name}@{k}") for name in columns] for k in ks}
-        lines += _table(["F1, the reference picks", *names, "Distinct-1", "Distinct-2"], rows)  # type: ignore[arg-type]
+        lines += _table(["Oracle F1", *names, "Distinct-1", "Distinct-2"], rows)  # type: ignore[arg-type]
     if "own" in scores:
         lines += _table(["Your metrics", ""], {name: [value] for name, value in scores["own"].items()}, 4)
     if "retrieval" in scores:
@@ -62,9 +62,7 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         )
     lines.append(f"Headlines average {scores['mean_words']:.1f} words. {unsupported_note}")
     if "copied_pairs" in scores:
-        lines.append(
-            f"{scores['copied_pairs']:.1f}% of their pairs of neighbouring words stand so in the article."
-        )
+        lines.append(f"{scores['copied_pairs']:.1f}% of their bigrams occur in the article.")
     if "contains_keyphrase" in scores:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
     if "supported" in scores or scores.get("unanswered"):
@@ -84,6 +82,6 @@ def keyphrase_table(by_method: dict[str, dict[str, float]]) -> str:
     )
     lines.append(
         f"EM counts the {first['em_rows']:.0f} articles whose gold phrase has 2 to 4 words; "
-        f"R counts {first['recall_rows']:.0f}."
+        f"R counts {first['recall_rows']:.0f} articles."
     )
     return "\n".join(lines)

@@ -24,7 +24,7 @@ def sweep_results(
     baselines = baselines_of(manifest["systems"], baseline or manifest["baseline"])
     tables = result_tables(results, ComparisonSpec(baselines, metric or manifest["metric"], by))
     if trials and manifest["split"] == "validation":
-        note = " The values were chosen on these articles, which flatters them. Use the test split."
+        note = " The settings were tuned on these articles, so the scores are optimistic. Use the test split."
         tables = [table._replace(note=table.note + note) for table in tables]
     tables += trial_tables(trials, tuning_searches, manifest["metric"])
     undecided = [

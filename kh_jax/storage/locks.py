@@ -17,9 +17,9 @@ import filelock
 from kh_jax.errors import TransientError, UserError, exit_status_of, is_transient
 from kh_jax.storage import s3
 
-# The name of a folder's lock file is LOCK in an object store, and FOLDER_LOCK on a disk. LOCK is also the
+# The name of a folder's lock file is LOCK in an object store, and DISK_LOCK on a disk. LOCK is also the
 # suffix of a lock file that lies beside what it locks.
-LOCK, FOLDER_LOCK = ".lock", ".lock.held"
+LOCK, DISK_LOCK = ".lock", ".lock.held"
 
 # How many times a holder renews its lease within one expiry period.
 _RENEWALS_PER_PERIOD = 8

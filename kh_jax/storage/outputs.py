@@ -112,7 +112,7 @@ def check_new_folder(location: PathLike) -> epath.Path:
     names = names_in(target) - {
         "lost+found",
         _JOURNAL,
-        locks.LOCK if is_remote(target) else locks.FOLDER_LOCK,
+        locks.LOCK if is_remote(target) else locks.DISK_LOCK,
     }
     if target.is_file() or any(not _PARTIAL.fullmatch(name) for name in names - _partly_moved_names(target)):
         raise UserError(
@@ -197,7 +197,7 @@ def _lock_folder(target: epath.Path, is_local_dir: bool) -> Iterator[Callable[[]
             yield stack.enter_context(locks.Lease(f"{target}/", _LEASE_SECONDS, keep_object=False)).renew
             return
         if is_local_dir:
-            stack.enter_context(locks.file_lock(Path(target, locks.FOLDER_LOCK), target))
+            stack.enter_context(locks.file_lock(Path(target, locks.DISK_LOCK), target))
         # A lock in the parent also excludes a job that started before the folder existed.
         if not is_local_dir or os.access(target.parent, os.R_OK | os.W_OK):
             target.parent.mkdir(parents=True, exist_ok=True)

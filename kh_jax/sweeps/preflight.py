@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kh_jax import storage
-from kh_jax.backbones.tensor2tensor_folder import is_training_folder
+from kh_jax.backbones.tensor2tensor_folder import is_tensor2tensor_folder
 from kh_jax.config.bindings import from_json
 from kh_jax.config.resolve import resolve
 from kh_jax.config.sections import Config
@@ -177,7 +177,7 @@ class Preflight:
         if not out:
             check_frozen_models(config, init_from, teacher)
         for model in filter(None, () if stored else (init_from, teacher)):
-            if model == init_from and is_training_folder(model):
+            if model == init_from and is_tensor2tensor_folder(model):
                 self.check_job_has([model])
             else:
                 self.model(model)
@@ -197,7 +197,7 @@ class Preflight:
         needs_keyphrases = resolved.model.reads_keyphrase or resolved.features.target != "headline"
         lacks_keyphrases = corpus and not data.is_task and corpus.keyphrase_source == "none"
         if needs_keyphrases and lacks_keyphrases and not resolved.denoising.enabled:
-            raise UserError("It needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
+            raise UserError("This model needs keyphrases. Prepare the corpus with `--keyphrases headline`.")
         if init_from and not stored and self.reads_weights:
             start = self._memoized(("donor", init_from), lambda: warm_start(init_from, imports))
             warm_start_tokenizer(start, resolved)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kh_jax.errors import UserError
 from kh_jax.text.tokenizer import Encoded, SpecialTokens, Tokenizer
 
-DEFINITION_START = '{"tensor2tensor_subwords": '
+SUBWORDS_DEFINITION_PREFIX = '{"tensor2tensor_subwords": '
 _RUN = re.compile(r"[^\W_]+|[\W_]+")
 # The escapes: "\u" for an underscore, "\\" for a backslash, and "\233;" for the code point 233.
 _ESCAPED = re.compile(r"\\(u|\\|[0-9]+;)")
@@ -25,13 +25,14 @@ _CACHED_RUNS = 1 << 16
 
 def subwords_definition(subwords: Sequence[str]) -> str:
     """Returns the text that a run or an export stores instead of a `tokenizer.json`."""
-    return f"{DEFINITION_START}{json.dumps(list(subwords))}}}"
+    return f"{SUBWORDS_DEFINITION_PREFIX}{json.dumps(list(subwords))}}}"
 
 
 class SubwordTokenizer(Tokenizer):
     """Id 0 is padding, and also serves as the start and unknown tokens. Id 1 is the end token.
 
-    No start token comes before the encoder's input, so `tokens.opens` is False and `opening` is empty.
+    No start token comes before the encoder's input, so `tokens.encoder_adds_start` is False and `opening` is
+    empty.
     """
 
     kind, keeps_spaces, cased, marks_word_ends = "Subwords", True, True, True
@@ -49,7 +50,9 @@ class SubwordTokenizer(Tokenizer):
             set("".join(self._subwords)) - {"\n"},
             max(map(len, self._subwords)),
         )
-        self.tokens = SpecialTokens(self._subwords[0], self._subwords[1], self._subwords[0], opens=False)
+        self.tokens = SpecialTokens(
+            self._subwords[0], self._subwords[1], self._subwords[0], encoder_adds_start=False
+        )
         self.special, self.size, self.opening = frozenset((self.start, self.end)), len(self._subwords), []
         self._encode_run = functools.lru_cache(_CACHED_RUNS)(self._encode_run_uncached)
 

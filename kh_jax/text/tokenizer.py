@@ -11,21 +11,22 @@ from kh_jax.errors import UserError
 
 
 class SpecialTokens(NamedTuple):
-    """`start` is the decoder's first input. If `opens` is true, the encoder's input begins with it too."""
+    """`start` is the decoder's first input. If `encoder_adds_start` is true, the encoder's input begins with
+    it too."""
 
     start: str
     end: str
     unknown: str
-    opens: bool
+    encoder_adds_start: bool
 
 
 # The special tokens of each kind of tokenizer. They are used if the model family names none, or names some
 # that the vocabulary lacks.
 _DEFAULT_SPECIAL_TOKENS = {
-    "WordPiece": SpecialTokens("[CLS]", "[SEP]", "[UNK]", opens=True),
-    "Unigram": SpecialTokens("<pad>", "</s>", "<unk>", opens=False),
-    "BPE": SpecialTokens("<s>", "</s>", "<unk>", opens=True),
-    "WordLevel": SpecialTokens("<s>", "</s>", "<unk>", opens=False),
+    "WordPiece": SpecialTokens("[CLS]", "[SEP]", "[UNK]", encoder_adds_start=True),
+    "Unigram": SpecialTokens("<pad>", "</s>", "<unk>", encoder_adds_start=False),
+    "BPE": SpecialTokens("<s>", "</s>", "<unk>", encoder_adds_start=True),
+    "WordLevel": SpecialTokens("<s>", "</s>", "<unk>", encoder_adds_start=False),
 }
 # Byte-level BPE writes a byte as itself if that is printable, and else as a letter from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -91,7 +92,7 @@ class Tokenizer:
             [self.start, self.end, self.unknown, *(id_ for id_, token in added.items() if token.special)]
         )
         self.size: int = self._tokenizer.get_vocab_size()
-        self.opening = [self.start] if self.tokens.opens else []
+        self.opening = [self.start] if self.tokens.encoder_adds_start else []
         self.keeps_spaces = self.kind in ("Unigram", "BPE")
         self._byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         self.cased = self.normalize("A") != self.normalize("a")

@@ -42,8 +42,8 @@ class StopReason(enum.IntEnum):
     `FINISHED` means that the host does not ask to stop."""
 
     FINISHED = 0
-    OUT_OF_PATIENCE = 1
-    OUT_OF_TIME = 2
+    EARLY_STOPPING = 1
+    PAUSED = 2
     INTERRUPTED = 3
     TERMINATED = 4
 
@@ -88,7 +88,7 @@ class Loop:
         """Trains up to step `until`, and returns why it stopped.
 
         Args:
-            until: if this is before the run's last step, the loop saves there and returns `OUT_OF_TIME`. It
+            until: if this is before the run's last step, the loop saves there and returns `PAUSED`. It
                 adds no validation there, since that could change the run's best checkpoint.
             minutes: the time limit, or None for no limit.
             profile: the step at which a profiler trace starts, or None for no trace.
@@ -142,14 +142,14 @@ class Loop:
         if self.progress.step >= steps:
             return StopReason.FINISHED
         return self._stop_reason or (
-            StopReason.OUT_OF_PATIENCE if self._out_of_patience() else StopReason.OUT_OF_TIME
+            StopReason.EARLY_STOPPING if self._out_of_patience() else StopReason.PAUSED
         )
 
     def _vote(self, now: float, deadline: float) -> int:
         """Returns this host's vote for the next step, encoded as the module's docstring describes."""
         reason, save_minutes = self._local_stop_reason, self.training.save_minutes
         if now + (_STEPS_TO_STOP + 1) * self._step_seconds > deadline:
-            reason = max(reason, StopReason.OUT_OF_TIME)
+            reason = max(reason, StopReason.PAUSED)
         wants_save = save_minutes is not None and now - self._saved_at > 60 * save_minutes
         return 2 * reason + (1 if wants_save else 0)
 
@@ -210,7 +210,7 @@ class Loop:
         signal does not, since the process may be killed soon."""
         regular = self.progress.step % self.training.validate_every == 0
         samples: list[tuple[str, str]] = []
-        if regular or last or self._stop_reason == StopReason.OUT_OF_TIME:
+        if regular or last or self._stop_reason == StopReason.PAUSED:
             scores, samples = self.validation(state)
             row |= scores
             if self.training.best_metric in row:
@@ -221,7 +221,7 @@ class Loop:
         hosts.on_first(lambda: self.run_log.flush() if self.run_log else None)
         self.checkpoints.save(state, self.progress)
         if self._out_of_patience():
-            self._stop_reason = max(self._stop_reason, StopReason.OUT_OF_PATIENCE)
+            self._stop_reason = max(self._stop_reason, StopReason.EARLY_STOPPING)
         self._step_start = self._saved_at = time.monotonic()
         self._save_is_due = False
 

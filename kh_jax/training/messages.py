@@ -79,7 +79,7 @@ def report_start(
 def report_end(ending: StopReason, progress: Progress, steps: int, out: storage.PathLike) -> None:
     if progress.skipped:
         log.warning("%d steps were skipped because their loss or gradient was not finite.", progress.skipped)
-    if ending == StopReason.OUT_OF_PATIENCE:
+    if ending == StopReason.EARLY_STOPPING:
         log.info("Stopped at step %d: %d validations brought no new best.", progress.step, progress.stalls)
     elif ending != StopReason.FINISHED:
         log.info("Saved at step %d of %d. Run the same command to go on.", progress.step, steps)

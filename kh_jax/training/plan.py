@@ -92,7 +92,7 @@ class _SimulatedFusedAttention(Execution):
     """Saves the same residuals for the backward pass as a fused attention kernel would, without needing
     one."""
 
-    def shortcut(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def implementation_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function is not inspect.unwrap(attend):
             return function
         return lambda attention_config, queries, keys, values, *rest: jax.checkpoint(

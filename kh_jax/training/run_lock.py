@@ -30,9 +30,9 @@ def hold(run: storage.PathLike, wait: bool = True) -> Iterator[Callable[[], None
             yield lease.renew
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
-    # On a disk, LOCK only marks the folder as a run's. FOLDER_LOCK is the file that is locked.
+    # On a disk, LOCK only marks the folder as a run's. DISK_LOCK is the file that is locked.
     (folder / LOCK).touch()
-    with locks.file_lock(Path(folder, locks.FOLDER_LOCK), folder):
+    with locks.file_lock(Path(folder, locks.DISK_LOCK), folder):
         yield lambda: None  # A file lock cannot be lost while its holder is alive.
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from kh_jax import storage
-from kh_jax.config.resolve import in_language, resolve
+from kh_jax.config.resolve import resolve, with_language
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import CORPUS_TASK
@@ -78,7 +78,7 @@ def resolve_for_corpus(
     corpus does not suit it. `stored_config` is that of the run that is being resumed, if any."""
     # English is the default of `Features.language`, so only another value overrides the corpus's language.
     language = config.features.language
-    config = in_language(
+    config = with_language(
         resolve(config, stored_config), corpus.language if corpus and language == ENGLISH else language
     )
     check_corpus(config, corpus)

@@ -23,7 +23,7 @@ def needs_width(schedule: Schedule) -> bool:
     return not _FACTORS_USING_WIDTH.isdisjoint(schedule.factor_names)
 
 
-def needs_length(schedule: Schedule) -> bool:
+def needs_run_length(schedule: Schedule) -> bool:
     """Whether the rates depend on how long the run is."""
     if schedule.function:
         return False

@@ -89,18 +89,18 @@ class TrainStep:
         frozen = jax.eval_shape(self.weight_split.in_compute_dtype, self.weight_split.frozen_shapes)
         return State(weights, jax.eval_shape(self.initial_optimizer, weights), frozen)
 
-    def __call__(self, state: State, batch: Microbatches, controls: StepScalars) -> tuple[State, StepMetrics]:
+    def __call__(self, state: State, batch: Microbatches, scalars: StepScalars) -> tuple[State, StepMetrics]:
         """Returns the new state, without its frozen weights, and the step's metrics. If the loss or the
         gradient is not finite, the weights and the optimiser state stay unchanged."""
         trained = self.weight_split.trained(state.weights)
-        gradients, sums = self.gradients(state, batch, Dropout(controls.dropout_seed))
+        gradients, sums = self.gradients(state, batch, Dropout(scalars.dropout_seed))
         if l2 := self.config.optimizer.l2:
             gradients |= {
                 name: gradients[name] + l2 * w for name, w in trained.items() if not name.endswith("/bias")
             }
         norm = optax.tree.norm(gradients)
         updated, optimizer = self._optimizer.apply(
-            self._clipped(gradients, norm), state.optimizer, trained, controls.learning_rate
+            self._clipped(gradients, norm), state.optimizer, trained, scalars.learning_rate
         )
 
         means = {name: mean(*pair) for name, pair in sums.items()}

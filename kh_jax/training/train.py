@@ -165,11 +165,11 @@ def train(
         loop = Loop(run.config, engine, loaded.batches, validation, checkpoints, progress, run_log)
         stop_reason = loop.run(state, until, minutes, profile)
         if heartbeat:
-            heartbeat.is_finished = stop_reason in (StopReason.FINISHED, StopReason.OUT_OF_PATIENCE)
+            heartbeat.is_finished = stop_reason in (StopReason.FINISHED, StopReason.EARLY_STOPPING)
         if summary := loop.meter.summary():
             log.info(describe(summary))
     # The loop also returns OUT_OF_TIME when it pauses at `fraction`. That pause is not reported.
-    if fraction == 1 or stop_reason != StopReason.OUT_OF_TIME:
+    if fraction == 1 or stop_reason != StopReason.PAUSED:
         report_end(stop_reason, progress, steps, out)
     return stop_reason
 

@@ -22,7 +22,7 @@ from kh_jax.data.loading import (
 )
 from kh_jax.data.sampler import ORDER_VERSION, matches_unversioned_order
 from kh_jax.data.token_cache import task_fingerprint
-from kh_jax.data.trained_articles import read_digest, union
+from kh_jax.data.trained_articles import read_training_hashes, union
 from kh_jax.errors import UserError
 from kh_jax.text.languages import language_name
 from kh_jax.text.stand_ins import unencodable_message
@@ -99,9 +99,9 @@ def _trained_articles(
 ) -> np.ndarray:
     """Returns the hashes of the articles that this run and its source `models` train on. `resumed` is the
     folder of a run that is being resumed. The hashes are stored there, so those models are not needed."""
-    if resumed and len(stored_hashes := read_digest(resumed)):
+    if resumed and len(stored_hashes := read_training_hashes(resumed)):
         return stored_hashes
-    inherited = [] if resumed else [read_digest(model.location) for model in models if model]
+    inherited = [] if resumed else [read_training_hashes(model.location) for model in models if model]
     hashes = [*inherited, *(task.digest() for task in tasks if task.rate)]
     return hashes[0] if len(hashes) == 1 else union(hashes)
 

@@ -26,7 +26,7 @@ class Demo(NamedTuple):
 def run_demo(out: storage.PathLike) -> Demo:
     """Runs the demo in the folder `out`, and reuses whatever an earlier call finished there."""
     folder = storage.path(out)
-    fit.start_on_one_host(folder)
+    fit.start_jax_on_one_host(folder)
     log.info("1/4 Preparing the articles.")
     corpus = demo_corpus(folder / "corpus")
     run = fit.train_models(corpus, folder)  # This logs stages 2/4 and 3/4.

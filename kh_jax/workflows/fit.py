@@ -61,7 +61,7 @@ def fit(
     """
     target = storage.check_new_folder(out)
     work_dir = target.parent / f"{target.name}.training"
-    start_on_one_host(work_dir)
+    start_jax_on_one_host(work_dir)
     log.info("1/4 Preparing the articles.")
     corpus = _prepare_or_reuse_corpus(files, work_dir, options or ReadOptions(), language)
     run = train_models(corpus, work_dir, steps)
@@ -70,7 +70,7 @@ def fit(
     return work_dir
 
 
-def start_on_one_host(work_dir: Any) -> None:
+def start_jax_on_one_host(work_dir: Any) -> None:
     """Checks that the working folder can be written, starts JAX, and refuses a job with several hosts."""
     if work_dir.is_file():
         raise UserError(f"{work_dir} is a file. Choose another --out.")

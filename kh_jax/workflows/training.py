@@ -10,7 +10,7 @@ from collections.abc import Collection
 import numpy as np
 
 from kh_jax import storage
-from kh_jax.backbones.tensor2tensor_folder import is_training_folder
+from kh_jax.backbones.tensor2tensor_folder import is_tensor2tensor_folder
 from kh_jax.config.sections import Config
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import Dataset, Split
@@ -81,7 +81,7 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
 
     @functools.cache
     def read() -> SourceModel:
-        if is_training_folder(location):
+        if is_tensor2tensor_folder(location):
             return read_tensor2tensor_model(location)
         saved = read_model(location, imports=imports)
         return SourceModel(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
@@ -101,7 +101,7 @@ def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.nda
     split = data.split(["validation"], run.config.training.decode_examples).without(trained)
     # English is the default, so a stored run may record it whatever the language of its text.
     if run.config.features.language == ENGLISH:
-        saved = saved.in_language(infer_language([record.article for record in split.records]))
+        saved = saved.with_language(infer_language([record.article for record in split.records]))
     return _KeyphraseScorer(saved, split) if finds_keyphrases(saved) else _HeadlineScorer(saved, split)
 
 

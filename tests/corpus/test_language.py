@@ -42,7 +42,7 @@ def test_training_refuses_a_language_other_than_its_own(kh, tiny, tmp_path):
 
 
 def test_only_a_split_that_grows_with_the_corpus_is_sampled_for_evaluation(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "SAMPLED_ARTICLES", 3)
+    monkeypatch.setattr(store, "DEFAULT_EVALUATION_LIMIT", 3)
     corpus = prepared(tmp_path, toy.stories(192), test_size=8)
     data = Dataset(corpus.location)
     assert corpus.splits["validation"] > 4

@@ -4,7 +4,7 @@ import pytest
 
 from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.store import Corpus
-from kh_jax.data.trained_articles import article_hashes, is_trained, read_digest
+from kh_jax.data.trained_articles import article_hashes, is_trained, read_training_hashes
 from tests import toy
 
 
@@ -41,7 +41,7 @@ def test_the_digest_is_inherited(kh, trained_run, overlapping, corpus, tiny, tmp
     configs = ["models/key", "objectives/distillation"] if flag == "--teacher" else ["models/key"]
     places = ["--data", overlapping, "--out", tmp_path / "run", "--steps", 1]
     assert "Validation leaves out 2 examples" in kh("train", *configs, *tiny, flag, trained_run, *places).err
-    digest = read_digest(tmp_path / "run")
+    digest = read_training_hashes(tmp_path / "run")
     for location, split, expected in ((corpus, "train", 48), (overlapping, "train", 8), (corpus, "test", 0)):
         articles = (record.article for record in Corpus.open(location).records(split))
         assert is_trained(article_hashes(articles), digest).sum() == expected

@@ -55,7 +55,7 @@ def launch(line):
         (f"{TPU} --hardware tpu7x-16 -- {TRAIN}", "Only GKE offers"),
         (f"{GKE} --volume data -- {TRAIN}", "CLAIM:/PATH"),
         (f"{GKE} --volume data:/data -- {TRAIN} --out /data/../run", "deleted with the job"),
-        (f"slurm --parallel 2 -- {TRAIN}", "rows of a sweep"),
+        (f"slurm --parallel 2 -- {TRAIN}", "divides a sweep's runs"),
         ("local --parallel 2 --processes 2 -- sweep s --data c --out o", "Give one"),
     ],
 )

@@ -77,7 +77,10 @@ def test_a_plan_gives_a_runs_hours_and_cost_and_estimates_for_a_tpu(kh, tiny, co
     assert found["cost"] == pytest.approx(12 * found["hours"])
     command += ["--gin", "Training.steps=None", "--gin", "Training.epochs=3"]
     assert "--data CORPUS" in kh(*command, status=2).err
-    assert "18 steps of full length" in (text := kh(*command, "--data", corpus).out) and "tpu extra" in text
+    assert (
+        "18 steps on full-length batches" in (text := kh(*command, "--data", corpus).out)
+        and "tpu extra" in text
+    )
 
 
 def test_without_the_compiler_a_gpu_plan_is_an_estimate_and_its_advice_helps(kh, tiny, no_gpu_compiler):

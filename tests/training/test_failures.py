@@ -24,13 +24,13 @@ def make_gradients_nan(monkeypatch, steps):
     monkeypatch.setattr("kh_jax.training.loop.learning_rate", lambda _, done: 1e-3 * (done + 1 not in steps))
     original_step = TrainStep.__call__
 
-    def step_with_nan(self, state, batch, controls):
-        self.gradients = lambda *arguments: poisoned(*TrainStep.gradients(self, *arguments), controls)
-        return original_step(self, state, batch, controls)
+    def step_with_nan(self, state, batch, scalars):
+        self.gradients = lambda *arguments: poisoned(*TrainStep.gradients(self, *arguments), scalars)
+        return original_step(self, state, batch, scalars)
 
-    def poisoned(gradients, loss, controls):
+    def poisoned(gradients, loss, scalars):
         return {
-            name: x * (controls.learning_rate / controls.learning_rate) for name, x in gradients.items()
+            name: x * (scalars.learning_rate / scalars.learning_rate) for name, x in gradients.items()
         }, loss
 
     monkeypatch.setattr(TrainStep, "__call__", step_with_nan)

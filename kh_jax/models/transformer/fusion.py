@@ -181,12 +181,12 @@ class KeyphraseMemories(nnx.Module):
     """Computes the "keyphrase", "filtered" and "sum" memories, once for all decoder blocks."""
 
     def __init__(
-        self, fusion: Fusion, backbone: Backbone, config: BlockConfig, bare: bool, rngs: nnx.Rngs
+        self, fusion: Fusion, backbone: Backbone, config: BlockConfig, tokens_only: bool, rngs: nnx.Rngs
     ) -> None:
-        """If `bare`, the backbone's embeddings are a plain token lookup, so this module adds a norm and
-        positions."""
+        """If `tokens_only`, the backbone's embeddings are a plain token lookup, so this module adds a norm
+        and positions."""
         self.fusion, self.config = fusion, config
-        if bare:
+        if tokens_only:
             self.keyphrase_norm = Norm(config)
             if fusion.keyphrase_positions:
                 self.positions = embedding_table(jnp.zeros((_MAX_KEYPHRASE_POSITIONS, config.width)), None)
@@ -207,7 +207,7 @@ class KeyphraseMemories(nnx.Module):
         """
         positions = jnp.arange(ids.shape[1]) if self.fusion.keyphrase_positions else None
         states = embeddings(ids, positions)
-        if embeddings.bare:
+        if embeddings.tokens_only:
             states = self.keyphrase_norm(states)
             if positions is not None:
                 execution = self.config.execution

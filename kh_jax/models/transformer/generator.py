@@ -87,7 +87,7 @@ class TransformerGenerator(Generator):
         self.decoder = Decoder(config.fusion, backbone, execution, rngs)
         if config.fusion.reads_keyphrase:
             self.keyphrase = KeyphraseMemories(
-                config.fusion, backbone, self.decoder.config, self.embeddings.bare, rngs
+                config.fusion, backbone, self.decoder.config, self.embeddings.tokens_only, rngs
             )
         if not backbone.tied_output:
             shape = (backbone.vocabulary_size, backbone.width)
