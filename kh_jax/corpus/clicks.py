@@ -8,13 +8,13 @@ import dataclasses
 import hashlib
 import itertools
 import pickle
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from kh_jax import storage
 from kh_jax.corpus.filters import misalignment
 from kh_jax.errors import UserError
 from kh_jax.reading.cells import as_list, as_text, to_record
@@ -101,7 +101,7 @@ _IN_LOG_ORDER = """
 """
 
 
-def query_terms(query: str, language: str = ENGLISH) -> list[str]:
+def query_terms(query: str, language: str) -> list[str]:
     """A query's words in lower case, without stop words and symbols."""
     return [
         word for word in words(lower(query, language).replace("’", "'")) if word not in stop_words(language)
@@ -109,16 +109,17 @@ def query_terms(query: str, language: str = ENGLISH) -> list[str]:
 
 
 def mine(
-    rows: Iterable[Row], mining: Mining, tally: Tally, scratch: str | None = None
+    rows: Iterable[Row], mining: Mining, tally: Tally, scratch: storage.PathLike
 ) -> Iterator[Record | BadRow]:
     """Yields a record for each article whose best phrase occurs in both the article and its headline.
 
     Records come in the log's order. Each has the article's first id and headline, and its queries, most
     clicked first. `tally.merged` counts the article's other rows, and `tally.changed` counts repairs to the
-    text. Temporary files go under `scratch`.
+    text. Temporary files go under `scratch`, since the system's temporary folder is often in memory, or too
+    small for a click log.
     """
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, Path(folder, "articles").open("w+b") as spool:
-        log = str(Path(folder, "log.parquet"))
+    with storage.scratch_folder(scratch) as folder, (folder / "articles").open("w+b") as spool:
+        log = str(folder / "log.parquet")
         yield from _spool_log(rows, log, spool, tally, mining.language)
         spool.seek(0)
         for first_serial, phrase, queries in _best_phrases(log, folder, mining):
@@ -224,7 +225,9 @@ def _parse_clicks(text: str) -> float:
     return count
 
 
-def _best_phrases(log: str, folder: str, mining: Mining) -> Iterator[tuple[int, str | None, tuple[str, ...]]]:
+def _best_phrases(
+    log: str, folder: Path, mining: Mining
+) -> Iterator[tuple[int, str | None, tuple[str, ...]]]:
     """Yields each article's first serial number, best phrase (or None) and queries, in the log's order."""
     import duckdb
 
@@ -235,7 +238,7 @@ def _best_phrases(log: str, folder: str, mining: Mining) -> Iterator[tuple[int, 
         "autoinstall_known_extensions": False,
     }
     try:
-        with duckdb.connect(str(Path(folder, "mining.duckdb")), config=settings) as database:
+        with duckdb.connect(str(folder / "mining.duckdb"), config=settings) as database:
             database.execute("SET enable_progress_bar = false")
             database.execute(_QUERIES, {"log": log})
             database.execute(

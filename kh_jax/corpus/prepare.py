@@ -186,6 +186,11 @@ def prepare(
             for split in SPLITS
             if (split_shards := [shard for shard in written if shard.split == split])
         }
+        shards_by_name = {
+            writing.shard_name(split, n): shard
+            for split, split_shards in shards.items()
+            for n, shard in enumerate(split_shards)
+        }
 
         manifest = {
             "format_version": migrations.FORMAT_VERSIONS["corpus"],
@@ -211,19 +216,18 @@ def prepare(
             "statistics": describe(
                 list(_sample(spool_splits, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
             ),
-            "shards": _move_shards(shards, storage.path(out) if storage.is_remote(work) else folder),
+            "shards": {
+                split: {name: shard.records for name, shard in shards_by_name.items() if shard.split == split}
+                for split in shards
+            },
         }
+        _move_shards(shards_by_name, storage.path(out) if storage.is_remote(work) else folder)
         writing.write_metadata(shards, folder)
         storage.write_json(folder / CORPUS_MANIFEST, manifest)
-        shard_checksums = {
-            writing.shard_name(split, n): shard.sha256
-            for split, split_shards in shards.items()
-            for n, shard in enumerate(split_shards)
-        }
         checksums.write(
             folder,
-            {file.name for file in folder.iterdir() if file.is_file()} - shard_checksums.keys(),
-            shard_checksums,
+            {file.name for file in folder.iterdir() if file.is_file()} - shards_by_name.keys(),
+            {name: shard.sha256 for name, shard in shards_by_name.items()},
         )
     return Corpus.open(out)
 
@@ -393,19 +397,11 @@ def _sample(spool_splits: list[Part], size: int, splits: Sequence[int]) -> Itera
         yield from read_spool(location, mask & (indices % stride == 0))
 
 
-def _move_shards(
-    shards: dict[str, list[writing.Shard]], folder: storage.PathLike
-) -> dict[str, dict[str, int]]:
-    """Gives the shards their TFDS names, and returns each one's number of records."""
-    names = {
-        split: {writing.shard_name(split, number): shard.records for number, shard in enumerate(split_shards)}
-        for split, split_shards in shards.items()
-    }
+def _move_shards(shards: dict[str, writing.Shard], folder: storage.PathLike) -> None:
+    """Moves each shard into `folder`, under the name that is its key in `shards`."""
     if storage.is_remote(folder):
-        storage.begin_move(folder, itertools.chain(*names.values()), CORPUS_MANIFEST)
-    for split, split_shards in shards.items():
-        for name, shard in zip(names[split], split_shards, strict=True):
-            source = storage.path(shard.location)
-            # epath renames only into a folder that exists, and an object store has no empty folders.
-            (source.copy if storage.is_remote(source) else source.replace)(storage.path(folder) / name)
-    return names
+        storage.begin_move(folder, shards, CORPUS_MANIFEST)
+    for name, shard in shards.items():
+        source = storage.path(shard.location)
+        # epath renames only into a folder that exists, and an object store has no empty folders.
+        (source.copy if storage.is_remote(source) else source.replace)(storage.path(folder) / name)

@@ -118,7 +118,8 @@ def _write_spool(records: Iterator[Record], location: str, split: int) -> Spool:
 def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
     reason_to_drop = filters.FILTERS[job.filter]
     if job.mining:
-        records = _mined(job, job.mining, tally)
+        rows = read_rows(job.sources, job.options, tally)
+        records = mine(rows, job.mining, tally, storage.path(job.prefix).parent)
         if job.filter == "keyaware":
             # Mining the click log has already checked that the article and headline contain the keyphrase.
             reason_to_drop = filters.keyaware_lengths
@@ -137,12 +138,6 @@ def _usable_records(job: StageJob, tally: Tally) -> Iterator[Record]:
             tally.dropped[reason] += 1
         else:
             yield record
-
-
-def _mined(job: StageJob, mining: Mining, tally: Tally) -> Iterator[Record | BadRow]:
-    # The system's temporary folder is often in memory, or too small for a click log.
-    with storage.scratch_folder(storage.path(job.prefix).parent) as scratch:
-        yield from mine(read_rows(job.sources, job.options, tally), mining, tally, str(scratch))
 
 
 def read_spool(location: str, mask: np.ndarray) -> Iterator[Record]:

@@ -67,8 +67,6 @@ class Sampler:
         self._block_plan = functools.lru_cache(2)(self._plan_block)
 
     def draw(self, step: int) -> Draw:
-        if len(self._orders) == 1:
-            return self._orders[0].draw(step)
         block, offset = divmod(step, self.shares.sum())
         task_by_step = self._block_plan(block)
         task = task_by_step[offset]

@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 
 from kh_jax.corpus import clicks
@@ -14,7 +16,8 @@ def log(queries, article=TEXT, headline=TEXT):
 
 
 def best(queries, **settings):
-    return [record.keyphrases[0] for record in mine(log(queries), Mining(**settings), Tally())]
+    with tempfile.TemporaryDirectory() as scratch:
+        return [record.keyphrases[0] for record in mine(log(queries), Mining(**settings), Tally(), scratch)]
 
 
 def test_score_is_length_times_clicks():
@@ -65,7 +68,7 @@ def test_stop_words_and_symbols_leave_queries_and_may_stand_in_the_article():
     assert best([("the 10 most wanted?", 1), ("who are '10 wanted'; --", 1)]) == ["10 wanted"]
 
 
-def test_funnel_accounts_for_every_row_of_a_scattered_log(monkeypatch):
+def test_funnel_accounts_for_every_row_of_a_scattered_log(monkeypatch, tmp_path):
     monkeypatch.setattr(clicks, "_MAX_REMEMBERED_ARTICLES", 2)
     monkeypatch.setattr(clicks, "_BATCH_ROWS", 3)
     shared = [("red river", "1,200"), ("Red river map", 2000.0)]
@@ -80,7 +83,7 @@ def test_funnel_accounts_for_every_row_of_a_scattered_log(monkeypatch):
     ]
     rows = [rows[turn] for turn in range(5) for rows in articles if turn < len(rows)]
     tally = Tally()
-    results = list(mine(rows, Mining(), tally))
+    results = list(mine(rows, Mining(), tally, tmp_path))
     records = [result for result in results if not isinstance(result, BadRow)]
     assert [(record.keyphrases, record.queries) for record in records] == [
         (("red river",), ("red river map", "red river")),
