@@ -23,7 +23,6 @@ from kh_jax.metrics.retrieval import retrieval_metrics
 from kh_jax.metrics.rouge import Variant, rouge
 from kh_jax.reading.record import Record
 from kh_jax.text.detection import infer_language
-from kh_jax.text.languages import ENGLISH
 from kh_jax.text.sentences import split_sentences
 from kh_jax.text.words import contains_phrase, spaced_words, words
 
@@ -58,7 +57,7 @@ def references_of(records: Iterable[Record], mask_digits: bool = False) -> list[
     return [[_mask_digits(text) for text in group] for group in texts] if mask_digits else texts
 
 
-def prefixes_of(records: Iterable[Record], mask_digits: bool = False, language: str = ENGLISH) -> list[str]:
+def prefixes_of(records: Iterable[Record], mask_digits: bool, language: str) -> list[str]:
     """Returns the output of the PREFIX baseline: each article's first sentence."""
     texts = [next(iter(split_sentences(record.article, language)), "") for record in records]
     return [_mask_digits(text) for text in texts] if mask_digits else texts
@@ -185,7 +184,7 @@ def score_headlines(
         "rouge_variant": str(variant),
         **mean_rouge([group[0] if group else "" for group in texts]),
         "lead": mean_rouge(["".join(spaced_words(article)[:LEAD_WORDS]) for article in articles]),
-        "prefix": mean_rouge(prefixes_of(records, language=language)),
+        "prefix": mean_rouge(prefixes_of(records, mask_digits=False, language=language)),
         **headline_metrics(texts, references, reported_ks(k), language, unicode=variant.unicode),
         **wording_scores(texts, articles, language),
     }

@@ -23,7 +23,6 @@ from kh_jax.storage.file_names import TOKENIZER
 from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.stand_ins import StandIns
 
-_RECIPE = "runs/headlines"
 # Latin letters, punctuation and signs. The exported tokenizer substitutes those that its vocabulary lacks.
 _COMMON_CHARACTERS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x2045), range(0x2212, 0x2213))
 
@@ -95,8 +94,8 @@ def _to_transformers_layout(saved: SavedModel) -> TransformersModel:
     else:
         lacking = f"no blocks like this {model.backbone.family!r} backbone's"
     raise UserError(
-        f"transformers cannot express this model: it has {lacking}. Train {_RECIPE}, or else models/prompt "
-        "or models/base with --gin Transformer.copy=False on a T5, BART, BERT or RoBERTa."
+        f"transformers cannot express this model: it has {lacking}. Train runs/headlines, or else "
+        "models/prompt or models/base with --gin Transformer.copy=False on a T5, BART, BERT or RoBERTa."
     )
 
 

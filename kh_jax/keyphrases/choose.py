@@ -16,7 +16,7 @@ _SENTENCE_BOUND_WORDS = frozenset(
 _TIME_PERIODS = frozenset({"night", "week", "weekend", "month", "year"})
 
 
-def _is_standalone(phrase: str, language: str = ENGLISH) -> bool:
+def _is_standalone(phrase: str, language: str) -> bool:
     """Returns whether a phrase can be moved into a headline, unlike "robots will go" or "Kenya's"."""
     phrase_words = words(phrase)
     parts = [part for part, _, _ in word_parts(phrase, language)]

@@ -94,9 +94,7 @@ def _repeats_needlessly(headline: str, article: str, language: str) -> bool:
             for index in range(len(headline_words))
             if headline_words[index] == word
         ]
-        if not all(bigrams_by_use) or any(
-            one == other for one, other in itertools.combinations(bigrams_by_use, 2)
-        ):
+        if not all(bigrams_by_use) or len(set(bigrams_by_use)) < len(bigrams_by_use):
             return True
     return False
 
@@ -106,7 +104,7 @@ def _folded_words(text: str, language: str) -> list[str]:
 
 
 @functools.lru_cache(8)
-def _word_pairs(article: str, language: str = ENGLISH) -> frozenset[tuple[str, str]]:
+def _word_pairs(article: str, language: str) -> frozenset[tuple[str, str]]:
     return frozenset(itertools.pairwise(_folded_words(article, language)))
 
 

@@ -45,9 +45,16 @@ def compare(first: ArrayLike, second: ArrayLike, *, seed: int = 0, comparisons: 
         A `Comparison` with the mean `difference` of first minus second, its 95% bootstrap interval (`low`,
         `high`), and the `p_value` of a two-tailed paired t-test.
     """
-    low, high = paired_bootstrap(first, second, confidence=1 - _ALPHA / comparisons, seed=seed)
-    p_value = min(1.0, comparisons * paired_t_test(first, second))
-    return Comparison(float(_differences(first, second).mean()), low, high, p_value)
+    first, second = np.asarray(first, float), np.asarray(second, float)
+    if first.ndim != 1 or first.shape != second.shape or len(first) < 2:
+        raise UserError(
+            "A paired test needs both systems' scores on the same articles, and at least two articles; "
+            f"got {first.size} and {second.size} scores."
+        )
+    differences = first - second
+    low, high = _paired_bootstrap(differences, confidence=1 - _ALPHA / comparisons, seed=seed)
+    p_value = min(1.0, comparisons * _paired_t_test(differences))
+    return Comparison(float(differences.mean()), low, high, p_value)
 
 
 class SeedNoise(NamedTuple):
@@ -118,22 +125,18 @@ def compare_over_seeds(
     return Comparison(mean, mean - half_width, mean + half_width, min(1.0, comparisons * p_value))
 
 
-def paired_t_test(first: ArrayLike, second: ArrayLike) -> float:
+def _paired_t_test(differences: np.ndarray) -> float:
     """The two-tailed p-value."""
     from scipy.special import stdtr
 
-    differences = _differences(first, second)
     error = differences.std(ddof=1) / np.sqrt(len(differences))
     if error == 0:
         return 1.0 if differences[0] == 0 else 0.0
     return float(2 * stdtr(len(differences) - 1, -abs(differences.mean()) / error))
 
 
-def paired_bootstrap(
-    first: ArrayLike, second: ArrayLike, *, confidence: float = 0.95, seed: int = 0
-) -> tuple[float, float]:
-    """The percentile interval of the mean of first minus second, with articles drawn with replacement."""
-    differences = _differences(first, second)
+def _paired_bootstrap(differences: np.ndarray, confidence: float, seed: int) -> tuple[float, float]:
+    """The percentile interval of the mean of `differences` [article], resampled with replacement."""
     rng = np.random.default_rng(seed)
     size = len(differences)
     chunk_size = max(1, 1_000_000 // size)  # Bounds the memory.
@@ -143,13 +146,3 @@ def paired_bootstrap(
     ]
     low, high = np.quantile(np.concatenate(means), [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)
-
-
-def _differences(first: ArrayLike, second: ArrayLike) -> np.ndarray:
-    first, second = np.asarray(first, float), np.asarray(second, float)
-    if first.ndim != 1 or first.shape != second.shape or len(first) < 2:
-        raise UserError(
-            "A paired test needs both systems' scores on the same articles, and at least two articles; "
-            f"got {first.size} and {second.size} scores."
-        )
-    return first - second

@@ -56,8 +56,7 @@ def restore(text: str, article: str, *, cased: bool, keyphrase: str = "") -> str
         token.gap = "" if was_joined else token.gap
     if not cased:
         _recase(tokens, runs, source)
-    if keyphrase:
-        _keep_keyphrase_whole(tokens, keyphrase)
+    _keep_keyphrase_whole(tokens, keyphrase)
     return _join(tokens)
 
 
