@@ -32,7 +32,7 @@ _MAX_BYTES_SEARCHED, _MIN_SECRET_LENGTH = 1 << 20, 12
 log = logging.getLogger(__name__)
 
 
-def included_files(locations: Sequence[str], env_values: Iterable[str] = ()) -> list[Path]:
+def included_files(locations: Sequence[str], env_values: Iterable[str]) -> list[Path]:
     """Returns the files to send for `locations`, relative to the current folder.
 
     A file that `locations` names directly is always sent. Any other file counts as a credential if it

@@ -58,6 +58,8 @@ class TpuLauncher:
         # A hash of the code, files, command and variables. The launcher attaches to a running job only if
         # that job has the same hash.
         self._fingerprint = job.bundle.digest(os.fsencode(self._script), self._secrets)
+        # The state that `tpu_host.STATUS` reports for a host that is running this same job.
+        self._running_state = f"{tpu_host.RUNNING} {self._fingerprint}"
         self._exists = False
         # Whether this launcher requested the resource, and has not yet started the job on it.
         self._is_unused = False
@@ -155,11 +157,6 @@ class TpuLauncher:
                 self.resource.delete(),
             )
 
-    @property
-    def _running_state(self) -> str:
-        """The state that `tpu_host.STATUS` reports for a host that is running this same job."""
-        return f"{tpu_host.RUNNING} {self._fingerprint}"
-
     def _start_command(self, seconds_left: float) -> shell.Command:
         return self.resource.ssh(tpu_host.start(*self._watchdog_limits(seconds_left)))
 
@@ -210,8 +207,7 @@ class TpuLauncher:
                 status = START_AGAIN if self._preempted() else status
             if status == START_AGAIN:
                 log.info("The job was interrupted. Starting it again.")
-                continue
-            if not restarts.should_restart(status):
+            elif not restarts.should_restart(status):
                 return status
 
     def _acquire(self, folder: Path) -> None:

@@ -1,12 +1,9 @@
 """The flags that name a corpus, a seqio Task, or both."""
 
 import argparse
-from typing import TYPE_CHECKING
 
+from kh_jax.data.dataset import Dataset
 from kh_jax.errors import UserError
-
-if TYPE_CHECKING:
-    from kh_jax.data.dataset import Dataset
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +18,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_data(args: argparse.Namespace) -> "Dataset":
-    from kh_jax.data.dataset import Dataset
-
+def read_data(args: argparse.Namespace) -> Dataset:
     if bool(args.task) != bool(args.task_module):
         raise UserError("--task and --task-module go together: the Task's name, and the module that adds it.")
     if not args.data and not args.task:

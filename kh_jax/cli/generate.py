@@ -4,14 +4,10 @@ import argparse
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from kh_jax.cli import outcomes
 from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
-
-if TYPE_CHECKING:
-    from kh_jax.inference.pipeline import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
     from kh_jax.devices import hosts
     from kh_jax.inference.attention_map import attention
-    from kh_jax.inference.pipeline import check_k
+    from kh_jax.inference.pipeline import Outcome, check_k
     from kh_jax.reports import plots
 
     check_k(k)
@@ -55,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             )
     total = with_fewer = 0
 
-    def generate(records: Iterable[Record]) -> Iterator["Outcome"]:
+    def generate(records: Iterable[Record]) -> Iterator[Outcome]:
         nonlocal total, with_fewer, plot_path
         records, read_ahead = itertools.tee(records)
         for outcome, record in zip(pipeline.stream(read_ahead, k, decoding), records, strict=True):

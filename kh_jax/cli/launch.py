@@ -25,15 +25,15 @@ from kh_jax.launch.queued_resource import QueuedResource, require_gcloud
 from kh_jax.launch.slurm import SlurmJob
 from kh_jax.launch.tpu import TpuLauncher
 
-_Start = Callable[[argparse.Namespace], int]
-
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     systems = parser.add_subparsers(required=True, metavar="SYSTEM")
 
-    def add_system(name: str, summary: str, start: _Start) -> argparse.ArgumentParser:
+    def add_system(
+        name: str, summary: str, start: Callable[[argparse.Namespace], int]
+    ) -> argparse.ArgumentParser:
         system_parser = systems.add_parser(
             name,
             help=summary,

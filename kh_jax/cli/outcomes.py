@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from kh_jax.decoding.settings import Decoding
     from kh_jax.inference.pipeline import Outcome, Pipeline
 
-ProcessRecords = Callable[[Iterable[Record]], Iterable["Outcome"]]
 # Turns outcomes into the rows of `--out`. By the time it is exhausted, it must have filled the dict with the
 # names and types of the table's last columns.
 MakeRows = Callable[
@@ -149,7 +148,7 @@ def load_pipeline(args: argparse.Namespace) -> tuple["Pipeline", "Decoding"]:
 def run_and_output(
     args: argparse.Namespace,
     rows: Iterable[Record | BadRow],
-    process: ProcessRecords,
+    process: Callable[[Iterable[Record]], Iterable["Outcome"]],
     pipeline: "Pipeline",
     decoding: "Decoding",
     resume_key: Any,

@@ -6,7 +6,6 @@ The checks themselves are in launch/preflight.py and sweeps/preflight.py.
 import argparse
 import functools
 import logging
-from typing import Any
 
 import jax
 
@@ -59,7 +58,7 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
         _check_other_command(command, job, checks)
 
 
-def _check_other_command(command: str, job: Any, checks: LaunchPreflight) -> None:
+def _check_other_command(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> None:
     # For `prepare`, --keyphrases names a method and never a model.
     keyphrases = None if command == "prepare" else getattr(job, "keyphrases", None)
     for model in (getattr(job, "run", None), keyphrases):

@@ -192,12 +192,11 @@ def groups_of(results: Sequence[Result], by: str) -> dict[str, np.ndarray]:
         )
     values = np.array([str(value).strip() for value in labels[by]])
     counts = collections.Counter(values.tolist())
-    groups = {value or "(empty)": values == value for value in sorted(counts)}
     if by == "length" or len(counts) > _MAX_GROUPS:
         with contextlib.suppress(ValueError):
             return _by_quartile(np.array([float(value or "nan") for value in values]))
     if len(counts) <= _MAX_GROUPS:
-        return groups
+        return {value or "(empty)": values == value for value in sorted(counts)}
     common = [value for value, _ in counts.most_common(_MAX_GROUPS - 1)]
     return {value or "(empty)": values == value for value in common} | {"(others)": ~np.isin(values, common)}
 

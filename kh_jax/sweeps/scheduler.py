@@ -75,7 +75,7 @@ class Scheduler:
         self._manifest, self._rows = manifest_of(plan), {row.name: row for row in plan.rows}
         self._claims = storage.path(folder.location) / "claims"
         self._final_results: dict[str, dict[str, Any]] = {}
-        self._keyphrase_model_is_trained = plan.keyphrase_model is None
+        self._keyphrase_model_is_trained = False
 
     def run(self, report: Callable[[], None]) -> Outcome:
         """Runs rows until none is left for this job.
