@@ -108,9 +108,7 @@ def state_specs(
     return jax.tree.map_with_path(spec, state)
 
 
-def make_global_array(
-    named_sharding: NamedSharding, local_data: Any, shape: tuple[int, ...] | None = None
-) -> Any:
+def make_global_array(named_sharding: NamedSharding, local_data: Any, shape: tuple[int, ...]) -> Any:
     """Builds a global array from this host's part of it.
 
     This is the training loop's only transfer to a device, and nothing moves between devices outside the step.

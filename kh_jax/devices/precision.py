@@ -9,6 +9,10 @@ cells, and each weight's gradient with its sums over rows, steps and devices.
 
 The arithmetic between two matrix multiplications is done in float32, and rounded once. The compiler fuses it
 into one kernel, so float32 costs no extra memory traffic there.
+
+Layers use `jax.lax.optimization_barrier` to make the compiler materialise an array in its current dtype. When
+several kernels read an array, the compiler would otherwise recompute it in each of them, or pass them its
+float32 value from before rounding.
 """
 
 from collections.abc import Sequence
@@ -37,10 +41,3 @@ def compute_dtype(choice: str, devices: Sequence[Any]) -> str:
 def to_float32(tree: Any) -> Any:
     """Casts the floating-point arrays of a tree to float32, and leaves the others unchanged."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
-
-
-def optimization_barrier(tree: Any) -> Any:
-    """Makes the compiler materialise these arrays in their current dtype. When several kernels read an array,
-    the compiler would otherwise recompute it in each of them, or pass them its float32 value from before
-    rounding."""
-    return jax.lax.optimization_barrier(tree)

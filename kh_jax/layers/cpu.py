@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from kh_jax.devices.precision import optimization_barrier, to_float32
+from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, lookup
@@ -59,7 +59,7 @@ class CpuExecution(Execution):
             # Attention logits for a few queries: the keys are the large operand, so they go first too.
             if spec == "bhqd,bhkd->bhqk" and a.shape[2] <= _MAX_MEMORY_BOUND_ROWS < b.shape[2]:
                 return (
-                    optimization_barrier(jnp.einsum("bhkd,bhqd->bhkq", b, a))
+                    jax.lax.optimization_barrier(jnp.einsum("bhkd,bhqd->bhkq", b, a))
                     .swapaxes(2, 3)
                     .astype(output_dtype)
                 )
@@ -114,7 +114,9 @@ def _product_with_kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:
     """
     matrix = rows.reshape(-1, rows.shape[-1])
     padded = jnp.pad(matrix, ((0, -len(matrix) % _LANES), (0, 0)))
-    product = optimization_barrier(jnp.einsum("oi,ni->on", kernel, optimization_barrier(padded)))
+    product = jax.lax.optimization_barrier(
+        jnp.einsum("oi,ni->on", kernel, jax.lax.optimization_barrier(padded))
+    )
     return product.T[: len(matrix)].reshape(*rows.shape[:-1], -1)
 
 

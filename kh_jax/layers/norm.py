@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from kh_jax.devices.precision import optimization_barrier, to_float32
+from kh_jax.devices.precision import to_float32
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -24,7 +24,7 @@ def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array | None, epsilon: fl
     mean = None if bias is None else to_float32(x).mean(-1, keepdims=True)
     if mean is not None:
         variance = jnp.maximum(variance - jnp.square(mean), 0)
-    x, inverse_stddev = optimization_barrier((x, jax.lax.rsqrt(variance + epsilon)))
+    x, inverse_stddev = jax.lax.optimization_barrier((x, jax.lax.rsqrt(variance + epsilon)))
     y = _centred(x, mean) * inverse_stddev * scale
     return (y if bias is None else y + bias).astype(x.dtype), (x, mean, inverse_stddev, scale)
 
@@ -34,7 +34,7 @@ def _centred(x: jax.Array, mean: jax.Array | None) -> jax.Array:
 
 
 def _backward(_: float, residuals: tuple, grad: jax.Array) -> tuple:
-    (x, mean, inverse_stddev, scale), grad = optimization_barrier((residuals, grad))
+    (x, mean, inverse_stddev, scale), grad = jax.lax.optimization_barrier((residuals, grad))
     normalized, grad, leading_axes = (
         _centred(x, mean) * inverse_stddev,
         to_float32(grad),

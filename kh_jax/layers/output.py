@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kh_jax.devices.precision import optimization_barrier
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import einsum, pad_axis
 
@@ -134,8 +133,10 @@ def output_log_probs(
             jnp.take_along_axis(logits, ids, -1), _copy_log_prob(copy, token_weight) - shift
         )
         ids = jnp.where(ids >= 0, ids, logits.shape[-1])
-        logits = optimization_barrier(
-            jnp.put_along_axis(logits, ids, optimization_barrier(mixed), -1, inplace=False, mode="drop")
+        logits = jax.lax.optimization_barrier(
+            jnp.put_along_axis(
+                logits, ids, jax.lax.optimization_barrier(mixed), -1, inplace=False, mode="drop"
+            )
         )
     return logits[..., :size] + shift
 
@@ -211,7 +212,8 @@ def vocabulary_scores(
             is_first_occurrence = (copy.source >= 0) & ~jnp.tril(_same_token(copy.source), -1).any(-1)
             ids = jnp.broadcast_to(jnp.maximum(copy.source, 0)[:, None], copy.weights.shape)
             source_log_probs = (
-                optimization_barrier(jnp.take_along_axis(logits, ids, -1, mode="clip")) + shift[..., None]
+                jax.lax.optimization_barrier(jnp.take_along_axis(logits, ids, -1, mode="clip"))
+                + shift[..., None]
             )
             copy_gain = jax.nn.softplus(_copy_log_prob(copy, _weight_by_token(copy)) - source_log_probs)
             log_prob_sum += jnp.where(is_first_occurrence[:, None], copy_gain, 0).sum(-1)

@@ -32,7 +32,7 @@ class Cell(nnx.Module, abc.ABC):
         """Returns the next state, given `self.input(x)`, `self.recurrent(state[0])` and the current state."""
 
     def __call__(
-        self, x: jax.Array, mask: jax.Array | None = None, state: State | None = None, reverse: bool = False
+        self, x: jax.Array, mask: jax.Array, state: State | None = None, reverse: bool = False
     ) -> tuple[jax.Array, State]:
         """Runs over x [time, ..., inputs], and returns the outputs [time, ..., width] and the final state.
 
@@ -42,8 +42,7 @@ class Cell(nnx.Module, abc.ABC):
         def step(old: State, inputs: tuple, recurrent: Callable) -> tuple[State, jax.Array]:
             projected, is_token = inputs
             new = self.advance(projected, recurrent(old[0]), old)
-            if is_token is not None:
-                new = jax.tree.map(lambda a, b: jnp.where(is_token[..., None], a, b), new, old)
+            new = jax.tree.map(lambda a, b: jnp.where(is_token[..., None], a, b), new, old)
             return new, new[0].astype(projected.dtype)
 
         initial_state = self.zeros(x.shape[1:-1]) if state is None else state

@@ -3,10 +3,8 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import datetime
 import functools
 import logging
-import types
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -34,17 +32,14 @@ from kh_jax.training.checkpoint_folder import (
 )
 from kh_jax.training.step import State
 
-_DAMAGED_SUFFIX = ".damaged"
-
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
     """The checkpoints of one run. Every host makes the same calls, and writes its own shards.
 
-    Orbax's preservation policies choose what to keep, but its CheckpointManager is not used. With several
-    hosts it hangs for twenty minutes after a failed save, and it treats a checkpoint as unfinished when a
-    storage error hides its files.
+    Orbax's CheckpointManager is not used. With several hosts it hangs for twenty minutes after a failed save,
+    and it treats a checkpoint as unfinished when a storage error hides its files.
     """
 
     def __init__(self, run: storage.PathLike, keep: int = 2) -> None:
@@ -141,7 +136,7 @@ class Checkpoints:
 
     def _set_aside(self, step: int) -> str:
         """Renames a damaged checkpoint's folder, and returns the new name."""
-        name = f"{step}{_DAMAGED_SUFFIX}"
+        name = f"{step}.damaged"
         if name in storage.names_in(self._folder):
             name += f"-{uuid.uuid4().hex[:6]}"
         (self._folder / str(step)).rename(self._folder / name)
@@ -170,13 +165,8 @@ class Checkpoints:
             best = [read_progress(self._folder / str(step)).best_step for step in steps[-2:]]
         except Exception:  # If one of them is damaged or unreachable, the older ones may be needed.
             return
-        policies = ocp.checkpoint_managers
-        policy = policies.AnyPreservationPolicy([policies.LatestN(self._keep), policies.CustomSteps(best)])
-        saved = [types.SimpleNamespace(step=step, time=datetime.datetime.min, metrics=None) for step in steps]
-        for step, kept in zip(
-            steps, policy.should_preserve(saved, context=policies.PreservationContext()), strict=True
-        ):
-            if not kept:
+        for step in steps[: -self._keep]:
+            if step not in best:
                 remove(self._folder / str(step))
 
     @contextlib.contextmanager

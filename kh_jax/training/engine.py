@@ -48,12 +48,11 @@ class _Program(NamedTuple):
 class Engine:
     """Holds the mesh, the shardings of the state and the batch, and the jitted steps."""
 
-    # The name of pmap's device axis, or None without pmap.
-    axis: str | None = None
-
     def __init__(
         self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any], teacher: Config | None = None
     ) -> None:
+        if config.mesh.pmap and jax.process_count() > 1:
+            raise UserError("Mesh.pmap runs on one host. Leave it out to train on several.")
         self.config, training = config, config.training
         self.mesh = make_mesh(config.mesh, devices)
         fused = config.mesh.fused_attention and config.backbone is not None
@@ -64,10 +63,12 @@ class Engine:
             fused,
             deterministic=config.mesh.deterministic,
         )
-        if self.axis:  # Under pmap, the model sees one device.
+        if config.mesh.pmap:  # Under pmap, the model sees one device.
             execution = dataclasses.replace(execution, mesh=None)
         self.abstract_model = AbstractModel(config.model, vocabulary, execution)
-        self.train_step = TrainStep(self.abstract_model, config, teacher, self.axis)
+        self.train_step = TrainStep(
+            self.abstract_model, config, teacher, "data" if config.mesh.pmap else None
+        )
         self.weight_split = self.train_step.weight_split
         setting = "row_multiple" if training.batch_tokens else "batch_size"
         rows = getattr(training, setting)
@@ -124,8 +125,19 @@ class Engine:
         return self._call(self.train_step.validate, state, batch)
 
     def _call(self, function: Callable[..., Any], state: State, batch: Microbatches, *others: Any) -> Any:
-        """Calls a step function inside the jitted program. `PmapEngine` maps it over the devices instead."""
-        return function(state, batch, *others)
+        """Calls a step function inside the jitted program.
+
+        With `Mesh.pmap`, each device computes on its own rows, and the step sums the gradients with an
+        explicit `psum`. The pmap is inside the jitted step, so the state and the batch never leave the
+        devices.
+        """
+        if not self.config.mesh.pmap:
+            return function(state, batch, *others)
+        by_device = {name: x.reshape(len(x), self.mesh.size, -1, *x.shape[2:]) for name, x in batch.items()}
+        in_axes, devices = (None, 1, *[None] * len(others)), list(self.mesh.devices.flat)
+        return jax.pmap(function, self.train_step.axis, in_axes=in_axes, out_axes=None, devices=devices)(
+            state, by_device, *others
+        )
 
     def initial_state(
         self,
@@ -262,33 +274,10 @@ def _with_shardings(shapes: Any, shardings: Any) -> Any:
     )
 
 
-class PmapEngine(Engine):
-    """Data parallelism on one host, written with `jax.pmap`: each device computes on its own rows, and the
-    step sums the gradients with an explicit `psum`."""
-
-    axis = "data"
-
-    def __init__(
-        self, config: Config, vocabulary: Vocabulary, devices: Sequence[Any], teacher: Config | None = None
-    ) -> None:
-        if jax.process_count() > 1:
-            raise UserError("Mesh.pmap runs on one host. Leave it out to train on several.")
-        super().__init__(config, vocabulary, devices, teacher)
-
-    def _call(self, function: Callable[..., Any], state: State, batch: Microbatches, *others: Any) -> Any:
-        """Maps `function` over the devices. This runs inside the jitted step, so the state and the batch
-        never leave the devices."""
-        by_device = {name: x.reshape(len(x), self.mesh.size, -1, *x.shape[2:]) for name, x in batch.items()}
-        in_axes, devices = (None, 1, *[None] * len(others)), list(self.mesh.devices.flat)
-        return jax.pmap(function, self.axis, in_axes=in_axes, out_axes=None, devices=devices)(
-            state, by_device, *others
-        )
-
-
 def make_engine(
     config: Config,
     vocabulary: Vocabulary,
     devices: Sequence[Any] | None = None,
     teacher: Config | None = None,
 ) -> Engine:
-    return (PmapEngine if config.mesh.pmap else Engine)(config, vocabulary, devices or jax.devices(), teacher)
+    return Engine(config, vocabulary, devices or jax.devices(), teacher)

@@ -168,7 +168,7 @@ def train(
             heartbeat.is_finished = stop_reason in (StopReason.FINISHED, StopReason.EARLY_STOPPING)
         if summary := loop.meter.summary():
             log.info(describe(summary))
-    # The loop also returns OUT_OF_TIME when it pauses at `fraction`. That pause is not reported.
+    # The loop also returns PAUSED when it pauses at `fraction`. That pause is not reported.
     if fraction == 1 or stop_reason != StopReason.PAUSED:
         report_end(stop_reason, progress, steps, out)
     return stop_reason

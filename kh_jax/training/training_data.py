@@ -71,9 +71,10 @@ def load_training_data(
         request = with_current_revision(request)
     splits = open_cache_on_all_hosts(request, out)
     tasks = splits.get("train", [])
+    counts = sum((Counter(task.counts) for task in tasks), Counter())
     if not stored:
-        _check_language(config, tasks)
-    _check_writing_system(config, tasks, resuming=stored is not None)
+        _check_language(config, counts)
+    _check_writing_system(config, counts, resuming=stored is not None)
 
     batches = Batches(tasks, config, tokenizer)
     trained = _trained_articles(out if stored else None, source_models, tasks)
@@ -106,9 +107,8 @@ def _trained_articles(
     return hashes[0] if len(hashes) == 1 else union(hashes)
 
 
-def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
+def _check_language(config: Config, counts: Counter[str]) -> None:
     """Raises if most training articles are in another language than `Features.language`."""
-    counts = sum((Counter(task.counts) for task in tasks), Counter())
     for name, count in counts.items():
         if name.startswith(OTHER_LANGUAGE_PREFIX) and 2 * count > counts["rows"]:
             detected = name.removeprefix(OTHER_LANGUAGE_PREFIX)
@@ -118,12 +118,10 @@ def _check_language(config: Config, tasks: Sequence[CachedSplit]) -> None:
             )
 
 
-def _check_writing_system(config: Config, tasks: Sequence[CachedSplit], resuming: bool) -> None:
+def _check_writing_system(config: Config, counts: Counter[str], resuming: bool) -> None:
     """Warns if the tokenizer cannot encode most of the characters of some training articles. Raises
     instead if that affects most articles of a new run."""
-    rows, unwritable = (
-        sum(task.counts.get(name, 0) for task in tasks) for name in ("rows", "unwritable_rows")
-    )
+    rows, unwritable = counts["rows"], counts["unwritable_rows"]
     if unwritable and config.backbone:
         message = unencodable_message(
             config.backbone.name, f"{unwritable:,} of the {rows:,} training articles"

@@ -73,7 +73,7 @@ def test_a_weights_gradient_is_one_product_after_the_loop_and_equals_that_of_eac
             total += state[0].sum()
         return total
 
-    looped = jax.jit(jax.grad(lambda layer: layer(x)[0].sum()))
+    looped = jax.jit(jax.grad(lambda layer: layer(x, np.ones((11, 2), bool))[0].sum()))
     actual, expected = (jax.tree.leaves(each(layer)) for each in (looped, jax.jit(jax.grad(step_by_step))))
     for a, b in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)

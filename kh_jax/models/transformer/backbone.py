@@ -80,16 +80,16 @@ class Family(abc.ABC):
         """Returns the factor that multiplies the decoder's states before the output layer."""
         return 1.0
 
+    @abc.abstractmethod
     def weight_names(self, backbone: "Backbone") -> dict[str, str]:
         """Maps regular expressions for our weight paths to the names in a pretrained checkpoint.
 
         Both omit the suffix, such as `/kernel` or `.weight`. A weight that matches none is newly initialised.
         """
-        return {}
 
+    @abc.abstractmethod
     def normalize_names(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Renames a checkpoint's tensors to the names that `weight_names` uses, since checkpoints vary."""
-        return stored
 
     def to_transformers(self, backbone: "Backbone", weights: Mapping[str, Any]) -> TransformersModel | None:
         """Converts the encoder and a standard decoder to a model of Hugging Face transformers.
