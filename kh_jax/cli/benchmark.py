@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from kh_jax.cli.config_flags import add_config_arguments, add_teacher_argument, read_config, read_teacher
+from kh_jax.cli.common_flags import add_config_arguments, add_teacher_argument, read_config, read_teacher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,7 @@ import argparse
 import logging
 
 from kh_jax import storage
-from kh_jax.cli.config_flags import add_config_arguments, read_config
-from kh_jax.cli.data_flags import add_data_arguments, read_data
+from kh_jax.cli.common_flags import add_config_arguments, add_data_arguments, read_config, read_data
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,15 @@ import logging
 from typing import Any
 
 from kh_jax import storage
-from kh_jax.cli.data_flags import add_data_arguments, read_data
+from kh_jax.cli.common_flags import (
+    add_checkpoint_arguments,
+    add_data_arguments,
+    add_import_argument,
+    add_language_argument,
+    add_unicode_argument,
+    read_data,
+)
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
-from kh_jax.cli.model_flags import add_checkpoint_arguments, add_import_argument
 from kh_jax.cli.printing import as_json
 from kh_jax.data.trained_articles import read_training_hashes
 from kh_jax.errors import UserError

@@ -5,8 +5,8 @@ import dataclasses
 import logging
 
 from kh_jax import storage
+from kh_jax.cli.common_flags import add_checkpoint_arguments, add_import_argument
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.model_flags import add_checkpoint_arguments, add_import_argument
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.common_flags import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.errors import UserError
 from kh_jax.text.escaping import escape_controls

@@ -5,8 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 
-from kh_jax.cli.language_flag import add_language_argument
-from kh_jax.cli.model_flags import add_import_argument
+from kh_jax.cli.common_flags import add_import_argument, add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different

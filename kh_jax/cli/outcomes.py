@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from kh_jax import storage
 from kh_jax.cli import table_files
+from kh_jax.cli.common_flags import add_import_argument, add_language_argument
 from kh_jax.cli.decoding_flags import add_decoding_arguments, decoding_changes
-from kh_jax.cli.language_flag import add_language_argument
-from kh_jax.cli.model_flags import add_import_argument
 from kh_jax.cli.printing import as_json, as_object, as_text
 from kh_jax.cli.reading import add_reading_arguments, read_articles, read_options
 from kh_jax.data.progress import with_progress

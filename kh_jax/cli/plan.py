@@ -7,7 +7,7 @@ import math
 import os
 from typing import TYPE_CHECKING, Any
 
-from kh_jax.cli.config_flags import add_config_arguments, add_teacher_argument, read_config, read_teacher
+from kh_jax.cli.common_flags import add_config_arguments, add_teacher_argument, read_config, read_teacher
 from kh_jax.devices.hardware import GIB, MEMORY_FRACTION_VARIABLE, hardware
 from kh_jax.errors import UserError
 

@@ -10,8 +10,7 @@ import logging
 import jax
 
 from kh_jax import storage
-from kh_jax.cli.config_flags import read_config
-from kh_jax.cli.data_flags import read_data
+from kh_jax.cli.common_flags import read_config, read_data
 from kh_jax.cli.table_files import format_of
 from kh_jax.cli.train import read_train_config
 from kh_jax.config.gin_files import read_statements

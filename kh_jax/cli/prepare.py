@@ -5,7 +5,7 @@ import json
 import shlex
 from typing import Any
 
-from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.common_flags import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_options
 from kh_jax.corpus.clicks import DROP_REASONS, Mining
 from kh_jax.corpus.dates import DATE_ORDERS

@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from kh_jax import storage
-from kh_jax.cli.model_flags import add_import_argument
+from kh_jax.cli.common_flags import add_import_argument
 from kh_jax.errors import UserError
 from kh_jax.storage.file_names import RUN_MANIFEST
 from kh_jax.text.escaping import escape_controls

@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 
-from kh_jax.cli.config_flags import add_config_arguments, read_config
+from kh_jax.cli.common_flags import add_config_arguments, read_config
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)

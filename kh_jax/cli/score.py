@@ -7,7 +7,7 @@ import logging
 import unicodedata
 from typing import Any
 
-from kh_jax.cli.language_flag import add_language_argument, add_unicode_argument
+from kh_jax.cli.common_flags import add_language_argument, add_unicode_argument
 from kh_jax.cli.reading import add_encoding_argument
 from kh_jax.errors import UserError
 from kh_jax.reading.formats import read_text_lines

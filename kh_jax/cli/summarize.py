@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from itertools import chain, islice, tee
 
-from kh_jax.cli.language_flag import add_language_argument
+from kh_jax.cli.common_flags import add_language_argument
 from kh_jax.cli.reading import add_reading_arguments, read_articles
 from kh_jax.extractive.methods import BACKENDS, METHODS
 from kh_jax.extractive.parallel import extract_all

@@ -7,8 +7,7 @@ import os
 import signal
 
 from kh_jax import storage
-from kh_jax.cli.data_flags import add_data_arguments, read_data
-from kh_jax.cli.model_flags import add_import_argument
+from kh_jax.cli.common_flags import add_data_arguments, add_import_argument, read_data
 from kh_jax.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,13 @@ import os
 from typing import TYPE_CHECKING
 
 from kh_jax import storage
-from kh_jax.cli.config_flags import add_config_arguments, add_teacher_argument, read_config
-from kh_jax.cli.data_flags import add_data_arguments, read_data
+from kh_jax.cli.common_flags import (
+    add_config_arguments,
+    add_data_arguments,
+    add_teacher_argument,
+    read_config,
+    read_data,
+)
 from kh_jax.errors import UserError
 
 if TYPE_CHECKING:

@@ -5,23 +5,16 @@ it on first use. A "note" (NAME.note) is a small JSON file that includes its own
 manifest, or the summary of a finished shard.
 """
 
-import concurrent.futures
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kh_jax import storage
 from kh_jax.storage import checksums
-
-_THREADS = 16
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -71,9 +64,3 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
         return json.loads(content) if content else None
-
-
-def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Maps `function` over `items` in a thread pool, which suits copying and hashing files."""
-    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(function, items))

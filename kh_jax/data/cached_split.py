@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kh_jax.data.cache_store import map_in_threads
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.shards import Examples, Summary
 from kh_jax.data.trained_articles import HASH, union
+from kh_jax.devices.threads import map_in_threads
 
 # Takes the name of a file in the cache, and returns the path of a verified local copy.
 Fetch = Callable[[str], Path]

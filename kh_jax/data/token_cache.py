@@ -27,12 +27,13 @@ from kh_jax import storage
 from kh_jax.corpus.store import Corpus
 from kh_jax.data import corpus_shards
 from kh_jax.data.cache_request import CacheRequest, file_stamp
-from kh_jax.data.cache_store import Store, map_in_threads
+from kh_jax.data.cache_store import Store
 from kh_jax.data.cached_split import CachedSplit, Fetch, manifest_entry
 from kh_jax.data.dataset import CORPUS_TASK
 from kh_jax.data.shards import Summary
 from kh_jax.data.trained_articles import article_hashes, union
 from kh_jax.devices import hosts, task_process
+from kh_jax.devices.threads import map_in_threads
 from kh_jax.errors import TransientError
 
 _MANIFEST = "manifest"

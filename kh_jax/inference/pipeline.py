@@ -19,7 +19,7 @@ import jax
 from kh_jax.data.features import Source
 from kh_jax.decoding.settings import Decoding
 from kh_jax.devices import hosts
-from kh_jax.devices.prefetch import prefetch
+from kh_jax.devices.threads import prefetch
 from kh_jax.errors import UserError
 from kh_jax.inference import judging, shapes
 from kh_jax.inference.candidates import Headline

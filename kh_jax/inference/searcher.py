@@ -17,7 +17,7 @@ from kh_jax.data.features import Source, pad_rows
 from kh_jax.decoding import beam_search, constraints
 from kh_jax.decoding.settings import Decoding
 from kh_jax.decoding.token_table import TokenTable, make_table
-from kh_jax.devices.prefetch import prefetch
+from kh_jax.devices.threads import prefetch
 from kh_jax.errors import UserError
 from kh_jax.inference import shapes
 from kh_jax.inference.memory_estimate import search_bytes

@@ -9,7 +9,7 @@ from typing import Any
 
 from kh_jax import storage
 from kh_jax.config.sections import Training
-from kh_jax.data.cache_store import map_in_threads
+from kh_jax.devices.threads import map_in_threads
 from kh_jax.storage.file_names import CHECKPOINTS, RUN_CONFIG, RUN_MANIFEST, STATUS
 from kh_jax.sweeps.folder import NOT_RUN, SweepFolder
 from kh_jax.sweeps.tuning import is_decided

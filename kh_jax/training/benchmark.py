@@ -13,7 +13,7 @@ from kh_jax.config.sections import Config
 from kh_jax.data.batches import PREFETCH_BATCHES, Batches, max_length_batch_size
 from kh_jax.data.collate import HostBatch
 from kh_jax.devices import process
-from kh_jax.devices.prefetch import prefetch
+from kh_jax.devices.threads import prefetch
 from kh_jax.models.interface import Shapes, Vocabulary
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import StepScalars

@@ -17,7 +17,7 @@ import jax
 from kh_jax.config.sections import Config
 from kh_jax.data.batches import PREFETCH_BATCHES, Batches
 from kh_jax.devices import hosts, signals
-from kh_jax.devices.prefetch import prefetch
+from kh_jax.devices.threads import prefetch
 from kh_jax.errors import Diverged
 from kh_jax.models.interface import Shapes
 from kh_jax.training.checkpoint_folder import Progress

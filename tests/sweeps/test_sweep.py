@@ -34,7 +34,7 @@ def test_shipped_sweeps_load_and_small_ones_give_each_row_the_same_steps(name):
     systems = {"tuned_nyt": 9, "tuned_headlines": 2, "claim_keyphrases": 3, "claim_coarse_to_fine": 3}.get(
         name
     ) or tables[name.partition("_")[2]]
-    assert len({row.system for row in rows}) == systems
+    assert len({row.variant for row in rows}) == systems
     if not name.startswith("paper"):
         assert len({(row.config.training.steps, row.config.training.batch_size) for row in rows}) == 1
 

@@ -14,7 +14,7 @@ from kh_jax.devices.precision import to_float32
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear
 from kh_jax.models.interface import Execution, Shapes, Vocabulary
-from kh_jax.models.recurrent.attention import Source, dot_attention
+from kh_jax.models.recurrent.attention import Source, dot_attention, shifted_copies
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
@@ -25,7 +25,6 @@ from kh_jax.models.recurrent.generator import (
     join,
     multiply_adds,
 )
-from kh_jax.models.recurrent.windows import shifted_copies
 
 
 @dataclass(frozen=True)

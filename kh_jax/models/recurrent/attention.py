@@ -128,3 +128,13 @@ class AdditiveAttention(nnx.Module):
         energies = jax.checkpoint(scores, prevent_cse=False)(query)
         weights = masked_softmax(energies, source.mask[:, None])
         return einsum("bqn,bnv->bqv", weights, source.values, self.execution), weights
+
+
+def shifted_copies(x: jax.Array, mask: jax.Array, window: int) -> list[jax.Array]:
+    """Returns `window` shifted copies of x [batch, source, width].
+
+    Together they hold the window that is centred on each position, with zeros outside the text. ABS and
+    RAS-Elman compute their attention's keys or values from such windows.
+    """
+    padded = jnp.pad(jnp.where(mask[..., None], x, 0), ((0, 0), ((window - 1) // 2, window // 2), (0, 0)))
+    return [padded[:, shift : shift + x.shape[1]] for shift in range(window)]

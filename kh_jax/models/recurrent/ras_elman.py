@@ -13,7 +13,7 @@ from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, embedding_table, lookup
 from kh_jax.layers.time_loop import scan
 from kh_jax.models.interface import Execution, Shapes, Tree, Vocabulary
-from kh_jax.models.recurrent.attention import Source, dot_attention
+from kh_jax.models.recurrent.attention import Source, dot_attention, shifted_copies
 from kh_jax.models.recurrent.generator import (
     GLOROT,
     OUTPUT_AXES,
@@ -25,7 +25,6 @@ from kh_jax.models.recurrent.generator import (
     multiply_adds,
     uniform,
 )
-from kh_jax.models.recurrent.windows import shifted_copies
 
 
 @dataclass(frozen=True)

@@ -122,8 +122,8 @@ class Backbone:
     name: str = ""
     #: Whether to load the weights of `name`. If false, all weights are initialised randomly.
     pretrained: bool = True
-    #: The architecture: "bart", "bert", "roberta", "t5", "mt5" or "tensor2tensor". None detects it from the
-    #: config file of `name`.
+    #: The architecture, as a key of `FAMILIES` in `backbones/families.py`. None detects it from the config
+    #: file of `name`.
     family: Family | None = None
     #: The number of rows in the token embedding table. 0 takes it from the config file of `name`.
     vocabulary_size: int = 0

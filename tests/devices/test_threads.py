@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from kh_jax.devices.prefetch import prefetch
+from kh_jax.devices.threads import prefetch
 
 
 def test_the_next_item_is_worked_on_while_the_caller_holds_the_last():

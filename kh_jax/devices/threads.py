@@ -1,9 +1,11 @@
-"""Computes the next items of a pipeline in a background thread while the caller handles the current one."""
+"""Runs work in background threads: prefetching for a pipeline, and parallel file access."""
 
 import collections
 import concurrent.futures
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
+
+_THREADS = 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,3 +34,9 @@ def prefetch(
                 yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Maps `function` over `items` in a thread pool, which suits copying and hashing files."""
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(function, items))
