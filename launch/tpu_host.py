@@ -1,9 +1,12 @@
 """The shell commands that the launcher runs on each Cloud TPU host, in its home folder.
 
 The job is detached from SSH, so a dropped connection does not end it, and so that it can run on more than the
-64 hosts that gcloud connects to at a time. It holds the file `lock` while it runs, so it is not started twice
-when gcloud retries a command after a failed connection. That lock is on file descriptor 9, and the lock on
-the watchdog's file `busy` is on descriptor 8.
+64 hosts that gcloud connects to at a time. While it runs, the job locks two files:
+
+- `lock`, on file descriptor 9, so that it is not started twice when gcloud retries a command after a failed
+  connection.
+- `busy`, on descriptor 8, which tells the watchdog that the host is in use. The watchdog is a script on each
+  host that deletes the TPU when it is idle or past its deadline (see tpu_watchdog.py).
 """
 
 import os

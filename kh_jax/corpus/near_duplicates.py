@@ -27,9 +27,9 @@ _PASSAGE_GRAMS = 64
 _PERMUTATIONS = 32
 # An article is paired with this many on either side of it, among the articles that share a MinHash value.
 _NEIGHBOURS = 4
-# Each shared MinHash value is a vote for a pair. Near-duplicates are expected to get at least one vote for
-# every ten 5-grams of the shorter article. A pair is compared exactly if it gets at least one vote for
-# every `_GRAMS_PER_VOTE` of them.
+# Each shared MinHash value is a vote for a pair. A pair's shared 5-grams are counted only if it has at least
+# one vote per `_GRAMS_PER_VOTE` 5-grams of the shorter article. That leaves a wide margin, since
+# near-duplicates are expected to get at least one vote per ten 5-grams.
 _GRAMS_PER_VOTE = 50
 _ARTICLES_PER_CHUNK = 2000
 
@@ -119,10 +119,11 @@ class NearDuplicates:
         self._article_of_passage = np.repeat(np.arange(len(rows), dtype=np.uint64), passages)
 
     def links_among(self, articles: np.ndarray) -> np.ndarray:
-        """Returns index pairs [links, 2], where the second article contains `MIN_OVERLAP` of the first.
+        """Returns the links between near-duplicates, as pairs of article numbers [links, 2].
 
-        Only the articles in the mask `articles` [articles] are compared. For a large cluster, the result has
-        enough links to connect it, but not all of them.
+        In each pair, the second article contains at least `MIN_OVERLAP` of the first one's 5-grams. Only the
+        articles in the mask `articles` [articles] are compared. A large cluster of near-duplicates gets
+        enough links to connect it, but not one for every pair.
         """
 
         def proposals(entries: np.ndarray) -> Iterator[np.ndarray]:

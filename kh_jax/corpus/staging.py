@@ -1,8 +1,9 @@
 """The two steps of `prepare` that process every record. Their jobs are independent, and can run anywhere.
 
-`stage` reads, cleans and filters files into spools, which are temporary JSON Lines files. Once every row has
-a split, `finish` adds keyphrases and extracts to one spool's records and writes them as shards. An extract
-is an extractive summary of the article.
+`stage` reads, cleans and filters files into spools, which are temporary JSON Lines files. The caller then
+assigns each record its final split, which may differ from its input file's split. `finish` adds keyphrases
+and extracts to one spool's records and writes them as shards. An extract is an extractive summary of the
+article.
 """
 
 import dataclasses
@@ -54,7 +55,8 @@ class Spool:
     """A temporary JSON Lines file of records from one split's files.
 
     Attributes:
-        keys: each record's `record_key`, concatenated.
+        keys: each record's `record_key`, concatenated. A key holds hashes of the article and the headline,
+            which identify duplicates and decide the split.
         grams: the path of a file with each record's `five_grams`, concatenated.
         gram_counts: [rows], each record's number of 5-grams.
         has_keyphrases, has_queries: whether any record has some.

@@ -17,8 +17,8 @@ from kh_jax.errors import UserError
 from kh_jax.reading.record import Record
 
 CORPUS_TASK = "kh_jax_corpus"
-# A user's metric that works on a whole split may raise these on a small block of its examples, as a
-# correlation does.
+# Significance tests also compute a user's metric on small subsets of a split. A metric such as a correlation
+# may be undefined on a subset, and then raises one of these.
 UNDEFINED_METRIC_ERRORS = (ArithmeticError, LookupError, ValueError)
 
 
@@ -113,8 +113,8 @@ class Split:
     left_out: tuple[int, ...] = ()
 
     def without(self, digest: np.ndarray) -> "Split":
-        """Returns the split without the articles whose hashes are in `digest`, a model's training articles.
-        The training split is returned unchanged."""
+        """Returns the split without the articles that a model was trained on. `digest` is the array of their
+        hashes. The training split is returned unchanged."""
         if self.name == "train":
             return self
         trained = is_trained(article_hashes(record.article for record in self.records), digest)

@@ -12,8 +12,8 @@ from kh_jax.text.words import is_stop_word
 # What the text so far can end in: a space, a letter or digit, a mark that may join two parts of a word (such
 # as a hyphen), or any other mark.
 SPACE, WORD, JOINER, MARK = range(4)
-# The table's last row is this placeholder. It stands for every id beyond the vocabulary, which is a word that
-# an extended vocabulary copies from the article.
+# The table's last row is this placeholder. It stands for every id beyond the vocabulary. Such an id is an
+# out-of-vocabulary word that the model copies from the article.
 _EXTRA_WORD = " " + "x" * 12
 # UTF-8 continuation bytes do not begin a character, so they are not counted.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))

@@ -32,12 +32,13 @@ class Headline:
         score: its log probability, divided by the length penalty.
         unsupported: the numbers, names and quotations in `text` that the article lacks, and also a keyphrase
             of yours that the article lacks.
-        support: the probability that `evidence` entails the headline, times the square of the share of its
-            content words that occur in the article. It is None unless `Decoding.check` is on.
+        support: the probability that `evidence` entails the headline, times the square of the share of the
+            headline's content words that occur in the article. It is None unless the entailment check
+            (`Decoding.check`) is on.
         evidence: the sentences of the article that the entailment model read. It is None whenever
             `support` is.
-        faults: the limits and rules that it breaks, for a headline of yours that was passed to the `check`
-            command or method.
+        faults: the limits and rules that the headline breaks. It is filled in only for your own headlines,
+            when `kh-jax check` or `Headliner.check` scores them.
     """
 
     text: str
@@ -70,8 +71,10 @@ def as_headlines(hypotheses: Iterable[Hypothesis], phrase: str | None) -> list[H
 def passes_rules(headline: Headline, job: Job, searcher: Searcher, decoding: Decoding) -> bool:
     """Returns whether a generated headline obeys the decoding rules.
 
-    If it has a banned word, a number that the article lacks or an invented quotation, the tokens that spell
-    these are added to `job.banned`, so that the job's next search avoids them.
+    `Decoding.polish` asks for well-formed headlines, so it also rejects those that are unfinished.
+
+    If the headline has a banned word, a number that the article lacks or an invented quotation, the tokens
+    that spell these are added to `job.banned`, so that the job's next search avoids them.
     """
     text, phrase, tokens = headline.text, headline.keyphrase, headline._tokens
     language = searcher.runner.features.language

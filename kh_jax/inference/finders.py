@@ -1,4 +1,7 @@
-"""The three keyphrase finders: TF-IDF, the span tagger (SLOT) and the keyphrase generator (SEQ2SEQ)."""
+"""The three keyphrase finders: TF-IDF, a span tagger and a keyphrase generator.
+
+Liu et al. (2020) call the tagger SLOT and the generator SEQ2SEQ.
+"""
 
 import functools
 import itertools
@@ -27,9 +30,9 @@ from kh_jax.text.words import find_phrase
 
 # SEQ2SEQ generates at least this many phrases, so that some remain once near-copies are dropped.
 _MIN_GENERATED_PHRASES = 10
-# The tagger's probabilities sum to 1 within each window, so window n is weighted by the prior (n + 1) ** -3.
-# That gives a sixth of the total to the windows after the first, which is about the share of headlines'
-# keyphrases that lie past the first window, at the 96 tokens that the config runs/keyphrases reads.
+# The tagger reads a long article in windows, and its probabilities sum to 1 within each. So window n is
+# weighted by the prior (n + 1) ** -3, which gives a sixth of the total to the windows after the first. About
+# that share of headlines' keyphrases lie past the first 96 tokens, the window of the config runs/keyphrases.
 _WINDOW_DECAY = 3
 _SENTENCE_END = re.compile(r"[.!?][\"”’]?\s+")
 _MAX_WORD_CHARACTERS = 100

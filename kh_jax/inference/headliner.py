@@ -65,9 +65,9 @@ class Headliner(Pipeline):
 
         Args:
             articles: the articles' texts. A single string counts as one article.
-            k: the number of headlines per article. Fewer are returned, or none, if no more pass the
-                entailment check or fit the length limits. The list's attribute `why_fewer` then says why.
-                With `min_support=0`, every headline passes the entailment check.
+            k: the number of headlines per article. An article gets fewer, or none, if too few candidates
+                pass the entailment check and fit the length limits. The attribute `why_fewer` of its list of
+                headlines then says why. With `min_support=0`, every headline passes the entailment check.
             keyphrases: one entry per article: a phrase, a list of phrases, or None to find them
                 automatically. For a single article, a flat list of its phrases also works.
             errors: "raise", or "return" to get a failed article's `UserError` instead of its list.

@@ -121,7 +121,8 @@ def _parse_printed_list(value: Any, item_pattern: re.Pattern[str] = _STRING) -> 
     ):
         return value
     items = item_pattern.findall(match[1])
-    # Empty brackets are a list only for `as_list`. Parentheses without a comma are ordinary text.
+    # Empty brackets are ordinary text for `as_text`, which uses the pattern `_STRING`, but an empty list for
+    # `as_list`. Parentheses without a comma are always ordinary text.
     if (not items and item_pattern is _STRING) or (
         value.lstrip()[0] == "(" and "," not in item_pattern.sub("", match[1])
     ):

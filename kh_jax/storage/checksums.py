@@ -44,7 +44,8 @@ def read(folder: storage.PathLike) -> dict[str, str]:
 
 
 def matches(file: storage.PathLike, expected: str | None) -> bool:
-    """Whether the file has the `expected` digest. None, for a file with no checksum, always matches."""
+    """Whether the file has the `expected` digest. It is true if `expected` is None, which means that the file
+    has no checksum."""
     try:
         return expected is None or digest(file) == expected
     except FileNotFoundError:

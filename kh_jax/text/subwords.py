@@ -60,7 +60,8 @@ class SubwordTokenizer(Tokenizer):
         return text
 
     def _encode_run_uncached(self, run: str) -> Encoded:
-        """Encodes one run, with offsets into it. A lone closing "_" gets those of the last character."""
+        """Encodes one run, with offsets into it. If the closing "_" is a token by itself, it gets the offsets
+        of the run's last character."""
         parts = [
             _ESCAPES.get(char) or (char if char in self._alphabet else f"\\{ord(char)};") for char in run
         ]

@@ -20,7 +20,8 @@ from kh_jax.config.sections import Optimizer as OptimizerConfig
 from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.parameters import Weights
 
-# The settings that each optimiser uses, besides `weight_decay`. RMSProp's entry lists every such setting.
+# The settings that each optimiser uses, besides `weight_decay`. RMSProp uses all of them, so its entry also
+# serves as the full list.
 _SETTINGS_USED = {
     "adamw": "beta1 beta2 epsilon",
     "bert_adam": "beta1 beta2 epsilon",
@@ -61,7 +62,7 @@ class Optimizer:
 
 def warn_of_unused_settings(config: Config) -> None:
     """Warns about settings that the chosen optimiser or schedule ignores. They are not errors, because a
-    recipe's settings stay bound when a later binding chooses another optimiser."""
+    gin file's settings stay bound when a later binding chooses another optimiser."""
     optimizer, schedule = config.optimizer, config.schedule
     all_settings = {"name", "weight_decay", *_SETTINGS_USED["rmsprop"].split()}
     if factory := optimizer.factory:

@@ -1,8 +1,8 @@
 """Lets Orbax read and write arrays on S3.
 
 TensorStore, which stores Orbax's arrays, has an S3 driver. But Orbax passes it only local and gs:// paths,
-and has no public way to add another scheme. So this module patches a private function of Orbax, and is the
-only one that does. The files are the same in every store, so a run can be copied between stores.
+and has no public way to add another scheme. So this module patches a private function of Orbax. No other
+module patches Orbax. The files are the same in every store, so a run can be copied between stores.
 tests/scale/test_s3.py tests the patch.
 """
 
