@@ -25,13 +25,14 @@ from kh_jax.text.word_vocabulary import build_word_tokenizer
 
 
 def _tasks(data: Dataset) -> list[tuple[seqio.Task, float]]:
-    # A Mixture may include the corpus's Task, so that must be registered. Its records are read directly from
-    # the corpus here, so any tokenizer will do.
+    # A Mixture may include the corpus's Task, so `open_tasks` needs a featurizer to register it with. This
+    # module reads the corpus's records directly, so any tokenizer will do.
     featurizer = Featurizer(Features(), Tokenizer(build_word_tokenizer(["a"], 4, False).to_str()))
     return user_task.open_tasks(data.task, data.task_module, data.corpus, featurizer)
 
 
 def _examples(data: Dataset, task: seqio.Task, split: str, limit: int | None) -> Iterator[tuple[Record, Any]]:
+    """Yields each example both as a `Record` and as seqio returned it. The latter is None for the corpus."""
     if task.name == CORPUS_TASK:
         return ((record, None) for record in Corpus.open(data.corpus or "").records(split)[:limit])
     return itertools.islice(user_task.Reader(task, split), limit)
@@ -87,11 +88,12 @@ def task_metrics(
     predictions: Predictions,
     parts: Sequence[slice],
 ) -> list[dict[str, float]]:
-    """Returns the scores of the Tasks' metrics on each slice of the examples in `parts`.
+    """Returns the scores of the Tasks' metrics for each slice in `parts`.
 
-    The first slice covers all examples. On the others, a metric may be undefined, and that slice then lacks
-    the Task's scores. In a Mixture, each score's name starts with its Task's name. `left_out` are the indices
-    of the examples that have no prediction.
+    Each slice is applied to each Task's examples. The first covers all of them, and the others select the
+    subsets that significance tests use as samples. If a metric is undefined on such a subset, that result
+    lacks the Task's scores. In a Mixture, each score's name starts with its Task's name. `left_out` are the
+    indices of the examples that have no prediction.
     """
     tasks, task_rows = [task for task, _ in _tasks(data)], slice(0, 0)
     indices, dropped = itertools.count(), set(left_out)
@@ -114,7 +116,11 @@ def task_metrics(
 def _metric_values(
     task: seqio.Task, examples: Sequence[tuple[Record, Any]], outputs: Predictions
 ) -> Iterator[tuple[str, float]]:
-    """Calls the Task's metrics as seqio's Evaluator does, and yields the names and values of the scalars."""
+    """Calls the Task's metrics as seqio's Evaluator does, and yields the names and values of the scalars.
+
+    `outputs.likelihoods` are the targets' log probabilities, which seqio's `score_metric_fns` take.
+    `outputs.scores` are the predictions' beam search scores.
+    """
     targets = [task.postprocess_fn(record.headline, example=row, is_target=True) for record, row in examples]
     predictions = [
         task.postprocess_fn(text, example=row, is_target=False)

@@ -22,7 +22,10 @@ def pretrained_name(backbone: Backbone, path: str) -> str | None:
 def to_hf_tensors(
     names: Mapping[str, str], weights: Mapping[str, np.ndarray], prefix: str = ""
 ) -> dict[str, np.ndarray]:
-    """Returns the weights that `names` covers, with Hugging Face's names and transposed kernels."""
+    """Returns the weights that `names` covers, with Hugging Face's names and transposed kernels.
+
+    `names` maps regular expressions for our module paths to templates for Hugging Face's module names.
+    """
     return {
         prefix + theirs: weight.T if path.endswith("/kernel") else weight
         for path, weight in weights.items()

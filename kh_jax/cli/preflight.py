@@ -28,8 +28,8 @@ def check(command: str, job: argparse.Namespace, checks: LaunchPreflight) -> Non
     # inherit that.
     jax.config.update("jax_platforms", "cpu")
     config_names = [*getattr(job, "configs", ()), *filter(None, [getattr(job, "sweep", None)])]
-    # `check_at` returns None for a location that this machine cannot read. Nothing can be checked if one of
-    # the gin files is in such a location.
+    # `check_at` returns the result of the function that it is given, or None if this machine cannot read the
+    # location. Nothing can be checked if one of the gin files is in such a location.
     if not all(checks.check_at(name, lambda: True) for name in config_names if name.endswith(".gin")):
         return
     job.imports = import_user_modules(getattr(job, "imports", ()))

@@ -33,9 +33,9 @@ class Features:
 
     #: What the encoder reads. "article" is the article from its start. "lead_and_passage" is the same if the
     #: keyphrase's sentence ends within `source_length`. Otherwise the article's start fills up to half of
-    #: that length, and the passage around the keyphrase fills the rest, so each keyphrase is encoded
-    #: separately. "chosen_sentences" is the article if it fits, and otherwise the sentences that the
-    #: extractive summarisers pick. "first_sentence" is that sentence alone. "sentences" and "extracts" give a
+    #: that length, and the passage around the keyphrase fills the rest, so each keyphrase has its own
+    #: source. "chosen_sentences" is the article if it fits, and otherwise the sentences that the extractive
+    #: summarisers pick. "first_sentence" is the article's first sentence. "sentences" and "extracts" give a
     #: hierarchical model one segment for each sentence, or for each extractive summary. "joined_extracts" is
     #: those summaries as one sequence.
     source: Literal[
@@ -77,7 +77,7 @@ class Features:
     #: The fraction of training examples whose keyphrase is replaced by the empty one.
     absent_share: float = 0.0
     #: A training example is dropped unless the text that the model sees has this fraction of the headline's
-    #: content words, and also its numbers and quotations. 0 keeps every example.
+    #: content words, and all of the headline's numbers and quotations. 0 keeps every example.
     least_support: float = 0.0
 
     def __post_init__(self) -> None:
@@ -281,8 +281,8 @@ class Training:
     seed: int = 0
     #: The function that training minimises. None is cross-entropy.
     objective: Reference | None = None
-    #: The amount of label smoothing. Its constant entropy is subtracted from the logged `loss`, and the
-    #: logged `nll` is unsmoothed.
+    #: The amount of label smoothing. The entropy of the smoothed labels, a constant, is subtracted from the
+    #: logged `loss`. The logged `nll` is unsmoothed.
     label_smoothing: float = 0.1
     #: Which of a record's keyphrases an example is trained with: the first, or a random one each time.
     keyphrase_choice: Literal["first", "random"] = "first"

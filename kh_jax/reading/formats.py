@@ -26,7 +26,8 @@ _UNSUPPORTED_MAGIC_BYTES = {
 }
 # A NUL, or a byte that could not be decoded.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-# Captures the first tag's name, after any comments, declarations and FILE tag: "DOC" in `<DOC id="1">`.
+# Captures the first tag's name: "DOC" in `<DOC id="1">`. It skips comments, declarations, and the `<FILE>`
+# tag that wraps the documents of an Annotated Gigaword file.
 _FIRST_TAG = re.compile(r"(?:(?:<!--(?s:.*?)-->|<[?!][^>]*>)\s*)*+(?:<FILE[^>]*>\s*)?<([\w.:-]+)[^<>]*>")
 
 
@@ -51,7 +52,8 @@ def _head_text(stream: Stream) -> str:
 def find_format(stream: Stream, options: ReadOptions) -> str:
     """Returns the name of the file's format, which picks its reader in `sources.py`.
 
-    The content counts for more than the suffix: KeyAware News, for one, is JSON Lines in `.txt` files.
+    The content counts for more than the suffix. For example, the KeyAware News data set has JSON Lines in
+    `.txt` files.
     """
     kind = next(
         (kind for magic, kind in _BY_MAGIC_BYTES.items() if stream.head.startswith(magic)), options.format
@@ -98,6 +100,7 @@ def read_text_lines(location: str, encoding: str | None = None) -> list[str]:
     with open_stream(location, encoding) as stream:
         _head_text(stream)
         lines, changed = [line for line in stream.lines() if line], Counter[str]()
+    # `is_readable` counts the repaired lines in `changed`, and warns only about the first few.
     for number, line in enumerate(lines, 1):
         if not is_readable(line, where := f"{stream.name}, line {number}", changed):
             raise UserError(f"{where} has {UNDECODABLE}.")

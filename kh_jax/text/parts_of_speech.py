@@ -13,9 +13,9 @@ def pos_tags(clause: list[str]) -> tuple[list[str], list[str]]:
 
 
 def has_verb(headline: str) -> bool:
-    """Whether the headline has a verb, unlike "The start hut in St. Moritz".
+    """Whether the headline has a verb.
 
-    An infinitive counts, as in "Library to close".
+    "The start hut in St. Moritz" has none. An infinitive counts, as in "Library to close".
     """
     from textblob.en import lexicon
 

@@ -118,7 +118,8 @@ class Engine:
         scalars: StepScalars,
         votes: jax.Array,
     ) -> Any:
-        # The votes to stop or save are all-reduced inside the step, so all hosts act on them together.
+        # A vote is an integer with which a host asks to stop or to save a checkpoint (see loop.py). The step
+        # returns the highest vote, so all hosts act on it together.
         return *self._call(self.train_step, state._replace(frozen=frozen), batch, scalars), votes.max()
 
     def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
@@ -261,6 +262,7 @@ class Engine:
         return new_state._replace(frozen=state.frozen), metrics, max_vote
 
     def validate(self, state: State, batch: Microbatches) -> Sums:
+        """Returns, for the loss and for each metric, its sum over the batch and the weight to divide by."""
         return self._get_or_compile(_Program.of(batch, is_training=False))[0](
             state._replace(optimizer=()), batch
         )

@@ -45,8 +45,8 @@ def read_weights(
 ) -> tuple[Weights, Progress]:
     """Returns a run's weights as NumPy arrays, with LoRA's adapters merged in, and their `Progress`.
 
-    By default these are the best checkpoint's weights, or else those of the latest readable one. It reads on
-    this host alone, so the other hosts need not call it.
+    By default these are the best checkpoint's weights, or else those of the latest readable one. This
+    function reads on one host alone, so the other hosts need not call it.
 
     Args:
         average: take the mean of this many of the last checkpoints instead.

@@ -43,7 +43,8 @@ class TrainingData(NamedTuple):
         trained_articles: hashes of the articles that this run, and the models it starts from, train on.
             Validation and evaluation leave these articles out.
         provenance: what the run trains from, for `run.json`: `ResolvedRun.provenance`, plus the number of
-            examples and the Task's revision and fingerprint.
+            examples, and the Task's fingerprint and revision. The fingerprint is a hash of the Task's data.
+            The revision is a part of the token cache's key, set if that data changed after it was cached.
     """
 
     tasks: Sequence[CachedSplit]
@@ -63,6 +64,7 @@ def load_training_data(
 ) -> TrainingData:
     """Opens the token cache, tokenising the data first if it is not cached. `source_models` are the models of
     `--init-from` and `--teacher`."""
+    # `stored` is the run that is being resumed, or None for a new run.
     config, stored = resolved.config, resolved.stored
     request = cache_request(config, tokenizer, data, BoundObjective(config).requirements.features)
     if stored:
@@ -103,6 +105,7 @@ def _trained_articles(
     if resumed and len(stored_hashes := read_training_hashes(resumed)):
         return stored_hashes
     inherited = [] if resumed else [read_training_hashes(model.location) for model in models if model]
+    # A Task's `digest()` is an array with the hash of each of its articles.
     hashes = [*inherited, *(task.digest() for task in tasks if task.rate)]
     return hashes[0] if len(hashes) == 1 else union(hashes)
 
@@ -119,8 +122,8 @@ def _check_language(config: Config, counts: Counter[str]) -> None:
 
 
 def _check_writing_system(config: Config, counts: Counter[str], resuming: bool) -> None:
-    """Warns if the tokenizer cannot encode most of the characters of some training articles. Raises
-    instead if that affects most articles of a new run."""
+    """Warns if some training articles are "unwritable": the tokenizer cannot encode most of their characters.
+    Raises instead if that affects most articles of a new run."""
     rows, unwritable = counts["rows"], counts["unwritable_rows"]
     if unwritable and config.backbone:
         message = unencodable_message(

@@ -33,7 +33,7 @@ class WeightSplit:
     `State.frozen`.
 
     `frozen_models` names the frozen models that the objective requires. If it includes the teacher and
-    `teacher` is None, as when planning, the teacher has the same architecture as the model.
+    `teacher` is None, as in `kh-jax plan` without `--teacher`, the teacher has the model's architecture.
     """
 
     def __init__(

@@ -36,7 +36,7 @@ from kh_jax.models.recurrent.generator import (
 class Distraction(BaselineConfig):
     """The doc-Distraction baseline (Chen et al., 2016).
 
-    Whatever `initializer` is, its output kernel starts uniform within 3 / sqrt(`embedding_width`). At
+    The output kernel starts uniform within 3 / sqrt(`embedding_width`), whatever `initializer` is. At
     Glorot's scale, a small model learns only the word frequencies.
     """
 
