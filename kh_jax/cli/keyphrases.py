@@ -70,6 +70,7 @@ def _by_model(rows: Iterator[Record | BadRow], args: argparse.Namespace) -> Iter
         ranked = iter(finder.rank(usable, args.k))
         for row, error in zip(chunk, errors, strict=True):
             phrases: Iterable[str] = [] if error else next(ranked)
+            # `Decoding.polish` completes a fragment such as "New South" to the whole name or noun phrase.
             if phrases and saved.config.decoding.polish and isinstance(row, Record):
                 phrases = whole_phrases(phrases, row.article, language)
             yield row.id, choose_different(phrases, args.k, language), error

@@ -114,9 +114,9 @@ def mine(
     """Yields a record for each article whose best phrase occurs in both the article and its headline.
 
     Records come in the log's order. Each has the article's first id and headline, and its queries, most
-    clicked first. `tally.merged` counts the article's other rows, and `tally.changed` counts repairs to the
-    text. Temporary files go under `scratch`, since the system's temporary folder is often in memory, or too
-    small for a click log.
+    clicked first. `tally.merged` counts each article's rows after its first, and `tally.changed` counts
+    repairs to the text. Temporary files go under `scratch`, since the system's temporary folder is often in
+    memory, or too small for a click log.
     """
     with storage.scratch_folder(scratch) as folder, (folder / "articles").open("w+b") as spool:
         log = str(folder / "log.parquet")

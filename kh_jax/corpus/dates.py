@@ -108,7 +108,7 @@ def _parse(text: str, language: str) -> datetime.datetime | None:
     with warnings.catch_warnings(), contextlib.suppress(ValueError, OverflowError, Warning):
         warnings.simplefilter("error", dateutil.parser.UnknownTimezoneWarning)
         moment = dateutil.parser.parse(text, default=_DEFAULTS)
-        moment.utcoffset()  # It raises if the zone is out of range.
+        moment.utcoffset()  # This call raises `ValueError` if the zone's offset is out of range.
         return moment if moment.year >= 1000 else None
     with contextlib.suppress(ValueError, OverflowError):
         return _multilingual_parser(language).get_date_data(text).date_obj

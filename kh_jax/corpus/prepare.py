@@ -89,8 +89,9 @@ def prepare(
         keyphrases: where keyphrases come from: "column", "clicks" (mined from a click log), "headline"
             (phrases that the headline shares with the article) or "none". "auto" chooses from the files'
             columns.
-        filter: a paper's rules for which articles to keep: "keyaware", "nyt", "rush" or "none". The default
-            is "keyaware" for a click log and otherwise "none".
+        filter: a paper's rules for which articles to keep: "keyaware" (Liu et al., 2020), "nyt" (Tan et al.,
+            2017), "rush" (Rush et al., 2015) or "none". The default is "keyaware" for a click log and
+            otherwise "none".
         extracts: also store each article's extractive summaries.
         options: the files' format, encoding and column names. By default they are detected.
         mining: how to mine a click log. The default is `Mining()`.
@@ -205,14 +206,14 @@ def prepare(
             "allow_near_duplicates": allow_near_duplicates,
             "language": language,
             "columns": list(options.extra_columns),
-            # These splits grow with the corpus, so evaluation uses only a sample of their articles.
+            # A split drawn without a given size grows with the corpus, so evaluation uses only a sample.
             "sampled_splits": [SPLITS[split] for split, size in sizes.items() if size is None],
             "has_extracts": extracts,
             "has_queries": any(spool.has_queries for spool in spools),
             "rows": tally.rows,
-            "merged": tally.merged,
+            "merged": tally.merged,  # The rows that were merged into another row of the same article.
             "dropped": dict(sorted(tally.dropped.items())),
-            "changed": dict(sorted(tally.changed.items())),
+            "changed": dict(sorted(tally.changed.items())),  # Repairs and other changes to rows, by kind.
             "statistics": describe(
                 list(_sample(spool_splits, _DESCRIBED_ARTICLES, range(len(SPLITS)))), language
             ),
@@ -403,5 +404,6 @@ def _move_shards(shards: dict[str, writing.Shard], folder: storage.PathLike) -> 
         storage.begin_move(folder, shards, CORPUS_MANIFEST)
     for name, shard in shards.items():
         source = storage.path(shard.location)
-        # epath renames only into a folder that exists, and an object store has no empty folders.
+        # A remote shard is copied, because epath renames only into a folder that exists, and an object store
+        # has no empty folders.
         (source.copy if storage.is_remote(source) else source.replace)(storage.path(folder) / name)

@@ -98,7 +98,7 @@ def assign_splits(
 
     Args:
         sizes: how many articles to draw from the training files for each held-out split.
-        near_duplicates: the index of the articles, or None to let near-duplicates fall in different splits.
+        near_duplicates: finds the articles' near-duplicates. None lets them fall in different splits.
         times: [articles], timestamps by which to hold out the latest articles, or None to draw by hash. A
             training article whose time is NaN is dropped.
     """
@@ -141,6 +141,8 @@ def assign_splits(
         )
         drawn = _draw(articles.keys, leaders, sizes)
         splits[pool] = drawn[pool]
+        # An article counts as moved if clustering changed its split, and it has no leader or shares its
+        # leader with another article. Adding 1 lets `bincount` take the -1 that stands for no leader.
         is_moved = (drawn != _draw(articles.keys, unclustered, sizes)) & (
             (leaders < 0) | (np.bincount(leaders + 1)[leaders + 1] > 1)
         )

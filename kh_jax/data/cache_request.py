@@ -27,9 +27,9 @@ class CacheRequest:
 
     Attributes:
         task_module: the module name or Python file that registers the user's Task.
-        revision: fingerprints of the Task's current data, if it has changed since it was first cached. It is
-            only set for a Task that reads through a function or from a bucket, where no local file would show
-            the change. See `loading.with_current_revision`.
+        revision: fingerprints of the Task's current data, if that differs from the data first cached. Only a
+            Task that reads through a function or from a bucket gets a revision, because no local file would
+            show the change. See `loading.with_current_revision`.
     """
 
     features: Features
@@ -42,6 +42,7 @@ class CacheRequest:
     revision: str | None = None
 
     def featurizer(self) -> Featurizer:
+        # `found_share` is the share of examples whose keyphrase is replaced by one that TF-IDF finds.
         idf = Corpus.open(self.corpus).idf() if self.corpus and self.features.found_share else None
         return Featurizer(self.features, self.tokenizer, idf, self.extra, self.denoising)
 

@@ -35,7 +35,7 @@ _BLOCK_SIZES, _MAX_RATE_ERROR = (10**3, 10**4, 10**5, 10**6), 0.05
 (
     EPOCH_STREAM,  # the order of examples and batches within a window
     MIXTURE_STREAM,  # the Task of each step
-    KEYPHRASE_STREAM,  # which keyphrase of the chosen kind an example gets
+    KEYPHRASE_STREAM,  # which keyphrase an example gets, among those of the kind drawn below
     ALTERNATIVE_STREAM,  # the kind of keyphrase: the record's own, one from TF-IDF, or none
     NOISE_STREAM,  # the denoising masks
     WINDOWS_STREAM,  # the partition of shards into windows
@@ -54,8 +54,11 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    """Draws each step's batch from one of the `tasks`, none of which may be empty. `shares` holds each Task's
-    number of steps in a block."""
+    """Draws each step's batch from one of the `tasks`, none of which may be empty.
+
+    The steps are divided into blocks of equal length. `shares` holds how many steps of a block each Task
+    gets.
+    """
 
     def __init__(self, tasks: Sequence[CachedSplit], config: Config) -> None:
         self._seed = config.training.seed

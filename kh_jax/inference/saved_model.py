@@ -37,9 +37,10 @@ WEIGHTS = "model.safetensors"
 class SavedModel:
     """A trained model with all that inference needs.
 
-    `history` holds the `data`, `step`, `validation_loss`, `averaged` and `evaluations` that the model card
-    reports. `keyphrase_model` is a bundled model that predicts an article's keyphrases, and `checker` is the
-    folder of a bundled entailment model. `location` is the folder that this model was read from.
+    `history` holds what the model card reports: `data` (what the run was trained on and started from),
+    `step`, `validation_loss`, `averaged` (the number of checkpoints averaged, or None) and `evaluations`.
+    `keyphrase_model` is a bundled model that predicts an article's keyphrases, and `checker` is the folder of
+    a bundled entailment model. `location` is the folder that this model was read from.
     """
 
     config: Config
@@ -58,7 +59,7 @@ class SavedModel:
         return replace(self, config=with_language(self.config, language), keyphrase_model=bundled)
 
     def checker_location(self, decoding: Decoding) -> str:
-        """Returns the bundled checker's folder, unless there is none or `decoding` names another checker."""
+        """Returns `decoding.checker`, or the folder of this model's bundled copy of that checker."""
         return (
             self.checker
             if self.checker and decoding.checker == self.config.decoding.checker

@@ -13,12 +13,14 @@ from kh_jax.layers.recurrence import Cell, State
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)
-def _gates(projected: jax.Array, recurrent: jax.Array, output: jax.Array) -> jax.Array:
+def _gates(projected: jax.Array, recurrent: jax.Array, previous_output: jax.Array) -> jax.Array:
+    """Returns the next output. `projected` is the input's projection, and `recurrent` that of
+    `previous_output`."""
     x_reset, x_update, x_candidate = jnp.split(to_float32(projected), 3, axis=-1)
     h_reset, h_update, h_candidate = jnp.split(to_float32(recurrent), 3, axis=-1)
     candidate = jnp.tanh(x_candidate + jax.nn.sigmoid(x_reset + h_reset) * h_candidate)
     update = jax.nn.sigmoid(x_update + h_update)
-    return update * output + (1 - update) * candidate
+    return update * previous_output + (1 - update) * candidate
 
 
 class GRU(Cell):

@@ -28,7 +28,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _UNICODE_TOKEN = regex.compile(
     rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--{_UNSPACED}]\p{{M}}*)+", regex.V1
 )
-# Normalising would turn "™" into letters of the word before it.
+# Symbols are removed before `casefold`, whose NFKC normalisation would turn "Acme™" into "acmetm".
 _SYMBOL = regex.compile(r"\p{So}")
 _LOST_LETTER = regex.compile(r"[\p{L}--\p{ASCII}]", regex.V1)
 

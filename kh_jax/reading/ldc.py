@@ -107,7 +107,8 @@ def _nyt_row(xml: bytes, where: str) -> Row:
     def texts(path: str) -> list[str]:
         return [" ".join("".join(node.itertext()).split()) for node in root.iterfind(path)]
 
-    # Other blocks repeat the opening, or hold corrections.
+    # Only the "full_text" block is read, since the others repeat the opening or hold corrections. Its first
+    # paragraph is dropped if it starts with "LEAD:" and the following text repeats it.
     lead, *rest = texts("body/body.content/block[@class='full_text']/p") or [""]
     is_repeated = lead.startswith("LEAD:") and " ".join(rest).startswith(lead[5:].strip()[:40])
     article = "\n\n".join(rest if is_repeated else [lead.removeprefix("LEAD:"), *rest])

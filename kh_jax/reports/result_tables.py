@@ -107,7 +107,7 @@ def _best_of_k_table(results: list[Result], spec: ComparisonSpec, with_untrained
     sources = {result["scores"]["keyphrases"] for result in results} - {"none"}
     note = "Stemmed F1 of the best of K headlines, as picked by the reference." + _rouge_variant_note(results)
     note += f" Keyphrases: {', '.join(sorted(sources))}." if sources else ""
-    note += " Gold ones leak the answer." if "gold" in sources else ""
+    note += " Gold keyphrases reveal part of the reference headline." if "gold" in sources else ""
     scores = results[0]["scores"]
     untrained = {
         label: {f"{name}@1": scores[kind][name]["f1"] for name in _ROUGE_LABELS}
@@ -146,7 +146,7 @@ def _retrieval_table(results: list[Result]) -> Table:
         for k in ks_of(scores)
     ]
     human = {"retrieval": {"k=1": scores["retrieval"]["human"]}}
-    note = "The percentage of queries whose article BM25 ranks that high, given K headlines of each."
+    note = "The percentage of queries whose article is in BM25's top N, with K headlines indexed per article."
     return _table("Retrieval", note, columns, {"HUMAN": human}, results, None)
 
 
@@ -161,7 +161,8 @@ def _table(
     """Builds a table with one row for each system.
 
     `untrained` holds the scores of baselines that need no training, by name. With a `spec`, each row is also
-    tested against its baseline.
+    tested against its baseline. `spec.of_checkpoints` says that the test is about these particular
+    checkpoints and not about how they were trained, so that one seed of each is enough.
     """
     groups = by_system(results)
     if spec and spec.metric:
@@ -225,7 +226,10 @@ def _group_table(results: list[Result], spec: ComparisonSpec) -> Table:
 
 
 def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metric: str) -> list[Table]:
-    """Returns a table of each tuning trial's validation score at its last stage, or [] without tuning."""
+    """Returns a table of each tuning trial's latest validation score, or [] without tuning.
+
+    Successive halving scores a trial several times, each after a larger fraction of the training steps.
+    """
     rows: list[list[Cell]] = []
     for trial in {(result["system"], describe(result["values"])): result for result in trials}.values():
         winner = searches[trial["system"]].winner
@@ -236,7 +240,7 @@ def trial_tables(trials: Sequence[Result], searches: Mapping[str, Search], metri
         steps = f"{trial['fraction']:.0%}"
         rows.append([trial["system"], describe(trial["values"]), steps, score, "yes" if is_chosen else ""])
     name = metric or next((trial["compared"] for trial in trials if "scores" in trial), "Score")
-    note = "Scores are on the validation split, after this share of the steps."
+    note = "Scores are on the validation split, after the share of training that Steps shows."
     return [Table("Trials", note, ["System", "Values", "Steps", name, "Chosen"], rows)] if rows else []
 
 

@@ -25,6 +25,7 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
     """Formats a headline model's scores.
 
     `measure` is what the first table shows: "f1", or "recall" for ROUGE with a length limit.
+    `scores["own"]`, if present, holds the scores of the user's custom metrics.
     """
     systems = {
         "first headline": scores,
@@ -49,16 +50,16 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         lines += _table(
             ["Retrieval", *hits], {k: [row[hit] for hit in hits] for k, row in scores["retrieval"].items()}
         )
-    number = f"{scores['unsupported_number']:.1f}%"
+    number_rate = f"{scores['unsupported_number']:.1f}%"
     if "unsupported" in scores:
-        name = f"{scores['unsupported_name']:.1f}%"
+        name_rate = f"{scores['unsupported_name']:.1f}%"
         unsupported_note = (
-            f"{scores['unsupported']:.1f}% have a number ({number}) or a name ({name}) "
+            f"{scores['unsupported']:.1f}% have a number ({number_rate}) or a name ({name_rate}) "
             "that the article lacks."
         )
     else:
         unsupported_note = (
-            f"{number} have a number that the article lacks. Names are counted only for cased models."
+            f"{number_rate} have a number that the article lacks. Names are counted only for cased models."
         )
     lines.append(f"Headlines average {scores['mean_words']:.1f} words. {unsupported_note}")
     if "copied_pairs" in scores:
@@ -67,8 +68,8 @@ def headline_table(scores: dict[str, Any], measure: str = "f1") -> str:
         lines.append(f"{scores['contains_keyphrase']:.1f}% contain their keyphrase.")
     if "supported" in scores or scores.get("unanswered"):
         lines.append(
-            f"An article gets {scores['headlines_per_article']:.2f} headlines that pass the check. "
-            f"{scores['unanswered']} articles get none, and score 0."
+            f"An article gets {scores['headlines_per_article']:.2f} headlines that pass the entailment "
+            f"check. {scores['unanswered']} articles get none, and score 0."
         )
     return "\n".join(lines)
 

@@ -38,7 +38,10 @@ def position_buckets(length: int, num_buckets: int, distance: int) -> np.ndarray
 
 
 class Positions(NamedTuple):
-    """The relative position embeddings after one block's query and key projections. Each is [row, width]."""
+    """The relative position embeddings after one block's query and key projections.
+
+    Each is [relative position bucket, width].
+    """
 
     queries: jax.Array
     keys: jax.Array
@@ -55,7 +58,8 @@ class DisentangledBlock(nnx.Module):
     ) -> jax.Array:
         """Applies the block to x [pair, token, width]. `buckets` [query, key] index the `positions`.
 
-        If `buckets` has fewer queries than x has tokens, only that many leading tokens are computed.
+        `padding_mask` [pair, token] is false for padding. If `buckets` has fewer queries than x has tokens,
+        only that many leading tokens are computed.
         """
         config, attention = self.config, self.attention
 
