@@ -90,7 +90,7 @@ class TpuLauncher:
                 resource.ssh(tpu_host.KILL),
             ),
             (
-                "After a preemption or a lost host, delete it and go back to the top."
+                "After a preemption or a lost host, delete the TPU and go back to the top."
                 + ("" if self.keep else " Delete it at the end too."),
                 resource.delete(),
             ),
@@ -215,24 +215,24 @@ class TpuLauncher:
         was_queued = False
         # A failure or a deletion is an error only after this call has made or seen a pending request. Before
         # that, it is left over from an earlier attempt.
-        while (state := self._resource_state())[0] != "ACTIVE":
-            name, details = state
-            if was_queued and _is_deleted(name, details):
+        while (report := self._resource_state())[0] != "ACTIVE":
+            state, details = report
+            if was_queued and _is_deleted(state, details):
                 raise self._deleted_error()
-            if name == "FAILED":
+            if state == "FAILED":
                 self._delete()
                 if was_queued:
                     raise UserError(
                         f"Cloud TPU could not provide {self.resource.name}: {json.dumps(details)}"
                     )
-            elif name == "SUSPENDED":  # A suspended resource never resumes, so a new request is needed.
+            elif state == "SUSPENDED":  # A suspended resource never resumes, so a new request is needed.
                 self._delete()
                 was_queued = False
-            elif name == ABSENT:
+            elif state == ABSENT:
                 self._exists = self._is_unused = was_queued = True
                 self._request(folder)
             else:
-                was_queued |= name not in ("DELETING", "SUSPENDING")
+                was_queued |= state not in ("DELETING", "SUSPENDING")
                 time.sleep(POLL_SECONDS)
 
     def _request(self, folder: Path) -> None:
@@ -253,6 +253,8 @@ class TpuLauncher:
             poll_time = time.monotonic()
             # Read the states before the output, so that the output of a host that has ended is complete.
             states = self._host_states()
+            # A host is EXPIRED once its watchdog has stopped the job at --max-hours. Hosts that are still
+            # running may be saving, so polling continues until they have stopped too.
             if tpu_host.EXPIRED in states and not any(state.startswith(tpu_host.RUNNING) for state in states):
                 return OUT_OF_TIME
             if self._running_state in states and not started:
@@ -361,10 +363,10 @@ class TpuLauncher:
         ).stdout
 
     def _preempted(self) -> bool:
-        name, details = self._resource_state()
-        if _is_deleted(name, details):
+        state, details = self._resource_state()
+        if _is_deleted(state, details):
             raise self._deleted_error()
-        return name != "ACTIVE"
+        return state != "ACTIVE"
 
     def _deleted_error(self) -> UserError:
         self._exists = False
@@ -374,11 +376,12 @@ class TpuLauncher:
         )
 
     def _resource_state(self) -> tuple[str, dict]:
-        name, details = self.resource.parse_state(self._list_resources())
-        if name != self._last_state:
-            log.info("%s is %s.", self.resource.name, name)
-        self._last_state, self._exists = name, name != ABSENT
-        return name, details
+        """Returns the queued resource's state, such as "ACTIVE" or `ABSENT`, and the service's details."""
+        state, details = self.resource.parse_state(self._list_resources())
+        if state != self._last_state:
+            log.info("%s is %s.", self.resource.name, state)
+        self._last_state, self._exists = state, state != ABSENT
+        return state, details
 
     def _list_resources(self) -> str:
         """Returns gcloud's list of queued resources, and retries if the service does not answer."""

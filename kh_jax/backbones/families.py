@@ -60,6 +60,7 @@ def resolve(backbone: Backbone, previous: Backbone | None = None) -> Backbone:
         raise UserError(f"The config.json of {backbone.name} lacks {error}.") from None
     if backbone.dropout is not None:
         settings |= {name: backbone.dropout for name in settings if name.endswith("dropout")}
+    # A custom activation function has no name to carry the "gated-" prefix, so `gated` keeps that choice.
     if not isinstance(backbone.activation, str):
         settings["gated"] = settings["activation"].startswith("gated-")
     return dataclasses.replace(backbone, **{"family": family, **settings, **overrides})

@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
         if config.backbone.name:
             config = resolve(config)
         else:
-            # The schedule depends on the hidden size. Use the size config of the same name, if there is one.
+            # The schedule depends on the hidden size. For schedules/NAME, take it from sizes/NAME if that
+            # config exists.
             matching_sizes = {
                 name.replace("schedules/", "sizes/").removesuffix(".gin")
                 for name in args.configs

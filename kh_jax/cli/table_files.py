@@ -23,8 +23,8 @@ from kh_jax.text.escaping import for_spreadsheet
 Row = dict[str, Any]
 ReadChunks = Callable[[], Iterator[list[Row]]]
 _CHUNK_ROWS = 512
-# This file in `parts_folder` shows that the output file was written by this job, which was then killed before
-# it cleaned up. The output may therefore be overwritten.
+# This file is put in `parts_folder` just before the output is moved into place. If it remains, the command
+# was killed before it cleaned up, so running the command again may overwrite the output.
 _PUBLISHING_MARKER = "publishing"
 
 
@@ -37,7 +37,10 @@ def format_of(out: str) -> str:
 
 
 def parts_folder(out: str) -> Any:
-    """Returns the folder that holds the finished parts of `out` until the whole file is written."""
+    """Returns the working folder that exists beside `out` until `out` is complete.
+
+    `kh_jax.inference.resumable` saves partial results there, so that a killed command can resume.
+    """
     return storage.path(f"{storage.path(out)}.unfinished")
 
 

@@ -29,7 +29,8 @@ class EvaluationResult:
     """The result of `evaluate_model`.
 
     Attributes:
-        scores: what `evaluate --json` prints. "limited" says whether ROUGE had a word or byte limit.
+        scores: what `evaluate --json` prints. "limited" says whether the texts were cut to a number of words
+            or bytes before ROUGE was computed.
         details: further JSON for reports. "compared" names the score that significance tests use by default.
             "per_article" holds each article's scores, and "untrained_per_article" those of a baseline that
             needs no training. "per_block" holds the user's metrics, named "own.NAME", on each block of
@@ -61,7 +62,8 @@ def evaluate_model(
             `saved` carries, or TF-IDF if it has none.
         variant: the ROUGE variant for the first headline.
         decoding_changes: `Decoding` settings that override the model's.
-        imports: the modules that the run named by `keyphrases` may use.
+        imports: the user's Python modules, from `--import`. If the run named by `keyphrases` has custom code,
+            that code must come from these.
         heat_map: whether to add the attention weights of the first article's first headline to the details.
     """
     if finds_keyphrases(saved):
@@ -84,6 +86,7 @@ def evaluate_model(
         blocks=min(_BLOCKS, len(records) // 2),
     )
     limited = bool(variant.limit_words or variant.limit_bytes)
+    # Some models write every digit as "#". The references' digits are then masked in the same way.
     masked = scoring.masks_digits(pipeline, decoding)
     per_article = article_scores.headline_scores(result.outcomes, records, k, variant, masked)
     details: dict[str, Any] = {

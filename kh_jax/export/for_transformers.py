@@ -23,7 +23,8 @@ from kh_jax.storage.file_names import TOKENIZER
 from kh_jax.text.passages import lead_and_passage
 from kh_jax.text.stand_ins import StandIns
 
-# Latin letters, punctuation and signs. The exported tokenizer substitutes those that its vocabulary lacks.
+# Latin letters, punctuation and signs. If the vocabulary lacks one of these, the exported tokenizer replaces
+# it with an ASCII stand-in, such as "o" for "ø".
 _COMMON_CHARACTERS = (range(0x21, 0x7F), range(0xA1, 0x180), range(0x2010, 0x2045), range(0x2212, 0x2213))
 
 
@@ -42,6 +43,7 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
         "eos_token_id": tokenizer.end,
         "pad_token_id": tokenizer.ids_by_token()[pad_token],
     }
+    # These are the tokens that decoding never generates, such as padding, sentinels and control characters.
     banned = np.flatnonzero(make_table(tokenizer, config.backbone.vocabulary_size).banned).tolist()
     generation = {
         **special_ids,
@@ -73,6 +75,7 @@ def write_for_transformers(saved: SavedModel, out: storage.PathLike) -> None:
         storage.write_json(
             folder / "config.json", converted.config | special_ids | {"is_encoder_decoder": True}
         )
+        # `tokenizer.opening` holds the start token if the encoder's input begins with one, and else is empty.
         (folder / "README.md").write_text(model_card(saved, _usage(config, bool(tokenizer.opening))), "utf-8")
 
 
@@ -102,7 +105,8 @@ def _to_transformers_layout(saved: SavedModel) -> TransformersModel:
 def _write_tokenizer(saved: SavedModel, file: Path) -> None:
     """Writes a tokenizer.json that encodes text as training did.
 
-    It adds the same start and end tokens, and substitutes the common characters that the vocabulary lacks.
+    It adds the same start and end tokens, and gives ASCII stand-ins for the common characters that the
+    vocabulary lacks.
     """
     original, exported = saved.tokenizer, tokenizers.Tokenizer.from_str(saved.tokenizer.definition)
     exported.no_padding()
@@ -182,8 +186,8 @@ def _usage(config: Config, has_start_token: bool) -> list[str]:
         "    return tokenizer.decode(written[0], skip_special_tokens=True).strip()",
         "```",
         "",
-        "That is the exact input for an article"
-        + (", and a keyphrase that is spelled as in it" if has_passages else "")
+        "This code builds exactly the input that kh_jax gives the model"
+        + (", provided that the keyphrase is spelled as in the article" if has_passages else "")
         + f".{source_note}",
         "kh_jax's own search also enforces limits, requires keyphrases, checks headlines, and spells names "
         "as the article does. transformers does none of that. The scores below were measured with "

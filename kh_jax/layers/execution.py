@@ -61,7 +61,7 @@ class Execution:
         return self._constrain_weight(weight.astype(self.dtype), axes, sharding.weight_spec)
 
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
-        """Gathers a weight, or its gradient, along the FSDP axis into the sharding that its product needs."""
+        """Gathers a weight, or its gradient, along the FSDP axis, ready for a matrix multiplication."""
         return self._constrain_weight(weight, axes, sharding.gathered_weight_spec)
 
     def _constrain_weight(
@@ -92,8 +92,8 @@ class Execution:
     # A platform may override the methods below with faster equivalents. See cpu.py.
 
     def product(self, spec: str, a: jax.Array, b: jax.Array, output_dtype: Any) -> jax.Array:
-        """An einsum of operands cast to the compute dtype. Layers call it through `linear.einsum`, which
-        defines a custom gradient.
+        """Multiplies matrices, as an einsum of operands cast to the compute dtype. Layers call it through
+        `linear.einsum`, which defines a custom gradient.
         """
         return jnp.einsum(
             spec, a.astype(self.dtype), b.astype(self.dtype), preferred_element_type=output_dtype

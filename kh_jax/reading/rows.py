@@ -25,9 +25,10 @@ class ReadOptions:
     Attributes:
         format: one of `FORMATS`, or None to detect it.
         encoding: the text encoding, or None to detect it.
-        columns: the user's column name for a field of `Record`, such as {"article": "story"}.
+        columns: maps a field of `Record` to the file's column that holds it, such as {"article": "story"}.
         all_columns: keep every cell of each row in `Row.whole`, and yield `WholeRecord`s.
-        extra_columns: the user's column name for each feature to store in `Record.columns`.
+        extra_columns: further columns to read, such as an example's weight. It maps a key of
+            `Record.columns` to the file's column that holds it.
         needs_extra_columns: refuse a file that lacks one of `extra_columns`.
         other_names: for a field, further column names to try in files that lack the one in `columns`.
         reported_headers: if this is a set, the reader logs which column it takes for each field. The set
@@ -54,9 +55,10 @@ class Row:
 
     Attributes:
         where: its file and line, for messages.
-        cells: its raw values, keyed by the fields of `columns.USUAL_NAMES`.
+        cells: its raw values, keyed by the field names in `kh_jax.reading.columns.USUAL_NAMES`.
         fault: why it could not be read, or "".
-        verbatim: it comes from a benchmark, so a headline at the top of its article is not removed.
+        verbatim: it comes from a benchmark. Cleaning removes a copy of the headline from the top of other
+            articles, but not from this one.
         incomplete_by_design: it comes from a source in which many rows are not complete stories. If it is
             unusable, it is dropped without counting as a bad row.
         has_own_id: its id comes from the file, and not from its position.

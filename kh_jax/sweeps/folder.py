@@ -1,8 +1,11 @@
 """Reads and writes a sweep's folder.
 
-A system is one of the configurations that the sweep compares. A row is one training run of a system, such as
-one seed, scored in one way. If a system is tuned, each choice of values for its tuned settings is a
-candidate, and a trial is a row that scores a candidate on the validation split.
+A system is one of the configurations that the sweep compares. A row is the sweep's unit of work: it trains
+one run of a system, such as one seed, and scores that run on one split with one choice of decoding settings.
+
+If a system is tuned, each choice of values for its tuned settings is a candidate. Tuning is by successive
+halving: each stage trains the remaining candidates for a larger fraction of their steps, and keeps the best.
+A trial is a row that scores a candidate on the validation split at the end of a stage.
 
 `sweep.json` lists the systems and their rows, `runs/` holds the training runs, and `results/` holds a JSON
 file of scores for each row.
@@ -43,7 +46,11 @@ class Contents(NamedTuple):
 
 
 def manifest_of(plan: Plan) -> Json:
-    """Returns the part of `sweep.json` that describes the plan's systems and how they are compared."""
+    """Returns the part of `sweep.json` that describes the plan's systems and how they are compared.
+
+    A row's "fraction" is the fraction of its run's steps after which it is scored. "prefers_low" says whether
+    the lowest value of "metric" is best.
+    """
 
     def entries(rows: tuple[Row, ...]) -> list[Json]:
         return [{"name": row.name, "run": row.run, "fraction": row.fraction} for row in rows]

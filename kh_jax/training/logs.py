@@ -37,7 +37,7 @@ class RunLog:
     uploads them.
 
     Args:
-        first_step: the step that training resumes after. Rows of later steps were written after the last
+        steps_done: the number of steps already trained. Rows of later steps were written after the last
             checkpoint. They are dropped, because those steps will be trained again.
         check_lock: raises if another job has taken over the run.
         on_row: called with each row that is kept from earlier jobs, and then with each new row.
@@ -46,7 +46,7 @@ class RunLog:
     def __init__(
         self,
         run: storage.PathLike,
-        first_step: int,
+        steps_done: int,
         config: Config,
         check_lock: Callable[[], None],
         on_row: Callable[[dict[str, Any]], None],
@@ -59,18 +59,18 @@ class RunLog:
         )
         self._on_row, kept = on_row, []
         for row in read_metrics(run):
-            if row["step"] <= first_step:
+            if row["step"] <= steps_done:
                 kept.append(json.dumps(row) + "\n")
                 on_row(row)
         storage.write_text(self._local_folder / METRICS, "".join(kept))
         self._file = (self._local_folder / METRICS).open("a", buffering=1)
         self._events = _import_tensorboardx().SummaryWriter(
-            str(self._local_folder / EVENTS), purge_step=first_step + 1
+            str(self._local_folder / EVENTS), purge_step=steps_done + 1
         )
         self._wandb = WandbLog(run, config) if config.training.wandb_project else None
         # Without a terminal there is no progress bar, and `write` logs a line periodically instead.
         self._bar = tqdm.tqdm(
-            total=steps, initial=first_step, unit="step", dynamic_ncols=True, disable=not sys.stderr.isatty()
+            total=steps, initial=steps_done, unit="step", dynamic_ncols=True, disable=not sys.stderr.isatty()
         )
         self._last_line_time = time.monotonic()
         self._moving_averages: dict[str, float] = {}

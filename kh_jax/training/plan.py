@@ -277,6 +277,7 @@ def _estimated_footprint(job: _AbstractJob) -> _Footprint:
     def residual_bytes(rows: int) -> int:
         def pullback(state: State, batch: Any, seed: Any) -> Any:
             def loss_fn(trained: Any) -> jax.Array:
+                # `sums` maps "loss" and each metric to a pair: its sum over the batch, and its weight.
                 return job.step.sums(trained, state, batch, Dropout(seed))["loss"][0]
 
             return jax.tree.leaves(jax.vjp(loss_fn, job.step.weight_split.trained(state.weights))[1])
@@ -286,9 +287,10 @@ def _estimated_footprint(job: _AbstractJob) -> _Footprint:
         return sum(array.size * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
 
     # Some residuals are copies of weights, and do not grow with the batch. Subtracting the residuals at batch
-    # size 1 from those at batch size 2 leaves one example's activations. A third of a block's activations
-    # have the model's width, and are not sharded along the tensor axis.
+    # size 1 from those at batch size 2 leaves one example's activations.
     activations = (residual_bytes(2) - residual_bytes(1)) * (job.rows // job.batch_shards)
+    # The estimate assumes that the tensor axis shards two thirds of the activations. The other third have the
+    # model's width, and are replicated along that axis.
     activations = activations // 3 + 2 * activations // 3 // axis_sizes["tensor"]
     cast_weights = jax.eval_shape(job.abstract_model.for_inference, job.abstract_model.shapes)
     cast_bytes, gradient_bytes = job.bytes_per_chip(cast_weights, fsdp=1), job.bytes_per_chip(job.trained)
@@ -300,7 +302,8 @@ def _estimated_footprint(job: _AbstractJob) -> _Footprint:
         gathered_bytes += job.bytes_per_chip(weights, abstract_model, fsdp=1) - job.bytes_per_chip(
             weights, abstract_model
         )
-    # The gradient of a kernel with an adapter is summed over devices before it is projected onto the adapter.
+    # A weight matrix with a LoRA adapter counts in full, because the matrix's gradient is summed over devices
+    # before the adapter's gradient is computed from it.
     summed = {
         name: x
         for name, x in job.abstract_model.shapes.items()

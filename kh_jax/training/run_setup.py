@@ -33,6 +33,7 @@ class ResolvedRun(NamedTuple):
         config: the config with its backbone's sizes and the corpus's language filled in.
         stored: the run that is being resumed, or None for a new one.
         provenance: the corpus, Task and models that the run trains from. It becomes "data" in `run.json`.
+            Its key "order" is the version of the code that decides which examples each batch holds.
     """
 
     config: Config
@@ -92,7 +93,10 @@ def choose_tokenizer(
 ) -> Tokenizer:
     """Returns the tokenizer of a new run: that of the model it starts from, or else a new one as the config
     describes. A student whose word vocabulary would be built from the corpus takes its teacher's instead, if
-    their settings agree."""
+    their settings agree.
+
+    `warm_start` and `teacher` are both models that are read lazily, which is all that `WarmStart` means here.
+    """
     teacher_model = teacher.read() if teacher else None
     if warm_start:
         tokenizer = warm_start_tokenizer(warm_start, config)

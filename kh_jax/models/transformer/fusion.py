@@ -38,8 +38,10 @@ cannot be added to the article. By default the article is the query instead, as 
 `Fusion.printed_filter` selects the printed form.
 
 The last memory of the last stage is the main memory. The copy distribution is the last block's attention to
-it. In place of a memory, a stage may hold a custom sub-layer. Such a sub-layer subclasses `Stage`, and is
-called a custom stage below, although it is only one entry of a stage.
+it.
+
+An entry of a stage may also be a sub-layer that the user wrote, in place of a memory. "Custom stage" and the
+base class `Stage` both mean such an entry, and never a whole stage.
 """
 
 import abc
@@ -195,7 +197,7 @@ class KeyphraseMemories(nnx.Module):
             zero_init_output = backbone.has_pretrained_decoder and "sum" in fusion.memories
             self.filter, self.filter_norm = Attention(config, rngs, zero_init_output), Norm(config)
             if not backbone.resolved_family.includes_decoder(backbone):
-                # Each query starts by attending to the tokens that resemble it.
+                # Each query starts by attending to the tokens that resemble it. 0.5 scales the output kernel.
                 self.filter.init_as_lookup(0.5)
 
     def __call__(
@@ -203,7 +205,7 @@ class KeyphraseMemories(nnx.Module):
     ) -> dict[str, Memory]:
         """Returns the memories by name, for keyphrase `ids` [batch * group, phrase].
 
-        An article may have several keyphrases, and each memory has a row for each of them.
+        Each article has `group` keyphrases, and each memory has a row for each of them.
         """
         positions = jnp.arange(ids.shape[1]) if self.fusion.keyphrase_positions else None
         states = embeddings(ids, positions)
@@ -244,6 +246,7 @@ class CrossAttention(nnx.Module):
     def __init__(self, fusion: Fusion, backbone: Backbone, config: BlockConfig, rngs: nnx.Rngs) -> None:
         self.fusion, self.config = fusion, config
         names = [self._layer_name(memory) for memory in fusion.memories]
+        # This is true of an architecture such as T5 or BART, whether or not its weights are pretrained.
         includes_decoder = backbone.resolved_family.includes_decoder(backbone)
         # New sub-layers in a backbone's decoder are always pre-norm. A new post-norm would change the
         # pretrained states, even if the sub-layer's output were zero.
