@@ -14,7 +14,7 @@ from kh_jax.data.buckets import choose_shapes
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.data.collate import Collator, HostBatch, Shape, target_length
 from kh_jax.data.sampler import (
-    ALTERNATIVE_STREAM,
+    KEYPHRASE_KIND_STREAM,
     KEYPHRASE_STREAM,
     NOISE_STREAM,
     Sampler,
@@ -89,7 +89,7 @@ class Batches:
         keyphrase_draws = np.stack(
             [
                 np.random.default_rng([self._seed, stream, step]).random(len(rows))
-                for stream in (KEYPHRASE_STREAM, ALTERNATIVE_STREAM)
+                for stream in (KEYPHRASE_STREAM, KEYPHRASE_KIND_STREAM)
             ],
             1,
         )

@@ -36,7 +36,7 @@ _BLOCK_SIZES, _MAX_RATE_ERROR = (10**3, 10**4, 10**5, 10**6), 0.05
     EPOCH_STREAM,  # the order of examples and batches within a window
     MIXTURE_STREAM,  # the Task of each step
     KEYPHRASE_STREAM,  # which keyphrase an example gets, among those of the kind drawn below
-    ALTERNATIVE_STREAM,  # the kind of keyphrase: the record's own, one from TF-IDF, or none
+    KEYPHRASE_KIND_STREAM,  # the kind of keyphrase: the record's own, one from TF-IDF, or none
     NOISE_STREAM,  # the denoising masks
     WINDOWS_STREAM,  # the partition of shards into windows
     WINDOW_ORDER_STREAM,  # the order of the windows in an epoch

@@ -11,20 +11,31 @@ from kh_jax.extractive.methods import METHODS
 from kh_jax.inference.candidates import Headline
 from kh_jax.inference.pipeline import Pipeline
 from kh_jax.models.interface import Generator
+from kh_jax.models.transformer.generator import TransformerGenerator
 from kh_jax.reading.record import Record
 
 _MAX_ROWS = 40
 
 
-def _replay(model: Generator, inputs: jax.Array, keyphrases: jax.Array, previous: jax.Array) -> jax.Array:
-    """Decodes with `previous` [token] as the decoder's inputs, and returns the attention [token, source]."""
+def _replay(
+    model: Generator, inputs: jax.Array, keyphrases: jax.Array, previous: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Decodes with `previous` [token] as the decoder's inputs.
+
+    Returns the attention [token, source], and the ids [source] that it attends to. These are not always the
+    article's: a prompt, for example, puts the keyphrase before the article.
+    """
     memory = model.condition(model.encode(inputs), keyphrases)
+    ids = memory.ids[model.config.fusion.main] if isinstance(model, TransformerGenerator) else inputs
 
     def decode_step(cache: Any, position: jax.Array) -> tuple[Any, jax.Array]:
         step = model.step(memory, cache, jnp.full((len(inputs), 1, 1), previous[position]), position)
         return step.cache, step.attention[0, 0, 0]
 
-    return jax.lax.scan(decode_step, model.start(memory, 1, 1, len(previous)), jnp.arange(len(previous)))[1]
+    _, weights = jax.lax.scan(
+        decode_step, model.start(memory, 1, 1, len(previous)), jnp.arange(len(previous))
+    )
+    return weights.T, ids[0]
 
 
 def attention(
@@ -43,15 +54,16 @@ def attention(
     _, inputs = next(runner.batches([source], 1, lambda: 1))
     keyphrases = searcher.keyphrase_ids([[headline.keyphrase]], (len(inputs), 1))
     tokens = headline._tokens[:-1]
-    weights = runner.jit(_replay)(inputs, keyphrases, np.array([tokenizer.start, *tokens[:-1]], np.int32)).T
+    previous = np.array([tokenizer.start, *tokens[:-1]], np.int32)
+    weights, ids = runner.jit(_replay)(inputs, keyphrases, previous)
 
     def label(id_: int) -> str:
         return tokenizer.decode([id_], source.extra_words) or tokenizer.piece(id_).strip()
 
     columns = [label(id_) for id_ in tokens]
     if not runner.features.hierarchical:
-        rows = np.sort(np.argsort(-weights[: len(source.ids)].max(1))[:_MAX_ROWS])
-        return [label(source.ids[row]) for row in rows], columns, weights[rows]
+        rows = np.sort(np.argsort(-weights[ids >= 0].max(1))[:_MAX_ROWS])
+        return [label(int(ids[row])) for row in rows], columns, weights[rows]
     names = (
         METHODS if runner.features.needs_extracts else [f"sentence {n + 1}" for n in range(len(source.texts))]
     )

@@ -82,12 +82,13 @@ def find_format(stream: Stream, options: ReadOptions) -> str:
             if suffix_format == "jsonl" or re.match(r"(?:.*\n){0,2}\{.*\},?\s*$", body, re.M)
             else "json"
         )
-    # `num_fields` counts the known column names in the likeliest header. A single one is weak evidence of a
+    # `num_known_columns` counts the known column names in the likeliest header. A single one is weak evidence
+    # of a
     # table, since prose can open with "Text" or "Body, found in a river, ...".
-    num_fields, header_index, delimiter = tables.find_header(lines := text.split("\n"), options)
+    num_known_columns, header_index, delimiter = tables.find_header(lines := text.split("\n"), options)
     has_several_columns = delimiter in lines[0] and ", " not in lines[0]
-    is_table = num_fields > 1 or (
-        num_fields and header_index == 0 and (has_several_columns or options.columns)
+    is_table = num_known_columns > 1 or (
+        num_known_columns and header_index == 0 and (has_several_columns or options.columns)
     )
     return suffix_format or ("csv" if is_table else "text")
 

@@ -111,8 +111,8 @@ def read_delimited(stream: Stream, options: ReadOptions) -> Iterator[Row]:
         False,
     )
     top_lines = list(itertools.islice(lines, HEADER_SEARCH_ROWS))
-    num_fields, header_index, delimiter = find_header(top_lines, options)
-    if not num_fields and (non_blank := list(filter(str.strip, top_lines))):
+    num_known_columns, header_index, delimiter = find_header(top_lines, options)
+    if not num_known_columns and (non_blank := list(filter(str.strip, top_lines))):
         # No line names the article. Let `find_columns` report that, with the likeliest header's names.
         headers = (
             _parse_row([line], each, strict=False)[0] for line in non_blank[:5] for each in _DELIMITERS
