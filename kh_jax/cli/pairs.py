@@ -60,13 +60,14 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             "A pair needs a sample that fails the check. Give --check, and a --min-support above 0."
         )
-    # Headlines without a keyphrase are switched off. `prepare` would assign a keyphrase to such a pair, and
-    # it might be in neither headline.
+    # Headlines without a keyphrase are switched off. `prepare` would give a pair of them a keyphrase that
+    # might be in neither headline.
     decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
 
     def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:
         return pipeline.stream(records, args.k, decoding, build_pairs)
 
+    # Unfinished work is resumed only by the same subcommand with the same -k.
     outcomes.run_and_output(args, rows, sample_pairs, pipeline, decoding, ["pairs", args.k], _row_per_pair)
     log.info(
         "Train on them: kh-jax prepare %s --out CORPUS --rejected-column rejected", shlex.quote(args.out)

@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
     plan = dataclasses.replace(plan, imports=(*plan.imports, *args.imports))
     if args.dry_run:
         check(plan, data, folder)
+        # The due rows can run now or have run. A tuning trial is decided once it is scored or has diverged.
         for name in folder.due(manifest_of(plan)):
             result = folder.result(name)
             is_finished = is_decided(result) if name in plan.trials else "scores" in result

@@ -1,7 +1,10 @@
 """The step of `prepare` between reading and writing: it assigns every row to a split.
 
 The rows arrive in spools, which are temporary JSON Lines files. A row's origin is the split whose input files
-it was read from.
+it was read from. A held-out split that has no files is drawn from the training rows.
+
+A row's key holds hashes of its article (in two halves, "high" and "low") and of its headline. Its grams are
+the article's 5-grams, by which near-duplicates are found.
 """
 
 import itertools

@@ -22,7 +22,8 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 class Shard:
     """One ArrayRecord file, with its number of `records` and their `size` in bytes.
 
-    `digests` concatenates a hash of each record, so that the fingerprint does not depend on the sharding.
+    `digests` concatenates a hash of each record, so that the corpus's fingerprint, a hash of all its records,
+    does not depend on the sharding.
     """
 
     location: str

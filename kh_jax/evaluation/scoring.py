@@ -121,7 +121,8 @@ def evaluate_headlines(
         **score_headlines(texts, records, k, variant, masked),
     }
     if not pipeline.saved.tokenizer.cased or not _mostly_mixed_case(texts):
-        # Names are detected by their capitals. Without those, invented names would be undercounted.
+        # Both scores count headlines with a name that the article lacks. Names are detected by their
+        # capitals, and would be undercounted without them.
         del scores["unsupported"], scores["unsupported_name"]
     scores |= headline_check_rates(outcomes, language)
     top_scores = [outcome.headlines[0].score if outcome.headlines else -np.inf for outcome in outcomes]

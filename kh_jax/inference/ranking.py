@@ -10,7 +10,8 @@ best depends on whether there is a checker (an entailment model):
   article does not support are dropped. Keyphrases take turns only if the user chose them.
 
 A candidate's support is the checker's probability that a passage of the article entails it, discounted for
-its words that the article lacks. Its nearest sentence is the one that has the most of its content words.
+its words that the article lacks. A candidate's nearest sentence is the sentence of the article that shares
+the most content words with it, preferring sentences that contain its keyphrase.
 
 The checker is expensive. An unchecked candidate is therefore ranked by an upper bound on its merit, and is
 checked only when it reaches the top. Selection is a generator that yields its queries to the checker, so that
@@ -253,6 +254,7 @@ class Selector:
             # When the good candidates lack support, an empty slot is better than a near-copy or a poor one.
             min_merit = self._selected[0].merit(slot) - _MAX_MERIT_GAP if selected else -math.inf
             eligible = [each for each in eligible if differs(each) and each.merit(slot) >= min_merit]
+        # A phrase of None stands for the search without a keyphrase, which `free_first` prefers for slot 0.
         wants_no_keyphrase = slot == 0 and self._decoding.free_first and self._job.phrases[0] is None
         # Each preference narrows the list, unless that would leave it empty.
         preferences: list[Callable[[_Candidate], bool]] = [

@@ -128,7 +128,7 @@ def read_tfds(location: str, options: ReadOptions) -> Iterator[Row]:
     builder, split = _tfds_builder(location)
     if (split := split or "train") not in builder.info.splits:
         raise UserError(f"{location} has no split {split!r}. Choose from {', '.join(builder.info.splits)}.")
-    # Only in Gigaword is the summary a headline. Newsroom's headline is its `title`.
+    # Only in Gigaword is the `summary` column a headline. Newsroom's headline is its `title`.
     is_gigaword = builder.name == "gigaword"
     chosen_columns = {"headline": "summary"} | options.columns if is_gigaword else options.columns
     columns = find_columns(list(builder.info.features), chosen_columns, location)

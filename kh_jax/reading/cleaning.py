@@ -87,6 +87,7 @@ def _without_tags(text: str) -> str:
         has_attributes = "=" in attributes or bool(_BOOLEAN_ATTRIBUTES.fullmatch(attributes))
         if attributes.strip(" \t\n/") and not has_attributes and name not in closed_tags:
             return html.escape(match[0], quote=False)
+        # <BR>, <P> and <HR> may be stock tickers, so they count as tags only in text that has a closing tag.
         # Any name counts as a known tag if it has attributes.
         is_known = name in HTML_TAGS or (closed_tags and name in ("BR", "P", "HR")) or attributes.strip()
         # Drop a hidden element's tag if it is never closed, or it would hide all the text that follows.

@@ -38,7 +38,7 @@ def read_json(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     first_objects = list(itertools.islice(objects, 100))
     keys = list({key: 0 for _, value in first_objects if isinstance(value, dict) for key in value})
     if keys and (options.columns or not count_named_fields(keys, options.columns)):
-        find_columns(keys, options.columns, stream.name)
+        find_columns(keys, options.columns, stream.name)  # Raises if a needed column is missing.
     keys, columns = [], {}
     for where, value in itertools.chain(first_objects, objects):
         if isinstance(value, dict):

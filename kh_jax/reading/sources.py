@@ -63,10 +63,10 @@ def _source_rows(location: str, options: ReadOptions) -> Iterator[Row]:
 def _rows_with_fallback_names(
     source: Source, options: ReadOptions, fallback_fields: frozenset[str]
 ) -> Iterator[Row]:
-    """Returns the rows of one file, retrying with other column names if it lacks one that the user named.
+    """Returns the rows of one file, trying other names if the file lacks a column that the user named.
 
-    It first tries the user's further names for the field, in `options.other_names`. Then, for the fields in
-    `fallback_fields`, it tries the column names that are recognised by default.
+    The user's further names for the field, in `options.other_names`, are tried first. Then, for the fields in
+    `fallback_fields`, come the column names that are recognised by default.
     """
     while True:
         try:
@@ -163,6 +163,7 @@ def read_records(
             yield from pending
             pending = [record]
         elif isinstance(record, BadRow) and row.incomplete_by_design:
+            # Unusable rows are expected in some sources, such as Gigaword, and are not reported as bad.
             tally.dropped[record.reason] += 1
         else:
             yield from (*pending, record)

@@ -137,6 +137,11 @@ def _seconds_to_fraction(run: RunStatus, fraction: float, mean_run_seconds: floa
 
 
 def sweep_status(folder: SweepFolder) -> SweepStatus:
+    """Returns the progress of a sweep, including the trials of its hyperparameter searches.
+
+    A search runs in stages, each of which trains the best trials further. A trial is decided once it is
+    scored or has diverged. The sweep's jobs, and rows that are being scored, have heartbeats of their own.
+    """
     contents, runs_folder = folder.read(), storage.path(folder.location) / "runs"
     results = list({result["name"]: result for result in (*contents.results, *contents.trials)}.values())
     ended = {result["name"] for result in results if "scores" in result}

@@ -30,6 +30,9 @@ def benchmark(
 
     Batches come from the corpus `data`. Without one they hold random tokens and no padding, at the lengths
     that `Features` sets.
+
+    In the result, "source" and "target" are lengths in tokens. With a corpus, "shapes" counts the batch
+    shapes that were compiled, and "input_examples_per_second" is the speed of the input pipeline alone.
     """
     process.start()
     config = resolve(config)

@@ -55,7 +55,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """The description of a run. `data` records the corpus, the Task and the models that it trains from.
+    """The description of a run. `data` records the corpus, Task and models that the run trains from.
     `teacher_config` is its teacher's config, as JSON."""
 
     config: Config

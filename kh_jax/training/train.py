@@ -205,7 +205,7 @@ def _require_source_models(
     out: storage.PathLike, stored: run_folder.Run, start: WarmStart | None, teacher: WarmStart | None
 ) -> None:
     """Raises if a model of `--init-from` or `--teacher` is not given again. A run that was stopped before its
-    first checkpoint has to read it a second time."""
+    first checkpoint has to read that model again."""
     for flag, key, model in (("--init-from", "init_from", start), ("--teacher", "teacher", teacher)):
         if stored.data[key] and not model:
             raise UserError(f"{out} has no checkpoint yet. Add {flag} {stored.data[key]} again.")
