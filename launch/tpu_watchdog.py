@@ -2,16 +2,17 @@
 
 Cloud TPU offers a time limit only for flex-start requests, and a host that is shut down is still billed. So
 every host runs this watchdog as its startup script, and it deletes the queued resource with the host's
-service account. It does so at the time limit, or once there has been no job and no poll for `IDLE_SECONDS`.
+service account. It does so at the time limit, or once `IDLE_SECONDS` have passed with no job running and no
+poll from the launcher.
 
 The watchdog runs as root and the job as the SSH user. They communicate through the files in `FOLDER`:
 
     alive       is locked while the watchdog runs
     busy        is locked while kh_jax is being installed, or the job runs
     seen        is touched at each of the launcher's polls
-    deadline    is the time limit, in seconds since 1970
+    deadline    holds the time limit, in seconds since 1970
     keep        exists with --keep, and stops an idle TPU from being deleted before the deadline
-    job         is the job's process group
+    job         holds the id of the job's process group
     expired     is created when the time limit has passed
 """
 

@@ -162,6 +162,7 @@ class Bert(Family):
         positions = weights["embeddings/positions"][self.first_position :] + weights["embeddings/types"][0]
         embeddings = {
             "embed_tokens.weight": _EXPORT_EMBEDDING_SCALE * weights["embeddings/words"],
+            # BART reserves the first two rows of its position table.
             "embed_positions.weight": _EXPORT_EMBEDDING_SCALE * np.pad(positions, ((2, 0), (0, 0))),
             "layernorm_embedding.weight": weights["embeddings/norm/scale"],
             "layernorm_embedding.bias": weights["embeddings/norm/bias"],

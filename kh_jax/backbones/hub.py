@@ -1,4 +1,7 @@
-"""Finds a pretrained model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a pretrained model's files, in a folder or on the Hugging Face Hub.
+
+Throughout, `name` is the model's folder or its id on the Hub.
+"""
 
 import hashlib
 import json

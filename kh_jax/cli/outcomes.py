@@ -29,12 +29,13 @@ if TYPE_CHECKING:
     from kh_jax.decoding.settings import Decoding
     from kh_jax.inference.pipeline import Outcome, Pipeline
 
-# Turns outcomes into the rows of `--out`. By the time it is exhausted, it must have filled the dict with the
-# names and types of the table's last columns.
+# Turns outcomes into the rows of `--out`. Before its iterator ends, the function must fill its third argument
+# with the names and types of the table's last columns.
 MakeRows = Callable[
     [argparse.Namespace, Iterator[tuple[Record | BadRow, "Outcome"]], dict[str, type]],
     Iterator[table_files.Row],
 ]
+# The fields of `inference.candidates.Headline` that become columns, with their types.
 _HEADLINE_FIELDS = {
     "text": str,
     "keyphrase": str,
@@ -190,7 +191,7 @@ def run_and_output(
         else process(records)
     )
     total = failed = 0
-    args.resumable = bool(args.out)
+    args.resumable = bool(args.out)  # If true, `main` exits on SIGTERM with a status that asks for a retry.
 
     def rows_with_outcomes() -> Iterator[tuple[Record | BadRow, Outcome]]:
         nonlocal total, failed
@@ -267,7 +268,7 @@ def _row_per_article(
     columns.update(
         [
             *(headline_columns[position] for position in sorted(headline_columns)),
-            ("why_fewer", str),
+            ("why_fewer", str),  # Why the article got fewer headlines than were requested.
             ("error", str),
         ]
     )

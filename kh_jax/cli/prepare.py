@@ -70,8 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--filter",
         choices=FILTERS,
-        help="drop rows by a published benchmark's rules on length and content (default: keyaware for a "
-        "click log, or else none)",
+        help="drop rows by a published benchmark's rules on length and content (default: for a click log, "
+        "keyaware, the rules of Liu et al., 2020; otherwise none)",
     )
     add(
         "--extracts",

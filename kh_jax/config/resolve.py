@@ -31,6 +31,7 @@ def resolve(config: Config, resumed: Config | None = None) -> Config:
         raise UserError(
             "A Transformer reads one sequence, in its own vocabulary. Check the Features section."
         )
+    # A model with `prompt` prepends the keyphrase to the article.
     prompt_length = features.keyphrase_length if getattr(config.model, "prompt", False) else 0
     longest = max(
         features.source_length + prompt_length,

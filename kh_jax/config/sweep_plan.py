@@ -2,7 +2,8 @@
 
 A `Plan` has one `System` for each entry in the results table. A system has one `Candidate` for each choice of
 the tuned settings, and a candidate has one `Row` for each run that it scores. The table averages a system's
-rows over their seeds. A recipe is a list of gin files and bindings.
+rows over their seeds. A recipe is a list of gin files and bindings, and a variant is a named recipe. A point
+of the grid is one combination of the values in `Sweep.grid`.
 
 Runs and results are named by a hash of the settings that affect them, so a changed sweep reuses what still
 applies and overwrites nothing.
@@ -166,7 +167,7 @@ def load_sweep(
     points = itertools.product(*sweep.grid.values())
     grid = [_as_bindings(dict(zip(sweep.grid, point, strict=True))) for point in points]
     systems = tuple(planner.system(variant, point) for variant in sweep.variants for point in grid)
-    baselines_of(list(map(vars, systems)), sweep.baseline)
+    baselines_of(list(map(vars, systems)), sweep.baseline)  # Raises now if the baseline does not exist.
     rows, keyphrase_model = _rows_of(systems), planner.keyphrase_model
     _warn_of_duplicates(rows)
     files = tuple(sorted({*parsed.files, *planner.files}))

@@ -14,7 +14,8 @@ HostBatch = dict[str, np.ndarray]
 
 
 class Shape(NamedTuple):
-    """The lengths to which a batch is padded. `source` is the length of one segment."""
+    """The lengths to which a batch is padded. A hierarchical model reads several segments (sentences or
+    extracts), and `source` is then the length of each."""
 
     segments: int
     source: int

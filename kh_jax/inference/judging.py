@@ -1,6 +1,8 @@
 """Gives a user's own headlines the scores and checks that generated ones get.
 
 A `Job` holds one article, its tokens and its keyphrases. The `Runner` holds the model and its featurizer.
+The `Checker` is an entailment model. It reads a passage of the article (the evidence), and its verdict is
+combined with word overlap into the headline's support. Faults are the limits that a headline breaks.
 """
 
 import dataclasses

@@ -54,6 +54,7 @@ def execution_for(
 
     if kernel != "plain" and not kernel_passes_check(biased=False):
         kernel = "plain"
+    # Only the cuDNN kernel takes a bias, so the other kernels ignore `fuses_bias`.
     fuses_bias = kernel != "cudnn" or kernel_passes_check(biased=True)
     execution_class = CpuExecution if platform == "cpu" else Execution
     return execution_class(

@@ -40,6 +40,7 @@ _SINGULAR = {"keyphrases": "keyphrase", "queries": "query", "references": "refer
 FLAGS = {field: f"--{_SINGULAR.get(field, field)}-column" for field in USUAL_NAMES}
 # Columns with these names often hold something else: a database key, a site's tags, or citations.
 _AMBIGUOUS_NAMES = {"keywords", "keyword", "key", "references"}
+# The header of the KeyAware News data set (Liu et al., 2020), in which "key" does hold the keyphrase.
 _KEYAWARE_NEWS_COLUMNS = {"key", "query", "title", "article", "click"}
 
 
@@ -112,6 +113,7 @@ def find_columns(
         if field not in chosen_columns:
             candidates = [name for name in matches if normalize_column_name(name) in ambiguous]
             matches = [name for name in matches if name not in candidates]
+            # Beside "article" or "headline", a column such as "text" or "title" may be the real one.
             if field in ("article", "headline") and matches != alternatives:
                 candidates = alternatives
             elif matches:

@@ -1,7 +1,7 @@
 """Builds the results and tables for a report on one run, or on several runs outside a sweep.
 
 A result includes the keys of `EvaluationResult.details`. Of these, "scored" describes the articles that were
-scored, and "compared" names the score that is tested by default.
+scored, and "compared" names the score that significance tests use by default.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from kh_jax.reports.result_tables import result_tables
 from kh_jax.reports.table_formats import Table
 from kh_jax.training.run_folder import Run, read_evaluations, read_run
 
-_K = 5
+_OUTPUTS_PER_ARTICLE = 5
 _EVALUATION_LABEL = "{split} of {corpus}, step {step}, keyphrases: {keyphrases}"
 
 
@@ -73,7 +73,9 @@ class RunReport:
         process.start()
         for result, folder in zip(self.results, self._folders, strict=True):
             saved = read_model(folder, imports=self._imports)
-            evaluation = evaluate_model(saved, split, _K, imports=self._imports, heat_map=True)
+            evaluation = evaluate_model(
+                saved, split, _OUTPUTS_PER_ARTICLE, imports=self._imports, heat_map=True
+            )
             result |= {"scores": evaluation.scores, **evaluation.details}
         description = f"Scores are for {len(split.records):,} {split.name} articles of {split.data.name}."
         return result_tables(self.results, self._spec, untrained=len(self.results) == 1), description
@@ -95,8 +97,8 @@ class RunReport:
     def stored_tables(self) -> tuple[list[Table], str]:
         """Returns the tables of the evaluations that `kh-jax evaluate` stored, and a sentence about them.
 
-        Each evaluation gets its own tables, since they can differ in articles, K and length limit. With
-        several runs, only evaluations that all of them have are shown.
+        Each evaluation gets its own tables, since they can differ in articles, outputs per article and length
+        limit. With several runs, only evaluations that all of them have are shown.
         """
         stored = [list(map(_as_result, read_evaluations(folder))) for folder in self._folders]
         if self._spec.metric or self._spec.by:
@@ -136,7 +138,7 @@ def _latest_by_setup(evaluations: Sequence[Result]) -> dict[tuple, Result]:
     """Keys a run's evaluations by their setup, and keeps the one of the latest step for each key.
 
     Evaluations with the same key can be compared. Gold keyphrases leak the answer, so their use is in the
-    key.
+    key. "averaged" is the number of checkpoints whose weights were averaged, or None.
     """
     return {
         (

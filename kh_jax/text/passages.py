@@ -65,8 +65,8 @@ def lead_and_passage(
     lead_end = last_fitting(sentence_starts, max_tokens // 2) or last_fitting(word_starts, max_tokens // 2)
     lead = article[:lead_end].rstrip() + " ... "
     remaining = max_tokens - count_tokens(" ".join(lead.split()))
-    # In order of preference: earlier whole sentences that leave room for what follows, the keyphrase's own
-    # sentence, and the middle of that sentence.
+    # Where the passage starts, in order of preference: at a sentence that leaves room for text after the
+    # keyphrase's sentence, at the keyphrase's own sentence, or at a word shortly before the keyphrase.
     starts = (
         first_fitting(sentence_starts, end, 2 * remaining // 3),
         first_fitting(

@@ -1,5 +1,7 @@
-"""Checks that a run has the frozen models that its objective requires, and that a teacher fits its
-student."""
+"""Checks that a run has the frozen models that its objective requires, and that a teacher fits its student.
+
+The frozen models are the reference, which is the model of `--init-from`, and the teacher, from `--teacher`.
+"""
 
 from kh_jax.config.sections import Config
 from kh_jax.errors import UserError

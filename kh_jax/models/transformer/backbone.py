@@ -139,7 +139,7 @@ class Backbone:
     #: The number of encoder blocks. 0 takes it from the config file of `name`.
     encoder_layers: int = 0
     #: The number of decoder blocks. 0 takes it from the config file of `name`, which for BERT and RoBERTa
-    #: gives the pretrained encoder's number.
+    #: means as many blocks as the pretrained encoder has.
     decoder_layers: int = 0
     #: The feed-forward activation: "relu", "gelu", "gelu_new" or "silu", with the prefix "gated-" for a gated
     #: layer, or a reference to a function, such as `@jax.nn.mish`. "" takes it from the config file of
