@@ -8,8 +8,8 @@ _NUMERIC_FLAGS = {
     "beam": (
         int,
         "N",
-        "the beam width for each keyphrase; it is raised if needed, so that an article has at least -k "
-        "beams in total, and to at least 3 with --require-keyphrase",
+        "the beam width for each keyphrase; it is raised if needed, to give an article at least -k beams "
+        "in total and, with --require-keyphrase, each keyphrase at least 3",
     ),
     "length_penalty": (float, "X", "the exponent of the length penalty; higher gives longer headlines"),
     "min_words": (int, "N", "the minimum number of words in a headline"),
@@ -35,7 +35,7 @@ _BOOLEAN_FLAGS = {
     "allow_new_numbers": "allow numbers in a headline that are not in the article",
     "refill_digits": "for a model that writes each digit as #, fill in the digits from the article",
     "free_first": "generate the first headline without a keyphrase; for models trained with "
-    "Features.absent_share",
+    "some keyphrases left empty (Features.absent_share)",
     "free_candidates": "with --check, add headlines generated without a keyphrase to the candidates",
     "check": "score candidates with an entailment model, and keep the best that reach --min-support",
     "check_quotations": "reject a headline that has a quotation which is not quoted in the article",

@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     # any word of the article, so the answer depends on the article and is left to the pipeline.
     if not pipeline.saved.config.features.extended_vocabulary:
         for phrase in args.keyphrase:
+            # Any article will do for this check, so "a" is a placeholder.
             pipeline.check_phrase(
                 phrase, pipeline.searcher.runner.featurizer.sources([Record("", "a")])[0], decoding
             )

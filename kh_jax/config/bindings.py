@@ -182,7 +182,7 @@ def to_json(config: Config) -> dict[str, Any]:
 
 
 def from_json(stored: Bindings, imports: Collection[str] = ()) -> Config:
-    """The inverse of `to_json`. Only references into the modules in `imports` are allowed to import them."""
+    """The inverse of `to_json`. A stored `@reference` may import its module only if `imports` covers it."""
 
     def decode(value: Any) -> Any:
         if isinstance(value, dict) and "pairs" in value:

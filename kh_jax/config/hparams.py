@@ -99,6 +99,7 @@ def folder_as_gin(name: str) -> str:
         name, hparams, _REQUIRED_VALUES | ({"learning_rate_decay_scheme": "noam"} if is_legacy else {})
     )
     hparams.pop("learning_rate_constant" if is_legacy else "learning_rate", None)
+    # Tensor2Tensor's `batch_size` is per device. `Training.stands_for_devices` records the number of devices.
     devices = max(1, int(flags.get("worker_gpu", 1)))
     max_length = hparams.get("max_length") or hparams["batch_size"]
     hparams |= {

@@ -24,7 +24,7 @@ class Phrases(NamedTuple):
     """The required keyphrases of a batch. A group that has no spelling is unconstrained.
 
     `ids` [batch, group, spelling, token] is padded with at least one -1. `remaining_cost` [..., token, 4] is
-    the cost of the spelling from each token on, in the units of `limits`.
+    the cost of the spelling from each token on, in the four units that the function `limits` describes.
     """
 
     ids: Any

@@ -9,7 +9,8 @@ import numpy as np
 from kh_jax.config.sections import Features
 from kh_jax.models.parameters import AbstractModel
 
-# Memory that does not grow with the batch, such as the padded output embedding, is divided by this.
+# Shapes are traced at this batch size, and their bytes divided by it. Each article thus bears a share of the
+# memory that does not grow with the batch, such as the padded output embedding.
 _ASSUMED_BATCH_SIZE = 64
 # The number of float32 arrays of the vocabulary's size that one beam holds at once during a step.
 _VOCABULARY_ARRAYS_PER_BEAM = 4

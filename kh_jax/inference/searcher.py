@@ -129,6 +129,7 @@ class Searcher:
     def __init__(self, saved: SavedModel, dtype: str = "auto") -> None:
         self.runner, self.tokenizer = Runner(saved, dtype), saved.tokenizer
         self.table = make_table(saved.tokenizer, self.runner.vocabulary.size, self.runner.features.language)
+        # Stand-ins are ASCII substitutes for characters that the tokenizer lacks. `respell` undoes them.
         self._stand_ins = self.runner.featurizer.stand_ins
         self._with_stand_ins = functools.lru_cache(8)(self._stand_ins.substitute)
         self._reads_keyphrase = saved.config.model.reads_keyphrase
@@ -189,8 +190,8 @@ class Searcher:
         """Returns the hypotheses for each job and each of its keyphrases, best first.
 
         Each keyphrase has `beams` beams, and its search stops once its best `needed` hypotheses are final.
-        `attempt` counts retries from 0, and each draws new samples. From attempt 1 on, a keyphrase must be
-        followed by a new word or by the end token. From attempt 2 on, `Decoding.polish` no longer blocks
+        `attempt` counts retries from 0, and each draws new samples. From attempt 1 on, the token after a
+        keyphrase must start a word or end the headline. From attempt 2 on, `Decoding.polish` no longer blocks
         repeated words. With `unbatched`, jobs are decoded one per device, in `shapes.standard_shapes`.
         """
         max_phrases = max(len(job.phrases) for job in jobs)

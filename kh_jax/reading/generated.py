@@ -31,7 +31,8 @@ def is_generate_output(cells: Mapping[str, Any]) -> bool:
 def row_per_headline(row: Row) -> list[Row]:
     """Returns a training row for each generated headline.
 
-    An article without any gives one faulty row, which is dropped but does not count towards the bad rows.
+    An article without any gives one row with a `fault`. It is dropped without counting towards
+    `MAX_BAD_SHARE`, the share of unusable rows that `kh-jax prepare` tolerates.
     """
     cells = row.cells
     if "headline_1" in cells:

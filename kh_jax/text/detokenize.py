@@ -1,7 +1,7 @@
 """Turns a model's tokenised output back into normal text.
 
 Many tokenizers lose spacing, capitals and accents, and some mask digits. Most words of a headline also occur
-in its article, so these are copied from the article where possible. Rules of English decide the rest.
+in its article, so what was lost is copied from there where possible. Rules of English decide the rest.
 """
 
 import functools

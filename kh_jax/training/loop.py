@@ -229,7 +229,8 @@ class Loop:
         """Updates the best step from a validation's metrics. A `regular` validation, at a multiple of
         `Training.validate_every`, also counts towards early stopping and halving the learning rate."""
         progress, value = self.progress, self.training.best_sign * row[self.training.best_metric]
-        # A resumed run's decoded scores may have been measured in another way, and are then not comparable.
+        # `stale_scores` marks a checkpoint in an older format, whose validation headlines were decoded with
+        # the reference's keyphrase. Their scores are too high to compare with new ones.
         if progress.stale_scores and self.training.best_metric in self.validation.decoded_names:
             progress.best_value = progress.plateau_loss = None
         progress.stale_scores = False
@@ -238,6 +239,7 @@ class Loop:
             progress.best_loss = row.get("validation_loss")
         if not regular:
             return
+        # `plateau_loss` is the best `value` of the regular validations, and `stalls` counts those since then.
         if value < (float("inf") if progress.plateau_loss is None else progress.plateau_loss):
             progress.plateau_loss, progress.stalls = value, 0
         else:

@@ -2,7 +2,7 @@
 
 Ids from `vocabulary.size` upwards are the extended vocabulary: one article's out-of-vocabulary words. They
 are embedded as the unknown token and can be produced only by copying. The output distribution therefore has
-`vocabulary.size + source` entries.
+`vocabulary.size` entries, plus as many as the source has tokens.
 """
 
 import functools

@@ -23,7 +23,7 @@ class EncoderBlock(nnx.Module):
         queries, self_kv, attention_input = self.attention.project_separately(self.attention_norm.pre_norm(x))
         y = self.attention.self_attend(queries, self_kv, mask, dropout.fold("weights"))
         # In a post-norm block, the attention's input is also the residual. Using the copy that
-        # `project_separately` returns lets `linear.fan_out` fix the order of the gradients' sum.
+        # `project_separately` returns lets `linear.fan_out` sum that input's gradients in an efficient order.
         x = x if self.config.norm_first else attention_input
         x = self.attention_norm.post_norm(x + dropout.fold("attention")(y, rate))
         y = self.feed_forward(self.feed_forward_norm.pre_norm(x), dropout.fold("hidden"))
