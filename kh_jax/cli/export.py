@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     for_transformers = args.format == "transformers"
     if for_transformers and args.keyphrases:
         raise UserError(
-            "Only kh_jax runs a keyphrase model. Leave out --keyphrases, or --format transformers."
+            "Only kh_jax runs a keyphrase model. Leave out either --keyphrases or --format transformers."
         )
     storage.check_new_folder(args.out)
     saved = read_model(args.run, args.average, args.imports, args.step)

@@ -121,6 +121,7 @@ def read_statements(
             return {key: resolve_references(item, where) for key, item in value.items()}
         if not isinstance(value, _UnresolvedReference):
             return value
+        # To use one function with two sets of bindings, the user must write a wrapper instead of a scope.
         if "/" in value.name:
             raise UserError(
                 f"{where}: scopes do not work. For other bindings, wrap it in a function of its own."
@@ -173,7 +174,9 @@ def load_evaluation(bindings: Sequence[str]) -> Evaluation:
     model = f"{MODEL_SETTING} = @{next(iter(MODELS))}()"
     config = load_config([], [model, *bindings])
     if dataclasses.replace(config, evaluation=Evaluation()) != load_config([], [model]):
-        raise UserError("Here --gin binds only Evaluation.metrics, and their parameters. Decoding has flags.")
+        raise UserError(
+            "Here --gin binds only Evaluation.metrics, and their parameters. Set decoding with flags."
+        )
     return config.evaluation
 
 

@@ -35,7 +35,8 @@ class Corpus:
     Attributes:
         splits: the number of records in each split.
         fingerprint: a hash that depends only on the records, their splits and their order.
-        keyphrase_source: "column", "clicks", "headline" or "none".
+        keyphrase_source: where the keyphrases came from: "column" (of the input), "clicks" (a click log's
+            search queries), "headline" (phrases of the headline) or "none".
         has_extracts: whether the records hold extractive summaries of their articles.
         one_sentence_share: the share of sampled articles that are a single sentence.
         manifest: the whole manifest, which also says what was dropped and why.

@@ -8,9 +8,9 @@ loads TensorFlow or seqio.
 Opening a cache reads only its manifest. A shard is fetched and verified when training first needs it, and one
 that is missing or damaged is tokenised again.
 
-Besides the shards, a cache has files of article hashes: one for each shard, named by "articles" in the
-shard's summary, and one for each split, named by "digest" in the split's entry in the manifest. The manifest
-is stored as a note, which is a small JSON file that includes its own checksum.
+Besides the shards, a cache has files of article hashes, with which evaluation leaves out the articles that a
+model trained on. Each shard's summary (its metadata) names one such file under "articles", and each split's
+entry in the manifest names one under "digest". The manifest is a JSON file that includes its own checksum.
 """
 
 import functools

@@ -40,10 +40,10 @@ class Decoding:
     no_repeat_ngram: int = 3
     #: Constrain the search so that every headline contains its keyphrase.
     require_keyphrase: bool = False
-    #: Keep headlines well-formed. Automatic keyphrases are completed to whole names and noun phrases. A
-    #: content word is repeated only if the article repeats it, or if the search finds too few headlines
-    #: otherwise. No headline leaves a quotation open, ends in mid-phrase, is cut off by `max_tokens` or is a
-    #: prefix of another.
+    #: Keep headlines well-formed. Keyphrases that the user did not give are completed to whole names and
+    #: noun phrases. A content word is repeated only if the article repeats it, or if the search finds too few
+    #: headlines otherwise. No headline leaves a quotation open, ends in mid-phrase, is cut off by
+    #: `max_tokens` or is a prefix of another.
     polish: bool = False
     #: Allow numbers that the article lacks. They are then listed in the headline's `unsupported`.
     allow_new_numbers: bool = False
@@ -67,7 +67,8 @@ class Decoding:
     tag_whole_article: bool = False
     #: Write the first headline without a keyphrase, unless the user gives keyphrases.
     free_first: bool = False
-    #: With `check`, let headlines written without a keyphrase compete with those for automatic keyphrases.
+    #: With `check`, let headlines written without a keyphrase compete with those for keyphrases that the
+    #: user did not give.
     free_candidates: bool = False
     #: Score the candidates with the entailment model `checker`, and return the best of those that reach
     #: `min_support`.

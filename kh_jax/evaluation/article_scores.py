@@ -101,7 +101,8 @@ def describe_articles(records: Sequence[Record]) -> dict[str, Any]:
     """Describes the scored articles for a report.
 
     "digest" tells whether two results are for the same articles. "labels" holds what `report --by` can group
-    them by: their length in words, and the extra columns that the corpus kept.
+    them by: their length in words, and the extra columns that the corpus kept, except for the rejected
+    headline of a preference pair.
     """
     names = dict.fromkeys(name for record in records for name in record.columns if name != REJECTED)
     columns = {name: [record.columns.get(name, "") for record in records] for name in names}

@@ -56,6 +56,7 @@ def unsupported_numbers(headline: str, article: str) -> list[str]:
     numbers = [number for number in find_numbers(headline) if number.text.lower() not in _IDIOMS]
     in_article = _numbers_of(article) if numbers else []
     unsupported: dict[str, str] = {}
+    # In "-$1.5 million", `full` is all of it, `text` is "1.5 million", `digits` is "1.5" and `face` is -1.5.
     for _, group in itertools.groupby(numbers, lambda number: number.full):
         # The first number of "5 to 6 million" can be read as 5 or as 5 million, and either may match.
         readings = list(group)
@@ -87,6 +88,7 @@ def _same_measure(number: Number, other: Number) -> bool:
     """
     if not number.measure or other.measure:
         return number.measure in ("", other.measure)
+    # Neither "vs", as in "12 vs 9", nor "m", as in "100 m", is something that the figure counts.
     return not other.next_word or is_stop_word(other.next_word) or other.next_word in ("vs", "m")
 
 

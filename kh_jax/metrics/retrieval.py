@@ -105,7 +105,8 @@ def _terms(text: str, language: str) -> list[str]:
 
 
 def _import_bm25s() -> Any:
-    """Imports bm25s without letting it load JAX, which would take the accelerator for a top-k unused here."""
+    """Imports bm25s without letting it load JAX, which would claim the accelerator. bm25s uses JAX only for
+    its top-k selection, which is not called here."""
     hide_jax = "jax" not in sys.modules
     if hide_jax:
         sys.modules["jax.lax"] = None  # type: ignore[assignment]

@@ -147,8 +147,9 @@ def _split_rows(
 ) -> Iterator[tuple[int, str, Any]]:
     """Yields each row's line number, first line and cells ([] if its quoting is broken).
 
-    Parsing is strict, or a stray quotation mark would swallow the rows after it. Lines that were already read
-    ahead for a broken row are each parsed alone, which keeps the time linear.
+    `number` is the line number at which `source` starts. Parsing is strict, or a stray quotation mark would
+    swallow the rows after it. If a row turns out to be broken, each later line that was read in search of its
+    closing mark is then parsed as a one-line row, which keeps the time linear.
     """
     (lines,), lookahead_end, is_tsv = itertools.tee(source, 1), 0, delimiter == "\t"
     for line in lines:

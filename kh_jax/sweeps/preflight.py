@@ -52,8 +52,9 @@ log = logging.getLogger(__name__)
 def check_buildable(config: Config) -> AbstractModel:
     """Builds a resolved config's model, objective, optimiser and schedule from shapes alone."""
     size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
+    # The ids of the start, end and unknown tokens are placeholders.
     abstract_model = AbstractModel(config.model, Vocabulary(size, 1, 2, 0), Execution())
-    metric_names(TrainStep(abstract_model, config))
+    metric_names(TrainStep(abstract_model, config))  # Raises any error in tracing the objective.
     if config.training.steps:
         learning_rate(config, 0)
     return abstract_model
@@ -134,6 +135,7 @@ class Preflight:
         if resolved:
             abstract_model = check_buildable(resolved)
             if self.is_the_job:
+                # Building the engine (the mesh, shardings and jitted steps) checks the real devices.
                 make_engine(resolved, abstract_model.vocabulary)
             if self.reads_weights:
                 self._memoized(
@@ -225,6 +227,7 @@ class Preflight:
     def _checked_teacher_config(
         self, location: str, student: Config, imports: Collection[str]
     ) -> Config | None:
+        # `read_settings` returns (config, tokenizer).
         if (settings := self.check_at(location, lambda: read_settings(location, imports))) is None:
             return None
         check_teacher_compatible(storage.path(location).name, settings[0], student)
@@ -247,6 +250,7 @@ class Preflight:
             self.model(sweep.keyphrases)
             if self.reads_weights:
                 read_model(sweep.keyphrases, imports=plan.imports)
+            # `finder` is the keyphrase model's (config, tokenizer).
             finder = self.check_at(sweep.keyphrases, lambda: read_settings(sweep.keyphrases, plan.imports))
             if finder and finder[0].features.target == "headline":
                 raise UserError(
@@ -262,7 +266,7 @@ class Preflight:
         }
         errors = []
         for system, row in rows.items():
-            init_from = sweep.init_from if row.variant else None
+            init_from = sweep.init_from if row.variant else None  # The keyphrase model has no variant.
             try:
                 self.run(row.config, data, None, init_from, teacher_of(plan, row.config), plan.imports)
             except UserError as error:

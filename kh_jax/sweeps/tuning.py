@@ -1,11 +1,11 @@
 """Hyperparameter search by successive halving: decides what to run next, given the results so far.
 
-A system is one entry in the sweep's results table. A row is one training run, scored in one way, and it is
-due once it can be run.
+A system is one entry in the sweep's results table. A row is one training run, scored in one way.
 
-A candidate is one choice of values for a system. In each stage the remaining candidates train for a larger
-fraction of the steps, as trials, and the best go on to the next stage. The winner's rows run last. The
-decision depends only on the sweep's manifest and result files, so all jobs that share a sweep agree on it.
+A candidate is one choice of values for a system. In each stage, every remaining candidate runs a trial, which
+is a row that trains for a fraction of the steps. The best go on to the next stage, whose fraction is larger.
+The winner's full-length rows run last. The decision depends only on the sweep's manifest and result files, so
+all jobs that share a sweep agree on it.
 """
 
 import math
@@ -31,7 +31,7 @@ class Search:
         trials: the manifest's entry for each trial that can run now or has run, with its "values".
         winner: the chosen candidate, once there is one.
         error: why no candidate can win, if that is so.
-        runs_to_come: how much training is not due yet, in units of one full run.
+        runs_to_come: how much training cannot start yet, in units of one full run.
     """
 
     trials: list[Json]

@@ -12,8 +12,8 @@ from kh_jax.errors import UserError
 from kh_jax.text import porter
 
 ENGLISH = "en"
-# ISO 639's code for text in several languages. It has no stop words or stems, and with it no row is dropped
-# for being in another language.
+# ISO 639's code for text in several languages. It has no stop words or stems. When a corpus is prepared with
+# this code, no article is dropped because of its language.
 MULTIPLE = "mul"
 
 log = logging.getLogger(__name__)

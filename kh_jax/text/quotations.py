@@ -2,8 +2,8 @@
 
 import regex
 
-# Matches "this", «this» or 'this'. A single mark opens only before a word (but not in '90s or 'n'), and
-# closes only after a word, so the apostrophe in "it's" is not one.
+# Matches "this", «this» or 'this'. A single quotation mark opens only before a word (but not in '90s or 'n')
+# and closes only after a word, so the apostrophe in "it's" does neither.
 _QUOTED = regex.compile(
     r"""(?: ["“„] (?P<words>[^"“”„]+) (?:["”“]|$)
           | [«‹] (?P<words>[^«»‹›]+) (?:[»›]|$)

@@ -138,6 +138,7 @@ class Heartbeat:
         }
         if not (training := self._training):
             return status
+        # `best_value` is negated for a metric where higher is better. Multiplying by `best_sign` undoes that.
         best = self._progress.best_value
         return (
             status

@@ -34,8 +34,9 @@ from kh_jax.training.loop import StopReason
 from kh_jax.training.run_folder import is_run
 from kh_jax.training.train import train
 
-# The most examples that the headline model (by compute dtype) and the tagger train on, on a CPU. Flan-T5-base
-# trains on that many in about five minutes on two cores. A CPU that supports bfloat16 is twice as fast.
+# Limits on the number of training examples on a CPU: the headline model's, by compute dtype, and the
+# tagger's. Flan-T5-base reaches its limit in about five minutes on two cores. A CPU that supports bfloat16
+# is twice as fast.
 _CPU_EXAMPLES, _CPU_TAGGER_EXAMPLES = {"bfloat16": 2160, "float32": 1080}, 20_000
 _MIN_CPU_MEMORY = 15 * 10**9
 # The examples in one device's microbatch, at full article length. With this many, `kh-jax plan` estimates
@@ -179,5 +180,5 @@ def _train(recipe: tuple[str, list[str]], bindings: list[str], out: Any, corpus:
     """Trains one recipe. A started run keeps its stored config, so that it can resume on other hardware."""
     name, recipe_bindings = (str(out / RUN_CONFIG), []) if is_run(out) else recipe
     config = load_config([name], [*recipe_bindings, *bindings])
-    if train(config, out, Dataset(corpus.location)) >= StopReason.INTERRUPTED:
+    if train(config, out, Dataset(corpus.location)) >= StopReason.INTERRUPTED:  # Or TERMINATED.
         raise KeyboardInterrupt

@@ -155,7 +155,7 @@ class TransformerGenerator(Generator):
         logits = vocabulary_logits(
             self._scale_for_output(states).reshape(-1, states.shape[-1]),
             output_embeddings,
-            True,
+            True,  # transposed
             self.execution,
         )
         return logits.reshape(*states.shape[:-1], -1)
@@ -171,7 +171,7 @@ class TransformerGenerator(Generator):
         return vocabulary_scores(
             self._scale_for_output(states),
             self._output_embeddings(),
-            None,
+            None,  # bias
             batch["targets"],
             label_smoothing,
             self.execution,
@@ -249,7 +249,8 @@ class TransformerGenerator(Generator):
         phrase = shapes["keyphrases"][1] if self.config.reads_keyphrase else 0
         if self.config.prompt:
             source += phrase
-        # With Eq. 2 of Liu et al. (2020) as printed, the filtered memory is as long as the keyphrase.
+        # The "filtered" memory is the attention between the article and the keyphrase. `printed_filter` makes
+        # the keyphrase its query, as in Eq. 2 of Liu et al. (2020), so it has the keyphrase's length.
         phrase_length_memories = {"keyphrase", "filtered"} if fusion.printed_filter else {"keyphrase"}
         cross = sum(
             backbone.attention_flops(target, phrase if name in phrase_length_memories else source)
