@@ -1,7 +1,7 @@
 """Streams a user's Task or Mixture into the token cache's writer.
 
-`data.token_cache` calls this in a subprocess. The shards and the manifest are written by the same code as a
-corpus's.
+`data.token_cache` calls this in a subprocess. The shards and the manifest are written by the same code that
+caches a corpus.
 """
 
 import os
@@ -32,6 +32,7 @@ def write_cache(request: CacheRequest, folder: Path) -> Manifest:
     written_splits = []
     tasks = user_task.open_tasks(request.task, request.task_module, request.corpus, featurizer)
     modules = _local_modules(request.task_module) if request.task_module else []
+    # A stamp is a file's size and modification time, from which a later job sees that the cache is stale.
     file_stamps = {file: file_stamp(file) for file in modules}
     for task, rate in tasks:
         for split in filter(task.splits.__contains__, CACHED_SPLITS):

@@ -24,8 +24,9 @@ from kh_jax.layers.positions import sinusoids
 from kh_jax.models.transformer.backbone import Backbone, Family
 
 _SIZES = ("width", "heads", "mlp_width", "encoder_layers", "decoder_layers")
-# The number of rows in Tensor2Tensor's target space table. A problem uses only one row, but the scale of its
-# Glorot initialisation depends on this number.
+# The number of rows in Tensor2Tensor's target space table. One row is added to the encoder's input to
+# identify the kind of output, such as its language. Only that row is kept here, but the scale of its Glorot
+# initialisation depends on this number.
 _TARGET_SPACES = 32
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "output_transform"}
 
@@ -69,7 +70,10 @@ class Tensor2Tensor(Family):
     name = "tensor2tensor"
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
-        """`config` is a training folder's hyperparameters, or another model's `config.json`."""
+        """`config` is a training folder's hyperparameters, or another model's `config.json`.
+
+        `overrides` holds the settings that the user bound, which take precedence over `config`.
+        """
         settings = {
             "activation": "relu",
             "norm_epsilon": 1e-6,

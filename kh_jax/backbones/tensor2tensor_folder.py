@@ -1,6 +1,7 @@
 """Reads a `t2t-trainer` output folder: its hyperparameters, flags, vocabulary and latest checkpoint.
 
-Throughout, `name` is the folder's path, as it is given in `Backbone.name` or `--init-from`.
+Throughout, `name` is the folder's path, as it is given in `Backbone.name` or `--init-from`. A "problem" is
+Tensor2Tensor's counterpart of a seqio Task.
 """
 
 import json
@@ -146,7 +147,8 @@ class Checkpoint(NamedTuple):
 
 def read_checkpoint(name: str, with_moments: bool = False) -> Checkpoint:
     slots = "training/.*" if with_moments else f"training/{_TARGET_SPACE}/.*"
-    # Reading needs TensorFlow, so `kh_jax.tasks.checkpoints.read` runs in a subprocess.
+    # Reading needs TensorFlow, so `kh_jax.tasks.checkpoints.read` runs in a subprocess. It gets the
+    # last two arguments. `name` labels its errors, and None says that it reads no corpus.
     stored = task_process.call(
         "checkpoints.read", name, None, _latest_checkpoint(name), f"global_step|transformer/.*|{slots}"
     )

@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
         corpus = Corpus.open(data.corpus) if data.corpus else None
         config = resolve_for_corpus(config, corpus, data.task)
         extra_features = BoundObjective(config).requirements.features
+        # The request holds all that determines the cache's contents. Its key names the cache's folder.
         request = loading.cache_request(config, loading.new_tokenizer(config, corpus), data, extra_features)
+        # If a Task's data has changed since it was cached, a new revision gives the request a new key.
         request = loading.with_current_revision(request)
         splits = open_cache(request, all_hosts=True)
     folder = storage.remote_cache("tokens") or storage.cache_folder("tokens")

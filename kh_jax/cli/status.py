@@ -80,6 +80,7 @@ def _fields(run: "RunStatus") -> dict[str, str]:
 
 
 def _sweep_lines(sweep: "SweepStatus") -> list[str]:
+    """Returns a summary and a table of the sweep's rows. A row is one run, scored in one way."""
     columns = ("Step", "Loss", "Best", "Time left", "Restarts", "Error")
     table = [["Row", "State", *columns]]
     table += [

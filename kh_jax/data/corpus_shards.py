@@ -1,7 +1,7 @@
 """Distributes the tokenising of a corpus, shard by shard: over cores, over a job's hosts, or on Apache Beam.
 
-Each finished shard's summary is stored in a small JSON file, which `Store` calls a note. An interrupted job
-therefore resumes with the missing shards.
+Each finished shard's summary is stored in a small JSON file, so an interrupted job resumes with the missing
+shards.
 """
 
 import contextlib

@@ -19,6 +19,7 @@ def model_card(saved: SavedModel, external_usage: list[str] | None = None) -> st
     loss = history["validation_loss"]
     training = config.training
     batch = f"{training.batch_tokens} tokens" if training.batch_tokens else f"{training.batch_size} examples"
+    # The revision is the commit hash of the backbone on the Hugging Face Hub.
     pretrained = " at ".join(filter(None, (backbone.name if backbone else "", data["revision"])))
     facts = {
         "Model": type(config.model).__name__,

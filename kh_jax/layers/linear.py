@@ -164,7 +164,8 @@ def lookup(weight: nnx.Param, ids: jax.Array, execution: Execution) -> jax.Array
 def fan_out(x: jax.Array, copies: int, execution: Execution) -> tuple[jax.Array, ...]:
     """Returns `copies` copies of x, and fixes the order in which the backward pass sums their gradients.
 
-    The order suits a caller that feeds all copies but the last into matrix products.
+    The order suits a caller that feeds all copies but the last into matrix products, and the last into a
+    residual connection.
     """
     return (x,) * copies
 

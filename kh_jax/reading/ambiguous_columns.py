@@ -1,8 +1,10 @@
 """Decides from a column's content whether it holds a field, when its name alone is ambiguous.
 
-For example, a column called "keywords" may hold keyphrases or a site's tags, and "references" may hold more
-headlines or citations. `columns.find_columns` marks such a column as a `Candidate`, and this module accepts
-or rejects it from a sample of rows.
+A field is a part of an example, such as its article, headline or keyphrases. A column called "keywords" may
+hold keyphrases or a site's tags, and "references" may hold more headlines or citations.
+`columns.find_columns` marks such a column as a `Candidate`, and this module accepts or rejects it from a
+sample of rows. A row's `cells` are keyed by field or by `Candidate`, and its `names` map the same keys to the
+file's column names.
 """
 
 import copy
@@ -101,8 +103,8 @@ def _holds_field(candidate: Candidate, sample: Sequence[Row]) -> bool:
         return 2 * sum(are_headlines) > len(are_headlines)
     if candidate.field == "headline" and is_generate_output(sample[0].cells):
         return False  # In the output of `generate`, the generated headlines are read instead.
-    # The candidate competes with the usual column: a `title` with a `headline`, or a `text` with an
-    # `article`.
+    # The candidate competes with the column that has the field's usual name: a `title` with a `headline`, or
+    # a `text` with an `article`.
     pairs = [(_text(row, candidate.field), _text(row, candidate)) for row in sample]
     usual_length, candidate_length = (
         statistics.median(map(len, texts)) for texts in zip(*pairs, strict=True)
@@ -197,6 +199,7 @@ def _log_columns(row: Row, accepted: dict[Candidate, bool], options: ReadOptions
         for candidate in accepted
         if candidate.field not in used
     )
+    # This is the set of messages already logged. If it is None, only a rejected column causes a message.
     reported = options.reported_headers
     if (unused and reported is None) or (reported is not None and summary + unused not in reported):
         log.warning("Columns of %s: %s.%s", row.where.partition(", ")[0], summary, unused)

@@ -123,8 +123,10 @@ def _folder_files(location: str, file_format: str | None) -> list[str]:
         raise UserError(f"{location}, from save_to_disk, has a folder for each split ({splits}). Name one.")
     if {"state.json", "dataset_info.json"} <= names:  # One split from Hugging Face's `save_to_disk`.
         all_files = [file for file in all_files if re.search(r"/(?!cache-)[^/]*\.arrow$", file)]
+    # The DUC-2004 summarisation benchmark is read as one source, from its whole folder.
     if benchmarks.is_duc(all_files):
         return [location]
+    # Gigaword keeps headlines in separate files, which are read together with their article file.
     aligned = {other for file in all_files for other in benchmarks.aligned_headline_files(file)}
     all_files = [file for file in all_files if file not in aligned]
     files = [file for file in all_files if _has_readable_suffix(file) or (file_format and _may_be_text(file))]

@@ -13,6 +13,7 @@ from kh_jax.errors import UserError, did_you_mean
 from kh_jax.metrics.significance import Comparison, compare, compare_over_seeds, seed_noise
 from kh_jax.reports.table_formats import Cell
 
+# One stored evaluation of a run, with its scores and their per-article values.
 Result = dict[str, Any]
 HEADER = ["Difference", "95% interval", "p"]
 _QUANTILES, _MAX_GROUPS = 4, 12
@@ -138,7 +139,10 @@ def _compare(
 
 
 def cells(test: Comparison | None, digits: int) -> list[Cell]:
-    """Returns a test's table cells, for the columns in HEADER."""
+    """Returns a test's table cells, for the columns in HEADER.
+
+    A number's cell is (value, standard deviation or None, decimal places).
+    """
     if not test:
         return [""] * len(HEADER)
     if np.isnan(test.p_value):

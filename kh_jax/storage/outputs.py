@@ -132,9 +132,10 @@ def _partly_moved_names(target: epath.Path) -> set[str]:
 
 
 def begin_move(location: PathLike, names: Iterable[str], last: str) -> None:
-    """Records that the files `names` are about to be put directly into the target of a `new_folder`.
+    """Records that the files `names` are about to be put directly into the folder `location`.
 
-    They are removed again unless the file named `last` arrives too.
+    Call it inside `with new_folder(location, ...)`. Unless the file named `last` arrives too, `new_folder`
+    removes the recorded files: when the block ends or, if this job is killed, in the next job.
     """
     target = path(location)
     write_json(target / _JOURNAL, {"names": sorted({*_partly_moved_names(target), *names}), "last": last})

@@ -33,6 +33,7 @@ def metric_names(step: TrainStep) -> list[str]:
     if step.objective.is_cross_entropy:
         return ["nll"]
     single_device = _on_one_device(step)
+    # The batch is traced as 1 microbatch. `validate` maps "loss" and each metric to a (sum, weight) pair.
     sums = jax.eval_shape(
         single_device.validate, single_device.abstract_state(), abstract_batch(batch_shapes(step), 1)
     )
@@ -61,8 +62,8 @@ def check_uses_example_weights(step: TrainStep) -> None:
 def forward_passes(step: TrainStep, shapes: Shapes) -> float:
     """Returns a step's matrix FLOPs, as a multiple of one forward pass of the model on the same batch.
 
-    This includes the frozen models and a preference pair's second headline. It excludes the gradients that
-    are not needed because weights are frozen.
+    This includes any teacher or reference model that the objective runs, and a preference pair's second
+    headline. It excludes the gradients that are not needed because weights are frozen.
     """
     weight_split = step.weight_split
     # Plain cross-entropy training of all the model's weights needs no tracing.

@@ -1,7 +1,7 @@
 """The subprocess that talks to Weights & Biases. wandb_log.py starts it, and explains why it is separate.
 
 It reads JSON lines from standard input. The first holds the arguments of `wandb.init`, and each later one
-holds a row of metrics and its samples.
+holds one step's metrics as "row", and pairs of a reference and the model's output as "samples".
 """
 
 import json

@@ -33,9 +33,11 @@ def run_demo(out: storage.PathLike) -> Demo:
 
     log.info("\n4/4 Writing headlines for %d articles that training never saw.", _SCORED_ARTICLES)
     records = list(corpus.records("test")[:: corpus.splits["test"] // _SCORED_ARTICLES][:_SCORED_ARTICLES])
+    # None is the split's limit on the number of records.
     split = Split(Dataset(corpus.location), "test", None, records, corpus.fingerprint)
     evaluation = evaluate_model(read_model(run), split, 3)  # Each article gets 3 headlines.
     # No checkpoints were averaged, and no test article had to be left out because the model trained on it.
+    # The corpus is named after its folder.
     header = {"corpus": "corpus", "split": "test", "averaged": None, "trained_on": 0}
     write_evaluation(run, corpus.fingerprint, header | evaluation.scores | {"details": evaluation.details})
     return Demo(str(run), records, evaluation)

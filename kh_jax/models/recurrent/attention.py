@@ -68,7 +68,8 @@ def hierarchical_attention(
 ) -> tuple[jax.Array, jax.Array]:
     """Eqs. 4 to 6 of Tan et al. (2017): attention over segments (alpha) and over each one's words (beta).
 
-    `segment_keys` is [batch, segment, key], and the arrays of `words` are [batch, segment, word, ...].
+    A segment is a sentence, or an extractive summary of the article. `segment_keys` is [batch, segment, key],
+    and the arrays of `words` are [batch, segment, word, ...].
 
     Returns:
         The context [time, batch, beam, value], and alpha [time, batch, beam, segment].

@@ -44,12 +44,12 @@ class RecurrentConfig(ModelConfig):
 
 @dataclasses.dataclass(frozen=True)
 class BaselineConfig(RecurrentConfig):
-    """The base of the baselines' configs, which share a choice of initialisation."""
+    """The base of the configs of the baselines, such as ABS and SEASS. It adds a choice of initialisation."""
 
     #: How the weights are initialised. "usual" suits millions of examples. "wide" suits small corpora: word
     #: embeddings start larger, and the output layer is scaled by its fan-in alone. "copying" is like "wide",
-    #: and also starts the output layer as the transposed source embeddings. Only Abs and RasElman support it,
-    #: because their attention output is a weighted mean of those embeddings.
+    #: and also starts the output layer as the transposed source embeddings. Only Abs and RasElman support
+    #: "copying", because their attention output is a weighted mean of those embeddings.
     initializer: Literal["usual", "wide", "copying"] = "usual"
     supports_copying_init: ClassVar[bool] = False
 
@@ -121,6 +121,7 @@ class RecurrentGenerator(Generator):
         """Returns the log-probabilities [time, batch, beam, vocabulary]."""
         kernel, bias = self.output_weights()
         *leading, width = decoded.features.shape
+        # False says that the kernel is not transposed.
         logits = vocabulary_logits(decoded.features.reshape(-1, width), kernel, False, self.execution)
         logits = logits.reshape(*leading, -1)
         return jax.nn.log_softmax(logits if bias is None else logits + bias)

@@ -16,8 +16,9 @@ from kh_jax.models.transformer.encoder import Encoder
 
 @dataclass(frozen=True)
 class Entailment:
-    """The config of an entailment classifier. Such a model is loaded pretrained, and is never
-    trained here.
+    """The config of an entailment classifier, which is loaded pretrained and is never trained here.
+
+    `labels` is the number of classes.
     """
 
     backbone: Backbone
@@ -29,6 +30,8 @@ class Entailment:
 
 
 class Classifier(nnx.Module):
+    """The entailment classifier of RoBERTa and XLM-R."""
+
     def __init__(self, config: Entailment, execution: Execution, rngs: nnx.Rngs) -> None:
         backbone = config.backbone
         self.embeddings = backbone.resolved_family.embeddings(backbone, execution, rngs)
@@ -37,7 +40,7 @@ class Classifier(nnx.Module):
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
 
     def constants(self) -> None:
-        """Returns the arrays that are computed once for all calls. Unlike DeBERTa, this model has none."""
+        """Returns None. The same method of DeBERTa's classifier computes arrays that all calls share."""
 
     def __call__(self, ids: jax.Array, constants: None) -> jax.Array:
         """Returns the label probabilities [pair, label] for `ids` [pair, position], which hold both texts."""
