@@ -26,7 +26,8 @@ class CloudJob:
     """A kh-jax command, and the cloud machines to run it on.
 
     `machines` describes one slice. `restarts` is the number allowed after crashes, and `max_hours` limits how
-    long the job holds its machines. The values of `env` may be secrets.
+    long the job holds its machines. The values of `env` may be secrets. `bundle` holds the code and the
+    local files that are sent to the hosts.
     """
 
     name: str

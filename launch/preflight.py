@@ -20,7 +20,7 @@ from kh_jax.launch.cloud import CloudJob
 from kh_jax.sweeps.preflight import Preflight, Result
 
 # How long to wait for a check over the network. A storage client's retries can take minutes, and the job will
-# make them anyway.
+# repeat the check anyway.
 TIMEOUT_SECONDS = 15.0
 # Tokenising this many rows takes about an hour on one core.
 _MIN_ROWS_TO_ADVISE_CACHE = 5_000_000

@@ -18,6 +18,8 @@ SECONDS_TO_SAVE = 180
 # compilation and the input pipeline would starve the GPU.
 _CPUS_PER_TASK, _MEGABYTES_PER_TASK = 8, 32 * 1024
 
+# A "task" is one process of `srun`, except where the script speaks of a job array, whose jobs Slurm also
+# calls tasks.
 _SCRIPT_BODY = f"""\
 unset KH_JAX_COORDINATOR KH_JAX_PROCESSES KH_JAX_PROCESS_ID
 export KH_JAX_CLUSTER=slurm PYTHONUNBUFFERED=1

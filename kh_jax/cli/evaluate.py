@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--examples",
         type=int,
         metavar="N",
-        help="score only the first N articles (default: all, but at most 2,000 of a split that `prepare` "
-        "drew as 5%% of the data)",
+        help="score only the first N articles (default: all, but at most 2,000 if `prepare` drew the "
+        "split with its default size, 5%% of the data)",
     )
     parser.add_argument(
         "--limit-words",
@@ -153,8 +153,8 @@ def run(args: argparse.Namespace) -> None:
         storage.write_output(args.predictions, "".join(lines).encode())
     print(json.dumps(scores) if args.json else escape_controls(_as_text(scores)))
     folder = storage.path(args.run)
-    # Store the scores in the run, but only those of a standard evaluation, so that stored scores are
-    # comparable.
+    # So that stored scores are comparable, the run keeps only those with the default ROUGE tokenisation
+    # (`--unicode`), articles and decoding settings.
     if (folder / RUN_MANIFEST).exists() and args.unicode and not args.examples and not decoding_changes(args):
         settings = {
             "mean-of": args.average,
@@ -172,6 +172,7 @@ def _as_text(scores: dict[str, Any]) -> str:
         title += f"; {scores['trained_on']} more are left out, as it was trained on them"
     if "tfidf" in scores:
         return f"{title}\n{keyphrase_table({scores['keyphrases']: scores, 'tfidf': scores['tfidf']})}"
+    # "limited" says whether --limit-words or --limit-bytes was given.
     table = headline_table(scores, "recall" if scores["limited"] else "f1")
     if "retrieval" not in scores:
         table += "\nThere is no retrieval test: it needs queries, which `prepare --keyphrases clicks` keeps."

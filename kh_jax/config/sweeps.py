@@ -54,11 +54,11 @@ class Sweep:
     init_from: str = ""
     #: The run or export that is the teacher of the variants whose objective needs one. "" means none.
     teacher: str = ""
-    #: The split that the table is scored on. A sweep that tunes defaults to "test". Otherwise, use "test"
-    #: only for settings that are already chosen.
+    #: The split that the table is scored on. The default becomes "test" if the sweep tunes, since tuning uses
+    #: the validation split. In other sweeps, use "test" only for settings that are already chosen.
     split: Literal["validation", "test"] = "validation"
-    #: The number of articles that are scored, from the start of the split. None scores all of them, up to the
-    #: corpus's own limit for evaluation if it has one.
+    #: The number of articles that are scored, from the start of the split. None scores all of them, but at
+    #: most 2,000 if `prepare` drew the split with its default size.
     examples: int | None = None
     #: The number of headlines that are generated and scored for each article.
     k: int = 5

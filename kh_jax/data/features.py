@@ -1,5 +1,9 @@
 """Converts records to token ids. Training and inference share this code, so a model sees the same inputs in
-both."""
+both.
+
+A source is one segment of text or, for a hierarchical model, several: its sentences or extractive summaries.
+A span target is a keyphrase's first and last position in the source.
+"""
 
 import itertools
 import re
@@ -82,6 +86,7 @@ class Featurizer:
         self.extra, self.noise = extra or ExtraFeatures(), noise or Denoising()
         self.features, self.tokenizer, self._idf = features, tokenizer, idf or Idf.empty()
         self.stand_ins = StandIns(tokenizer)
+        # A segment also holds `opening`, which is a start token or nothing, and an end token.
         self._max_text_tokens = features.source_length - len(tokenizer.opening) - 1
         self._prefix_tokens = len(self._encode([features.source_prefix.strip()])[0])
 
@@ -341,7 +346,8 @@ class Featurizer:
         """Returns the keyphrases that training may use instead of the record's.
 
         The list starts with an empty entry, which divides it from the record's keyphrases. Then come the ids
-        of the empty keyphrase, and then those of the TF-IDF keyphrases of `text`.
+        of the empty keyphrase, for a fraction `Features.absent_share` of the examples, and then those of the
+        TF-IDF keyphrases of `text`.
         """
         features = self.features
         if not (features.found_share or features.absent_share):

@@ -7,6 +7,8 @@ articles       [example]: the hash of each example's article
 ids/NAME       one token feature of all examples, concatenated
 starts/NAME    [example + 1]: where each example's ids start
 floats/NAME    [example]: one float feature
+
+A source is one segment of text or, for a hierarchical model, several, such as its sentences.
 """
 
 import itertools
@@ -30,7 +32,8 @@ FEATURES = ("inputs", "keyphrases", "targets")
 _TOKENIZER_BATCH_SIZE = 256
 _DTYPES = {"I32": np.int32, "I64": np.int64, "U64": np.uint64, "F32": np.float32}
 
-# A shard's metadata: its file name, example count, maximum lengths and so on. It is stored as JSON.
+# A shard's metadata: its file name, example count, maximum lengths and so on. Its "articles" is the name of
+# a second file, which `write_shard` describes. It is stored as JSON.
 Summary = dict[str, Any]
 
 
@@ -69,6 +72,7 @@ def to_arrays(example: Example) -> Example:
     target, shortened = example.get(LENGTHS, (0, 0))
     floats = {name: x for name, x in example.items() if isinstance(x, float)}
     tokens = {name: np.array(x, np.int32) for name, x in example.items() if name not in (LENGTHS, *floats)}
+    # MASKABLE holds the token ranges that denoising may mask, and not ids.
     segments = {name: split_segments(ids) for name, ids in tokens.items() if name != MASKABLE}
     longest = {name: max(map(len, parts)) for name, parts in segments.items()}
     source, keyphrase = longest.pop("inputs"), longest.pop("keyphrases")

@@ -13,15 +13,14 @@ def without_training_articles(split: Split, *models: str | None) -> Split:
 
     None, "tfidf" and "gold" are ignored, so that the value of `--keyphrases` can be passed as it is.
     """
-    # A digest holds the hashes of the articles that a model, or its keyphrase model, was trained on.
-    digests = {
+    hashes_by_model = {
         model: read_hashes_with_keyphrase_model(model)
         for model in models
         if model and model not in ("tfidf", "gold")
     }
-    for location in (location for location, digest in digests.items() if not len(digest)):
+    for location in (location for location, hashes in hashes_by_model.items() if not len(hashes)):
         log.warning("%s has no record of its training articles, so none is left out for it.", location)
-    unseen = split.without(union(digests.values()))
+    unseen = split.without(union(hashes_by_model.values()))
     if unseen.left_out:
         log.info(
             "Left out %d of the %d %s articles, which were used in training.",

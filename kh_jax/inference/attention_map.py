@@ -51,9 +51,10 @@ def attention(
     (source,) = runner.featurizer.sources(
         [dataclasses.replace(record, keyphrases=(headline.keyphrase or "",))]
     )
+    # A single article needs no batch sizing, so the beam count and the memory estimate are placeholders.
     _, inputs = next(runner.batches([source], 1, lambda: 1))
     keyphrases = searcher.keyphrase_ids([[headline.keyphrase]], (len(inputs), 1))
-    tokens = headline._tokens[:-1]
+    tokens = headline._tokens[:-1]  # Without the end token.
     previous = np.array([tokenizer.start, *tokens[:-1]], np.int32)
     weights, ids = runner.jit(_replay)(inputs, keyphrases, previous)
 

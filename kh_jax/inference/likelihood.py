@@ -35,8 +35,10 @@ class Likelihood:
         length = length or features.target_length
 
         def bytes_per_article() -> int:
+            # 8 bytes are a float32 logit and its log probability.
             return encoder_bytes(runner.abstract_model, features) + 8 * length * runner.vocabulary.size
 
+        # With few records, each device gets one at a time, which avoids compiling another batch size.
         for indices, inputs in runner.batches(
             sources, length, bytes_per_article, len(records) < MIN_BATCHED_ARTICLES
         ):

@@ -75,7 +75,11 @@ class Outcome(NamedTuple):
 
 
 class Pipeline:
-    """A headline model on this host's devices, with its keyphrase finder and its checker."""
+    """A headline model on this host's devices, with its keyphrase finder and its checker.
+
+    The checker is an entailment model that scores how well the article supports a headline. It is used only
+    with `Decoding.check`.
+    """
 
     def __init__(self, saved: SavedModel, finder: Finder | None = None, dtype: str = "auto") -> None:
         if finds_keyphrases(saved):
@@ -105,7 +109,8 @@ class Pipeline:
             ]
         records = [Record("", article) for article in articles]
         standard = shapes.standard_shapes(decoding)
-        # Without keyphrases there is a single group of beams, which is the first shape.
+        # A shape gives a search's array sizes, with one group of beams per keyphrase. Without keyphrases only
+        # the first shape, which has a single group, is needed.
         search_shapes = standard if self.uses_keyphrases(decoding) else standard[:1]
         calls: dict[Any, Callable[[], Any]] = {checker: checker.warm_up} if checker else {}
         for inputs in runner.empty_batches(len(source.ids) for source in runner.featurizer.sources(records)):
@@ -241,6 +246,7 @@ class Pipeline:
             return phrases
 
         def usable(candidates: list[str]) -> Iterator[str]:
+            # `polish` completes each candidate to a whole name or noun phrase.
             for phrase in (
                 whole_phrases(candidates, record.article, language) if decoding.polish else candidates
             ):
@@ -257,6 +263,7 @@ class Pipeline:
         )
         if not phrases:
             raise UserError("The article has no keyphrase that this model can write within the limits.")
+        # A "free" headline has no keyphrase. It either comes first, or competes with the other candidates.
         search_without_phrase = decoding.free_first or (decoding.check and decoding.free_candidates)
         return [None, *phrases][:count] if search_without_phrase else phrases
 

@@ -107,7 +107,7 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: st
             single words follow, so that a very short article has enough too. The list is empty only if the
             article has no word.
     """
-    hashes, first, last, pieces = _candidates(article, language)
+    hashes, first, last, pieces = _candidates(article, language)  # `pieces` is [gap, word, ..., word, gap].
     if not len(hashes):
         return list({fold(word, language): word for word in pieces[1::2]}.values())
     hashes, first_seen, counts = np.unique(hashes, return_index=True, return_counts=True)
@@ -123,8 +123,8 @@ def rank_phrases(article: str, idf: Idf, *, lead_bias: float = 0.0, language: st
 def _candidates(article: str, language: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
     """Returns each candidate phrase's hash, first word and last word, and the article's `gaps_and_words`.
 
-    The three arrays are [candidate]. The candidates are the same as those of `phrase_positions`, but are
-    computed with NumPy for one phrase length at a time.
+    The three arrays are [candidate]. A candidate has 1 to 4 words, no stop word at either end, and no
+    punctuation or blank line inside. `phrase_positions` finds the same candidates without NumPy.
     """
     pieces = gaps_and_words(article)
     codes = np.fromiter(map(_word_code, pieces[1::2], itertools.repeat(language)), np.uint64)

@@ -1,4 +1,4 @@
-"""Finds flaws in a headline's form, whatever it claims: an unclosed quotation, a cut-off end, a repeat.
+"""Finds flaws in a headline's form, not its facts: an unclosed quotation, a cut-off end, a repeated word.
 
 It also finds the inflected forms of a keyphrase in a text.
 """
@@ -149,7 +149,7 @@ def _lemma(word: str, language: str) -> str:
 def inflected_occurrences(text: str, phrase: str, language: str = ENGLISH) -> list[str]:
     """Returns the phrase's occurrences in `text`, in any inflection and as written: "boats" for "boat"."""
     phrase_lemmas = [_lemma(part, language) for part, _, _ in word_parts(phrase, language)]
-    parts = word_parts(text, language)
+    parts = word_parts(text, language)  # Each is (part, start, end).
     lemmas = [_lemma(part, language) for part, _, _ in parts]
     return [
         text[parts[start][1] : parts[start + len(phrase_lemmas) - 1][2]]

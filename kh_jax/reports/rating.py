@@ -130,7 +130,7 @@ def draw_items(
 
 
 def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.PathLike) -> None:
-    """Writes the CSV file for raters, which names no system, and the key that does."""
+    """Writes the CSV file for raters, which names no system, and a JSON key with each item's systems."""
     if storage.path(sheet) == storage.path(key):
         raise UserError("The sheet and its key must be two files.")
     entries = {
@@ -151,7 +151,8 @@ def write_sheet(items: Sequence[Item], sheet: storage.PathLike, key: storage.Pat
 
 
 def _sheet_text(items: Sequence[Item]) -> str:
-    """Returns the sheet as CSV. Each article's text appears once, beside its first headline."""
+    """Returns the sheet as CSV. Each article's text appears once, beside its first headline, and the
+    "story" column numbers the articles."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(_COLUMNS)

@@ -15,8 +15,9 @@ def sweep_results(
     """Returns the report's title, a sentence that says which articles were scored, the results, and the
     tables.
 
-    There is a result for each system and seed. A system whose hyperparameter search has no winner gets one
-    result, with an "error". `baseline`, `metric` and `by` are the flags of `kh-jax report`.
+    There is a result for each seed of each system, which is a variant at one point of the grid. A system
+    whose hyperparameter search has no winner gets one result, with an "error". `baseline` and `metric`
+    override the sweep's own. `by` is "length" or a corpus column, and adds a table of scores grouped by it.
     """
     manifest, results, trials, tuning_searches = folder.read()
     count_text = next((f"{result['scores']['articles']:,} " for result in results if "scores" in result), "")

@@ -58,7 +58,8 @@ def _sweep_from_1(manifest: Json) -> Json:
 def _sweep_from_2(manifest: Json) -> Json:
     """Version 2 has a flat list of rows, and no tuning.
 
-    A system's name there is its variant followed by its grid point, so the name is split to recover both.
+    A system is a variant at one point of the grid. Version 2 stores only its name, which joins the two, so
+    the name is split to recover them.
     """
     systems: dict[str, Json] = {}
     for row in manifest["rows"]:
@@ -130,8 +131,8 @@ def checkpoint_progress(stored: Json) -> Json:
     """Converts a checkpoint's progress record to the current schema.
 
     Early runs of version 1 stored "best_loss", since they chose the best checkpoint by validation loss alone.
-    Late ones could choose by a decoded score, but decoded with the reference's keyphrase. That scores far
-    higher, so their scores are marked as stale.
+    Late ones could choose by a decoded score, but decoded with a keyphrase from the reference headline. That
+    scores far higher, so their scores are marked as stale. These older records lack "previous_step".
     """
     return {"best_value": stored.get("best_loss"), "stale_scores": "previous_step" not in stored} | stored
 

@@ -78,7 +78,8 @@ def train_and_score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) ->
 
 def _score(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     sweep, run = plan.sweep, folder.run(row)
-    # A trial that paused before its last step is scored at its latest checkpoint, and not at its best one.
+    # A tuning trial may pause after `row.fraction` of its steps. It is then scored at its latest checkpoint,
+    # and not at its best one.
     step = complete_steps(storage.path(run) / CHECKPOINTS)[-1] if row.fraction < 1 else None
     saved = read_model(run, imports=plan.imports, step=step)
     config = dataclasses.replace(saved.config, decoding=row.config.decoding, evaluation=row.config.evaluation)

@@ -55,8 +55,8 @@ class Scheduler:
     """Runs one job's share of a sweep.
 
     Args:
-        jobs: how many runs train at once, each in its own process. In a launched job all hosts take part in
-            each run, so runs train one after another, in this process.
+        jobs: the value of `--jobs`: how many worker processes this one job uses, each training one run. In a
+            launched job all hosts take part in each run, so runs train one after another, in this process.
         share: an id common to all jobs that were launched together, or None if this job is the only one. A
             failed row is retried only by a later launch: one with another id, or a job that runs alone.
     """
@@ -112,6 +112,7 @@ class Scheduler:
         else:
             process.start()
         self._on_first(folder.check_is_free)
+        # True is `on_these_devices`: the checks include this job's devices.
         self._call("check", check, self._plan, self._data, folder, True)
 
         def open_folder() -> None:
@@ -198,7 +199,7 @@ class Scheduler:
     def _run_row(self, row: Row) -> None:
         """Trains and scores a row, or records its failure.
 
-        The row can train while another job trains the keyphrase model, but its scoring has to wait for it.
+        The row can train while another job trains the keyphrase model, but scoring waits for that model.
         """
         try:
             if not self._ensure_keyphrase_model():

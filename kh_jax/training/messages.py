@@ -38,7 +38,7 @@ def report_start(
     validation: ValidationBatches,
 ) -> None:
     """Logs the size of the run, what preprocessing cut or dropped, and any warnings about the set-up."""
-    weight_split = engine.weight_split
+    weight_split = engine.weight_split  # Divides the model's weights into trained and frozen ones.
     steps = config.training.steps or 0
     log.info(
         "Training %s of %s weights for %d steps of %s, on %d examples, in %s on %d x %s.",
@@ -56,7 +56,7 @@ def report_start(
         if counts[name]:
             log.info(message, counts[name])
     for task in tasks:
-        if task.weights:
+        if task.weights:  # The minimum and maximum example weight.
             log.info("Examples are weighted, from %g to %g.", *task.weights)
         if task.unread:
             log.info(

@@ -81,7 +81,7 @@ def warm_start_weights(
     start: WarmStart, config: Config, shapes: Weights, tokenizer: Tokenizer
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Returns the source model's weights whose names and shapes match `shapes`, and logs what was matched.
-    The model's other weights are initialised as in any new run."""
+    The new model's other weights are initialised as in any new run."""
     source = start.read()
     loaded = {
         name: x for name, x in source.weights.items() if name in shapes and shapes[name].shape == x.shape

@@ -91,6 +91,7 @@ class Decoder(nnx.Module):
         )
         if self.config.norm_first:
             self.norm = Norm(self.config)
+        # The relative position bias, or None if the family has none. True makes it causal.
         self.relative = backbone.resolved_family.relative_bias(backbone, True, rngs)
 
     def _final_norm(self, x: jax.Array) -> jax.Array:
@@ -110,6 +111,7 @@ class Decoder(nnx.Module):
         ids = {name: memory.ids for name, memory in memories.items()}
 
         def apply(block: DecoderBlock, index: Any, x: jax.Array, return_weights: bool = False) -> tuple:
+            # A user's own cross-attention sub-layers compute their inputs from the memories.
             block_memories = states | block.cross.prepare_custom(memories, len(x))
             return block(x, *block.project(x), mask, block_memories, ids, dropout.fold(index), return_weights)
 
