@@ -61,7 +61,7 @@ class Batches:
 
     def describe_shares(self) -> str:
         """Returns each Task's name with its fraction of the steps, for the log."""
-        shares = self._sampler.shares / self._sampler.shares.sum()
+        shares = self._sampler.steps_per_block / self._sampler.steps_per_block.sum()
         return ", ".join(f"{task.name} {share:.3g}" for task, share in zip(self._tasks, shares, strict=True))
 
     def array_shapes(self, steps: range) -> list[Shapes]:

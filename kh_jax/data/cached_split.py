@@ -77,6 +77,6 @@ class CachedSplit:
         needed = np.searchsorted(self.sizes.cumsum(), count or len(self)) + 1
         return self.load(range(len(self.sizes))[:needed])
 
-    def digest(self) -> np.ndarray:
+    def article_hashes(self) -> np.ndarray:
         """Returns the sorted hashes of the split's articles."""
         return np.fromfile(self._fetch(self._entry["digest"]), HASH)

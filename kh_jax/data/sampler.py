@@ -56,8 +56,8 @@ class Draw(NamedTuple):
 class Sampler:
     """Draws each step's batch from one of the `tasks`, none of which may be empty.
 
-    The steps are divided into blocks of equal length. `shares` holds how many steps of a block each Task
-    gets.
+    The steps are divided into blocks of equal length. `steps_per_block` holds how many steps of a block each
+    Task gets.
     """
 
     def __init__(self, tasks: Sequence[CachedSplit], config: Config) -> None:
@@ -65,19 +65,21 @@ class Sampler:
         lengths = np.concatenate([part for task in tasks for part in _sampled_lengths(task)])
         shapes = choose_shapes(lengths, config.training.length_buckets, config)
         self._orders = [_TaskOrder(index, task, shapes, config) for index, task in enumerate(tasks)]
-        self.shares = _steps_per_block(tasks)
+        self.steps_per_block = _steps_per_block(tasks)
         self.epoch_steps = sum(order.epoch_steps for order in self._orders)
         self._block_plan = functools.lru_cache(2)(self._plan_block)
 
     def draw(self, step: int) -> Draw:
-        block, offset = divmod(step, self.shares.sum())
+        block, offset = divmod(step, self.steps_per_block.sum())
         task_by_step = self._block_plan(block)
         task = task_by_step[offset]
-        return self._orders[task].draw(int(block * self.shares[task] + (task_by_step[:offset] == task).sum()))
+        return self._orders[task].draw(
+            int(block * self.steps_per_block[task] + (task_by_step[:offset] == task).sum())
+        )
 
     def _plan_block(self, block: int) -> np.ndarray:
         """Returns the index of the Task that each step of this block draws from."""
-        task_by_step = np.repeat(np.arange(len(self._orders)), self.shares)
+        task_by_step = np.repeat(np.arange(len(self._orders)), self.steps_per_block)
         np.random.default_rng([self._seed, MIXTURE_STREAM, block]).shuffle(task_by_step)
         return task_by_step
 

@@ -106,7 +106,7 @@ def _trained_articles(
         return stored_hashes
     inherited = [] if resumed else [read_training_hashes(model.location) for model in models if model]
     # A Task's `digest()` is an array with the hash of each of its articles.
-    hashes = [*inherited, *(task.digest() for task in tasks if task.rate)]
+    hashes = [*inherited, *(task.article_hashes() for task in tasks if task.rate)]
     return hashes[0] if len(hashes) == 1 else union(hashes)
 
 

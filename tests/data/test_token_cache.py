@@ -41,7 +41,7 @@ def contents(splits):
         rows = [examples.rows(feature, np.arange(len(split))) for feature in shards.FEATURES]
         by_split[name] = (
             [[ids.tolist() for ids in each] for each in rows],
-            split.digest().tolist(),
+            split.article_hashes().tolist(),
             split.counts,
         )
     return by_split
