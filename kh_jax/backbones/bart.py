@@ -68,7 +68,7 @@ class Bart(Family):
     name = "bart"
     model_types = ("bart",)
     tokens = SpecialTokens("<s>", "</s>", "<unk>", encoder_adds_start=True)
-    decoder_prefix_length = 1
+    decoder_prefix_length = 1  # The decoder reads one end token before the start token.
 
     def settings(self, config: Mapping[str, Any], overrides: Backbone) -> dict[str, Any]:
         if config.get("scale_embedding") or any(

@@ -1,4 +1,7 @@
-"""Reads one split of one Task from a token cache. Shards are fetched only when they are needed."""
+"""Reads one split of one Task from a token cache. Shards are fetched only when they are needed.
+
+The cache's manifest is a JSON file with an entry for each such split.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,7 +47,7 @@ class CachedSplit:
         fingerprint: a hash of the texts of a user's Task, or "" if the split comes from a prepared corpus.
         rate: the Task's rate in its Mixture.
         sizes: [shard], the number of examples in each shard.
-        max_lengths: [4], the maximum of each column of `Examples.lengths`.
+        max_lengths: [4], the highest segment count, and the longest source segment, keyphrase and target.
         weights: the minimum and maximum example weight, or an empty list if there are no weights.
         counts: how many rows were read, truncated or dropped, by reason.
         unread: the features of a user's Task that training does not read.

@@ -36,7 +36,8 @@ def masking_features(
     """Returns an example's MASKABLE and LENGTHS features, or None if the article is too short to mask.
 
     `ranges` are the token ranges of the source's segments for "spans", and of its first sentences for
-    "lead_sentence".
+    "lead_sentence". A source is one segment, except that a hierarchical model has one for each sentence or
+    extractive summary.
     """
     if settings.method == "spans":
         ranges = [(start, end) for start, end in ranges if end - start > 1]

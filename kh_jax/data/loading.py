@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 
 def check_corpus(config: Config, corpus: Corpus | None) -> None:
-    """Raises an error if the corpus has no training split, and logs where it suits the model poorly."""
+    """Raises an error if the corpus has no training split, and logs any way in which it suits the model
+    poorly. Extracts are the articles' extractive summaries, which some models read."""
     if corpus is None:
         return
     corpus.records("train")

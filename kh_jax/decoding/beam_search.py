@@ -170,7 +170,8 @@ def _search_step(
     totals = state.log_probs[..., None] + token_log_probs
     penalty = length_penalty(position + 1, rules.length_penalty)
     # The diversity penalty of Li et al. (2016) grows with a candidate's rank among its beam's candidates. It
-    # is scaled by the length penalty, so that it is in the units of the normalised score.
+    # is scaled by the length penalty, so that it is in the units of the normalised score. Without
+    # `carry_diversity`, it affects only which beams survive this step, and not their scores.
     penalised = totals - rules.diversity * ranks * penalty
     totals = jnp.where(rules.carry_diversity, penalised, totals)
     is_end = tokens == end
@@ -190,6 +191,8 @@ def _search_step(
     chosen = _select_beams(flat(penalised), live, constraint_state, beams)
     parents, last_tokens = chosen // tokens.shape[-1], _gather_beams(flat(tokens), chosen)
     totals = jnp.where(in_use & _gather_beams(live, chosen), _gather_beams(flat(totals), chosen), 2 * NEG_INF)
+    # A group is done once no live beam can enter its best `rules.needed` hypotheses. With `stop_early`, a
+    # beam is judged at its present length, and otherwise at the maximum length.
     best_possible = totals.max(-1) / length_penalty(
         jnp.where(rules.stop_early, position + 1, rules.max_tokens), rules.length_penalty
     )

@@ -13,7 +13,7 @@ class Machines:
     hosts: int
     chips_per_host: int
     gke_accelerator: str
-    # The rest are empty for GPUs.
+    # The remaining fields are empty for GPUs.
     topology: str = ""
     accelerator_type: str = ""
     runtime: str = ""

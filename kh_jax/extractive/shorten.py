@@ -1,4 +1,4 @@
-"""Fits a long article into a model's source length by keeping the sentences the summarisers chose."""
+"""Fits a long article into a model's source length by keeping sentences that extractive methods choose."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -16,8 +16,8 @@ _MAX_MISSES = 8
 def shorten(article: str, fits: Callable[[str], bool], language: str = ENGLISH) -> str:
     """Shortens an article to a length limit by dropping sentences.
 
-    The first sentence has priority, then those that the most summarisers chose, then the rest in article
-    order. A first sentence that is too long by itself is cut.
+    The first sentence has priority, then those that the most extractive methods chose, then the rest in
+    article order. A first sentence that is too long by itself is cut.
 
     Args:
         article: the text.

@@ -55,6 +55,7 @@ class Checker:
         mesh = local_mesh(devices)
         execution = execution_for(mesh, dtype, fused_attention=False, transposed_kernels=True)
         model = Entailment(backbone, len(labels), DebertaClassifier if is_deberta else Classifier)
+        # A classifier does not use the ids of the start, end and unknown tokens, so they are given as 0.
         abstract_model = AbstractModel(model, Vocabulary(backbone.vocabulary_size, 0, 0, 0), execution)
         self._weights = jax.device_put(
             abstract_model.transposed(

@@ -98,7 +98,7 @@ class Runner:
             yield indices, pad_rows(rows, (batch_size, *self._padded_shape(len(rows[-1]))))
 
     def empty_batches(self, lengths: Iterable[int]) -> list[np.ndarray]:
-        """Returns a batch of padding, one row per device, for each shape that these source lengths get."""
+        """Returns a batch of padding, one row per device, for each shape that these lengths are padded to."""
         return [
             pad_rows([], (len(self._devices), *shape))
             for shape in sorted(set(map(self._padded_shape, lengths)))

@@ -47,7 +47,7 @@ def standard_shapes(decoding: Decoding) -> list[Shape]:
 def for_one_article(groups: int, beams: int, decoding: Decoding) -> Shape:
     """Returns a standard shape, widened if `beams` requires it.
 
-    It may have fewer than `groups` groups. The article then takes several rows.
+    It may have fewer than `groups` groups. The article then takes several rows of the batch.
     """
     wide, *narrow = standard_shapes(decoding)
     if groups > 1 and beams <= narrow[0].beams:

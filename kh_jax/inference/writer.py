@@ -34,8 +34,9 @@ def write(
 ) -> list[Selection]:
     """Returns up to `k` headlines for each job. `Selector` decides which.
 
-    With a checker, only headlines that pass it are returned. A job's keyphrases beyond the first
-    max(`k`, `MIN_PHRASES`) are spares, which are searched only if checking leaves fewer than `k` headlines.
+    `checker` is an entailment model. If it is given, only headlines that pass it are returned. A job's
+    keyphrases beyond the first max(`k`, `MIN_PHRASES`) are spares, which are searched only if checking leaves
+    fewer than `k` headlines.
     """
     language, unbatched = searcher.runner.features.language, len(jobs) < MIN_BATCHED_ARTICLES
     num_main = max(k, MIN_PHRASES)
@@ -62,8 +63,9 @@ def _passages_without_lead(
 ) -> Iterator[_Subjob]:
     """Yields a second search for each keyphrase that the user gave and that occurs only after the lead.
 
-    This search reads the article from the passage around the keyphrase. A model that also reads the lead
-    often writes about the lead's subject instead, and forces the keyphrase into that headline.
+    The lead is the article's opening. This search reads the article from the passage around the keyphrase. A
+    model that also reads the lead often writes about the lead's subject instead, and forces the keyphrase
+    into that headline.
     """
     featurizer = searcher.runner.featurizer
     for job, selector in zip(jobs, selectors, strict=True):
@@ -88,7 +90,8 @@ def _search(
     for subjob in subjobs:
         per_phrase = math.ceil(k / len(subjob.job.phrases))
         beams = max(min_beams, per_phrase)
-        # `polish` and `check` reject some hypotheses, so with either the search must finish every beam.
+        # `polish` rejects ill-formed hypotheses, and `check` rejects those that the article does not entail.
+        # So with either setting, the search must finish every beam.
         num_hypotheses = beams if decoding.polish or decoding.check else per_phrase
         by_width.setdefault((beams, num_hypotheses), []).append(subjob)
     for (beams, num_hypotheses), pending in by_width.items():

@@ -1,4 +1,4 @@
-"""Completes the phrases that a keyphrase finder picks to whole names and noun phrases.
+"""Completes a keyphrase finder's phrases, so that each is a whole name or noun phrase.
 
 A finder may pick "New South", "Plans for a new" or "Labour leader Keir". A headline that must contain such a
 fragment reads badly. So each pick is replaced by the article's noun phrase that it overlaps most: "New

@@ -42,7 +42,7 @@ class BlockConfig:
         dropout: The dropout rate of the stack's input and of each sub-layer's output.
         attention_dropout: The dropout rate of the attention weights.
         activation_dropout: The dropout rate of the feed-forward layer's hidden units.
-        execution: The compute dtype, the kernels and the mesh.
+        execution: The compute dtype, the attention implementation and the mesh.
         norm_first: Whether the norm comes before each sub-layer (pre-norm) or after its residual sum.
         rms_norm: Whether the norms are T5's RMS norms, which have no bias and subtract no mean.
         bias: Whether dense layers have biases.

@@ -163,7 +163,7 @@ def _run_sorted(execution: Execution, cell: LSTM, x: jax.Array, mask: jax.Array)
         return gates(rows[0], weights[0], rows[1], weights[1])
 
     def step(old: State, inputs: tuple) -> tuple[State, jax.Array]:
-        words, is_token = inputs
+        words, is_token = inputs  # One time step of `x` and of `mask`.
         count = jnp.where(is_token, jnp.arange(1, len(is_token) + 1), 0).max()
         projected = _on_leading_rows(product, kernel, jnp.concatenate([words, old[0]], -1), count)
         new = _on_leading_rows(biased_gates, bias_and_peepholes, (projected, old[1]), count)

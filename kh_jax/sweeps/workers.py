@@ -23,7 +23,7 @@ class Stopped(Exception):
 
 
 class Workers:
-    """Starts a process for each `call`, which up to `jobs` threads may use at once.
+    """Starts a process for each `call`. Up to `jobs` threads may be in `call` at once.
 
     `signal` is the signal that stopped the work, or None.
     """

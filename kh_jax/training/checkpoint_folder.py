@@ -38,8 +38,9 @@ _TEMPORARY_SUFFIX, _COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
 class Progress:
     """The training loop's counters, which are saved as JSON with each checkpoint.
 
-    `plateau_loss` and `stalls` follow only the validations at multiples of `Training.validate_every`. Pausing
-    a run also validates, and that must not change the learning rate or when the run stops.
+    `plateau_loss` and `stalls` follow only the regular validations, which are those at multiples of
+    `Training.validate_every`. Pausing a run also validates, and that must not change the learning rate or
+    when the run stops.
 
     Args:
         best_loss: the validation loss at `best_step`.
@@ -53,7 +54,7 @@ class Progress:
         checksums: the checksum of each item of this checkpoint, "weights" and "optimizer".
         previous_step: the step of the checkpoint that was saved before this one.
         stale_scores: true for a checkpoint in an older format, whose validation headlines were decoded with
-            the reference's keyphrase. Their scores are too high to compare with new ones.
+            the reference headline's keyphrase. Their scores are too high to compare with new ones.
     """
 
     step: int = 0

@@ -49,6 +49,7 @@ class Validation:
         self._objective_metric_names = (
             {"loss": "nll"} if is_cross_entropy else {name: name for name in ("loss", *metrics)}
         )
+        # The names under which the scores of decoded output are logged.
         self.decoded_names = [f"validation_{name}" for name in (scorer.names if scorer else ())]
         validation_names = [
             *(f"validation_{name}" for name in self._objective_metric_names),

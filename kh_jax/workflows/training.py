@@ -108,7 +108,7 @@ def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.nda
 class _HeadlineScorer:
     """Scores each validation article's first headline, as `evaluate` does.
 
-    So the keyphrase is found in the article, and is not taken from the reference headline.
+    As there, a keyphrase finder picks the keyphrase from the article, without seeing the reference headline.
     """
 
     def __init__(self, saved: SavedModel, split: Split) -> None:
@@ -148,6 +148,8 @@ def _without_name_clashes(custom: dict[str, float]) -> dict[str, float]:
 
 
 class _KeyphraseScorer:
+    """Scores a model that finds keyphrases, by its recall of each validation article's first keyphrase."""
+
     names = ("recall@1", "recall@5")
 
     def __init__(self, saved: SavedModel, split: Split) -> None:
