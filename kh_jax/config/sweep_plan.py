@@ -3,7 +3,8 @@
 A `Plan` has one `System` for each entry in the results table. A system has one `Candidate` for each choice of
 the tuned settings, and a candidate has one `Row` for each run that it scores. The table averages a system's
 rows over their seeds. A recipe is a list of gin files and bindings, and a variant is a named recipe. A point
-of the grid is one combination of the values in `Sweep.grid`.
+of the grid is one combination of the values in `Sweep.grid`. A sweep may also train one keyphrase model,
+which predicts the keyphrases that all systems are scored with.
 
 Runs and results are named by a hash of the settings that affect them, so a changed sweep reuses what still
 applies and overwrites nothing.

@@ -133,8 +133,8 @@ class BatchLayout:
     """How a [microbatch, row, ...] batch is sharded: which rows this host loads, and how they reach its
     devices.
 
-    The argument `rows` counts examples over all hosts and microbatches. The size of every batch must be a
-    multiple of it.
+    The argument `rows` is the global batch size, over all hosts and microbatches. If batches vary in size,
+    `rows` is a number that divides every size.
     """
 
     def __init__(

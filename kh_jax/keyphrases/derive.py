@@ -28,7 +28,7 @@ def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[
     headline_words = [fold(headline[start:end], language) for start, end in headline_spans]
     # Only the article's words that the headline also has are kept. Any other word is a gap that ends a run.
     vocabulary = set(headline_words)
-    pieces = gaps_and_words(article)
+    pieces = gaps_and_words(article)  # [gap, word, gap, ..., word, gap]
     shared = {word for word in set(pieces[1::2]) if fold(word, language) in vocabulary}
     ends = list(itertools.accumulate(map(len, pieces)))
     spans = [(ends[n - 1], ends[n]) for n in range(1, len(pieces), 2) if pieces[n] in shared]

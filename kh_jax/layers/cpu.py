@@ -1,7 +1,8 @@
 """CPU-specific implementations of a few operations.
 
 Each gives the same result as the accelerator's implementation, and is here because it makes some model at
-least 10% faster (see docs/performance.md). Layers reach them only through `Execution`.
+least 10% faster (see docs/performance.md). Layers reach them only through `Execution`. In this module,
+a "kernel" is a weight matrix.
 """
 
 import functools
@@ -37,10 +38,10 @@ _MIN_UNITS_TO_SKIP_PADDING = 1 << 14
 
 @dataclass(frozen=True)
 class CpuExecution(Execution):
-    unroll: ClassVar[int] = 1
+    unroll: ClassVar[int] = 1  # The time steps of recurrent layers are not unrolled.
 
     def product(self, spec: str, a: jax.Array, b: jax.Array, output_dtype: Any) -> jax.Array:
-        """Rewrites the product into the form that XLA's CPU kernels run fastest.
+        """Rewrites the product into the form that XLA's CPU routines run fastest.
 
         bfloat16 doubles their speed for one form only: a product of two matrices that contracts the last axis
         of the first. All other products are faster in float32.
@@ -51,6 +52,7 @@ class CpuExecution(Execution):
             left, right, a, b = right, left, b, a
         contracted = "".join(axis for axis in left if axis in right)
         free = [axes.removeprefix(contracted).removesuffix(contracted) for axes in (left, right)]
+        # `transposed_kernels` means that kernels are held as [outputs, inputs], for faster decoding.
         if self.transposed_kernels and self.dtype == "float32" and not self.mesh:
             if b.ndim == 2 and left.endswith(contracted) and "".join(free) == out and _is_memory_bound(a, b):
                 return _product_with_kernel_first(a, b.T if right.startswith(contracted) else b).astype(

@@ -34,6 +34,7 @@ def execution_for(
     """Returns the `Execution` for the mesh's platform.
 
     Attention is fused only in bfloat16, and only if the kernel agrees with plain attention on every host.
+    `transposed_kernels` is about dense layers: it means that their weights are held as [outputs, inputs].
     """
     devices = list(mesh.devices.flat)
     platform, dtype = devices[0].platform, compute_dtype(dtype, devices)

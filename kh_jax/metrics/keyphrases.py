@@ -22,7 +22,7 @@ def keyphrase_metrics(
     Returns:
         "em@K" and "recall@K" for each K, from 0 to 100, and the counts "em_rows" and "recall_rows". "em@K" is
         the percentage of articles with the gold phrase among the first K. The keyphrase models write 2 to 4
-        words, so it covers only the "em_rows" articles whose gold phrase has that many, and is absent if
+        words, so "em@K" covers only the "em_rows" articles whose gold phrase has that many, and is absent if
         there are none. "recall@K" is the mean percentage of gold words that occur in any of the first K
         phrases, over the "recall_rows" articles that have a gold phrase.
     """

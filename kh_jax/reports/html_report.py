@@ -83,7 +83,10 @@ def _plot(series: Any, x_label: str, y_label: str, points: bool = False) -> dict
 
 
 def _quality_plot(systems: dict[str, list[Result]]) -> Iterator[dict[str, str]]:
-    """Yields a plot of ROUGE-1 against Distinct-2, if several systems wrote several headlines each."""
+    """Yields a plot of ROUGE-1 against Distinct-2, if several systems wrote several headlines each.
+
+    It uses the scores at the largest k, the number of headlines for each article.
+    """
     points, k = {}, 1
     for system, runs in systems.items():
         scores = [run["scores"] for run in runs if "rouge1" in run.get("scores", {})]

@@ -54,7 +54,8 @@ def train_row(plan: Plan, row: Row, data: Dataset, folder: SweepFolder) -> None:
     process.start()
     if hosts.on_first(lambda: run_folder.is_run(run)):
         # Rows that differ only in scoring share a run, so another row may have started this one. The digest
-        # in the run's name guarantees that the settings which affect training are the same.
+        # in the run's name guarantees that the settings which affect training are the same. So the stored
+        # config is kept, except for the settings that a resume may change.
         config = run_folder.with_changeable_settings(run_folder.read_run(run, plan.imports).config, config)
     ending = train_on(
         config,

@@ -62,7 +62,7 @@ def _random_batches(
     size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
     engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0), teacher=teacher)
     shapes, random = batch_shapes(engine.train_step), np.random.default_rng(0)
-    # A span's targets are positions in the source instead of token ids.
+    # A "span" target is a keyphrase's first and last position in the source, and not token ids.
     high = {"targets": config.features.source_length} if config.features.target == "span" else {}
     rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
     rows |= {name: np.ones(shape, np.float32) for name, shape in shapes.items() if len(shape) == 1}
@@ -107,6 +107,7 @@ def _time_steps(
             batch = next(batches)
             wait = time.perf_counter() - wait_start
             should_stop = step >= _WARM_UP_STEPS + _MIN_TIMED_STEPS - 1 and timed_seconds >= seconds
+            # The seed (0) and the learning rate (1e-5) are arbitrary.
             state, metrics, vote = engine.step(state, batch, StepScalars.at(0, step, 1e-5), int(should_stop))
             previous, pending = pending, (layout.flat_shapes(batch), wait, metrics, vote)
             if previous is None:

@@ -40,7 +40,7 @@ class Classifier(nnx.Module):
         self.classify = nnx.Linear(backbone.width, config.labels, rngs=rngs)
 
     def constants(self) -> None:
-        """Returns None. The same method of DeBERTa's classifier computes arrays that all calls share."""
+        """Returns None, because this classifier, unlike DeBERTa's, has no arrays to precompute."""
 
     def __call__(self, ids: jax.Array, constants: None) -> jax.Array:
         """Returns the label probabilities [pair, label] for `ids` [pair, position], which hold both texts."""
