@@ -51,7 +51,7 @@ def read_teacher(args: argparse.Namespace, config: "Config") -> "Config | None":
     from kh_jax.training.teacher import check_frozen_models, needs_teacher
 
     if args.teacher:
-        # The call also checks for `--init-from` if the objective needs it. Passing "any" skips that check.
+        # "any" is a placeholder for `--init-from`, so that only the teacher is checked.
         check_frozen_models(config, "any", args.teacher)
         return read_settings(args.teacher, args.imports)[0]
     if needs_teacher(config):

@@ -32,8 +32,9 @@ FEATURES = ("inputs", "keyphrases", "targets")
 _TOKENIZER_BATCH_SIZE = 256
 _DTYPES = {"I32": np.int32, "I64": np.int64, "U64": np.uint64, "F32": np.float32}
 
-# A shard's metadata: its file name, example count, maximum lengths and so on. Its "articles" is the name of
-# a second file, which `write_shard` describes. It is stored as JSON.
+# A shard's metadata, stored as JSON: its file name, example count, maximum lengths and so on. "articles" is
+# the name of a second file, which `write_shard` describes. "counts" tallies the records that were read, and
+# those that had each kind of problem, such as being truncated or dropped.
 Summary = dict[str, Any]
 
 

@@ -1,8 +1,8 @@
 """Chooses the static shapes that beam search is compiled for.
 
-All other settings are traced arguments. A large batch gets a shape that fits it closely. A few articles use
-one of three roomy standard shapes, so that a server seldom recompiles when a request changes the number of
-headlines (K) or their length limits. A group is the set of beams that share one keyphrase.
+All other settings are traced arguments. A large batch gets a shape that fits it closely. A small batch uses
+one of three oversized standard shapes, so that a server seldom recompiles when a request changes the number
+of headlines (K) or their length limits. A group is the set of beams that share one keyphrase.
 """
 
 from typing import NamedTuple

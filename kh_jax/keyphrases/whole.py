@@ -59,13 +59,14 @@ def whole_phrases(ranked: Iterable[str], article: str, language: str = ENGLISH) 
 
 class _PhraseCompleter:
     def __init__(self, article: str, language: str) -> None:
+        # The pieces alternate between gaps and words, so word n is piece 2n + 1.
         self._pieces, self._language = gaps_and_words(article), language
         self._words, self._is_all_caps = self._pieces[1::2], article.isupper()
         self._positions: dict[str, list[int]] = {}
         for position, word in enumerate(self._words):
             self._positions.setdefault(word, []).append(position)
-        # A clause is a stretch of words without punctuation. The list ends with the article's length in
-        # words.
+        # A clause is a stretch of words without punctuation. `_clause_starts` ends with the article's length
+        # in words.
         joined = map(_is_joined, self._words, self._pieces[2:-1:2])
         self._clause_starts = [
             0,

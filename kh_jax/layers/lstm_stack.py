@@ -30,8 +30,8 @@ def run_stack(
 ) -> tuple[jax.Array, list[State]]:
     """Runs stacked LSTMs over x [time, ..., inputs], where `states` holds each layer's initial state.
 
-    The states are carried over unchanged where `mask` [time, ...] is false. Dropout at `rate` is applied to
-    each layer's input.
+    A state is (output, cell). The states are carried over unchanged where `mask` [time, ...] is false.
+    Dropout at `rate` is applied to each layer's input.
 
     Returns:
         The top layer's outputs [time, ..., width], and each layer's final state.
@@ -89,6 +89,7 @@ def _run_wavefront(
             jnp.concatenate([pad_to_common_width(word, 2), pad_to_common_width(outputs[:-1], 2)]), rate
         )
         projected = project(jnp.concatenate([layer_inputs, outputs], -1))
+        # `projected` already includes the recurrent projection, so `gates` gets zeros in its place.
         new = jax.vmap(gates)(projected, jnp.zeros(len(cells)), old[1], peepholes)
         new = jax.tree.map(lambda a, b: jnp.where(is_token[..., None], a, b), new, old)
         return new, new[0][-1].astype(x.dtype)

@@ -265,9 +265,8 @@ def read_xlsx(stream: Stream, options: ReadOptions) -> Iterator[Row]:
                     itertools.chain(top_rows[header_index:], rows), header_index + 1
                 ):
                     row = table.row(f"{stream.name}, sheet {sheet.title}, row {number}", cells)
-                    if row and not _is_blank(
-                        cells[: len(table.header)]
-                    ):  # Else it is a note beside the table.
+                    # A row that is blank under the header holds only a note beside the table.
+                    if row and not _is_blank(cells[: len(table.header)]):
                         yield row
             elif non_blank := [cells for cells in top_rows if not _is_blank(cells)]:
                 skipped_sheets[sheet.title] = max(non_blank, key=len)

@@ -20,7 +20,8 @@ _JOINER = r"(?:[-‐‑'’.&]|[\u200c\u200d]+|(?<=\d)[,:/](?=\d))"
 _ANY_WORD = rf"\p{{Han}}|(?:\p{{Sc}}(?=\d))?{_RUN}(?:{_JOINER}{_RUN})*(?:(?<=\d)%)?"
 _WORD = regex.compile(rf"[A-Za-z]++(?= )|{_ANY_WORD}", regex.V1)  # The first branch only saves time.
 _AROUND_WORDS = regex.compile(f"({_WORD.pattern})", regex.V1)
-# The parts of a folded word: "l'" and "europe", "iran" and "'s", "$" and "5", or "coca" and "cola".
+# The parts of a word that `fold` has normalised: "l'" and "europe", "iran" and "'s", "$" and "5", or "coca"
+# and "cola".
 _WORD_PART = regex.compile(r"^(?:[cdjlmnst]|qu)'(?=\p{L}{3})|'s$|[\p{Sc}%]|(?:(?!'s$)[^-\p{Sc}%])+")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SPACED_WORD = regex.compile(rf"(?:[{_UNSPACED}]\p{{P}}*|[^\s{_UNSPACED}]+)\s*")
@@ -129,7 +130,7 @@ def is_stop_word(word: str, language: str = ENGLISH) -> bool:
 
 
 def content_words(text: str, language: str = ENGLISH) -> list[str]:
-    """Returns the folded `word_parts` of the text, without stop words and signs."""
+    """Returns the folded `word_parts` of the text, without stop words, "%" and currency signs."""
     folded = _folded_stop_words(language)
     parts = (part for part, _, _ in word_parts(text, language))
     return [part for part in parts if part[0].isalnum() and part.rstrip("'") not in folded]

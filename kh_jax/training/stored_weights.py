@@ -53,7 +53,7 @@ def read_weights(
         step: take the checkpoint of this step instead.
     """
     checkpointed, base = lora.split(config, shapes)
-    if base:
+    if base:  # LoRA's frozen base weights are saved once, as a separate checkpoint of step 0.
         base, _ = _read_step(
             frozen_folder(run, BASE) / CHECKPOINTS, [0], functools.partial(_read_arrays, shapes=base), 0
         )

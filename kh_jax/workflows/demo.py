@@ -33,7 +33,7 @@ def run_demo(out: storage.PathLike) -> Demo:
 
     log.info("\n4/4 Writing headlines for %d articles that training never saw.", _SCORED_ARTICLES)
     records = list(corpus.records("test")[:: corpus.splits["test"] // _SCORED_ARTICLES][:_SCORED_ARTICLES])
-    # None is the split's limit on the number of records.
+    # The split's `limit` is None, because the records are already chosen.
     split = Split(Dataset(corpus.location), "test", None, records, corpus.fingerprint)
     evaluation = evaluate_model(read_model(run), split, 3)  # Each article gets 3 headlines.
     # No checkpoints were averaged, and no test article had to be left out because the model trained on it.

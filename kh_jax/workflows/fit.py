@@ -156,6 +156,7 @@ def recipes(examples: int, devices: Sequence[Any], memory: int) -> list[tuple[st
             log.warning(
                 "Flan-T5-base can need 15 GB of memory, so this trains Flan-T5-small, which errs more."
             )
+        # Flan-T5-small is faster, so its limit on examples is three times as high.
         epochs = min(1, _CPU_EXAMPLES[dtype] * (3 if is_small else 1) / examples)
         return [
             ("runs/keyphrases", [f"Training.epochs = {min(3, _CPU_TAGGER_EXAMPLES / examples)}"]),

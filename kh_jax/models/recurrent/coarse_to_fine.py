@@ -88,7 +88,10 @@ class CoarseToFine(RecurrentConfig):
 
 
 class Memory(NamedTuple):
-    """The encoded words and segments, and the encoder's final state. `segments` is None in a "flat" model."""
+    """The encoded words and segments, and in `article` the encoder's final LSTM state (output, cell).
+
+    `segments` is None in a "flat" model.
+    """
 
     words: Source
     segments: Source | None

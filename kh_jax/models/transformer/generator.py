@@ -124,7 +124,8 @@ class TransformerGenerator(Generator):
     def _teacher_forced(self, batch: Batch, dropout: Dropout) -> tuple[jax.Array, Copy | None]:
         """Returns the decoder's states [batch, candidate * target, width], and the copy head's inputs.
 
-        The candidate headlines of an article share its cross-attention keys and values.
+        The candidate headlines of an article share its cross-attention keys and values. `fusion.main` names
+        the memory that the copy head copies from.
         """
         inputs, targets = batch["inputs"], batch["targets"].reshape(-1, batch["targets"].shape[-1])
         encoding = inputs if self.config.prompt else self._encode(inputs, dropout)
