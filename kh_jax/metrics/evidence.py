@@ -16,7 +16,7 @@ _MAX_PASSAGE_WORDS = 100
 # The first sentence gives the story's subject, so it counts as sharing this many more words with the
 # headline.
 _LEAD_BONUS = 2
-# The exponent of word overlap in `support`. docs/results.md has the measurements behind it.
+# The exponent of word overlap in `support`. docs/results.md says how it was chosen.
 _OVERLAP_POWER = 2
 
 
