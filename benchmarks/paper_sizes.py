@@ -56,11 +56,11 @@ def sized(name: str, changes: Mapping[str, Any] | None = None) -> Config:
 
 
 def invented_tokenizer(config: Config) -> Tokenizer:
-    """A WordPiece tokenizer of the model's size. Its words are "wa", "wb" and so on."""
+    """A whole-word tokenizer of the model's size. Its words are "wa", "wb" and so on."""
     size = config.words.size if config.words else config.backbone.vocabulary_size  # type: ignore[union-attr]
     letters = str.maketrans("0123456789", "abcdefghij")
-    words = ["[UNK]", "[CLS]", "[SEP]", *(f"w{number}".translate(letters) for number in range(size - 3))]
-    model = tokenizers.models.WordPiece({word: id_ for id_, word in enumerate(words)}, unk_token="[UNK]")
+    words = ["<unk>", "<s>", "</s>", *(f"w{number}".translate(letters) for number in range(size - 3))]
+    model = tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(words)}, unk_token="<unk>")
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return Tokenizer(tokenizer.to_str())

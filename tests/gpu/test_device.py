@@ -58,9 +58,13 @@ def engine_of(model, changes, devices=1):
 
 
 def batch_of(step):
-    """The headline is the article's first word twice, then its end. All are padded, and one is empty."""
+    """The headline is the article's first word twice, then its end. All are padded, and one is empty.
+
+    First words have their own half of the vocabulary, since T5 is slow to learn which position is the first.
+    """
     random = np.random.default_rng(step)
-    inputs = random.integers(3, WORDS, (ROWS, SOURCE), np.int32)
+    inputs = random.integers(WORDS // 2, WORDS, (ROWS, SOURCE), np.int32)
+    inputs[:, 0] = random.integers(3, WORDS // 2, ROWS)
     inputs[np.arange(SOURCE) >= random.integers(2, 5, (ROWS, 1))] = -1
     targets = np.concatenate([inputs[:, :1], inputs[:, :1], np.full((ROWS, 2), [2, -1], np.int32)], 1)
     inputs[-1] = targets[-1] = -1
