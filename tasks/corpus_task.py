@@ -9,7 +9,7 @@ import seqio
 import tensorflow as tf
 
 from kh_jax.corpus.store import LIST_FIELDS, TEXT_FIELDS, Corpus, from_fields, to_fields
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.data.shards import FEATURES, in_batches
 from kh_jax.reading.record import Record
 from kh_jax.tasks.metrics import metric_functions, postprocess, references_json
@@ -31,7 +31,7 @@ def corpus_source(corpus: Corpus) -> seqio.DataSource:
     return seqio.FunctionDataSource(read, splits=list(corpus.splits), num_input_examples=corpus.splits)
 
 
-def add_corpus_task(name: str, corpus: Corpus, featurizer: Featurizer) -> seqio.Task:
+def add_corpus_task(name: str, corpus: Corpus, featurizer: TrainingFeaturizer) -> seqio.Task:
     """Registers the corpus as the Task `name`, replacing any Task of that name, and returns it.
 
     Each example's "scored_against" feature holds, as JSON, the reference texts that the metrics need.

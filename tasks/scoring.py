@@ -16,7 +16,7 @@ import seqio
 from kh_jax.config.sections import Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.dataset import CORPUS_TASK, UNDEFINED_METRIC_ERRORS, Dataset, Predictions, Split
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.errors import UserError
 from kh_jax.reading.record import SPLITS, Record
 from kh_jax.tasks import user_task
@@ -27,7 +27,7 @@ from kh_jax.text.word_vocabulary import build_word_tokenizer
 def _tasks(data: Dataset) -> list[tuple[seqio.Task, float]]:
     # A Mixture may include the corpus's Task, so `open_tasks` needs a featurizer to register it with. This
     # module reads the corpus's records directly, so any tokenizer will do.
-    featurizer = Featurizer(Features(), Tokenizer(build_word_tokenizer(["a"], 4, False).to_str()))
+    featurizer = TrainingFeaturizer(Features(), Tokenizer(build_word_tokenizer(["a"], 4, False).to_str()))
     return user_task.open_tasks(data.task, data.task_module, data.corpus, featurizer)
 
 

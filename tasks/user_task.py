@@ -17,7 +17,7 @@ import tensorflow as tf
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.dataset import CORPUS_TASK
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.errors import UserError, did_you_mean
 from kh_jax.keyphrases.derive import from_headline
 from kh_jax.models import custom_code
@@ -33,7 +33,7 @@ _MIN_ENDLESS_EXAMPLES, _MAX_REPEATS, _MAX_UNDECLARED_EXAMPLES = 20_000, 50, 20_0
 
 
 def open_tasks(
-    name: str, module: str | None, corpus: str | None, featurizer: Featurizer
+    name: str, module: str | None, corpus: str | None, featurizer: TrainingFeaturizer
 ) -> list[tuple[seqio.Task, float]]:
     """Returns the Task `name`, or the Tasks of the Mixture `name`, each with its rate.
 

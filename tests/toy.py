@@ -132,3 +132,7 @@ def write_checker(folder):
         folder / "model.safetensors",
     )
     return str(folder)
+
+
+def examples(featurizer, records, counts):
+    return [example for _, example in featurizer.records_with_examples(records, counts)]

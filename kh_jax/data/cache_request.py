@@ -11,7 +11,7 @@ from kh_jax.config.sections import Denoising, Features
 from kh_jax.corpus.store import Corpus
 from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.dataset import CORPUS_TASK
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.errors import UserError
 from kh_jax.text.tokenizer import Tokenizer
 
@@ -41,10 +41,10 @@ class CacheRequest:
     denoising: Denoising = field(default_factory=Denoising)
     revision: str | None = None
 
-    def featurizer(self) -> Featurizer:
+    def featurizer(self) -> TrainingFeaturizer:
         # `found_share` is the share of examples whose keyphrase is replaced by one that TF-IDF finds.
         idf = Corpus.open(self.corpus).idf() if self.corpus and self.features.found_share else None
-        return Featurizer(self.features, self.tokenizer, idf, self.extra, self.denoising)
+        return TrainingFeaturizer(self.features, self.tokenizer, idf, self.extra, self.denoising)
 
     def key(self) -> str:
         """Returns the name of the cache's folder: a hash of the request and of the Task's source code."""

@@ -20,7 +20,7 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data import shards
 from kh_jax.data.cache_request import CACHED_SPLITS, CacheRequest
 from kh_jax.data.cache_store import Store
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.data.progress import with_progress
 from kh_jax.devices import hosts
 from kh_jax.reading.record import Record
@@ -105,6 +105,6 @@ def write_shard(request: CacheRequest, store: Store, shard: Shard, overwrite: bo
 
 
 @functools.lru_cache(1)
-def _open_split(request: CacheRequest, split: str) -> tuple[Sequence[Record], Featurizer]:
+def _open_split(request: CacheRequest, split: str) -> tuple[Sequence[Record], TrainingFeaturizer]:
     """Cached because opening a corpus file verifies its hash, and one file holds many shards' records."""
     return Corpus.open(request.corpus or "").records(split), request.featurizer()

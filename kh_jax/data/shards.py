@@ -22,7 +22,8 @@ import numpy as np
 import safetensors.numpy
 
 from kh_jax.data.denoising import LENGTHS, MASKABLE
-from kh_jax.data.features import Example, Featurizer, split_segments
+from kh_jax.data.examples import Example, TrainingFeaturizer
+from kh_jax.data.features import split_segments
 from kh_jax.data.trained_articles import HASH, article_hashes
 from kh_jax.reading.record import WEIGHT, Record
 
@@ -44,7 +45,9 @@ def in_batches(items: Iterable[Any], size: int = _TOKENIZER_BATCH_SIZE) -> Itera
         yield batch
 
 
-def write_shard(records: Iterable[Record], featurizer: Featurizer, put: Callable[[bytes], str]) -> Summary:
+def write_shard(
+    records: Iterable[Record], featurizer: TrainingFeaturizer, put: Callable[[bytes], str]
+) -> Summary:
     """Tokenises `records` into one shard, and returns its summary. Corpora and Tasks both use this.
 
     `put` stores a file and returns its name. A second file holds the hashes of all the records' articles,

@@ -14,7 +14,7 @@ from kh_jax.corpus.store import Corpus
 from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.cached_split import CachedSplit
 from kh_jax.data.dataset import Dataset
-from kh_jax.data.features import OTHER_LANGUAGE_PREFIX
+from kh_jax.data.examples import OTHER_LANGUAGE_PREFIX
 from kh_jax.data.loading import (
     cache_request,
     open_cache_on_all_hosts,

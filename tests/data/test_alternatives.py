@@ -7,8 +7,9 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.gin_files import load_config
 from kh_jax.config.sections import Features
 from kh_jax.data.batches import Batches, ValidationBatches
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.reading.record import Record
+from tests import toy
 from tests.data.cached import cached_split
 
 
@@ -16,7 +17,11 @@ def test_found_and_absent_keyphrases_take_their_shares_in_training_alone(tiny_be
     config = load_config(["models/key"], ["Features.found_share=0.5", "Features.absent_share=0.2"])
     tokenizer = read_tokenizer(tiny_bert)
     records = [Record("", "Peru cuts rail fares.", "Peru cuts fares", keyphrases=("wheat",))] * 64
-    tasks = [cached_split(tmp_path, Featurizer(config.features, tokenizer).examples(records, Counter()))]
+    tasks = [
+        cached_split(
+            tmp_path, toy.examples(TrainingFeaturizer(config.features, tokenizer), records, Counter())
+        )
+    ]
 
     def kinds(batches):
         texts = [tokenizer.decode(row[row >= 0][1:-1].tolist()) for b in batches for row in b["keyphrases"]]
@@ -37,7 +42,7 @@ def test_a_pair_is_left_out_unless_what_is_read_supports_it(tiny_bert):
     )
     headlines = ["Peru cuts fares 4 percent", "Peru cuts fares 5 percent", "Kenya bans wheat", "Peru: 'cuts'"]
     featurizer, counts = (
-        Featurizer(Features(source_length=16, least_support=0.6), read_tokenizer(tiny_bert)),
+        TrainingFeaturizer(Features(source_length=16, least_support=0.6), read_tokenizer(tiny_bert)),
         Counter(),
     )
     kept = featurizer.records_with_examples([Record("", article, headline) for headline in headlines], counts)

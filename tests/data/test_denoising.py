@@ -12,7 +12,7 @@ from kh_jax.config.gin_files import load_config
 from kh_jax.data.batches import Batches, ValidationBatches
 from kh_jax.data.collate import target_length
 from kh_jax.data.denoising import Masker, sentinels
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.reading.record import Record
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.word_vocabulary import build_word_tokenizer
@@ -38,8 +38,8 @@ def t5(tiny_t5):
 def cached(folder, tokenizer, articles, *bindings, model="models/key"):
     config = load_config([model, "objectives/denoising"], [f"Training.batch_size={len(articles)}", *bindings])
     records = [Record(str(n), text, keyphrases=("rail fares",)) for n, text in enumerate(articles)]
-    featurizer = Featurizer(config.features, tokenizer, noise=config.denoising)
-    split = cached_split(folder, featurizer.examples(records, counts := Counter()))
+    featurizer = TrainingFeaturizer(config.features, tokenizer, noise=config.denoising)
+    split = cached_split(folder, toy.examples(featurizer, records, counts := Counter()))
     split.counts = dict(+counts)
     return [split], config
 

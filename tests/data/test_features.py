@@ -6,13 +6,15 @@ from hypothesis import strategies as st
 
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.sections import Features
-from kh_jax.data.features import Featurizer, pad_rows
+from kh_jax.data.examples import TrainingFeaturizer
+from kh_jax.data.features import pad_rows
 from kh_jax.decoding.constraints import spelling_cost
 from kh_jax.decoding.token_table import make_table
 from kh_jax.reading.record import Record
 from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.text.word_vocabulary import build_word_tokenizer
 from kh_jax.text.words import words
+from tests import toy
 
 
 @pytest.fixture(scope="module", params=["tiny_bert", "tiny_t5"])
@@ -29,8 +31,8 @@ def test_a_users_special_token_stays_text(tokenizer):
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.text(max_size=200), st.text(min_size=1, max_size=60))
 def test_any_text_gives_closed_sequences_within_their_lengths(tokenizer, article, headline):
-    featurizer = Featurizer(Features(source_length=12, target_length=6), tokenizer)
-    (example,) = featurizer.examples([Record("", article, headline)], Counter())
+    featurizer = TrainingFeaturizer(Features(source_length=12, target_length=6), tokenizer)
+    (example,) = toy.examples(featurizer, [Record("", article, headline)], Counter())
     for name, length in (("inputs", 12), ("targets", 6)):
         assert len(example[name]) <= length
         assert tokenizer.end not in example[name][:-1]
@@ -61,14 +63,19 @@ def test_what_is_cut_or_unwritable_is_counted(tokenizer):
         Record("", "wheat"),
     ]
     assert (
-        len(Featurizer(Features(source_length=8, target_length=9), tokenizer).examples(records, counts)) == 2
+        len(
+            toy.examples(
+                TrainingFeaturizer(Features(source_length=8, target_length=9), tokenizer), records, counts
+            )
+        )
+        == 2
     )
     assert +counts == {"rows": 3, "cut_sources": 1, "cut_targets": 1, "unwritable_targets": 1, "no_target": 1}
 
 
 def test_the_papers_keyphrase_keeps_first_pieces(tiny_bert):
     tokenizer = read_tokenizer(tiny_bert)
-    ids = Featurizer(Features(first_pieces_only=True), tokenizer).keyphrases(["rail strike"])[0]
+    ids = TrainingFeaturizer(Features(first_pieces_only=True), tokenizer).keyphrases(["rail strike"])[0]
     assert tokenizer.decode(ids) == "rail s"
 
 
@@ -76,8 +83,11 @@ def test_a_bert_reads_a_keyphrase_between_its_marks_and_a_t5_bare(tiny_bert, tin
     bert, t5 = read_tokenizer(tiny_bert), read_tokenizer(tiny_t5)
     features, phrases = Features(keyphrase_length=4), ["steel tariffs fees", ""]
     (ids,) = bert.encode(["steel tariffs"])
-    assert Featurizer(features, bert).keyphrases(phrases) == [[bert.start, *ids, bert.end], [bert.end]]
-    assert Featurizer(features, t5).keyphrases(phrases) == [*t5.encode(phrases[:1]), [t5.end]]
+    assert TrainingFeaturizer(features, bert).keyphrases(phrases) == [
+        [bert.start, *ids, bert.end],
+        [bert.end],
+    ]
+    assert TrainingFeaturizer(features, t5).keyphrases(phrases) == [*t5.encode(phrases[:1]), [t5.end]]
 
 
 def test_a_span_points_at_the_keyphrase(tiny_bert):
@@ -85,7 +95,7 @@ def test_a_span_points_at_the_keyphrase(tiny_bert):
     records = [
         Record("", "Peru bans zinc exports today", keyphrases=(phrase,)) for phrase in ("Zinc exports", "oil")
     ]
-    (example,) = Featurizer(Features(target="span"), tokenizer).examples(records, counts)
+    (example,) = toy.examples(TrainingFeaturizer(Features(target="span"), tokenizer), records, counts)
     first, last = example["targets"]
     assert (tokenizer.decode(example["inputs"][first : last + 1]), counts["lost_spans"]) == (
         "zinc exports",
@@ -95,7 +105,7 @@ def test_a_span_points_at_the_keyphrase(tiny_bert):
 
 def test_an_extended_vocabulary_numbers_the_articles_unknown_words():
     tokenizer = Tokenizer(build_word_tokenizer(["bans exports"], 10, False).to_str())
-    featurizer = Featurizer(Features(extended_vocabulary=True), tokenizer)
+    featurizer = TrainingFeaturizer(Features(extended_vocabulary=True), tokenizer)
     (source,) = featurizer.sources([Record("", "Peru bans zinc Peru")])
     assert [id_ - tokenizer.size for id_ in source.ids if id_ >= tokenizer.size] == [0, 1, 0]
     assert (
@@ -114,7 +124,7 @@ def test_chosen_sentences_fit_and_keep_whole_sentences(tiny_bert):
         "Peru bans copper output. "
         + "Traders had expected the move in bank fees and rail fares. Peru said copper output starts. " * 2
     )
-    (source,) = Featurizer(Features(source="chosen_sentences", source_length=16), tokenizer).sources(
+    (source,) = TrainingFeaturizer(Features(source="chosen_sentences", source_length=16), tokenizer).sources(
         [Record("", article)]
     )
     assert source.texts == ["Peru bans copper output. Peru said copper output starts."] and not source.cut
@@ -124,7 +134,9 @@ def test_a_headline_that_is_cut_gets_no_end_token(tiny_bert):
     tokenizer, record = read_tokenizer(tiny_bert), Record("", "Peru cuts fares.", "Peru cuts rail fares")
     ids = tokenizer.encode([record.headline])[0]
     for length, expected in ((3, ids[:3]), (4, ids), (5, [*ids, tokenizer.end])):
-        (example,) = Featurizer(Features(target_length=length), tokenizer).examples([record], Counter())
+        (example,) = toy.examples(
+            TrainingFeaturizer(Features(target_length=length), tokenizer), [record], Counter()
+        )
         assert example["targets"] == expected
 
 
@@ -133,10 +145,10 @@ def test_no_keyphrase_is_drawn_from_text_that_the_model_does_not_read(tiny_bert)
     article = "Peru cuts rail fares. Traders had expected the move. Chile bans bank fees."
     choices = [("bank fees", "rail fares", "copper"), ("bank fees",)]
     records = [Record("", article, "Peru cuts", keyphrases=phrases) for phrases in choices]
-    featurizer = Featurizer(Features(source_length=10, found_share=0.5), tokenizer)
-    some, none = (tokenizer.decode(each["keyphrases"]) for each in featurizer.examples(records, counts))
+    featurizer = TrainingFeaturizer(Features(source_length=10, found_share=0.5), tokenizer)
+    some, none = (tokenizer.decode(each["keyphrases"]) for each in toy.examples(featurizer, records, counts))
     # A label that the article lacks altogether is the user's own choice.
     assert some.startswith("rail fares copper") and counts["unread_keyphrases"] == 1
     assert not {"bank", "fees", "chile"} & set(f"{some} {none}".split())
-    finder = Featurizer(Features(source_length=10, target="keyphrase"), tokenizer)
-    assert finder.examples(records, counts) == []
+    finder = TrainingFeaturizer(Features(source_length=10, target="keyphrase"), tokenizer)
+    assert toy.examples(finder, records, counts) == []

@@ -8,7 +8,7 @@ from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.config.sections import Denoising, Features
 from kh_jax.data import shards
 from kh_jax.data.cache_request import FEATURIZER_VERSION
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.reading.record import Record
 from tests import toy
 
@@ -47,8 +47,10 @@ def test_the_ids_change_only_with_the_featurizer_version(tiny_bert, tiny_t5):
     for tokenizer in map(read_tokenizer, (tiny_bert, tiny_t5)):
         for settings in map(dict, SETTINGS):
             noise = Denoising(settings.pop("noise", "none"))
-            featurizer = Featurizer(Features(**{"source_length": 40} | settings), tokenizer, noise=noise)
-            assert featurizer.examples(RECORDS, Counter())
+            featurizer = TrainingFeaturizer(
+                Features(**{"source_length": 40} | settings), tokenizer, noise=noise
+            )
+            assert toy.examples(featurizer, RECORDS, Counter())
             digest.update(json.dumps(shards.write_shard(RECORDS, featurizer, put), sort_keys=True).encode())
     assert (FEATURIZER_VERSION, digest.hexdigest()[:16]) == (3, "f9c8fb183ea5a595"), (
         "Raise the version, and copy both."

@@ -8,7 +8,7 @@ import kh_jax
 from kh_jax.backbones.tokenizers import read_tokenizer
 from kh_jax.cli.main import main
 from kh_jax.config.sections import Features
-from kh_jax.data.features import Featurizer
+from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.reading.record import Record
 from tests import toy
 
@@ -21,8 +21,10 @@ TWO_STORIES = (
 @pytest.mark.parametrize("keyphrase", ["RAIL FARES", "rail fare", "Officials' rail plan"])
 def test_training_reads_the_passage_of_its_keyphrase(tiny_t5, keyphrase):
     tokenizer, counts = read_tokenizer(tiny_t5), Counter()
-    featurizer = Featurizer(Features("lead_and_passage", source_length=40), tokenizer)
-    (example,) = featurizer.examples([Record("", TWO_STORIES, "Kenya cuts", keyphrases=(keyphrase,))], counts)
+    featurizer = TrainingFeaturizer(Features("lead_and_passage", source_length=40), tokenizer)
+    (example,) = toy.examples(
+        featurizer, [Record("", TWO_STORIES, "Kenya cuts", keyphrases=(keyphrase,))], counts
+    )
     read = tokenizer.decode(example["inputs"])
     assert (
         "Peru bans bank fees" in read and "Kenya cuts rail fares" in read and not counts["unread_keyphrases"]
@@ -55,7 +57,7 @@ def test_the_recipes_tagger_finds_phrases_past_its_source_length(kh, corpus, tin
 
 
 def test_a_late_keyphrase_has_a_passage_without_the_lead(tiny_t5):
-    featurizer = Featurizer(Features("lead_and_passage", source_length=40), read_tokenizer(tiny_t5))
+    featurizer = TrainingFeaturizer(Features("lead_and_passage", source_length=40), read_tokenizer(tiny_t5))
     passage = featurizer.text_from_passage("So ... " + TWO_STORIES, "rail fares")
     assert TWO_STORIES.endswith(passage) and "Kenya cuts" in passage and "Peru" not in passage
     assert featurizer.text_from_passage(TWO_STORIES, "bank fees") is None
