@@ -41,5 +41,6 @@ def run(args: argparse.Namespace) -> None:
             for record, outcome in zip(chunk, pipeline.score_headlines(chunk, decoding), strict=True):
                 yield outcome if record.headline else no_headline
 
-    # Unfinished work is resumed only if --headline is unchanged.
-    outcomes.run_and_output(args, rows, check, pipeline, decoding, args.headline)
+    outcomes.run_and_output(
+        args, rows, check, pipeline, decoding, {"subcommand": "check", "--headline": args.headline}
+    )

@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> None:
                 plots.save(plots.heat_map(first.text, *attention(pipeline, record, first)), plot_path)
                 plot_path = None  # Only one article is plotted.
 
-    outcomes.run_and_output(args, rows, generate, pipeline, decoding, k)
+    resume_key = {"subcommand": "generate", "number of headlines": k}
+    outcomes.run_and_output(args, rows, generate, pipeline, decoding, resume_key)
     if with_fewer:
         log.warning(
             "%d of %d articles got fewer than %d different headlines. Each says why.", with_fewer, total, k

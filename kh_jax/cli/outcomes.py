@@ -151,7 +151,7 @@ def run_and_output(
     process: Callable[[Iterable[Record]], Iterable["Outcome"]],
     pipeline: "Pipeline",
     decoding: "Decoding",
-    resume_key: Any,
+    resume_key: dict[str, Any],
     make_rows: MakeRows | None = None,
 ) -> None:
     """Runs `process` on the rows, and prints each outcome or writes them all to `--out`.
@@ -162,8 +162,8 @@ def run_and_output(
         process: turns records into outcomes, one for each and in order.
         pipeline: the loaded model.
         decoding: the decoding settings in use.
-        resume_key: whatever else decides the outcomes, such as `-k`, as a JSON value. Unfinished work is
-            resumed only if this, the model and the settings are unchanged.
+        resume_key: the subcommand and its own flags, such as `-k`, under the names that an error message
+            gives them. Unfinished work is resumed only if these, the model and the settings are unchanged.
         make_rows: turns outcomes into the rows of `--out`. By default there is one row for each article.
     """
     from kh_jax.devices import hosts
@@ -182,7 +182,7 @@ def run_and_output(
     command = {
         "model": resumable.model_digest(pipeline.saved),
         "way to find keyphrases": args.keyphrases,
-        "number of headlines": resume_key,
+        **resume_key,
         "decoding": [args.dtype, vars(decoding)],
     }
     outcomes = (

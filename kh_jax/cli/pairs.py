@@ -67,8 +67,8 @@ def run(args: argparse.Namespace) -> None:
     def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:
         return pipeline.stream(records, args.k, decoding, build_pairs)
 
-    # Unfinished work is resumed only by the same subcommand with the same -k.
-    outcomes.run_and_output(args, rows, sample_pairs, pipeline, decoding, ["pairs", args.k], _row_per_pair)
+    resume_key = {"subcommand": "pairs", "number of keyphrases": args.k}
+    outcomes.run_and_output(args, rows, sample_pairs, pipeline, decoding, resume_key, _row_per_pair)
     log.info(
         "Train on them: kh-jax prepare %s --out CORPUS --rejected-column rejected", shlex.quote(args.out)
     )

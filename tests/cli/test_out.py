@@ -84,6 +84,7 @@ def test_the_same_command_does_only_the_parts_that_are_missing_or_damaged(
     kh(*command, status=130)
     assert not (tmp_path / "a.csv").exists()
     assert "another number of headlines and decoding" in kh(*command, "-k", 1, "--beam", 2, status=2).err
+    assert "another subcommand" in kh("check", *command[1:], status=2).err
     part = tmp_path / "a.csv.unfinished/000001"
     part.write_bytes(part.read_bytes().replace(b"score", b"scorn"))
     kh(*command)
