@@ -1,9 +1,11 @@
 """XLA's compiler flags, the persistent compilation cache, and compiling several programs in parallel."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from kh_jax import storage
 
 _CACHE_BYTES = 4 << 30
+_ZSTD_HEADER_BYTES = 18
 # Compiling one program of a large model takes a few gigabytes of host memory.
 _MAX_PARALLEL_COMPILATIONS = 8
 
@@ -36,6 +39,8 @@ def shared_cache(folder: storage.PathLike) -> contextlib.AbstractContextManager[
     every start."""
     if jax.config.values["jax_compilation_cache_dir"] != str(storage.cache_folder("compiled")):
         return contextlib.nullcontext()  # The user has configured another cache folder.
+    if not storage.is_remote(folder):  # An object store keeps checksums of its own.
+        atexit.register(_add_checksums, Path(folder))
     return _temporary_config(
         {
             "jax_compilation_cache_dir": str(storage.path(folder)),
@@ -68,7 +73,7 @@ def _local_cache_settings() -> dict[str, Any]:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return {}
     folder = storage.cache_folder("compiled")
-    _remove_unfinished_entries(folder)
+    _maintain(folder)
     size = jax.config.values["jax_compilation_cache_max_size"]
     return {
         "jax_compilation_cache_dir": str(folder),
@@ -78,8 +83,8 @@ def _local_cache_settings() -> dict[str, Any]:
 
 
 @functools.cache
-def _remove_unfinished_entries(folder: Path) -> None:
-    """Deletes the cache entries that have no time stamp file.
+def _maintain(folder: Path) -> None:
+    """Deletes the cache entries that have no time stamp file, and has checksums added when the process ends.
 
     JAX writes an entry and then its time stamp, so a kill or a full disk can leave an entry without one. JAX
     would never replace such an entry, and its eviction would fail on it at every later write.
@@ -88,6 +93,22 @@ def _remove_unfinished_entries(folder: Path) -> None:
     for name in names:
         if name.endswith("-cache") and f"{name.removesuffix('cache')}atime" not in names:
             (folder / name).unlink(missing_ok=True)
+    atexit.register(_add_checksums, folder)
+
+
+def _add_checksums(folder: Path) -> None:
+    """Gives each cache entry a checksum, so that JAX compiles a damaged program again instead of running it.
+
+    JAX compresses entries with zlib, whose format has a checksum. If the zstandard package is installed, it
+    uses that instead and leaves the optional checksum out. It does verify one that is there.
+    """
+    if zstd := sys.modules.get("zstandard"):
+        for entry in folder.glob("*-cache"):
+            # Another process may have evicted the entry or still be writing it, or zlib may have written it.
+            with contextlib.suppress(OSError, zstd.ZstdError), entry.open("rb") as file:
+                if not zstd.get_frame_parameters(header := file.read(_ZSTD_HEADER_BYTES)).has_checksum:
+                    program = zstd.decompress(header + file.read())
+                    storage.write_bytes(entry, zstd.ZstdCompressor(write_checksum=True).compress(program))
 
 
 def xla_options(devices: Sequence[Any], deterministic: bool = False) -> dict[str, Any] | None:
