@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         plots.check_path("--attention", args.attention)
     pipeline, decoding = outcomes.load_pipeline(args)
     # Fail early on a keyphrase that the model cannot write. With an extended vocabulary the model can copy
-    # any word of the article, so the answer depends on the article and is left to the pipeline.
+    # any word of the article, so the pipeline checks the keyphrase against each article instead.
     if not pipeline.saved.config.features.extended_vocabulary:
         for phrase in args.keyphrase:
             # Any article will do for this check, so "a" is a placeholder.

@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             "A pair needs a sample that fails the check. Give --check, and a --min-support above 0."
         )
-    # Headlines without a keyphrase are switched off. `prepare` would give a pair of them a keyphrase that
-    # might be in neither headline.
+    # Sample only with a keyphrase. If a pair had none, `kh-jax prepare` would assign it one that might be in
+    # neither headline.
     decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
 
     def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:

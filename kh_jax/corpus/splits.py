@@ -106,7 +106,7 @@ def assign_splits(
 
     def drop_near_duplicates_of(split: int) -> None:
         if near_duplicates:
-            # A validation article is dropped only for a test article, and a test article never.
+            # A validation article is dropped only if it resembles a test article. Test articles always stay.
             droppable = (splits == TRAIN) | ((splits == VALIDATION) & (split == TEST))
             copies = near_duplicates.duplicates_of(splits == split, droppable)
             splits[copies] = DROPPED
@@ -117,7 +117,7 @@ def assign_splits(
         splits[(splits == TRAIN) & np.isnan(times)] = DROPPED
     for split in (TEST, VALIDATION):
         drop_near_duplicates_of(split)
-    pool = splits == TRAIN
+    pool = splits == TRAIN  # The articles from which the held-out splits are drawn.
     if pool.sum() < MIN_ARTICLES:
         sizes = {split: size or 0 for split, size in sizes.items()}
     sizes = {split: sizes[split] for split in (TEST, VALIDATION) if sizes.get(split, 0) != 0}
@@ -152,7 +152,10 @@ def assign_splits(
 
 
 def _leaders(links: np.ndarray, keys: np.ndarray, unclustered: np.ndarray) -> np.ndarray:
-    """Returns each article's leader [articles], whose hash decides its split, or -1 if it is never drawn."""
+    """Returns each article's leader [articles], whose hash decides its split, or -1 if it is never drawn.
+
+    `links` [links, 2] holds pairs of near-duplicates, the first of which is largely contained in the second.
+    """
     import scipy.sparse.csgraph
 
     graph = scipy.sparse.coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(len(keys),) * 2)
@@ -174,7 +177,7 @@ def _draw(keys: np.ndarray, leaders: np.ndarray, sizes: Sizes) -> np.ndarray:
     """Returns splits [articles]. Test is drawn from the lowest hashes, and validation from the highest."""
     cluster_sizes = np.bincount(leaders[leaders >= 0], minlength=len(keys))
     splits = np.full(len(keys), TRAIN, np.int8)
-    # Splits of the default share are drawn first, so that giving a size for one does not change the other.
+    # A split without a size is drawn first, so that it does not depend on the size given for the other split.
     for split, size in sorted(sizes.items(), key=lambda item: item[1] is not None):
         available = np.flatnonzero((cluster_sizes > 0) & (splits == TRAIN))
         if size is None:

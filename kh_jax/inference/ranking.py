@@ -4,8 +4,8 @@
 best depends on whether there is a checker (an entailment model):
 
 - Without a checker, the keyphrases take turns, and each offers its candidates in beam order. With
-  `Decoding.polish`, it first offers those with the fewest blemishes (an unclosed quotation, a cut-off ending
-  or a needless repeat), and of these the ones that do not resemble a selected headline.
+  `Decoding.polish`, a keyphrase first offers those with the fewest blemishes (an unclosed quotation, a
+  cut-off ending or a needless repeat), and of these the ones that do not resemble a selected headline.
 - With a checker, candidates are ranked by their merit, a weighted sum of the terms below, and those that the
   article does not support are dropped. Keyphrases take turns only if the user chose them.
 
@@ -113,6 +113,8 @@ class _Candidate:
 class Selector:
     """Holds one article's candidates, and fills its `k` slots with the best of them.
 
+    `job` holds the article and its keyphrases, and says whether the user chose them.
+
     `passes_rules` says whether a candidate obeys the constraints in `Decoding`, such as its banned words, and
     may ban the offending tokens from the next search. With a checker, `passes_rules` is called on every
     candidate that is added. Without one, it is called only on a candidate that is about to be selected, so
@@ -212,7 +214,8 @@ class Selector:
     def _entailment(self, premise: str, text: str) -> Generator[Query, float, float]:
         """Queries the checker, unless the answer is cached.
 
-        Queries recur, since keyphrases may share a headline, and its evidence may be its nearest sentence.
+        Queries recur, since keyphrases may share a headline, and the passage that a headline is checked
+        against may be just its nearest sentence.
         """
         if (premise, text) not in self._answers:
             self._answers[premise, text] = yield premise, text

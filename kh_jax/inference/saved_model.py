@@ -59,7 +59,8 @@ class SavedModel:
         return replace(self, config=with_language(self.config, language), keyphrase_model=bundled)
 
     def checker_location(self, decoding: Decoding) -> str:
-        """Returns `decoding.checker`, or the folder of this model's bundled copy of that checker."""
+        """Returns where to load the entailment model that `decoding.checker` names: from this model's bundled
+        copy if there is one, or else from `decoding.checker` itself."""
         return (
             self.checker
             if self.checker and decoding.checker == self.config.decoding.checker
@@ -176,9 +177,9 @@ def _read_run(
         }
         for scores in read_evaluations(folder)
         if (scores["step"], scores["averaged"]) == (progress.step, average)
-        # "trained_on" counts the articles that were left out because the model was trained on them. It is
-        # None if the training articles are unknown. An evaluation is then sure to be on held-out data only
-        # if it used the run's own corpus and the run did not start from another run.
+        # Only evaluations on held-out data are kept. "trained_on" counts the training articles that an
+        # evaluation left out, and is None if the training articles were unknown. In that case the evaluation
+        # must be on the run's own corpus, and the run must not have started from another model.
         and (
             scores["trained_on"] is not None
             or (scores["corpus"], None) == (run.data["corpus"], run.data["init_from"])

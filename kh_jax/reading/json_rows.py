@@ -37,6 +37,7 @@ def read_json(stream: Stream, options: ReadOptions) -> Iterator[Row]:
     objects = (item for where, value in values for item in _unwrap_table(where, value, options.columns))
     first_objects = list(itertools.islice(objects, 100))
     keys = list({key: 0 for _, value in first_objects if isinstance(value, dict) for key in value})
+    # `count_named_fields` counts the keys' known fields, such as the headline. Without an article it is 0.
     if keys and (options.columns or not count_named_fields(keys, options.columns)):
         find_columns(keys, options.columns, stream.name)  # Raises if a needed column is missing.
     keys, columns = [], {}
@@ -103,6 +104,8 @@ def _table_rows(value: dict[str, Any], chosen_columns: Mapping[str, str]) -> lis
     # What remains is a single row, or a wrapper around a list of rows: {"articles": [{...}, ...]}.
     if count_named_fields([name for name, part in value.items() if part not in lists], chosen_columns):
         return []
+    # Prefer a list whose objects have an article. Failing that, take any list of objects, unless the outer
+    # keys name the article and another field, as those of a single row do.
     fallback = lists if count_named_fields(value, chosen_columns) < 2 else []
     lists = [rows for rows in lists if count_named_fields(rows[0], chosen_columns)] or fallback
     return lists[0] if len(lists) == 1 else []

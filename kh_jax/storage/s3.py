@@ -81,8 +81,9 @@ class ConditionalStore:
         A `content` of None deletes the object.
         """
         if content is None:
-            # Few servers support a conditional delete. The object is a job's lease, so a conditional write
-            # first renews the lease, which keeps other jobs from taking it before the delete.
+            # Few servers support a conditional delete. The object is a lock that expires if its version stays
+            # the same for too long. Appending a space gives it a new version, so that no other job can take
+            # it before the delete.
             if is_holder := self.write(name, self.read(name)[0] + b" ", version):
                 self._call("delete_object", name)
             return is_holder

@@ -1,7 +1,8 @@
-"""Saves a run's frozen weights once, beside its checkpoints, so that the run needs no other model to resume
-or to generate.
+"""Saves a run's frozen weights once, beside its checkpoints, so that the run can resume and generate without
+the models that those weights came from.
 
-Each entry of `State.frozen` is a separate float32 checkpoint under `frozen/`, with the usual checksums.
+`State.frozen` has up to three entries: LoRA's base weights, a teacher, and a reference copy of the initial
+model. Each is a separate float32 checkpoint under `frozen/`, with the usual checksums.
 """
 
 import contextlib

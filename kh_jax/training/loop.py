@@ -230,7 +230,7 @@ class Loop:
         `Training.validate_every`, also counts towards early stopping and halving the learning rate."""
         progress, value = self.progress, self.training.best_sign * row[self.training.best_metric]
         # `stale_scores` marks a checkpoint in an older format, whose validation headlines were decoded with
-        # the reference's keyphrase. Their scores are too high to compare with new ones.
+        # the reference headline's keyphrase. That leak makes their scores too high to compare with new ones.
         if progress.stale_scores and self.training.best_metric in self.validation.decoded_names:
             progress.best_value = progress.plateau_loss = None
         progress.stale_scores = False

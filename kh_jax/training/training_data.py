@@ -44,7 +44,8 @@ class TrainingData(NamedTuple):
             Validation and evaluation leave these articles out.
         provenance: what the run trains from, for `run.json`: `ResolvedRun.provenance`, plus the number of
             examples, and the Task's fingerprint and revision. The fingerprint is a hash of the Task's data.
-            The revision is a part of the token cache's key, set if that data changed after it was cached.
+            The revision is None unless a Task that reads no local file has changed since it was cached. It
+            is then a hash of the new data, which selects a separate token cache.
     """
 
     tasks: Sequence[CachedSplit]
@@ -105,7 +106,6 @@ def _trained_articles(
     if resumed and len(stored_hashes := read_training_hashes(resumed)):
         return stored_hashes
     inherited = [] if resumed else [read_training_hashes(model.location) for model in models if model]
-    # A Task's `digest()` is an array with the hash of each of its articles.
     hashes = [*inherited, *(task.article_hashes() for task in tasks if task.rate)]
     return hashes[0] if len(hashes) == 1 else union(hashes)
 

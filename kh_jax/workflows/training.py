@@ -90,13 +90,11 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
 
 
 def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:
-    """Builds the validation scorer, without the articles that the model is trained on.
-
-    `trained` holds the hashes of those articles.
-    """
+    """Builds the validation scorer. It skips the training articles, whose hashes are in `trained`."""
     idf = Corpus.open(data.corpus).idf() if data.corpus else Idf.empty()
     checker = storage.path(out) / CHECKER
     has_checker = (checker / "config.json").exists()
+    # This model has no weights or history. The scorer is given the current weights at each validation.
     saved = SavedModel(run.config, run.tokenizer, idf, {}, {}, None, str(checker) if has_checker else None)
     split = data.split(["validation"], run.config.training.decode_examples).without(trained)
     # English is the default, so a stored run may record it whatever the language of its text.

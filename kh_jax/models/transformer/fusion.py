@@ -97,7 +97,7 @@ class Fusion:
             )
         if len(self.custom_stages) + len(self.memories) < sum(map(len, self.stages)):
             raise UserError(
-                "Fusion.stages holds two stages of one name, whose weights could not be told apart."
+                "Fusion.stages holds two custom stages of the same name, so their weights' names would clash."
             )
         if not set(self.deferred) <= set(self.memories):
             raise UserError("Fusion.deferred names a memory that is not in Fusion.stages.")
@@ -197,7 +197,8 @@ class KeyphraseMemories(nnx.Module):
             zero_init_output = backbone.has_pretrained_decoder and "sum" in fusion.memories
             self.filter, self.filter_norm = Attention(config, rngs, zero_init_output), Norm(config)
             if not backbone.resolved_family.includes_decoder(backbone):
-                # Each query starts by attending to the tokens that resemble it. 0.5 scales the output kernel.
+                # Initialise the filter so that each query attends to the tokens that resemble it, and outputs
+                # them scaled by 0.5.
                 self.filter.init_as_lookup(0.5)
 
     def __call__(
