@@ -136,3 +136,10 @@ def write_checker(folder):
 
 def examples(featurizer, records, counts):
     return [example for _, example in featurizer.records_with_examples(records, counts)]
+
+
+def logits(model, batch):
+    """A Transformer's teacher-forced logits [batch, target, vocabulary], before the softmax and copying."""
+    from kh_jax.layers.dropout import Dropout
+
+    return model._logits(model._teacher_forced(batch, Dropout())[0], model._output_embeddings())

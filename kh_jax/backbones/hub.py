@@ -10,6 +10,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+
 from kh_jax import storage
 from kh_jax.errors import TransientError, UserError
 from kh_jax.storage import checksums
@@ -27,8 +29,6 @@ def find_file(name: str, file: str) -> Path | None:
         raise UserError(f"The model folder {name} does not exist.")
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub as hub
-
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         cached = hub.try_to_load_from_cache(name, file)
@@ -58,8 +58,6 @@ def find_file(name: str, file: str) -> Path | None:
 
 def _is_permanent_error(error: BaseException | None) -> bool:
     """Whether the error comes from a bad name, denied access or offline mode, so that a retry cannot help."""
-    import huggingface_hub as hub
-
     if error is None:
         return False
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -74,8 +72,6 @@ def is_available_offline(name: str) -> bool:
     """Whether the model's config can be read without the network."""
     if (Path(name).expanduser() / "config.json").is_file():
         return True
-    import huggingface_hub as hub
-
     try:
         return isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
     except hub.errors.HFValidationError:

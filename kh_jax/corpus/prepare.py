@@ -38,6 +38,7 @@ from kh_jax.storage.file_names import CORPUS_MANIFEST
 from kh_jax.text.detection import infer_language
 from kh_jax.text.languages import language_code, language_name
 from kh_jax.version import __version__
+from kh_jax.workers import map_on_cores
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ def prepare(
         def run(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int) -> list[Any]:
             if beam is not None:
                 return runners.map_on_beam(function, jobs, beam, f"{work}/{function.__name__}")
-            return list(runners.map_on_cores(function, jobs, workers))
+            return list(map_on_cores(function, jobs, min(workers, len(jobs))))
 
         logger.info("Reading%s...", " and mining the click log" if mining else "")
         # A click log is mined by one reader, since an article's rows may be spread over all its files.

@@ -1,41 +1,18 @@
-"""Ways to run a function over independent jobs: on this machine's cores, or on Apache Beam.
+"""Runs a function over independent jobs on Apache Beam, as `workers.map_on_cores` does on one machine.
 
 The function must be importable by name, and the jobs and results must pickle.
 """
 
 import importlib.util
-import os
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from kh_jax import storage
 from kh_jax.errors import UserError
 
-# A worker starts no tokenizer threads, and leaves the accelerators to the parent process.
-_WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
-
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-
-def map_on_cores(function: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> Iterator[Result]:
-    """Yields the results in the jobs' order, from at most `workers` fresh processes."""
-    import loky
-
-    from kh_jax.extractive.parallel import exit_with_parent
-
-    workers = min(workers, loky.cpu_count(), len(jobs))
-    if workers <= 1:
-        yield from map(function, jobs)
-        return
-    pool = loky.ProcessPoolExecutor(
-        workers, initializer=exit_with_parent, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
-    )
-    try:
-        yield from pool.map(function, jobs)
-    finally:
-        pool.shutdown(kill_workers=True)
 
 
 def require_beam() -> None:

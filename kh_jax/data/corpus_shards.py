@@ -24,6 +24,7 @@ from kh_jax.data.examples import TrainingFeaturizer
 from kh_jax.data.progress import with_progress
 from kh_jax.devices import hosts
 from kh_jax.reading.record import Record
+from kh_jax.workers import map_on_cores
 
 
 class Shard(NamedTuple):
@@ -68,9 +69,7 @@ def write_on_cores(request: CacheRequest, store: Store, all_hosts: bool) -> list
     workers = min(loky.cpu_count() // hostnames.count(hostnames[index]), len(local_shards) // 2)
 
     def write() -> list[shards.Summary]:
-        summaries = runners.map_on_cores(
-            functools.partial(write_shard, request, store), local_shards, workers
-        )
+        summaries = map_on_cores(functools.partial(write_shard, request, store), local_shards, workers)
         try:
             return list(with_progress(summaries, "shards", len(local_shards)))
         finally:

@@ -12,6 +12,7 @@ from kh_jax.data.features import pad_rows
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.models.parameters import AbstractModel
+from tests import toy
 
 pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
@@ -107,7 +108,9 @@ def test_bart_logits_and_greedy_search():
         "keyphrases": pad_rows(tokenizer.encode(["pier", "coffee"]), (2, 4)),
     }
     assert (
-        np.abs(jax.jit(lambda weights: abstract_model.bind(weights).logits(batch))(weights) - expected).max()
+        np.abs(
+            jax.jit(lambda weights: toy.logits(abstract_model.bind(weights), batch))(weights) - expected
+        ).max()
         < 1e-3
     )
 
@@ -133,7 +136,7 @@ def test_a_small_random_mt5s_logits(tmp_path, tiny_t5, own_head):
     with torch.no_grad():
         expected = model.eval()(**theirs, labels=theirs["input_ids"][:, :9].contiguous()).logits.numpy()
     actual = jax.jit(
-        lambda weights: abstract_model.bind(weights).logits({"inputs": ids, "targets": ids[:, :9]})
+        lambda weights: toy.logits(abstract_model.bind(weights), {"inputs": ids, "targets": ids[:, :9]})
     )(weights)
     assert np.abs(actual - expected).max() < 1e-3
 
@@ -159,7 +162,7 @@ def test_t5_starts_as_the_pretrained_model(t5, variant):
     )
     phrases = pad_rows(tokenizer.encode(["outer pier", "coffee"]), (2, 4))
     batch = {"inputs": ids, "targets": greedy, "keyphrases": phrases}
-    logits = jax.jit(lambda weights: abstract_model.bind(weights).logits(batch))(weights)
+    logits = jax.jit(lambda weights: toy.logits(abstract_model.bind(weights), batch))(weights)
     assert np.abs(logits - expected).max() < 1e-3
     assert (logits.argmax(-1) == greedy)[greedy > 0].all()
 

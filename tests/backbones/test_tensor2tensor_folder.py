@@ -88,7 +88,7 @@ def test_all_weights_load_and_give_the_same_logits(donor, folder):
     }
     real = batch["targets"] >= 0
     np.testing.assert_allclose(
-        abstract_model.bind(donor.weights).logits(batch)[real], wanted[real], atol=1e-4, rtol=0
+        toy.logits(abstract_model.bind(donor.weights), batch)[real], wanted[real], atol=1e-4, rtol=0
     )
 
 

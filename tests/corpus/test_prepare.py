@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from kh_jax.corpus import prepare as prepare_module
-from kh_jax.corpus import runners, staging
+from kh_jax.corpus import staging
 from kh_jax.corpus.prepare import prepare
 from kh_jax.corpus.store import Corpus
 from kh_jax.errors import UserError
@@ -200,10 +200,6 @@ def test_a_shard_that_cannot_be_written_is_reported(write, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [entry.name for entry in tmp_path.iterdir()] == ["a.jsonl"]
-
-
-def test_workers_keep_the_order_of_their_jobs():
-    assert list(runners.map_on_cores(abs, range(-5, 0), workers=2)) == [5, 4, 3, 2, 1]
 
 
 @pytest.mark.slow

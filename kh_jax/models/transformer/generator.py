@@ -161,10 +161,6 @@ class TransformerGenerator(Generator):
         )
         return logits.reshape(*states.shape[:-1], -1)
 
-    def logits(self, batch: Batch) -> jax.Array:
-        """Returns the teacher-forced logits [batch, target, vocabulary], before the softmax and copying."""
-        return self._logits(self._teacher_forced(batch, Dropout())[0], self._output_embeddings())
-
     def score(
         self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
     ) -> Scores:

@@ -14,6 +14,7 @@ from kh_jax.models.interface import Execution, Vocabulary
 from kh_jax.models.parameters import AbstractModel
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.fusion import Fusion
+from tests import toy
 
 VARIANTS = ["base", "key", "filter", "add_fuse", "stack_fuse", "parallel_fuse"]
 VARIANTS += ["add_fuse_key", "stack_fuse_key", "parallel_fuse_key", "prompt"]
@@ -184,7 +185,8 @@ def test_in_bfloat16_the_backward_pass_keeps_no_float32_activation_and_cast_weig
     cast = abstract_model.for_inference(weights)
     assert cast["embeddings/words"].dtype == cast["decoder/blocks/0/attention/key/kernel"].dtype == "bfloat16"
     exactly = jax.jit(
-        lambda w: abstract_model.bind(w).logits(batch), compiler_options={"xla_allow_excess_precision": False}
+        lambda w: toy.logits(abstract_model.bind(w), batch),
+        compiler_options={"xla_allow_excess_precision": False},
     )
     np.testing.assert_array_equal(exactly(cast), exactly(weights))
 
@@ -200,7 +202,7 @@ def test_the_flop_count_is_near_the_compilers():
     )
     shapes = {"inputs": (4, 32), "keyphrases": (4, 4), "targets": (4, 8)}
     batch = {name: jax.ShapeDtypeStruct(shape, "int32") for name, shape in shapes.items()}
-    lowered = jax.jit(lambda weights, batch: abstract_model.bind(weights).logits(batch)).lower(
+    lowered = jax.jit(lambda weights, batch: toy.logits(abstract_model.bind(weights), batch)).lower(
         abstract_model.shapes, batch
     )
     assert abstract_model.bind(abstract_model.shapes).flops(shapes) == pytest.approx(
