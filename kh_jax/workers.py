@@ -43,10 +43,9 @@ def map_on_cores(function: Callable[[Any], Any], jobs: Iterable[Any], workers: i
             pending.append(pool.submit(function, job))
             if len(pending) > 4 * workers:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from (future.result() for future in pending)
     finally:
-        pool.shutdown(kill_workers=bool(pending))
+        pool.shutdown(kill_workers=True)
 
 
 def _exit_with_parent(parent: int) -> None:

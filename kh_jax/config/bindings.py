@@ -17,13 +17,21 @@ from kh_jax.config.sections import Config, WordVocabulary
 from kh_jax.errors import UserError, did_you_mean
 from kh_jax.models.custom_code import Reference, is_within, replace_references
 from kh_jax.models.interface import ModelConfig
-from kh_jax.models.recurrent.configs import CONFIGS
+from kh_jax.models.recurrent.abs import Abs
+from kh_jax.models.recurrent.coarse_to_fine import CoarseToFine
+from kh_jax.models.recurrent.distraction import Distraction
+from kh_jax.models.recurrent.pt_gen import PointerGenerator
+from kh_jax.models.recurrent.ras_elman import RasElman
+from kh_jax.models.recurrent.seass import Seass
 from kh_jax.models.transformer.backbone import Family
 from kh_jax.models.transformer.generator import Transformer
 from kh_jax.models.transformer.tagger import Slot
 
 MODEL_SETTING = "Config.model"
-MODELS: dict[str, type] = {model.__name__: model for model in (Transformer, Slot, *CONFIGS)}
+MODELS: dict[str, type] = {
+    model.__name__: model
+    for model in (Transformer, Slot, Abs, CoarseToFine, Distraction, PointerGenerator, RasElman, Seass)
+}
 
 _TYPE_DESCRIPTIONS: dict[Any, str] = {
     int: "a whole number",

@@ -8,7 +8,8 @@ from kh_jax.config.sections import Config, Denoising, Lora
 from kh_jax.decoding.settings import ENGLISH_CHECKERS
 from kh_jax.errors import UserError
 from kh_jax.models.interface import Vocabulary
-from kh_jax.models.recurrent.configs import CoarseToFine, PointerGenerator
+from kh_jax.models.recurrent.coarse_to_fine import CoarseToFine
+from kh_jax.models.recurrent.pt_gen import PointerGenerator
 from kh_jax.models.transformer.tagger import Slot
 from kh_jax.text.languages import ENGLISH
 from kh_jax.text.tokenizer import SpecialTokens, Tokenizer
@@ -98,6 +99,12 @@ def with_language(config: Config, language: str) -> Config:
 
 def special_tokens(config: Config) -> SpecialTokens | None:
     return config.backbone.resolved_family.tokens if config.backbone else None
+
+
+def placeholder_vocabulary(config: Config) -> Vocabulary:
+    """Returns a vocabulary of the model's size with invented special ids, for work that has no tokenizer."""
+    size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
+    return Vocabulary(size, start=1, end=2, unknown=0)
 
 
 def vocabulary_of(config: Config, tokenizer: Tokenizer) -> Vocabulary:

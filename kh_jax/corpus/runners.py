@@ -6,13 +6,10 @@ The function must be importable by name, and the jobs and results must pickle.
 import importlib.util
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from kh_jax import storage
 from kh_jax.errors import UserError
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 def require_beam() -> None:
@@ -21,8 +18,8 @@ def require_beam() -> None:
 
 
 def map_on_beam(
-    function: Callable[[Job], Result], jobs: Sequence[Job], options: Sequence[str], scratch: str
-) -> list[Result]:
+    function: Callable[[Any], Any], jobs: Sequence[Any], options: Sequence[str], scratch: str
+) -> list[Any]:
     """Runs one pipeline and returns the results in the jobs' order.
 
     Args:
@@ -56,7 +53,7 @@ def map_on_beam(
 def _run_job(file: str) -> None:
     function, job = pickle.loads(storage.path(f"{file}.job").read_bytes())
     try:
-        result: Any = function(job)
+        result = function(job)
     except UserError as error:  # If it were raised, Beam would retry in vain and obscure the message.
         result = error
     storage.write_bytes(f"{file}.result", pickle.dumps(result))

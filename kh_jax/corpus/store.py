@@ -6,18 +6,16 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import filelock
 
 from kh_jax import storage
 from kh_jax.errors import UserError
+from kh_jax.keyphrases.tfidf import Idf
 from kh_jax.reading.record import Record
 from kh_jax.storage import checksums, migrations
 from kh_jax.storage.file_names import CORPUS_MANIFEST
-
-if TYPE_CHECKING:
-    from kh_jax.keyphrases.tfidf import Idf
 
 # The default limit on the number of a split's articles that are evaluated. See `Corpus.evaluation_limit`.
 DEFAULT_EVALUATION_LIMIT = 2000
@@ -101,10 +99,8 @@ class Corpus:
             )
         return _Records(self, self.manifest["shards"][split])
 
-    def idf(self) -> "Idf":
+    def idf(self) -> Idf:
         """Document frequencies of the training articles."""
-        from kh_jax.keyphrases.tfidf import Idf
-
         return Idf.from_bytes((storage.path(self.location) / IDF_FILE).read_bytes())
 
     def local_file(self, name: str) -> str:

@@ -17,6 +17,7 @@ from kh_jax.data.batch import ExtraFeatures
 from kh_jax.data.features import CHARACTERS_PER_TOKEN, SEPARATOR, Featurizer, Source
 from kh_jax.errors import UserError
 from kh_jax.keyphrases.choose import choose_different
+from kh_jax.keyphrases.spans import find_span
 from kh_jax.keyphrases.tfidf import Idf, rank_phrases
 from kh_jax.metrics.faithfulness import is_supported
 from kh_jax.reading.extra_columns import BadCell, parse_number, parse_weight
@@ -221,8 +222,6 @@ class TrainingFeaturizer(Featurizer):
             counts["no_target"] += 1
             return None
         if features.target == "span":
-            from kh_jax.keyphrases.spans import find_span
-
             span = find_span(record.article, text, np.array(source.offsets))
             if span is None:
                 counts["lost_spans"] += 1

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 
 from kh_jax.errors import UserError
 from kh_jax.extractive.methods import DEFAULT_WORDS, check_settings, extract
@@ -41,22 +41,17 @@ def extract_all(
     extract_one = functools.partial(extract, words=words, backend=backend, language=language)
     remaining, seconds_spent = iter(articles), 0.0
     for article in remaining:
-        if seconds_spent >= _SECONDS_BEFORE_POOL:
-            extract_batch = functools.partial(_extract_batch, extract_one=extract_one)
-            for batch in map_on_cores(extract_batch, _batches(chain([article], remaining)), workers):
-                yield from batch
-            return
         start = time.perf_counter()
         extracts = extract_one(article)
         seconds_spent += time.perf_counter() - start
         yield extracts
-
-
-def _batches(articles: Iterator[str]) -> Iterator[list[str]]:
-    return iter(lambda: list(islice(articles, _BATCH)), [])
+        if seconds_spent >= _SECONDS_BEFORE_POOL:
+            batches = iter(lambda: list(islice(remaining, _BATCH)), [])
+            for batch in map_on_cores(functools.partial(_extract_batch, extract_one), batches, workers):
+                yield from batch
 
 
 def _extract_batch(
-    articles: list[str], extract_one: Callable[[str], tuple[str, ...]]
+    extract_one: Callable[[str], tuple[str, ...]], articles: list[str]
 ) -> list[tuple[str, ...]]:
     return [extract_one(article) for article in articles]

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from kh_jax import storage
 from kh_jax.backbones.tensor2tensor_folder import is_tensor2tensor_folder
 from kh_jax.config.bindings import from_json
-from kh_jax.config.resolve import resolve
+from kh_jax.config.resolve import placeholder_vocabulary, resolve
 from kh_jax.config.sections import Config
 from kh_jax.config.sweep_plan import Plan
 from kh_jax.corpus.store import Corpus
@@ -27,7 +27,7 @@ from kh_jax.evaluation.custom_metrics import check_metrics
 from kh_jax.inference.pipeline import MAX_K
 from kh_jax.inference.saved_model import read_model, read_settings
 from kh_jax.metrics.rouge import Variant
-from kh_jax.models.interface import Execution, Vocabulary
+from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import AbstractModel
 from kh_jax.storage.file_names import EXPORT_MANIFEST, RUN_MANIFEST
 from kh_jax.sweeps.folder import SweepFolder
@@ -51,9 +51,7 @@ log = logging.getLogger(__name__)
 
 def check_buildable(config: Config) -> AbstractModel:
     """Builds a resolved config's model, objective, optimiser and schedule from shapes alone."""
-    size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
-    # The ids of the start, end and unknown tokens are placeholders.
-    abstract_model = AbstractModel(config.model, Vocabulary(size, 1, 2, 0), Execution())
+    abstract_model = AbstractModel(config.model, placeholder_vocabulary(config), Execution())
     metric_names(TrainStep(abstract_model, config))  # Raises any error in tracing the objective.
     if config.training.steps:
         learning_rate(config, 0)

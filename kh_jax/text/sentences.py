@@ -180,9 +180,7 @@ def _ends_sentence(before: str, stop: str, after: str, has_capitals: bool) -> bo
         return False
 
     word = _LAST_WORD.findall(before)[0].lower()
-    if word in _TITLES and stop == ".":
-        return False
-    if word in _ABBREVIATIONS_BEFORE_NUMBERS and first.isdigit():
+    if (word in _TITLES and stop == ".") or (word in _ABBREVIATIONS_BEFORE_NUMBERS and first.isdigit()):
         return False
     is_initials = _INITIALS.fullmatch(word) and not before.lower().endswith(("'s", "’s", "'t", "’t"))
     if stop == "." and (is_initials or word in _ABBREVIATIONS):

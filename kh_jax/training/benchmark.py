@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from kh_jax.config.resolve import resolve, vocabulary_of
+from kh_jax.config.resolve import placeholder_vocabulary, resolve, vocabulary_of
 from kh_jax.config.sections import Config
 from kh_jax.data.batches import PREFETCH_BATCHES, Batches, max_length_batch_size
 from kh_jax.data.collate import HostBatch
 from kh_jax.devices import process
 from kh_jax.devices.threads import prefetch
-from kh_jax.models.interface import Shapes, Vocabulary
+from kh_jax.models.interface import Shapes
 from kh_jax.training.engine import Engine, make_engine
 from kh_jax.training.step import StepScalars
 from kh_jax.training.throughput import ThroughputMeter
@@ -59,12 +59,15 @@ def benchmark(
 def _random_batches(
     config: Config, teacher: Config | None
 ) -> tuple[Engine, Callable[[int], HostBatch], list[Shapes]]:
-    size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
-    engine = make_engine(config, Vocabulary(size, start=1, end=2, unknown=0), teacher=teacher)
+    vocabulary = placeholder_vocabulary(config)
+    engine = make_engine(config, vocabulary, teacher=teacher)
     shapes, random = batch_shapes(engine.train_step), np.random.default_rng(0)
     # A "span" target is a keyphrase's first and last position in the source, and not token ids.
     high = {"targets": config.features.source_length} if config.features.target == "span" else {}
-    rows = {name: random.integers(3, high.get(name, size), shape, np.int32) for name, shape in shapes.items()}
+    rows = {
+        name: random.integers(3, high.get(name, vocabulary.size), shape, np.int32)
+        for name, shape in shapes.items()
+    }
     rows |= {name: np.ones(shape, np.float32) for name, shape in shapes.items() if len(shape) == 1}
     local_batch = {name: ids[engine.layout.local_rows(len(ids))] for name, ids in rows.items()}
     return engine, lambda _: local_batch, [shapes]

@@ -99,7 +99,7 @@ class Engine:
             donate_argnums=0,
         )
         self._validate = jax.jit(
-            self._validation_sums,
+            functools.partial(self._call, self.train_step.validate),
             in_shardings=(self.shardings._replace(optimizer=()), self.validation_layout.sharding),
             out_shardings=self._replicated,
         )
@@ -121,9 +121,6 @@ class Engine:
         # A vote is an integer with which a host asks to stop or to save a checkpoint (see loop.py). The step
         # returns the highest vote, so all hosts act on it together.
         return *self._call(self.train_step, state._replace(frozen=frozen), batch, scalars), votes.max()
-
-    def _validation_sums(self, state: State, batch: Microbatches) -> Sums:
-        return self._call(self.train_step.validate, state, batch)
 
     def _call(self, function: Callable[..., Any], state: State, batch: Microbatches, *others: Any) -> Any:
         """Calls a step function inside the jitted program.

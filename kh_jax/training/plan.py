@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from kh_jax import storage
-from kh_jax.config.resolve import resolve
+from kh_jax.config.resolve import placeholder_vocabulary, resolve
 from kh_jax.config.sections import Config
 from kh_jax.data.batches import max_length_batch_size
 from kh_jax.devices.collectives import collectives
@@ -28,7 +28,7 @@ from kh_jax.devices.sharding import MESH_AXES
 from kh_jax.errors import UserError
 from kh_jax.layers.attention_kernels import attend
 from kh_jax.layers.dropout import Dropout
-from kh_jax.models.interface import Execution, Vocabulary
+from kh_jax.models.interface import Execution
 from kh_jax.models.parameters import AbstractModel
 from kh_jax.training.engine import make_engine
 from kh_jax.training.lora import is_adapted
@@ -115,8 +115,7 @@ class _AbstractJob:
             chips // config.mesh.tensor,
         )
         check_microbatch_divides(self.batch_shards, training.microbatches, self.rows)
-        size = config.backbone.vocabulary_size if config.backbone else config.words.size  # type: ignore[union-attr]
-        self.vocabulary = Vocabulary(size, start=1, end=2, unknown=0)
+        self.vocabulary = placeholder_vocabulary(config)
         dtype = "bfloat16" if training.dtype == "auto" else training.dtype
         backbone = config.backbone if config.mesh.fused_attention and dtype == "bfloat16" else None
         # The TPU's kernel takes no position bias.
@@ -343,6 +342,8 @@ def _advice(job: _AbstractJob, hardware: Hardware, memory: int | None) -> list[s
             microbatches = parts * config.training.microbatches
             advice.append(f"Take the same batch in smaller parts: Training.microbatches = {microbatches}")
         else:
-            advice.append("Split each example over more chips, with a higher Mesh.tensor")
-            advice.append("Lower Features.source_length or Features.target_length")
+            advice += [
+                "Split each example over more chips, with a higher Mesh.tensor",
+                "Lower Features.source_length or Features.target_length",
+            ]
     return advice or ["Choose more chips or larger ones, or a smaller model"]

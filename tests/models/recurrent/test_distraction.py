@@ -6,7 +6,7 @@ from flax import nnx
 
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.recurrent.configs import Distraction
+from kh_jax.models.recurrent.distraction import Distraction
 
 
 def test_it_learns_more_than_how_common_words_are_from_a_large_vocabulary():

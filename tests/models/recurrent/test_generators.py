@@ -12,19 +12,17 @@ import optax
 import pytest
 from flax import nnx
 
+from kh_jax.config import bindings
 from kh_jax.errors import UserError
 from kh_jax.layers import lstm_stack
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import PAD, Execution, Vocabulary
-from kh_jax.models.recurrent.configs import (
-    CONFIGS,
-    Abs,
-    CoarseToFine,
-    Distraction,
-    PointerGenerator,
-    RasElman,
-    Seass,
-)
+from kh_jax.models.recurrent.abs import Abs
+from kh_jax.models.recurrent.coarse_to_fine import CoarseToFine
+from kh_jax.models.recurrent.distraction import Distraction
+from kh_jax.models.recurrent.pt_gen import PointerGenerator
+from kh_jax.models.recurrent.ras_elman import RasElman
+from kh_jax.models.recurrent.seass import Seass
 from kh_jax.training.tracing import matrix_flops
 
 VOCABULARY = Vocabulary(size=14, start=1, end=2, unknown=0)
@@ -101,7 +99,9 @@ def loss_and_gradient(model, batch):
 
 
 def test_every_config_is_tested():
-    assert {type(config) for config in QUICK.values()} == set(CONFIGS)
+    assert {type(config) for config in QUICK.values()} == {
+        model for model in bindings.MODELS.values() if ".recurrent." in model.__module__
+    }
 
 
 @each_model

@@ -5,7 +5,9 @@ from flax import nnx
 from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.models.interface import Execution, Vocabulary
-from kh_jax.models.recurrent.configs import Abs, RasElman, Seass
+from kh_jax.models.recurrent.abs import Abs
+from kh_jax.models.recurrent.ras_elman import RasElman
+from kh_jax.models.recurrent.seass import Seass
 
 
 @pytest.mark.parametrize("kind", [Abs, RasElman])
