@@ -19,6 +19,9 @@ from torch import nn
 from kh_jax.data.features import pad_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# transformers keeps a copy of the cross-attention cache for every beam, so a large batch has to be generated
+# in parts. With BERT-base in float32, the caches of this many prompts take 24 GB.
+_FLOAT32_PROMPTS = 160
 
 
 def settings(case: Case, bfloat16: bool, compiled: bool) -> dict[str, Callable[[dict[str, Any]], None]]:
@@ -138,14 +141,15 @@ def _compiled(model: Any, case: Case) -> Callable[..., torch.Tensor]:
     )
 
 
+@torch.inference_mode()
 def _generate(model: Any, case: Case, batch: dict[str, Any]) -> None:
     """Each keyphrase stands before its own copy of the article."""
     keyphrases = batch["keyphrases"].reshape(-1, batch["keyphrases"].shape[-1])
     inputs = _trimmed(_prompted(keyphrases, batch["inputs"].repeat(HEADLINES, 0))[:, :512])
-    with torch.inference_mode():
+    for prompts in inputs.split(_FLOAT32_PROMPTS * 4 // model.dtype.itemsize):
         model.generate(
-            input_ids=inputs.clamp(0),
-            attention_mask=(inputs >= 0).long(),
+            input_ids=prompts.clamp(0),
+            attention_mask=(prompts >= 0).long(),
             num_beams=BEAM,
             min_new_tokens=TOKENS,
             max_new_tokens=TOKENS,
