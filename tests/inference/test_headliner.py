@@ -4,8 +4,10 @@ import types
 import pytest
 
 import kh_jax
+from kh_jax.config.bindings import override
 from kh_jax.config.sections import Features
 from kh_jax.inference.searcher import Hypothesis, Job
+from kh_jax.inference.settings import override_decoding
 from kh_jax.inference.writer import write
 from kh_jax.reading.record import Record
 from tests import toy
@@ -38,6 +40,22 @@ def test_an_articles_headlines_do_not_depend_on_its_neighbours(model, settings):
         texts(model.headlines(ARTICLES, **settings))[:2]
         == texts(model.headlines(ARTICLES[1::-1], **settings))[::-1]
     )
+
+
+@pytest.mark.parametrize(
+    ("limits", "min_words"),
+    [
+        ({"max_words": 20}, 5),
+        ({"max_characters": 70}, 5),
+        ({"max_words": 3, "max_characters": 70}, 3),
+        ({"max_words": 20, "max_characters": 30}, 2),
+        ({"max_characters": 8}, 1),
+        ({"max_characters": 30, "min_words": 4}, 4),
+    ],
+)
+def test_a_limit_lowers_the_models_minimum_only_as_far_as_needed(model, limits, min_words):
+    config = override(model.saved.config, {"Decoding.min_words": 5})
+    assert override_decoding(config, limits).min_words == min_words
 
 
 def test_the_seed_changes_samples(model):
