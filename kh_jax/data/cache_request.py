@@ -17,7 +17,7 @@ from kh_jax.text.tokenizer import Tokenizer
 
 # Increase this whenever a change to the code gives other ids for the same records and settings, or changes
 # the format of a cache's files. tests/data/test_featurizer_version.py fails until you do.
-FEATURIZER_VERSION = 3
+FEATURIZER_VERSION = 4
 CACHED_SPLITS = ("train", "validation")
 
 

@@ -222,7 +222,7 @@ class TrainingFeaturizer(Featurizer):
             counts["no_target"] += 1
             return None
         if features.target == "span":
-            span = find_span(record.article, text, np.array(source.offsets))
+            span = find_span(record.article, text, np.array(source.offsets), features.language)
             if span is None:
                 counts["lost_spans"] += 1
             return list(span) if span else None

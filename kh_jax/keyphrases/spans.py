@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kh_jax.text.languages import ENGLISH
 from kh_jax.text.words import find_phrase, fold, is_plain_gap, word_spans
 
 
@@ -58,7 +59,9 @@ def scored_spans(
     return list(zip(texts, scores.tolist(), strict=True))
 
 
-def find_span(article: str, phrase: str, offsets: np.ndarray) -> tuple[int, int] | None:
+def find_span(
+    article: str, phrase: str, offsets: np.ndarray, language: str = ENGLISH
+) -> tuple[int, int] | None:
     """Finds the tokens of a phrase's first occurrence as whole words, ignoring case.
 
     Phrases mined from search queries have lost their stop words. So if the words are never adjacent in the
@@ -69,13 +72,14 @@ def find_span(article: str, phrase: str, offsets: np.ndarray) -> tuple[int, int]
         phrase: the phrase to find.
         offsets: [source, 2] each token's start and end character in the article, and (0, 0) for special
             tokens and padding.
+        language: the article's language, which decides what a stop word is.
 
     Returns:
         The indices of the first and the last token, or None if the article lacks the phrase or was truncated
             before the phrase's end.
     """
     for skip_stop_words in (False, True):
-        if characters := find_phrase(article, phrase, skip_stop_words=skip_stop_words):
+        if characters := find_phrase(article, phrase, language, skip_stop_words=skip_stop_words):
             (first,), (last,) = _token_ranges(np.array([characters]), offsets)
             if last >= 0:
                 return int(first), int(last)

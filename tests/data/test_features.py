@@ -90,6 +90,13 @@ def test_a_bert_reads_a_keyphrase_between_its_marks_and_a_t5_bare(tiny_bert, tin
     assert TrainingFeaturizer(features, t5).keyphrases(phrases) == [*t5.encode(phrases[:1]), [t5.end]]
 
 
+@pytest.mark.parametrize(("language", "found"), [("fr", 1), ("en", 0)])
+def test_a_span_may_hold_the_stop_words_of_its_language(tiny_bert, language, found):
+    featurizer = TrainingFeaturizer(Features(target="span", language=language), read_tokenizer(tiny_bert))
+    record = Record("", "La banque du Kenya", keyphrases=("banque kenya",))
+    assert len(toy.examples(featurizer, [record], Counter())) == found
+
+
 def test_a_span_points_at_the_keyphrase(tiny_bert):
     tokenizer, counts = read_tokenizer(tiny_bert), Counter()
     records = [

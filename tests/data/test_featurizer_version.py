@@ -52,6 +52,6 @@ def test_the_ids_change_only_with_the_featurizer_version(tiny_bert, tiny_t5):
             )
             assert toy.examples(featurizer, RECORDS, Counter())
             digest.update(json.dumps(shards.write_shard(RECORDS, featurizer, put), sort_keys=True).encode())
-    assert (FEATURIZER_VERSION, digest.hexdigest()[:16]) == (3, "f9c8fb183ea5a595"), (
+    assert (FEATURIZER_VERSION, digest.hexdigest()[:16]) == (4, "f9c8fb183ea5a595"), (
         "Raise the version, and copy both."
     )
