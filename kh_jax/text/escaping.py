@@ -24,10 +24,13 @@ def for_latex(text: str) -> str:
 
 
 def for_spreadsheet(text: str) -> str:
-    """Puts an apostrophe before text that would be read as a formula. A negative number is left alone."""
+    """Puts an apostrophe before text that would be read as a formula. A negative number is left alone.
+
+    A formula that has apostrophes before it gets one more, so that `from_spreadsheet` can restore it.
+    """
     if re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?", text):
         return text
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) else text
+    return "'" + text if re.match(r"['\s]*[-=+@＝＋－＠]", text) else text
 
 
 def from_spreadsheet(text: str) -> str:
