@@ -96,7 +96,7 @@ class Pipeline:
         return self._load_checker(self.saved.checker_location(decoding)) if decoding.check else None
 
     def warm_up(self, decoding: Decoding, articles: Sequence[str] | None = None) -> None:
-        """Compiles, in parallel, the programs that a call with few articles needs.
+        """Compiles the programs that a call with few articles needs.
 
         It covers the lengths of `articles`, or all lengths if that is None.
         """
@@ -119,8 +119,9 @@ class Pipeline:
                     calls[key] = self.searcher.warm_up_call(inputs, shape, decoding)
             # The keyphrase finder may be a model too, with programs of its own to compile.
             calls[inputs.shape] = lambda: [self.finder.rank([record], 1) for record in records]
-        # Launching programs from two threads could deadlock, if there are several devices.
-        with concurrent.futures.ThreadPoolExecutor(1 if jax.local_device_count() > 1 else None) as pool:
+        # Launching programs from two threads can deadlock several devices, and abort the process on a GPU.
+        in_parallel = jax.default_backend() == "cpu" and jax.local_device_count() == 1
+        with concurrent.futures.ThreadPoolExecutor(None if in_parallel else 1) as pool:
             list(pool.map(lambda key: calls[key](), calls.keys() - self._compiled))
         self._compiled.update(calls)
 

@@ -50,11 +50,9 @@ WAYS = {
 def engine_of(model, changes, devices=1):
     small = {"Training.batch_size": ROWS, "Features.source_length": SOURCE, "Training.dtype": "bfloat16"}
     small |= {"Training.label_smoothing": 0.0, "Features.keyphrase_length": 4}
-    engine = make_engine(
+    return make_engine(
         sized(model, small | MODELS[model] | changes), Vocabulary(WORDS, 1, 2, 0), jax.devices()[:devices]
     )
-    engine.compile(on_devices(engine, 0))
-    return engine
 
 
 def batch_of(step):
@@ -79,6 +77,7 @@ def on_devices(engine, step):
 
 
 def train(engine, steps):
+    engine.compile(on_devices(engine, 0))
     state, reports = engine.initial_state(), []
     for step in range(steps):
         with jax.transfer_guard("disallow"):
@@ -97,11 +96,12 @@ def engines():
             model, WAYS[way] | (STILL if way != "deterministic" and MODELS[model] is _BACKBONE else {})
         )
 
-    if KERNEL != "plain":
-        kernel_failure(KERNEL)
+    # Building an engine runs the kernel's check, and a GPU must get its programs from one thread.
+    built = {(model, way): build(model, way) for model in MODELS for way in WAYS}
+    batches = [on_devices(engine, 0) for engine in built.values()]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        building = {(model, way): pool.submit(build, model, way) for model in MODELS for way in WAYS}
-    return {key: future.result() for key, future in building.items()}
+        list(pool.map(lambda engine, batch: engine.compile(batch), built.values(), batches))
+    return built
 
 
 @pytest.fixture(scope="module")
