@@ -35,7 +35,8 @@ def find_file(name: str, file: str) -> Path | None:
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         if hub.constants.HF_HUB_OFFLINE and is_available_offline(name):
-            return None  # A snapshot download does not record which files the model lacks.
+            # An uncached file counts as absent, as a snapshot download does not record what a model lacks.
+            return None
         # A mirror's response for a missing file looks like a failure, so the model's file listing decides
         # whether the file exists.
         listing = storage.cache_folder("hub") / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"

@@ -72,6 +72,7 @@ class T5(Family):
         return backbone.width**-0.5 if backbone.tied_output else 1.0
 
     def weight_names(self, backbone: Backbone) -> dict[str, str]:
+        # "(.)\w+" turns query, key, value and output into q, k, v and o. "main" attends to the article.
         names = {
             r"embeddings/words": "shared",
             r"output_words": "lm_head",
@@ -85,6 +86,7 @@ class T5(Family):
         for stack, sublayer_index in (("encoder", 1), ("decoder", 2)):
             ours, theirs = rf"{stack}/blocks/(\d+)/feed_forward", rf"{stack}.block.\1.layer.{sublayer_index}"
             names[f"{ours}_norm"] = f"{theirs}.layer_norm"
+            # The activation is applied to "expand", and "gate" is the linear branch.
             names[f"{ours}/expand"] = f"{theirs}.DenseReluDense.{'wi_0' if backbone.is_gated else 'wi'}"
             names[f"{ours}/gate"] = f"{theirs}.DenseReluDense.wi_1"
             names[f"{ours}/output"] = f"{theirs}.DenseReluDense.wo"

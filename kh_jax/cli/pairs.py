@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import logging
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kh_jax.cli import outcomes, table_files
@@ -63,12 +63,16 @@ def run(args: argparse.Namespace) -> None:
     # Sample only with a keyphrase. If a pair had none, `kh-jax prepare` would assign it one that might be in
     # neither headline.
     decoding = dataclasses.replace(decoding, free_first=False, free_candidates=False)
-
-    def sample_pairs(records: Iterable[Record]) -> Iterator["Outcome"]:
-        return pipeline.stream(records, args.k, decoding, build_pairs)
-
     resume_key = {"subcommand": "pairs", "number of keyphrases": args.k}
-    outcomes.run_and_output(args, rows, sample_pairs, pipeline, decoding, resume_key, _row_per_pair)
+    outcomes.run_and_output(
+        args,
+        rows,
+        lambda records: pipeline.stream(records, args.k, decoding, build_pairs),
+        pipeline,
+        decoding,
+        resume_key,
+        _row_per_pair,
+    )
     log.info(
         "Train on them: kh-jax prepare %s --out CORPUS --rejected-column rejected", shlex.quote(args.out)
     )

@@ -105,7 +105,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=MAX_BAD_SHARE,
         metavar="SHARE",
-        help="fail if more than this fraction of the rows is unusable (default: %(default)s)",
+        help="fail if more than this fraction of a split's rows, and more than 5, are unusable "
+        "(default: %(default)s)",
     )
     add(
         "--memory-mb",
@@ -171,12 +172,12 @@ def _summary(location: str, manifest: dict[str, Any]) -> str:
     lines += [f"{count:>11,}  changed: {change}" for change, count in manifest["changed"].items()]
     statistics = manifest["statistics"]
     source = manifest["keyphrase_source"]
-    leak = " They leak the answer, so evaluation predicts keyphrases." if source == "headline" else ""
+    leak = " They would leak the answer, so evaluation uses predicted ones." if source == "headline" else ""
     lines += [
         f"Articles average {statistics['article_words']:.0f} words and headlines "
         f"{statistics['headline_words']:.1f}, of which {statistics['first_sentence_overlap']:.1f} are in "
         "the first sentence.",
         f"Language: {language_name(manifest['language'])}.",
-        f"Keyphrases: {source}.{leak}",
+        f"Source of keyphrases: {source}.{leak}",
     ]
     return escape_controls("\n".join(lines))

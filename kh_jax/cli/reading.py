@@ -56,7 +56,7 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
         args.encoding,
         {field: values[0] for field, values in names.items()},
         other_names={field: tuple(values[1:]) for field, values in names.items()},
-        reported_headers=set(),  # Makes the reader log which column it takes for each field.
+        logged_column_choices=set(),  # Makes the reader log which column it takes for each field.
     )
 
 
@@ -68,8 +68,8 @@ def read_articles(
     A location that does not exist is refused at once, before the first row is asked for.
     """
     sources, tally = find_sources([location], args.file_format), Tally()
-    # Without `reported_headers`, the choice of columns is logged only if a likely column is left unused.
-    options = dataclasses.replace(read_options(args), all_columns=all_columns, reported_headers=None)
+    # Without `logged_column_choices`, the choice of columns is logged only if a likely column is left unused.
+    options = dataclasses.replace(read_options(args), all_columns=all_columns, logged_column_choices=None)
 
     def rows() -> Iterator[Record | BadRow]:
         yield from read_records(sources, options, tally)

@@ -106,8 +106,9 @@ class NearDuplicates:
                     _without_boilerplate(boilerplate, article)
                     for article in articles(rows[start : start + _ARTICLES_PER_CHUNK])
                 ]
-                for article in chunk:
-                    sizes.append(sets.write(_distinct(article).tobytes()) // GRAM_DTYPE.itemsize)
+                sizes += [
+                    sets.write(_distinct(article).tobytes()) // GRAM_DTYPE.itemsize for article in chunk
+                ]
                 passages_by_article = [
                     np.array_split(article, -(-len(article) // _PASSAGE_GRAMS)) for article in chunk
                 ]

@@ -29,7 +29,8 @@ class Decoding:
     #: The maximum number of tokens in a headline, including the end token. It is raised as needed when a word
     #: limit is passed on the command line or from Python.
     max_tokens: int = 32
-    #: The minimum number of words in a headline.
+    #: The minimum number of words in a headline. It is lowered as needed when a word or character limit is
+    #: passed on the command line or from Python.
     min_words: int = 1
     #: The maximum number of words in a headline. None means no limit.
     max_words: int | None = None

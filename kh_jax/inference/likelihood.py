@@ -11,11 +11,11 @@ from kh_jax.data.features import pad_rows
 from kh_jax.inference.memory_estimate import encoder_bytes
 from kh_jax.inference.runner import Runner
 from kh_jax.inference.shapes import MIN_BATCHED_ARTICLES
-from kh_jax.models.interface import Batch, Generator
+from kh_jax.models.interface import Generator, ModelInputs
 from kh_jax.reading.record import Record
 
 
-def _sequence_log_probs(model: Generator, batch: Batch) -> jax.Array:
+def _sequence_log_probs(model: Generator, batch: ModelInputs) -> jax.Array:
     targets = batch["targets"]
     per_token = jnp.take_along_axis(model.log_probs(batch), jnp.maximum(targets, 0)[..., None], -1)[..., 0]
     return jnp.where(targets >= 0, per_token, 0).sum(-1)
@@ -38,9 +38,9 @@ class Likelihood:
             # 8 bytes are a float32 logit and its log probability.
             return encoder_bytes(runner.abstract_model, features) + 8 * length * runner.vocabulary.size
 
-        # With few records, each device gets one at a time, which avoids compiling another batch size.
+        # A few records are run one to a device, so that no program has to be compiled for their number.
         for indices, inputs in runner.batches(
-            sources, length, bytes_per_article, len(records) < MIN_BATCHED_ARTICLES
+            sources, length, bytes_per_article, unbatched=len(records) < MIN_BATCHED_ARTICLES
         ):
             targets = [
                 featurizer.with_end_token(featurizer.encode_target(records[n].headline, sources[n]), length)

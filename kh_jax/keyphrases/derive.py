@@ -26,7 +26,7 @@ def from_headline(headline: str, article: str, language: str = ENGLISH) -> list[
     """
     headline_spans = word_spans(headline)
     headline_words = [fold(headline[start:end], language) for start, end in headline_spans]
-    # Only the article's words that the headline also has are kept. Any other word is a gap that ends a run.
+    # Only the article's words that the headline also has are kept. No phrase reaches across any other word.
     vocabulary = set(headline_words)
     pieces = gaps_and_words(article)  # [gap, word, gap, ..., word, gap]
     shared = {word for word in set(pieces[1::2]) if fold(word, language) in vocabulary}

@@ -1,9 +1,10 @@
 """A `lax.scan` over time that casts each weight once, and computes its gradient with a single product.
 
-In a plain scan, every step would cast every weight, and every backward step would add a small product to the
-whole float32 gradient. Here the loop treats the weights as constants. Each dense layer also gets a pair of
-dummy arrays, called taps. The backward pass returns the layer's input and its output's gradient as the taps'
-cotangents, which the scan stacks over time. One product of those two stacks is the weight's gradient.
+In a plain scan, every step would cast every weight, and every backward step would read and write the whole
+float32 gradient, only to add one step's share. Here the loop treats the weights as constants. Each dense
+layer also gets a pair of dummy arrays, called taps. The backward pass returns the layer's input and its
+output's gradient as the taps' cotangents, which the scan stacks over time. One product of those two stacks is
+the weight's gradient.
 """
 
 import functools
@@ -70,12 +71,10 @@ def scan(
     return jax.lax.scan(run, to_float32(carry), (inputs, taps), reverse=reverse, unroll=execution.unroll)
 
 
-def _einsum_terms(row_axes: int, kernel_axes: int) -> tuple[str, str, str]:
-    """Returns the einsum terms of a step's input, kernel and output. A stacked kernel has a layer
-    axis too.
-    """
-    rows = "abcdefgh"[:row_axes]
-    return f"{rows}i", f"{rows[: kernel_axes - 2]}io", f"{rows}o"
+def _einsum_terms(num_row_axes: int, kernel_ndim: int) -> tuple[str, str, str]:
+    """Returns the einsum terms of a step's input, kernel and output. A stacked kernel has a layer axis."""
+    rows = "abcdefgh"[:num_row_axes]
+    return f"{rows}i", f"{rows[: kernel_ndim - 2]}io", f"{rows}o"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

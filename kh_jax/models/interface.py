@@ -35,7 +35,7 @@ from kh_jax.layers.output import Loss, Scores
 
 PAD = -1
 
-Batch = Mapping[str, jax.Array]
+ModelInputs = Mapping[str, jax.Array]
 Tree = Any
 
 
@@ -85,7 +85,11 @@ class Trainable(nnx.Module, abc.ABC):
     """A model that the trainer can train. Subclasses define `flops`, and `score` or `loss`."""
 
     def score(
-        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+        self,
+        batch: ModelInputs,
+        dropout: Dropout,
+        label_smoothing: float = 0.0,
+        full_distribution: bool = False,
     ) -> Scores:
         """Scores `batch["targets"]` with teacher forcing.
 
@@ -105,7 +109,7 @@ class Trainable(nnx.Module, abc.ABC):
         """
         raise UserError(f"This objective needs each token's score, and {type(self).__name__} has no `score`.")
 
-    def loss(self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
+    def loss(self, batch: ModelInputs, dropout: Dropout, label_smoothing: float = 0.0) -> Loss:
         """Returns the unweighted cross-entropy, summed over the batch. The arguments are those of `score`."""
         scores = self.score(batch, dropout, label_smoothing)
         count = (batch["targets"] >= 0).sum(dtype=jnp.float32)
@@ -185,7 +189,7 @@ class Generator(Trainable):
         """
         raise NotImplementedError
 
-    def log_probs(self, batch: Batch) -> jax.Array:
+    def log_probs(self, batch: ModelInputs) -> jax.Array:
         """Returns the teacher-forced distribution [batch, target, vocabulary], without dropout or a cache."""
         log_probs = self.score(batch, Dropout(), full_distribution=True).log_probs
         assert log_probs is not None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from kh_jax.layers.dropout import Dropout
-from kh_jax.models.interface import PAD, Batch, Generator, Scores, Shapes, Step, Tree, Vocabulary
+from kh_jax.models.interface import PAD, Generator, ModelInputs, Scores, Shapes, Step, Tree, Vocabulary
 
 
 class SimpleGenerator(Generator):
@@ -39,7 +39,11 @@ class SimpleGenerator(Generator):
         """
 
     def score(
-        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+        self,
+        batch: ModelInputs,
+        dropout: Dropout,
+        label_smoothing: float = 0.0,
+        full_distribution: bool = False,
     ) -> Scores:
         original_targets, size = batch["targets"], self.vocabulary.size
         inputs, targets = batch["inputs"], original_targets.reshape(-1, original_targets.shape[-1])

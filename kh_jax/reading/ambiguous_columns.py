@@ -199,8 +199,8 @@ def _log_columns(row: Row, accepted: dict[Candidate, bool], options: ReadOptions
         for candidate in accepted
         if candidate.field not in used
     )
-    # This is the set of messages already logged. If it is None, only a rejected column causes a message.
-    reported = options.reported_headers
+    # Given a set, each distinct message is logged once. Given None, only a rejected column is logged.
+    reported = options.logged_column_choices
     if (unused and reported is None) or (reported is not None and summary + unused not in reported):
         log.warning("Columns of %s: %s.%s", row.where.partition(", ")[0], summary, unused)
         if reported is not None:

@@ -31,7 +31,7 @@ class ReadOptions:
             `Record.columns` to the file's column that holds it.
         needs_extra_columns: refuse a file that lacks one of `extra_columns`.
         other_names: for a field, further column names to try in files that lack the one in `columns`.
-        reported_headers: if this is a set, the reader logs which column it takes for each field. The set
+        logged_column_choices: if this is a set, the reader logs which column it takes for each field. The set
             collects those messages, so that each is logged once.
     """
 
@@ -42,7 +42,7 @@ class ReadOptions:
     extra_columns: dict[str, str] = field(default_factory=dict)
     needs_extra_columns: bool = True
     other_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    reported_headers: set[str] | None = field(default=None, compare=False, repr=False)
+    logged_column_choices: set[str] | None = field(default=None, compare=False, repr=False)
 
     @property
     def reads_whole_rows(self) -> bool:

@@ -64,6 +64,7 @@ def _custom_rate(function: Reference, step: int) -> float:
         rate = function(step)
         if callable(rate):
             raise UserError(f"Schedule.function: {function!r} makes a schedule. Write {function!r}().")
+        # The kinds are integers, floats and "V", which is what NumPy calls bfloat16.
         if np.shape(rate) or np.asarray(rate).dtype.kind not in "iufV" or not 0 <= float(rate) < math.inf:
             raise UserError(f"Schedule.function gave {rate!r} for step {step}, which is no learning rate.")
         return float(rate)
@@ -79,7 +80,10 @@ def _factor(name: str, config: Config, step: int, warmup: int, steps: int) -> fl
     schedule = config.schedule
     since_warmup, period, nonzero_warmup = max(0, step - warmup), schedule.decay_steps, max(1, warmup)
     if name in _FACTORS_USING_WIDTH and not config.width:
-        raise UserError(f"The factor {name} needs a model with one width. Leave it out of Schedule.factors.")
+        raise UserError(
+            f"The factor {name} needs the model's width (d_model), which this model does not define. "
+            "Leave it out of Schedule.factors."
+        )
     if name == "single_cycle_cos_decay" and steps <= warmup:
         raise UserError(f"The factor {name} needs a run longer than its {warmup} steps of warm-up.")
     adam_correction = 0.002 if "adam" in config.optimizer.name else 1.0

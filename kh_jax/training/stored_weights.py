@@ -130,7 +130,7 @@ def _read_average(folder: Any, steps: list[int], read: Reader, count: int) -> tu
     totals: Weights = {}
     for step in steps[-count:]:
         weights, _ = _read_step(
-            folder, steps, read, step, " Move it out of its folder to average the others."
+            folder, steps, read, step, f" Move it out of {folder}, and average an unbroken series of steps."
         )
         for name, weight in weights.items():
             totals[name] = totals.get(name, 0) + weight.astype(np.float64)

@@ -19,7 +19,16 @@ from kh_jax.errors import UserError
 from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.linear import Linear, embedding_table, lookup
 from kh_jax.layers.output import vocabulary_logits, vocabulary_scores
-from kh_jax.models.interface import Batch, Execution, Generator, ModelConfig, Scores, Step, Tree, Vocabulary
+from kh_jax.models.interface import (
+    Execution,
+    Generator,
+    ModelConfig,
+    ModelInputs,
+    Scores,
+    Step,
+    Tree,
+    Vocabulary,
+)
 
 GLOROT = nnx.initializers.glorot_uniform()
 OUTPUT_AXES = ("width", "vocabulary")
@@ -126,7 +135,7 @@ class RecurrentGenerator(Generator):
         logits = logits.reshape(*leading, -1)
         return jax.nn.log_softmax(logits if bias is None else logits + bias)
 
-    def teacher_force(self, batch: Batch, dropout: Dropout) -> tuple[Tree, Decoded]:
+    def teacher_force(self, batch: ModelInputs, dropout: Dropout) -> tuple[Tree, Decoded]:
         memory = self.run_encoder(batch["inputs"], dropout.fold("encoder"))
         targets = batch["targets"].reshape(len(batch["inputs"]), -1, batch["targets"].shape[-1])
         previous = jnp.pad(targets[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=self.vocabulary.start)
@@ -136,7 +145,11 @@ class RecurrentGenerator(Generator):
         return memory, self.decode(memory, state, jnp.moveaxis(previous, 2, 0), dropout.fold("decoder"))
 
     def score(
-        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+        self,
+        batch: ModelInputs,
+        dropout: Dropout,
+        label_smoothing: float = 0.0,
+        full_distribution: bool = False,
     ) -> Scores:
         _, decoded = self.teacher_force(batch, dropout)
         return vocabulary_scores(

@@ -21,7 +21,7 @@ from kh_jax.layers.lstm import LSTM
 from kh_jax.layers.output import Copy, output_log_probs, vocabulary_scores
 from kh_jax.layers.recurrence import Bidirectional, State
 from kh_jax.layers.time_loop import scan
-from kh_jax.models.interface import Batch, Execution, Scores, Shapes, Tree, Vocabulary
+from kh_jax.models.interface import Execution, ModelInputs, Scores, Shapes, Tree, Vocabulary
 from kh_jax.models.recurrent.attention import AdditiveAttention, Source
 from kh_jax.models.recurrent.generator import (
     GLOROT,
@@ -142,7 +142,11 @@ class PointerGeneratorModel(RecurrentGenerator):
         return log_probs.reshape(batch, time, beams, -1).swapaxes(0, 1)
 
     def score(
-        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+        self,
+        batch: ModelInputs,
+        dropout: Dropout,
+        label_smoothing: float = 0.0,
+        full_distribution: bool = False,
     ) -> Scores:
         memory, decoded = self.teacher_force(batch, dropout)
         (readout, gate), weights = jax.tree.map(batch_major, (decoded.features, decoded.attention))

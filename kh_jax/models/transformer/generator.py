@@ -22,7 +22,7 @@ from kh_jax.layers.output import (
     vocabulary_logits,
     vocabulary_scores,
 )
-from kh_jax.models.interface import Batch, Generator, ModelConfig, Shapes, Step, Tree, Vocabulary
+from kh_jax.models.interface import Generator, ModelConfig, ModelInputs, Shapes, Step, Tree, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.decoder import BlockConstants, Decoder
 from kh_jax.models.transformer.encoder import Encoder
@@ -121,7 +121,7 @@ class TransformerGenerator(Generator):
             memories |= self.keyphrase(self.embeddings, encoding, keyphrases, dropout.fold("keyphrase"))
         return memories
 
-    def _teacher_forced(self, batch: Batch, dropout: Dropout) -> tuple[jax.Array, Copy | None]:
+    def _teacher_forced(self, batch: ModelInputs, dropout: Dropout) -> tuple[jax.Array, Copy | None]:
         """Returns the decoder's states [batch, candidate * target, width], and the copy head's inputs.
 
         The candidate headlines of an article share its cross-attention keys and values. `fusion.main` names
@@ -162,7 +162,11 @@ class TransformerGenerator(Generator):
         return logits.reshape(*states.shape[:-1], -1)
 
     def score(
-        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+        self,
+        batch: ModelInputs,
+        dropout: Dropout,
+        label_smoothing: float = 0.0,
+        full_distribution: bool = False,
     ) -> Scores:
         states, copy = self._teacher_forced(batch, dropout)
         return vocabulary_scores(

@@ -11,7 +11,7 @@ from kh_jax.layers.dropout import Dropout
 from kh_jax.layers.execution import Execution
 from kh_jax.layers.linear import Linear
 from kh_jax.layers.output import Scores
-from kh_jax.models.interface import Batch, ModelConfig, Shapes, Trainable, Vocabulary
+from kh_jax.models.interface import ModelConfig, ModelInputs, Shapes, Trainable, Vocabulary
 from kh_jax.models.transformer.backbone import Backbone
 from kh_jax.models.transformer.encoder import Encoder
 
@@ -49,7 +49,11 @@ class SpanTagger(Trainable):
         return jax.nn.log_softmax(jnp.where(inputs[:, None] >= 0, logits, MASKED))
 
     def score(
-        self, batch: Batch, dropout: Dropout, label_smoothing: float = 0.0, full_distribution: bool = False
+        self,
+        batch: ModelInputs,
+        dropout: Dropout,
+        label_smoothing: float = 0.0,
+        full_distribution: bool = False,
     ) -> Scores:
         """Scores the span's two ends. The distribution is over source positions instead of the vocabulary."""
         inputs, targets = batch["inputs"], batch["targets"]
