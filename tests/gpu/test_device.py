@@ -120,7 +120,8 @@ def test_bfloat16_follows_float32(engines, model):
     narrow, wide = (train(engines[model, way], 5)[1] for way in ("bfloat16", "float32"))
     assert [float(r.loss) for r in narrow] == pytest.approx([float(r.loss) for r in wide], rel=0.02)
     assert narrow[0].gradient_norm == pytest.approx(float(wide[0].gradient_norm), rel=0.03)
-    assert narrow[0].loss != wide[0].loss
+    # The first loss alone can be equal in both, since an untrained model's predictions are almost uniform.
+    assert [float(r.loss) for r in narrow] != [float(r.loss) for r in wide]
 
 
 @pytest.mark.parametrize("model", MODELS)
