@@ -85,6 +85,7 @@ def _without_tags(text: str) -> str:
         name, lower = match[1] or "", (match[1] or "").lower()
         attributes = match[2] or ""
         has_attributes = "=" in attributes or bool(_BOOLEAN_ATTRIBUTES.fullmatch(attributes))
+        # `name` keeps its case on purpose: <Time Inc> is a company even in a text that has a </time> tag.
         if attributes.strip(" \t\n/") and not has_attributes and name not in closed_tags:
             return html.escape(match[0], quote=False)
         # <BR>, <P> and <HR> may be stock tickers, so they count as tags only in text that has a closing tag.
@@ -103,7 +104,7 @@ def _without_tags(text: str) -> str:
             if lower == "body":
                 return "<p>"
             # Only comments, hidden elements and separators affect the text. Other tags are dropped, since
-            # unclosed ones could nest deeper than lxml can parse.
+            # unclosed ones could nest deeper than lxml can parse. A comment's name is "".
             return match[0] if lower in ("", *_HIDDEN_TAGS, *_SEPARATORS) else ""
         return html.escape(match[0], quote=False)
 
@@ -134,8 +135,17 @@ def without_headline(article: str, headline: str) -> str:
     rest = article[gap.end() :]
     starts_sentence = not rest[:1].islower() and not gap[0].startswith((",", ";"))
     is_on_own_line = "\n" in gap[0] and (starts_sentence or "\n\n" in gap[0])
-    # Scrapers often join title and body with a space or a dash.
+    # Scrapers often join title and body with a dash or a space. After a mere space, a number or a weekday
+    # continues the sentence, as in "Fed cuts interest rates Tuesday, officials said."
     is_joined = (
-        len(opening) >= 4 and starts_sentence and (bool(gap[0].strip()) or article.startswith(headline))
+        len(opening) >= 4
+        and starts_sentence
+        and bool(
+            gap[0].strip()
+            or (
+                article.startswith(headline)
+                and not re.match(r"[$£€]?\d|(Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day\b(?!['’])", rest)
+            )
+        )
     )
     return rest if is_on_own_line or is_joined else article

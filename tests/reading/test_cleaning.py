@@ -71,6 +71,8 @@ def test_a_headline_at_the_top_is_removed(top):
         "Storm shuts coast road for a week.",
         "Storm shuts coast road\nfor a week.",
         "Storm shuts coast road, Police say.",
+        "Storm shuts coast road Tuesday, police said.",
+        "Storm shuts coast road 3 days before the race.",
         "Storm shuts coast roads.\n\nMore.",
         "Storm shuts coast road",
     ],
