@@ -3,6 +3,7 @@
 Throughout, `name` is the model's folder or its id on the Hub.
 """
 
+import errno
 import hashlib
 import json
 import logging
@@ -35,7 +36,7 @@ def find_file(name: str, file: str) -> Path | None:
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         if hub.constants.HF_HUB_OFFLINE and is_available_offline(name):
-            # An uncached file counts as absent, as a snapshot download does not record what a model lacks.
+            # Offline, a file that was not downloaded cannot be told from one that the model lacks.
             return None
         # A mirror's response for a missing file looks like a failure, so the model's file listing decides
         # whether the file exists.
@@ -52,18 +53,20 @@ def find_file(name: str, file: str) -> Path | None:
             ) from None
         raise (UserError if _is_permanent_error(error) else TransientError)(
             f"Could not get {file} of the model {name!r} from the Hugging Face Hub ({reason}). Check the "
-            "name and the network, or download the model elsewhere and pass its folder: "
+            "name, the network and the cache's disk, or download the model elsewhere and pass its folder: "
             "--gin 'Backbone.name=\"FOLDER\"'."
         ) from None
 
 
 def _is_permanent_error(error: BaseException | None) -> bool:
-    """Whether the error comes from a bad name, denied access or offline mode, so that a retry cannot help."""
+    """Whether a retry cannot help: the name is bad, access is denied, offline mode is on, or the cache's disk
+    is full or read-only."""
     if error is None:
         return False
     status = getattr(getattr(error, "response", None), "status_code", None)
     return (
         status in (400, 401, 403, 404)
+        or getattr(error, "errno", None) in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
         or isinstance(error, hub.errors.HFValidationError | hub.errors.OfflineModeIsEnabled)
         or _is_permanent_error(error.__cause__)
     )

@@ -1,3 +1,4 @@
+import errno
 import types
 
 import huggingface_hub.constants
@@ -32,3 +33,13 @@ def test_a_gated_model_is_said_to_be_gated(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     with pytest.raises(UserError, match=r"is gated.*HF_TOKEN.*Access is restricted"):
         hub.find_file("maker/gated", "config.json")
+
+
+def test_a_full_disk_is_not_an_error_to_retry(monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", fail)
+    with pytest.raises(UserError, match="No space left") as raised:
+        hub.find_file("maker/large", "config.json")
+    assert type(raised.value) is UserError

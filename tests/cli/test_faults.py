@@ -84,7 +84,7 @@ def test_a_missing_model_or_network_is_named_and_leaves_no_run(kh, corpus, tmp_p
     for name, message, status in (
         ("./absent", "does not exist", 2),
         ("not a name", "Check the name", 2),
-        ("example/absent", "Check the name and the network", 69),
+        ("example/absent", "Check the name, the network", 69),
     ):
         places = ["--data", corpus, "--out", tmp_path / "run"]
         assert (
