@@ -35,13 +35,14 @@ def score_names(k: int) -> list[str]:
 
     "distinctN_once" counts only the n-grams that occur once. "em" (exact match) and "recall" score
     keyphrases. "supported" is the percentage of headlines that the entailment model supports.
+    "retrieval.k=3.hit@10" is hit@10 with three headlines for each article.
     """
     at_k = [*METRICS, "distinct1", "distinct2", "distinct1_once", "distinct2_once", "em", "recall"]
     retrieval = [f"{name}@{n}" for name in ("hit", "mrr") for n in DEFAULT_NS]
     return [
         *(f"{name}@{n}" for name in at_k for n in reported_ks(k)),
         *(f"{name}.{measure}" for name in METRICS for measure in MEASURES),
-        *wording_scores([], [], ENGLISH),
+        *wording_scores([], [], ENGLISH),  # Called with no headlines, only for its keys.
         *("headlines_per_article", "contains_keyphrase", "supported"),
         *(f"retrieval.k={n}.{name}" for n in reported_ks(k) for name in retrieval),
     ]
@@ -102,12 +103,14 @@ def describe_articles(records: Sequence[Record]) -> dict[str, Any]:
 
     "digest" tells whether two results are for the same articles. "labels" holds what `report --by` can group
     them by: their length in words, and the extra columns that the corpus kept, except for the rejected
-    headline of a preference pair.
+    headline of a preference pair. A column that is itself named "length" becomes "length_column".
     """
     names = dict.fromkeys(name for record in records for name in record.columns if name != REJECTED)
     columns = {name: [record.columns.get(name, "") for record in records] for name in names}
     labels = {
-        name: values for name, values in columns.items() if max(map(len, values)) <= _MAX_LABEL_CHARACTERS
+        "length_column" if name == "length" else name: values
+        for name, values in columns.items()
+        if max(map(len, values)) <= _MAX_LABEL_CHARACTERS
     }
     texts = ascii([(record.article, record.headline) for record in records])
     return {

@@ -52,9 +52,9 @@ def as_csv(table: Table) -> str:
     """Writes means and standard deviations in separate columns, so that a spreadsheet sees numbers."""
     has_spread = [
         any(isinstance(cell, tuple) and cell[1] is not None for cell in column)
-        for column in zip(*table.rows, strict=True)
+        for column in zip(table.header, *table.rows, strict=True)
     ]
-    header = [[name, f"{name} sd"] for name in table.header]
+    header = [[name, f"{name} sd"] for name in map(for_spreadsheet, table.header)]
     text = io.StringIO()
     for pairs in (header, *(list(map(_value_and_spread, row)) for row in table.rows)):
         kept = (pair if keep_both else pair[:1] for pair, keep_both in zip(pairs, has_spread, strict=True))

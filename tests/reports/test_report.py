@@ -16,7 +16,7 @@ from kh_jax.reports import plots
 from kh_jax.reports.comparisons import ComparisonSpec
 from kh_jax.reports.html_report import page
 from kh_jax.reports.result_tables import result_tables
-from kh_jax.reports.table_formats import as_csv, as_latex, as_markdown, as_text
+from kh_jax.reports.table_formats import Table, as_csv, as_latex, as_markdown, as_text
 from kh_jax.training.logs import read_metrics
 
 HOSTILE = "Peru <script>document.title='ran'</script> bans $x^$ <img src=http://127.0.0.1:9/x> fees"
@@ -193,3 +193,7 @@ def test_a_legend_fits_and_leaves_room_for_the_plot(count, length):
     legend = (axes.get_legend() or figure.legends[0]).get_window_extent()
     assert all(figure.bbox.contains(*corner) for corner in legend.corners())
     assert axes.bbox.width > 4 * figure.dpi and axes.bbox.height > 3 * figure.dpi
+
+
+def test_a_csv_header_is_never_a_formula_and_needs_no_rows():
+    assert as_csv(Table("", "", ["=desk", "ROUGE-1"], [])) == "'=desk,ROUGE-1\n"
