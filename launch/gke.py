@@ -301,7 +301,7 @@ class GkeLauncher:
         sources: dict[str, dict[str, Any]] = {
             "PYTHONUNBUFFERED": {"value": "1"},
             "KH_JAX_RESTARTS": annotation("jobset.sigs.k8s.io/restart-attempt"),
-            "KH_JAX_MOST_RESTARTS": {"value": str(job.restarts + MAX_INTERRUPTIONS)},
+            "KH_JAX_MAX_RESTARTS": {"value": str(job.restarts + MAX_INTERRUPTIONS)},
         }
         if job.hosts > 1 and job.machines.is_tpu:
             sources["KH_JAX_CLUSTER"] = {"value": "auto"}  # GKE tells each TPU pod its peers.

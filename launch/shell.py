@@ -38,7 +38,8 @@ def comment(text: str) -> str:
 def required_variables(names: Iterable[str]) -> str:
     """Returns lines for a dry run's script, which stop it unless the `--env` variables `names` are set."""
     return "".join(
-        f': "${{{name}?Export it first. A dry run prints no value of --env.}}"\n' for name in names
+        f': "${{{name}?Export it first. A dry run leaves the values of --env out of its script.}}"\n'
+        for name in names
     )
 
 

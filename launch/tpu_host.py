@@ -1,7 +1,7 @@
 """The shell commands that the launcher runs on each Cloud TPU host, in its home folder.
 
-The job is detached from SSH, so a dropped connection does not end it, and so that it can run on more than the
-64 hosts that gcloud connects to at a time. While it runs, the job locks two files:
+The job is detached from SSH. It therefore survives a dropped connection, and is not limited to the 64 hosts
+that gcloud connects to at a time. While it runs, the job locks two files:
 
 - `lock`, on file descriptor 9, so that it is not started twice when gcloud retries a command after a failed
   connection.
@@ -14,7 +14,7 @@ import re
 
 from kh_jax.launch import bundle, shell
 from kh_jax.launch.cloud import CloudJob
-from kh_jax.launch.tpu_watchdog import FOLDER
+from kh_jax.launch.tpu_watchdog import WATCHDOG_FOLDER
 
 ARCHIVE = "kh-jax.tar.gz"
 # This file holds the values of `--env`, so that they are in no script or command line. Only the user can read
@@ -34,8 +34,8 @@ test -e {SECRETS} && echo "kh-jax-host $(hostname) $(tar -xzOf {ARCHIVE} {FINGER
 # Installs the job. The TPU runtimes have Python 3.10, which is too old, so uv fetches a newer one.
 INSTALL = f"""\
 set -e
-mkdir -p {FOLDER}
-exec 8>>{FOLDER}/busy
+mkdir -p {WATCHDOG_FOLDER}
+exec 8>>{WATCHDOG_FOLDER}/busy
 flock -s 8
 rm -rf kh-jax/job kh-jax/venv
 mkdir -p kh-jax/job
@@ -48,13 +48,13 @@ python3 -m uv pip install --quiet --python kh-jax/venv/bin/python \\
 """
 
 # Prints each host's state. gcloud's exit status cannot tell the hosts apart, and is 0 even if it skipped a
-# slice.
+# slice. Touching `seen` tells the watchdog that the launcher is still there.
 STATUS = f"""\
-mkdir -p kh-jax {FOLDER}
-touch {FOLDER}/seen
+mkdir -p kh-jax {WATCHDOG_FOLDER}
+touch {WATCHDOG_FOLDER}/seen
 if flock -n kh-jax/lock true; then
   state=$(cat kh-jax/status 2>/dev/null)
-  if [ "$state" != 0 ] && [ -e {FOLDER}/expired ]; then state={EXPIRED}; fi
+  if [ "$state" != 0 ] && [ -e {WATCHDOG_FOLDER}/expired ]; then state={EXPIRED}; fi
 else
   state="{RUNNING} $(cat kh-jax/job/{FINGERPRINT})"
 fi
@@ -91,9 +91,9 @@ def set_limits(minutes: int, keep: bool) -> str:
     The deadline file is replaced atomically, so that the watchdog never reads half of it.
     """
     return f"""\
-{"touch" if keep else "rm -f"} {FOLDER}/keep
-echo $(($(date +%s) + 60 * {minutes})) >{FOLDER}/deadline.new
-mv {FOLDER}/deadline.new {FOLDER}/deadline
+{"touch" if keep else "rm -f"} {WATCHDOG_FOLDER}/keep
+echo $(($(date +%s) + 60 * {minutes})) >{WATCHDOG_FOLDER}/deadline.new
+mv {WATCHDOG_FOLDER}/deadline.new {WATCHDOG_FOLDER}/deadline
 """
 
 
@@ -103,12 +103,12 @@ def start(minutes: int, keep: bool) -> str:
 cd kh-jax || exit
 exec 9>lock
 flock -n 9 || exit 0
-exec 8>>{FOLDER}/busy
+exec 8>>{WATCHDOG_FOLDER}/busy
 flock -s 8
 rm -f status
 {set_limits(minutes, keep)}setsid bash job/{SCRIPT} </dev/null >>stdout 2>>stderr &
 echo $! >pid
-echo $! >{FOLDER}/job
+echo $! >{WATCHDOG_FOLDER}/job
 """
 
 

@@ -5,7 +5,7 @@ every host runs this watchdog as its startup script, and it deletes the queued r
 service account. It does so at the time limit, or once `IDLE_SECONDS` have passed with no job running and no
 poll from the launcher.
 
-The watchdog runs as root and the job as the SSH user. They communicate through the files in `FOLDER`:
+The watchdog runs as root and the job as the SSH user. They share these files in `WATCHDOG_FOLDER`:
 
     alive       is locked while the watchdog runs
     busy        is locked while kh_jax is being installed, or the job runs
@@ -22,7 +22,7 @@ from kh_jax.launch import shell
 from kh_jax.launch.queued_resource import QueuedResource
 
 SCRIPT = "watchdog.sh"
-FOLDER = '"${KH_JAX_WATCHDOG:-/var/tmp/kh-jax}"'
+WATCHDOG_FOLDER = '"${KH_JAX_WATCHDOG:-/var/tmp/kh-jax}"'
 IDLE_SECONDS = 15 * 60
 # The first idle limit is longer, because a launcher cannot reach any host of a large job until all have been
 # created.
@@ -41,7 +41,7 @@ def _delete_command(resource: QueuedResource, name: str) -> str:
 def script(resource: QueuedResource, hours: float) -> str:
     """Returns the startup script. After a reboot it runs again, and keeps the deadline that it stored."""
     return f"""{shell.HEADER}PATH=$PATH:/snap/bin
-mkdir -p {FOLDER} && chmod 777 {FOLDER} && cd {FOLDER} || exit
+mkdir -p {WATCHDOG_FOLDER} && chmod 777 {WATCHDOG_FOLDER} && cd {WATCHDOG_FOLDER} || exit
 umask 0
 touch alive busy
 [ -e deadline ] || echo $(($(date +%s) + {math.ceil(3600 * hours)})) >deadline
@@ -76,7 +76,7 @@ def check(resource: QueuedResource) -> str:
     return f"""\
 PATH=$PATH:/snap/bin
 for _ in $(seq 10); do
-  flock -n -E 7 {FOLDER}/alive true 2>/dev/null
+  flock -n -E 7 {WATCHDOG_FOLDER}/alive true 2>/dev/null
   running=$(($? == 7))
   if ((running)); then break; fi
   sleep {POLL_SECONDS / 3:g}

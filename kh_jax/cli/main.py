@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.propagate = False
     # The GKE launcher sets these. A JobSet would restart a job for ever after transient errors and evictions,
     # so the job enforces its own limit on restarts of all kinds.
-    restarts, max_restarts = (_int_from_env(name) for name in ("KH_JAX_RESTARTS", "KH_JAX_MOST_RESTARTS"))
+    restarts, max_restarts = (_int_from_env(name) for name in ("KH_JAX_RESTARTS", "KH_JAX_MAX_RESTARTS"))
     try:
         if restarts > max_restarts > 0:
             raise UserError(
@@ -98,8 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         kind = "transient error, so try again" if error_status == UNAVAILABLE else "error"
         print(escape_controls(f"kh-jax: {kind}: {str(error) or repr(error)}"), file=sys.stderr)
-        # Only crashes count towards the JobSet's lower limit, `maxRestarts`. After many restarts, a transient
-        # error exits as a crash, so that a lasting outage ends the job.
+        # The JobSet's `maxRestarts` counts only crashes. After many restarts, a transient error exits as a
+        # crash, so that a lasting outage ends the job.
         return 1 if error_status == UNAVAILABLE and restarts >= MAX_TRANSIENT_ERRORS else error_status
     except signals.Terminated:
         print("kh-jax: terminated.", file=sys.stderr)

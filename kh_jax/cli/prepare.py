@@ -65,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=KEYPHRASE_CHOICES,
         default="auto",
         help="where the training keyphrases come from; auto (the default) takes a keyphrase column, or "
-        "else a click log's queries, or else phrases of the headline",
+        "else the queries of a click log (rows of a search query and the clicked article), or else phrases "
+        "of the headline",
     )
     add(
         "--filter",
@@ -105,8 +106,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=MAX_BAD_SHARE,
         metavar="SHARE",
-        help="fail if more than this fraction of a split's rows, and more than 5, are unusable "
-        "(default: %(default)s)",
+        help="fail if more than this fraction of a split's rows are unusable; five such rows are always "
+        "allowed (default: %(default)s)",
     )
     add(
         "--memory-mb",

@@ -73,8 +73,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     score = actions.add_parser(
         "score",
-        help="Compute each system's share of usable headlines, and the raters' agreement, from completed "
-        "sheets",
+        help="Compute each system's share of qualified headlines (those that enough raters call usable), "
+        "and the raters' agreement, from completed sheets",
     )
     score.set_defaults(action=_score_sheets)
     score.add_argument("key", metavar="KEY", help="the file that `rate sheet --key` wrote")
@@ -134,7 +134,10 @@ def _score_sheets(args: argparse.Namespace) -> None:
     for system, rates in result["systems"].items():
         row = "{headlines:11}{qualified:10.1f}%{unanimous:10.1f}%{per_vote:10.1f}%".format(**rates)
         print(for_terminal(system).ljust(width) + row)
-    print("Qualified: at least {min_votes} of {raters} votes.".format(**result))
+    print(
+        "Qualified: at least {min_votes} of {raters} votes. Unanimous: every rater voted yes. "
+        "Per vote: the share of all votes that are yes.".format(**result)
+    )
     if result["agreement"] is not None:
         kappa = "undefined" if result["kappa"] is None else f"{result['kappa']:.2f}"
         print(f"Pairs of raters agree on {result['agreement']:.1f}% of headlines. Fleiss' kappa is {kappa}.")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from kh_jax.config.search_space import Space, count_candidates, ranges_in, read_space
 from kh_jax.errors import UserError, did_you_mean
 
-_MAX_ROWS = 1000
+_MAX_RUNS = 1000
 _DEFAULT_TRIALS = 9
 
 
@@ -54,11 +54,11 @@ class Sweep:
     init_from: str = ""
     #: The run or export that is the teacher of the variants whose objective needs one. "" means none.
     teacher: str = ""
-    #: The split that the table is scored on. The default becomes "test" if the sweep tunes, since tuning uses
-    #: the validation split. In other sweeps, use "test" only for settings that are already chosen.
+    #: The split that the table is scored on. If you leave it unset in a sweep that tunes, it is "test", since
+    #: tuning uses the validation split. In other sweeps, use "test" only once the settings are chosen.
     split: Literal["validation", "test"] = "validation"
-    #: The number of articles that are scored, from the start of the split. None scores all of them, but at
-    #: most 2,000 if `prepare` drew the split with its default size.
+    #: The number of articles that are scored, from the start of the split. None scores the whole split if you
+    #: supplied it or set its size, and otherwise its first 2,000 articles.
     examples: int | None = None
     #: The number of headlines that are generated and scored for each article.
     k: int = 5
@@ -90,13 +90,13 @@ class Sweep:
             )
         if self.trial_count < 2:
             raise UserError("Sweep.trials must be at least 2.")
-        rows = sum(
+        runs_per_point = sum(
             len(self.seeds_for(variant)) * count_candidates(space, self.trial_count)
             for variant, space in spaces.items()
         )
-        if rows * math.prod(map(len, self.grid.values())) > _MAX_ROWS:
+        if runs_per_point * math.prod(map(len, self.grid.values())) > _MAX_RUNS:
             raise UserError(
-                f"This sweep has over {_MAX_ROWS} runs to train or to choose from. Thin out Sweep.grid or "
+                f"This sweep has over {_MAX_RUNS} runs to train or to choose from. Thin out Sweep.grid or "
                 "Sweep.tune, or split the sweep."
             )
         for name, values in self.grid.items():

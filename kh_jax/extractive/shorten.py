@@ -16,8 +16,8 @@ _MAX_MISSES = 8
 def shorten(article: str, fits: Callable[[str], bool], language: str = ENGLISH) -> str:
     """Shortens an article to a length limit by dropping sentences.
 
-    The first sentence has priority, then those that the most extractive methods chose, then the rest in
-    article order. A first sentence that is too long by itself is cut.
+    The first sentence has priority. The others are ranked by how many extractive methods chose them, with
+    ties in article order. A first sentence that is too long by itself is cut.
 
     Args:
         article: the text.

@@ -47,6 +47,7 @@ def resumable(
     output's lock.
     """
     folder, records = storage.path(parts_folder), iter(records)
+    # Only the first host touches the files, and `on_first` gives its result to all hosts.
     hosts.on_first(functools.partial(_check_or_record_command, folder, json.loads(json.dumps(command))))
     for index, part in enumerate(iter(lambda: list(itertools.islice(records, chunk_size())), [])):
         inputs = [(r.article, r.headline, r.references, r.keyphrases, r.extracts) for r in part]
@@ -65,7 +66,8 @@ def _check_or_record_command(folder: Any, command: dict[str, Any]) -> None:
     try:
         previous = json.loads((folder / _COMMAND_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
-        for file in list(folder.glob("[0-9]*")):  # These parts may come from any command.
+        # Without a readable command file, we cannot tell which command wrote the parts that are here.
+        for file in list(folder.glob("[0-9]*")):
             file.unlink()
         storage.write_json(folder / _COMMAND_FILE, command)
         return

@@ -3,14 +3,15 @@
 A batch maps feature names to int32 ids. They are padded with `PAD`, so `ids >= 0` is the padding mask:
 
     inputs      [batch, source], or [batch, segment, word] for a hierarchical model
-    keyphrases  [batch, phrase]
+    keyphrases  [batch, phrase], the tokens of one keyphrase
     targets     [batch, target], ending with the end token; or [batch, 2] for the keyphrase tagger
 
 A segment is a sentence, or an extractive summary of the article. The tagger's targets are the keyphrase's
 first and last position in `inputs`.
 
 `score` also accepts targets [batch, candidate, target]: several headlines for each article, which is then
-encoded only once. A row may be all padding. It must then add nothing to the loss, and no NaN to the gradient.
+encoded only once. An example or a candidate may be all padding. It must then add nothing to the loss, and no
+NaN to the gradient.
 
 In decoding, each article has one group of beams for each of its keyphrases, so arrays begin with the axes
 [batch, group, beam].

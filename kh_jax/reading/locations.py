@@ -107,6 +107,7 @@ def walk(folder: str) -> Iterator[str]:
 
 
 def _has_readable_suffix(file: str) -> bool:
+    # A number as the suffix marks one file of a series, such as "news.001".
     return suffix_of(file) in _READABLE_SUFFIXES or suffix_of(file)[1:].isdigit()
 
 

@@ -44,13 +44,12 @@ class Progress:
 
     Args:
         best_loss: the validation loss at `best_step`.
-        plateau_loss: the best value of `Training.best_metric` in the regular validations, with the sign that
-            makes lower better. The metric need not be a loss.
+        best_value: `Training.best_metric` at `best_step`, with the sign that makes lower better.
+        plateau_loss: like `best_value`, but the best among the regular validations only.
         stalls: the number of regular validations since `plateau_loss` last improved.
         halvings: how many times `Schedule.halve_after` has halved the learning rate.
         skipped: the number of steps that were skipped because their loss or gradient was not finite.
         bad_streak: how many of the latest steps in a row were skipped.
-        best_value: `Training.best_metric` at `best_step`, with the sign that makes lower better.
         checksums: the checksum of each item of this checkpoint, "weights" and "optimizer".
         previous_step: the step of the checkpoint that was saved before this one.
         stale_scores: true for a checkpoint in an older format, whose validation headlines were decoded with
@@ -150,7 +149,7 @@ def remove(checkpoint: Any) -> None:
     operation, so that whatever a failure leaves behind is cleaned up at the next start."""
     with contextlib.suppress(Exception):
         if storage.is_remote(checkpoint):
-            (checkpoint / _COMMIT_FILE).unlink()
+            (checkpoint / _COMMIT_FILE).unlink(missing_ok=True)
         else:
             checkpoint = checkpoint.rename(f"{checkpoint}{_TEMPORARY_SUFFIX}")
         storage.remove_folder(checkpoint)

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 def pretrained_weights(
     config: Config, shapes: Weights, tokenizer: Tokenizer
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the name and the value of each weight in `shapes` that the config loads from a file."""
+    """Yields the name and the value of each weight that the config loads from a file. `shapes` maps the names
+    of the model's weights to their `ShapeDtypeStruct`s."""
     if config.backbone and config.backbone.pretrained:
         yield from read_weights(config.backbone, shapes)
     if config.words and config.words.glove:

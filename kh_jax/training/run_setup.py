@@ -20,7 +20,7 @@ from kh_jax.training import run_folder
 from kh_jax.training.bound_objective import BoundObjective
 from kh_jax.training.teacher import check_frozen_models, check_teacher_compatible, check_tokenizer
 from kh_jax.training.warm_start import (
-    WarmStart,
+    LazySourceModel,
     describe_vocabulary,
     warm_start_tokenizer,
 )
@@ -89,13 +89,11 @@ def resolve_for_corpus(
 
 
 def choose_tokenizer(
-    config: Config, corpus: Corpus | None, warm_start: WarmStart | None, teacher: WarmStart | None
+    config: Config, corpus: Corpus | None, warm_start: LazySourceModel | None, teacher: LazySourceModel | None
 ) -> Tokenizer:
     """Returns the tokenizer of a new run: that of the model it starts from, or else a new one as the config
     describes. A student whose word vocabulary would be built from the corpus takes its teacher's instead, if
     their settings agree.
-
-    `warm_start` and `teacher` are both models that are read lazily, which is all that `WarmStart` means here.
     """
     teacher_model = teacher.read() if teacher else None
     if warm_start:

@@ -45,7 +45,7 @@ from kh_jax.training.tracing import check_uses_example_weights
 from kh_jax.training.training_data import TrainingData, load_training_data
 from kh_jax.training.validation import Scorer, Validation
 from kh_jax.training.warm_start import (
-    WarmStart,
+    LazySourceModel,
     first_step,
     warm_start_weights,
     with_moments,
@@ -65,8 +65,8 @@ def train(
     minutes: float | None = None,
     fraction: float = 1.0,
     profile: int | None = None,
-    start: WarmStart | None = None,
-    teacher: WarmStart | None = None,
+    start: LazySourceModel | None = None,
+    teacher: LazySourceModel | None = None,
     imports: Collection[str] = (),
     make_scorer: Callable[[run_folder.Run, np.ndarray], Scorer] | None = None,
 ) -> StopReason:
@@ -202,7 +202,10 @@ def _check_settings(config: Config, engine: Engine, loaded: TrainingData) -> Non
 
 
 def _require_source_models(
-    out: storage.PathLike, stored: run_folder.Run, start: WarmStart | None, teacher: WarmStart | None
+    out: storage.PathLike,
+    stored: run_folder.Run,
+    start: LazySourceModel | None,
+    teacher: LazySourceModel | None,
 ) -> None:
     """Raises if a model of `--init-from` or `--teacher` is not given again. A run that was stopped before its
     first checkpoint has to read that model again."""
@@ -215,8 +218,8 @@ def _initial_state(
     run: run_folder.Run,
     engine: Engine,
     out: storage.PathLike,
-    start: WarmStart | None,
-    teacher: WarmStart | None,
+    start: LazySourceModel | None,
+    teacher: LazySourceModel | None,
 ) -> State:
     """Returns the state at the first step, with the weights of `start` or of the pretrained backbone. A
     Tensor2Tensor checkpoint also provides Adam's moments."""

@@ -30,7 +30,7 @@ from kh_jax.text.tokenizer import Tokenizer
 from kh_jax.training import run_folder
 from kh_jax.training.bound_objective import BoundObjective
 from kh_jax.training.run_setup import ResolvedRun
-from kh_jax.training.warm_start import WarmStart
+from kh_jax.training.warm_start import LazySourceModel
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def load_training_data(
     data: Dataset,
     corpus: Corpus | None,
     tokenizer: Tokenizer,
-    source_models: Sequence[WarmStart | None],
+    source_models: Sequence[LazySourceModel | None],
 ) -> TrainingData:
     """Opens the token cache, tokenising the data first if it is not cached. `source_models` are the models of
     `--init-from` and `--teacher`."""
@@ -99,7 +99,7 @@ def load_training_data(
 
 
 def _trained_articles(
-    resumed: storage.PathLike | None, models: Sequence[WarmStart | None], tasks: Sequence[CachedSplit]
+    resumed: storage.PathLike | None, models: Sequence[LazySourceModel | None], tasks: Sequence[CachedSplit]
 ) -> np.ndarray:
     """Returns the hashes of the articles that this run and its source `models` train on. `resumed` is the
     folder of a run that is being resumed. The hashes are stored there, so those models are not needed."""

@@ -38,7 +38,7 @@ class SourceModel(NamedTuple):
     moments: tuple[Weights, Weights] | None = None
 
 
-class WarmStart(NamedTuple):
+class LazySourceModel(NamedTuple):
     """A lazily read model that a run starts from, or uses as its teacher. `read` is called only if the run
     has no checkpoint yet, so resuming does not need that model."""
 
@@ -50,7 +50,7 @@ class WarmStart(NamedTuple):
         return storage.path(self.location).name
 
 
-def warm_start_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
+def warm_start_tokenizer(start: LazySourceModel, config: Config) -> Tokenizer:
     """Returns the source model's tokenizer, and raises if `config` describes another vocabulary. The new run
     must keep that tokenizer, because the rows of an embedding table mean nothing in another vocabulary."""
     source = start.read()
@@ -64,7 +64,8 @@ def warm_start_tokenizer(start: WarmStart, config: Config) -> Tokenizer:
     if not compatible:
         raise UserError(
             f"--init-from {start.name} was trained with {describe_vocabulary(source.config)}, and this "
-            f"config has {describe_vocabulary(config)}. Name the same size for both."
+            f"config has {describe_vocabulary(config)}. Give it the same backbone or WordVocabulary "
+            "settings as that model."
         )
     return source.tokenizer
 
@@ -78,7 +79,7 @@ def describe_vocabulary(config: Config) -> str:
 
 
 def warm_start_weights(
-    start: WarmStart, config: Config, shapes: Weights, tokenizer: Tokenizer
+    start: LazySourceModel, config: Config, shapes: Weights, tokenizer: Tokenizer
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Returns the source model's weights whose names and shapes match `shapes`, and logs what was matched.
     The new model's other weights are initialised as in any new run."""
@@ -116,7 +117,7 @@ def read_tensor2tensor_model(folder: str) -> SourceModel:
     return SourceModel(config, tokenizer, weights, stored.step, (first_moments, second_moments))
 
 
-def first_step(start: WarmStart | None, config: Config) -> int:
+def first_step(start: LazySourceModel | None, config: Config) -> int:
     """Returns the step that a new run starts after: the source model's step if it has Adam's moments, and
     otherwise 0. It raises if `config` cannot continue from that step."""
     if not start or not (source := start.read()).moments:

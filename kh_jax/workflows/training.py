@@ -32,7 +32,7 @@ from kh_jax.training.loop import StopReason
 from kh_jax.training.run_folder import Run
 from kh_jax.training.train import train
 from kh_jax.training.validation import Scorer, ValidationResult
-from kh_jax.training.warm_start import SourceModel, WarmStart, read_tensor2tensor_model
+from kh_jax.training.warm_start import LazySourceModel, SourceModel, read_tensor2tensor_model
 
 _SAMPLES = 8
 # Validation decodes as many headlines per article as `evaluate` does by default. It scores only the first,
@@ -76,7 +76,7 @@ def train_on(
     )
 
 
-def warm_start(location: str, imports: Collection[str]) -> WarmStart:
+def warm_start(location: str, imports: Collection[str]) -> LazySourceModel:
     """Returns a handle that reads the model at `location` when it is first needed, and only once."""
 
     @functools.cache
@@ -86,7 +86,7 @@ def warm_start(location: str, imports: Collection[str]) -> WarmStart:
         saved = read_model(location, imports=imports)
         return SourceModel(saved.config, saved.tokenizer, saved.weights, saved.history["step"])
 
-    return WarmStart(location, read)
+    return LazySourceModel(location, read)
 
 
 def _make_scorer(data: Dataset, out: storage.PathLike, run: Run, trained: np.ndarray) -> Scorer:

@@ -113,7 +113,7 @@ def test_a_transient_error_counts_as_a_crash_after_twenty_restarts(kh, monkeypat
     for restarts, status in (("", 69), ("19", 69), ("20", 1)):
         monkeypatch.setenv("KH_JAX_RESTARTS", restarts)
         assert "No route." in kh("status", "run", status=status).err
-    monkeypatch.setenv("KH_JAX_MOST_RESTARTS", "19")
+    monkeypatch.setenv("KH_JAX_MAX_RESTARTS", "19")
     assert "gives up" in kh("status", "run", status=2).err
 
 

@@ -117,6 +117,7 @@ class PointerGeneratorModel(RecurrentGenerator):
             return (lstm_state, context, coverage + weights), (x, lstm_state, context, weights)
 
         words = self.from_word(self._embed(tokens))
+        # This `scan` takes the layers as arguments, to compute their gradients once, outside the loop.
         layers = [self.from_context, self.decoder.input, self.decoder.recurrent, self.attention.query]
         state, (x, lstm_state, contexts, weights) = scan(step, state, words, layers)
         return Decoded(
@@ -156,7 +157,9 @@ class PointerGeneratorModel(RecurrentGenerator):
         kernel = jnp.pad(kernel, ((0, 0), (0, source)))
         bias = jnp.pad(bias, (0, source), constant_values=_LOG_ZERO)
         copy = Copy(gate[..., 0], weights, memory.ids)
-        scores = vocabulary_scores(readout, kernel, bias, targets, 0, self.execution, copy=copy)
+        scores = vocabulary_scores(
+            readout, kernel, bias, targets, label_smoothing=0.0, execution=self.execution, copy=copy
+        )
         losses, log_probs = scores.losses, None
         if label_smoothing or full_distribution:
             log_probs = batch_major(self.distribution(memory, decoded))
