@@ -64,7 +64,7 @@ def test_a_run_starts_from_another_and_resumes_without_it(kh, corpus, tiny, tiny
     kh("export", trained_run, "--out", donor)
     more = ["--init-from", donor, "--data", corpus, "--out", run]
     stderr = kh("train", "models/stack_fuse", *toy.size_arguments(tiny_t5), *more, status=2).err
-    assert "Name the same size" in stderr
+    assert "Give it the same backbone" in stderr
     lines = kh("train", "models/stack_fuse", *tiny, *more, "--steps", 1).err.splitlines()
     listed = dict(line.strip().split(": ", 1) for line in lines if line.startswith("  "))
     assert "encoder" in listed["Loaded"] and "decoder/blocks/*/cross/reads/filtered" in listed["New"]
