@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import shutil
+import threading
 from collections import Counter
 
 import pytest
@@ -20,6 +21,8 @@ from tests.sweeps.test_sweep import write_sweep
 
 RANGE = "Sweep.tune = {'Schedule.learning_rate': {'low': 1e-5, 'high': 1e-1, 'log': True}}"
 BEST = {"A": 1e-3, "B": 1e-4}
+# Threads stand in for jobs here. gin calls `ast.parse`, which is not thread-safe in Python 3.11.
+PARSING = threading.Lock()
 
 
 @pytest.fixture
@@ -37,7 +40,8 @@ def job(tmp_path, monkeypatch):
         folder.write_result(row, {"scores": scores, "compared": "rouge1@1"})
 
     def job(*bindings, launch="first"):
-        plan = load_sweep(str(tmp_path / "scheduler.gin"), bindings)
+        with PARSING:
+            plan = load_sweep(str(tmp_path / "scheduler.gin"), bindings)
         return scheduler.Scheduler(plan, Dataset("corpus"), job.folder, share=launch).run(lambda: None)
 
     (tmp_path / "scheduler.gin").write_text(
